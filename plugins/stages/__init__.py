@@ -1,0 +1,1 @@
+"""Graph sampling, sparse pulling and training, as stages."""

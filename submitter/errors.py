@@ -1,0 +1,46 @@
+"""The exceptions that callers catch. Each carries the exit code that the command line gives it."""
+
+
+class SubmitError(Exception):
+    """Base of every error that has a message for the user."""
+
+    exit_code = 1
+
+
+class InputError(SubmitError):
+    """Bad input. Nothing was submitted."""
+
+    exit_code = 2
+
+    def __init__(self, cause: str, remedy: str = "", *, file: object = "", place: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.remedy = remedy
+        self.file = str(file)
+        self.place = place
+
+    def __str__(self) -> str:
+        message = ": ".join(part for part in (self.file, self.place, self.cause) if part)
+        return f"{message}\n  {self.remedy}" if self.remedy else message
+
+
+class SchedulerError(SubmitError):
+    """The scheduler refused a request, or could not be reached."""
+
+    exit_code = 3
+
+
+class SchedulerUnreachable(SchedulerError):
+    """No clear answer came. The request may or may not have taken effect."""
+
+
+class QueueFull(SchedulerError):
+    """The site's cap on queued jobs is reached. The same request can succeed later."""
+
+
+class StorageError(SubmitError):
+    """The run folder could not be written or read."""
+
+
+class RunFailed(SubmitError):
+    """A run ended in a state other than `succeeded`."""

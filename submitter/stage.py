@@ -1,0 +1,94 @@
+"""Python stages: the class that a plugin implements, and the entry of a stage's process."""
+
+from __future__ import annotations
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from .errors import InputError, SubmitError
+from .registry import load_plugin
+
+__all__ = ["InputError", "Stage", "StageArgs", "Task"]
+
+
+class StageArgs(BaseModel):
+    """Base of a stage's arguments. They are validated at planning, and again in the task."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a stage knows of the task that runs it."""
+
+    out: Path
+    chunk_out: Path
+    chunk: int = 0
+    chunks: int = 1
+    item: str | None = None
+    attempt: int = 1
+    slots: int = 1
+    gpus: int = 0
+
+    @classmethod
+    def from_environment(cls) -> Task:
+        env = os.environ
+        return cls(
+            out=Path(env["SUBMIT_OUT"]),
+            chunk_out=Path(env.get("SUBMIT_CHUNK_OUT", env["SUBMIT_OUT"])),
+            chunk=int(env["SUBMIT_CHUNK"]),
+            chunks=int(env["SUBMIT_CHUNKS"]),
+            item=env.get("SUBMIT_ITEM"),
+            attempt=int(env["SUBMIT_ATTEMPT"]),
+            slots=int(env["SUBMIT_SLOTS"]),
+            gpus=int(env["SUBMIT_GPUS"]),
+        )
+
+
+ArgsT = TypeVar("ArgsT", bound=StageArgs)
+
+
+class Stage(ABC, Generic[ArgsT]):
+    """A unit of work in Python, registered in the entry point group `dag_submitter.stages`.
+
+    Planning imports the module that defines a stage, so heavy libraries are imported inside `run`.
+    """
+
+    args: ClassVar[type[StageArgs]]
+    version: ClassVar[str] = "1"
+    """Part of the node's key: change it when the same arguments give another result."""
+    uses: ClassVar[tuple[str, ...]] = ("chunk.index", "chunk.count", "chunk.out")
+    """What `run` reads of its chunk. Without `chunk.out`, `task.chunk_out` is `task.out`."""
+    requires: ClassVar[tuple[str, ...]] = ()
+    """Modules that must be installed."""
+    install_hint: ClassVar[str] = ""
+
+    @abstractmethod
+    def run(self, args: ArgsT, task: Task) -> None:
+        """Do the work. An `InputError` is logged without a traceback; any exception fails the task."""
+
+    @classmethod
+    def missing_modules(cls) -> list[str]:
+        return [module for module in cls.requires if find_spec(module) is None]
+
+
+def load_stage(name: str) -> type[Stage[Any]]:
+    stage: type[Stage[Any]] = load_plugin("stage", name)
+    return stage
+
+
+def main() -> None:
+    name, args = sys.argv[1:]
+    try:
+        stage = load_stage(name)
+        stage().run(stage.args.model_validate_json(args), Task.from_environment())
+    except SubmitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
