@@ -1,1 +1,1 @@
-"""Graph sampling, sparse pulling and training, as stages."""
+"""The built-in stages that train a graph neural network: prepare, sample, pull and train."""

@@ -1,0 +1,90 @@
+"""The four stages and their arguments. Planning imports this, so heavy libraries load inside `run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import Field
+
+from submitter.stage import Stage, StageArgs, Task
+
+from .settings import SamplingSettings, Scaling, Seed, TrainingSettings
+
+INSTALL_HINT = "run `pip install '.[gnn]'` in a clone of dag-submitter"
+
+
+class PrepareArgs(StageArgs):
+    data: str = Field("", description="A graph folder; empty generates a graph")
+    directed: bool = Field(False, description="Keep edges one-way instead of adding their reverses")
+    scaling: Scaling = "auto"
+    shards: int = Field(4, ge=1, le=1024)
+    seed: Seed = Field(0, description="For a generated graph or split")
+
+
+class SampleArgs(SamplingSettings):
+    graph: Path = Field(description="The folder of the prepare node")
+
+
+class PullArgs(StageArgs):
+    graph: Path = Field(description="The folder of the prepare node")
+    batches: Path = Field(description="The folder of the sample node")
+
+
+class TrainArgs(TrainingSettings, PullArgs):
+    rows: Path = Field(description="The folder of the pull node")
+
+
+class Prepare(Stage[PrepareArgs]):
+    """Convert a graph folder into arrays and a feature table that every task memory-maps."""
+
+    args = PrepareArgs
+    uses = ()
+    requires = ("numba", "numpy", "pyarrow", "scipy")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: PrepareArgs, task: Task) -> None:
+        from .prepare import prepare
+
+        prepare(args, task)
+
+
+class Sample(Stage[SampleArgs]):
+    """Sample the mini-batches of one pass, a range of epochs, in each chunk."""
+
+    args = SampleArgs
+    uses = ("chunk.index", "chunk.count", "chunk.out")
+    requires = ("numba", "numpy")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: SampleArgs, task: Task) -> None:
+        from .passes import sample_pass
+
+        sample_pass(args, task)
+
+
+class Pull(Stage[PullArgs]):
+    """Pull the distinct feature rows that one pass touches, in each chunk."""
+
+    args = PullArgs
+    uses = ("chunk.index", "chunk.out")
+    requires = ("numba", "numpy")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: PullArgs, task: Task) -> None:
+        from .passes import pull_pass
+
+        pull_pass(args, task)
+
+
+class Train(Stage[TrainArgs]):
+    """Train a GCN on the sampled passes, and report on the epoch with the best validation accuracy."""
+
+    args = TrainArgs
+    uses = ()
+    requires = ("numba", "numpy", "torch")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: TrainArgs, task: Task) -> None:
+        from .train import train
+
+        train(args, task)

@@ -1,0 +1,105 @@
+"""Kipf and Welling's graph convolutional network, on blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .batch import Batch
+from .graph import Adjacency
+
+
+@dataclass(frozen=True)
+class WeightedBlock:
+    """A block as a sparse matrix in CSR form."""
+
+    offsets: Tensor
+    sources: Tensor
+    weights: Tensor
+
+    @property
+    def target_count(self) -> int:
+        return len(self.offsets) - 1
+
+    def targets(self, start: int, stop: int) -> WeightedBlock:
+        offsets = self.offsets[start : stop + 1]
+        edges = slice(int(offsets[0]), int(offsets[-1]))
+        return WeightedBlock(offsets - edges.start, self.sources[edges], self.weights[edges])
+
+    def aggregate(self, values: Tensor) -> Tensor:
+        # A bag of embeddings is a CSR product, with a gradient and no tensor of edges x width.
+        return functional.embedding_bag(
+            self.sources.to(values.device),
+            values,
+            self.offsets.to(values.device),
+            mode="sum",
+            per_sample_weights=self.weights.to(values.device),
+            include_last_offset=True,
+        )
+
+
+def weigh(batch: Batch, adjacency: Adjacency, *, self_loops: bool) -> list[WeightedBlock]:
+    """Weigh u -> v by 1 / sqrt(d(u) d(v)), over the share of v's neighbours that was drawn.
+
+    A sampled block then estimates the product with the whole normalised adjacency without bias.
+    """
+    degrees = adjacency.degrees(batch.nodes).astype(np.float32)
+    norms = 1 / np.sqrt(np.maximum(degrees + self_loops, 1))
+    weighted = []
+    for block in batch.blocks:
+        targets = slice(block.target_count)
+        counts = np.diff(block.offsets)
+        drawn = np.maximum(counts - self_loops, 1).astype(np.float32)
+        weights = np.repeat(norms[targets] * degrees[targets] / drawn, counts) * norms[block.sources]
+        if self_loops:
+            weights[block.offsets[:-1]] = norms[targets] ** 2
+        weighted.append(WeightedBlock(*map(torch.tensor, (block.offsets, block.sources, weights))))
+    return weighted
+
+
+class GCN(nn.Module):
+    def __init__(self, widths: Sequence[int], dropout: float, generator: torch.Generator) -> None:
+        """`widths` runs from the features to the classes."""
+        super().__init__()
+        self.dropout = dropout
+        self.weights = nn.ParameterList(
+            nn.init.xavier_uniform_(torch.empty(shape), generator=generator) for shape in pairwise(widths)
+        )
+        self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
+
+    def forward(self, blocks: Sequence[WeightedBlock], values: Tensor, generator: torch.Generator) -> Tensor:
+        """The seeds' logits for training, with dropout drawn from `generator`."""
+        keep = 1 - self.dropout
+        for layer, block in enumerate(blocks):
+            if self.dropout:
+                values = values * torch.empty_like(values).uniform_(generator=generator).lt_(keep)
+            values = self._convolve(layer, block, values @ self.weights[layer] / keep)
+        return values
+
+    @torch.no_grad()
+    def infer(
+        self, blocks: Sequence[WeightedBlock], features: Callable[[slice], Tensor], nodes: int, step: int
+    ) -> Tensor:
+        """The seeds' logits, a layer at a time and `step` nodes at a time.
+
+        Each hidden state is computed once. Expanding every batch of seeds through all hops instead would
+        visit most of a power-law graph for each of them.
+        """
+        pieces: Iterable[Tensor] = (features(slice(start, start + step)) for start in range(0, nodes, step))
+        for layer, block in enumerate(blocks):
+            projected = torch.cat([piece @ self.weights[layer] for piece in pieces])
+            pieces = [
+                self._convolve(layer, block.targets(start, start + step), projected)
+                for start in range(0, block.target_count, step)
+            ]
+        return torch.cat(list(pieces))
+
+    def _convolve(self, layer: int, block: WeightedBlock, projected: Tensor) -> Tensor:
+        values: Tensor = block.aggregate(projected) + self.biases[layer]
+        return values if layer == len(self.weights) - 1 else values.relu()

@@ -1,0 +1,92 @@
+"""A prepared graph: its edges, and what is known of its nodes."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+
+from .arrays import Array, Int32s, Int64s
+from .storage import FolderReader, FolderWriter
+
+NO_LABEL = -1
+GRAPH_FOLDER = "graph"
+FEATURES_FOLDER = "features"
+
+
+class Split(IntEnum):
+    NONE = 0
+    TRAIN = 1
+    VAL = 2
+    TEST = 3
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """The in-neighbours of node `v` are `sources[offsets[v]:offsets[v + 1]]`, distinct and without `v`."""
+
+    offsets: Int64s
+    sources: Int32s
+
+    @property
+    def node_count(self) -> int:
+        return len(self.offsets) - 1
+
+    def degrees(self, nodes: Int32s) -> Int64s:
+        return self.offsets[nodes + 1] - self.offsets[nodes]
+
+    @classmethod
+    def from_edges(cls, sources: Array, targets: Array, node_count: int, *, directed: bool) -> Adjacency:
+        from scipy import sparse  # only `prepare` pays for this import
+
+        proper = sources != targets
+        entries = (np.ones(np.count_nonzero(proper), bool), (targets[proper], sources[proper]))
+        matrix = sparse.csr_matrix(entries, shape=(node_count, node_count))
+        if not directed:
+            matrix = matrix + matrix.T
+        matrix.sum_duplicates()
+        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes are numbered from 0, and a node's number is its key in the feature table."""
+
+    adjacency: Adjacency
+    labels: Int32s
+    splits: Array
+    classes: list[str]
+    encoded_ids: Array
+    """The user's node ids, kept as bytes because only the predictions need them."""
+    generated: bool = False
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells a checkpoint whether the graph was prepared again."""
+
+    def nodes_in(self, split: Split) -> Int32s:
+        return np.flatnonzero(self.splits == split).astype(np.int32)
+
+    def node_ids(self) -> list[str]:
+        return list(json.loads(self.encoded_ids.tobytes()))
+
+    def save(self, folder: Path) -> None:
+        writer = FolderWriter(folder, "graph")
+        writer.add("offsets", self.adjacency.offsets)
+        writer.add("sources", self.adjacency.sources)
+        writer.add("labels", self.labels)
+        writer.add("splits", self.splits)
+        writer.add("ids", self.encoded_ids)
+        writer.finish(classes=self.classes, generated=self.generated, identity=self.identity)
+
+    @classmethod
+    def load(cls, folder: Path) -> Graph:
+        stored = FolderReader(folder, "graph")
+        adjacency = Adjacency(stored["offsets"], stored["sources"])
+        return cls(adjacency, stored["labels"], stored["splits"], encoded_ids=stored["ids"], **stored.facts)
+
+
+def encode_ids(ids: list[str]) -> Array:
+    return np.frombuffer(json.dumps(ids).encode(), np.uint8)

@@ -1,0 +1,84 @@
+"""Passes as files: `sample` stores a pass's batches, `pull` its rows, and `train` reads both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from submitter.stage import InputError, Task
+
+from .arrays import Int32s
+from .batch import Batch
+from .definitions import PullArgs, SampleArgs
+from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
+from .log import log
+from .sampler import EpochSampler
+from .settings import SamplingSettings
+from .storage import FolderReader, FolderWriter
+from .table import MissingKey, Table, write_table
+
+KIND = "pass of batches"
+
+
+class StoredPass:
+    """The batches that one chunk of `sample` wrote."""
+
+    def __init__(self, sample_out: Path, index: int) -> None:
+        stored = FolderReader(sample_out / str(index), KIND)
+        self.settings = SamplingSettings.model_validate(stored.facts["settings"])
+        self.pass_count: int = stored.facts["passes"]
+        self.epochs = pass_epochs(self.settings.epochs, index, self.pass_count)
+        self.nodes = stored["nodes"]
+        self._batches_per_epoch: int = stored.facts["batches_per_epoch"]
+        self._packed = stored["batches"]
+        self._bounds = stored["bounds"]
+
+    def batches(self, epoch: int) -> Iterator[Batch]:
+        first = self.epochs.index(epoch) * self._batches_per_epoch
+        for index in range(first, first + self._batches_per_epoch):
+            yield Batch.unpack(self._packed[self._bounds[index] : self._bounds[index + 1]])
+
+
+def pass_epochs(epochs: int, index: int, passes: int) -> range:
+    """An even share of the epochs. With more passes than epochs, some are empty."""
+    return range(epochs * index // passes, epochs * (index + 1) // passes)
+
+
+def sample_pass(args: SampleArgs, task: Task) -> None:
+    graph = Graph.load(args.graph / GRAPH_FOLDER)
+    sampler = EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), args)
+    epochs = pass_epochs(args.epochs, task.chunk, task.chunks)
+    touched = np.zeros(graph.adjacency.node_count, bool)
+    bounds = [0]
+
+    def packed_batches() -> Iterator[Int32s]:
+        for batch in sampler.batches(epochs, threads=task.slots):
+            touched[batch.nodes] = True
+            packed = batch.pack()
+            bounds.append(bounds[-1] + len(packed))
+            yield packed
+
+    writer = FolderWriter(task.chunk_out, KIND)
+    writer.add_pieces("batches", packed_batches(), np.int32)
+    writer.add("bounds", np.array(bounds, np.int64))
+    writer.add("nodes", np.flatnonzero(touched).astype(np.int32))
+    writer.finish(
+        settings=args.model_dump(exclude={"graph"}),
+        passes=task.chunks,
+        batches_per_epoch=sampler.batches_per_epoch,
+    )
+    share = f"epochs {epochs.start + 1} to {epochs.stop}" if epochs else "no epochs"
+    log(f"pass {task.chunk}: {share}, {len(bounds) - 1:,} batches, {touched.sum():,} distinct nodes")
+
+
+def pull_pass(args: PullArgs, task: Task) -> None:
+    nodes = StoredPass(args.batches, task.chunk).nodes
+    features = Table.load(args.graph / FEATURES_FOLDER, threads=task.slots)
+    try:
+        write_table(task.chunk_out, nodes, features.pull, features.width)
+    except MissingKey as error:
+        remedy = "Give `sample` and `pull` the same `graph`."
+        raise InputError(str(error), remedy, file=args.graph / FEATURES_FOLDER) from error
+    log(f"pass {task.chunk}: pulled {len(nodes):,} of {len(features):,} rows of width {features.width:,}")

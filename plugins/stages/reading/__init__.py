@@ -1,0 +1,1 @@
+"""Reading a user's graph folder, as people and their programs save it."""

@@ -1,0 +1,129 @@
+"""Reading the named columns of a delimited text file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, csv
+
+from submitter.stage import InputError
+
+from ..arrays import Array, Int32s, Int64s
+from ..log import log
+from .layout import SPACE, Layout, Schema, find_layout, split_line
+from .lines import Lines, read_lines
+
+BLOCK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row `r` holds `values[codes[r]]`, so that a value is examined once however often it occurs."""
+
+    path: Path
+    line_numbers: Int64s
+    values: list[str]
+    """In order of first appearance. Cells that differ in their padding give equal values."""
+    codes: Int32s
+
+    def decode(self, meanings: Iterable[int]) -> Int32s:
+        """Each row's meaning, given each value's."""
+        return np.fromiter(meanings, np.int32, len(self.values))[self.codes]
+
+    def text(self, row: int) -> str:
+        return self.values[self.codes[row]]
+
+    def refuse(self, bad_rows: Array, cause: Callable[[str], str], remedy: str) -> None:
+        """Raise for the first row that the mask marks, if any."""
+        if bad_rows.any():
+            row = int(bad_rows.argmax())
+            place = f"line {self.line_numbers[row]}"
+            raise InputError(cause(self.text(row)), remedy, file=self.path, place=place)
+
+
+def read_columns(path: Path, schema: Schema) -> dict[str, Column]:
+    lines = read_lines(path)
+    layout = find_layout(lines, schema, path)
+    body = lines[layout.skipped :]
+    if not len(body):
+        raise InputError("the file has a header and no data", "Export it again, with its rows.", file=path)
+    roles = ", ".join(f"{name} in column {index + 1}" for name, index in layout.positions.items())
+    log(f"{path.name}: {len(body):,} rows from line {body.numbers[0]}; {roles}")
+    table = _parse(_single_spaced(body) if layout.delimiter == SPACE else body, layout, path)
+    columns = {}
+    for name, index in layout.positions.items():
+        encoded = table[str(index)].dictionary_encode().combine_chunks()
+        values = [_unquoted(value.strip()) for value in encoded.dictionary.to_pylist()]
+        columns[name] = Column(path, body.numbers, values, encoded.indices.to_numpy())
+    return columns
+
+
+def _parse(lines: Lines, layout: Layout, path: Path) -> pa.Table:
+    """Arrow parses the regular rows. Shorter and longer ones are mended here, and put back in place."""
+    irregular: dict[int, str] = {}
+
+    def set_aside(row: csv.InvalidRow) -> str:
+        irregular[row.number - 1] = row.text
+        return "skip"
+
+    names = [str(index) for index in range(layout.width)]
+    wanted = {str(index): pa.large_string() for index in layout.positions.values()}
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(lines.joined()),
+            # Rows are only numbered on one thread.
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK_BYTES),
+            csv.ParseOptions(delimiter=layout.delimiter, invalid_row_handler=set_aside),
+            csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
+        )
+    except pa.ArrowInvalid as error:
+        _refuse_open_quotes(lines, path)
+        raise InputError(f"not a table ({error})", "Save it as CSV.", file=path) from error
+    if len(table) + len(irregular) != len(lines):
+        _refuse_open_quotes(lines, path)
+        raise InputError("a quoted value spans several lines", "Keep each row on one line.", file=path)
+    if not irregular:
+        return table
+
+    rows = [_mend(text, layout, path, lines.numbers[row]) for row, text in irregular.items()]
+    mended = pa.table({name: [row[int(name)] for row in rows] for name in wanted}, table.schema)
+    is_mended = np.zeros(len(lines), bool)
+    is_mended[list(irregular)] = True
+    order = np.where(is_mended, len(table) + is_mended.cumsum(), (~is_mended).cumsum()) - 1
+    return pa.concat_tables([table, mended]).take(order)
+
+
+def _mend(line: str, layout: Layout, path: Path, number: int) -> list[str]:
+    cells = split_line(line, layout.delimiter)
+    if len(cells) == 1 and layout.delimiter == "\t":  # typed by hand, with tabs here and spaces there
+        cells = split_line(line, SPACE)
+    if any(cells[layout.width :]):
+        cause = f"{len(cells)} values in a table of {layout.width} columns"
+        remedy = f"Remove the extra values, or quote a value that contains {layout.delimiter!r}."
+        raise InputError(cause, remedy, file=path, place=f"line {number}")
+    return cells + [""] * (layout.width - len(cells))
+
+
+def _refuse_open_quotes(lines: Lines, path: Path) -> None:
+    unbalanced = np.flatnonzero(compute.count_substring(lines.text, '"').to_numpy() % 2)
+    if len(unbalanced):
+        remedy = "Close the quote, and keep each row on one line."
+        place = f"line {lines.numbers[unbalanced[0]]}"
+        raise InputError("a quote is not closed", remedy, file=path, place=place)
+
+
+def _single_spaced(lines: Lines) -> Lines:
+    words = compute.ascii_split_whitespace(compute.ascii_trim_whitespace(lines.text.view(pa.large_string())))
+    space, line_end, nothing = (pa.scalar(text, pa.large_string()) for text in (SPACE, "\n", ""))
+    text = compute.binary_join_element_wise(compute.binary_join(words, space), line_end, nothing)
+    return dataclasses.replace(lines, text=text.view(pa.large_binary()))
+
+
+def _unquoted(value: str) -> str:
+    """Arrow keeps the quotes of a value that follows a space, as in `a, "b"`."""
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value

@@ -1,0 +1,129 @@
+"""Working out a table's delimiter, title, header and columns from its first lines."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from submitter.stage import InputError
+
+from .lines import Lines
+
+SAMPLE_LINES = 100
+SPACE = " "
+DELIMITERS = ("\t", ";", "|", ",", SPACE)
+"""Those least likely to stand inside a value come first."""
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Column names in their usual order, each with the headings that mean it. The first two are required."""
+
+    headings: Mapping[str, tuple[str, ...]]
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.headings)[:2]
+
+    @property
+    def header_advice(self) -> str:
+        return f"Start the file with a header that names the columns: {', '.join(self.headings)}."
+
+    def match(self, cells: list[str]) -> dict[str, int]:
+        """The positions of the columns that these cells name."""
+        plain = [re.sub(r"[\W_]+", "", cell.lower()) for cell in cells]
+        positions = {}
+        for name, headings in self.headings.items():
+            if found := [plain.index(heading) for heading in (name, *headings) if heading in plain]:
+                positions[name] = found[0]
+        return positions
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    skipped: int
+    """Lines of title and header."""
+    width: int
+    positions: dict[str, int]
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    if delimiter == SPACE:
+        line = SPACE.join(line.split())
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
+    sample = [line[: csv.field_size_limit()] for line in lines[:SAMPLE_LINES].strings()]
+    if not sample:
+        raise InputError("the file has no data", f"Give it rows of {', '.join(schema.headings)}.", file=path)
+    delimiter = _find_delimiter(sample)
+    if delimiter is None:
+        remedy = f"Give it columns {', '.join(schema.headings)}, separated by commas, tabs or spaces."
+        raise InputError("found only one column", remedy, file=path, place=f"line {lines.numbers[0]}")
+    rows = [split_line(line, delimiter) for line in sample]
+    width = Counter(len(row) for row in reversed(rows) if len(row) > 1).most_common(1)[0][0]
+
+    start = _count_title_rows(rows, schema, width)
+    first = rows[start]
+    if not _is_header(first, rows[start + 1 :], schema):
+        width = max(width, min(len(schema.headings), max(map(len, rows[start:]))))
+        return Layout(delimiter, start, width, dict(zip(schema.headings, range(width), strict=False)))
+    positions = _assign_columns(first, schema)
+    if positions is None:
+        cause = f"cannot tell which of the columns {', '.join(first)} to read"
+        raise InputError(cause, schema.header_advice, file=path, place=f"line {lines.numbers[start]}")
+    return Layout(delimiter, start + 1, len(first), positions)
+
+
+def _find_delimiter(sample: list[str]) -> str | None:
+    body = sample[len(sample) // 2 :]  # past any title
+    for delimiter in DELIMITERS:
+        if 2 * sum(len(split_line(line, delimiter)) > 1 for line in body) > len(body):
+            return delimiter
+    return next(
+        (mark for mark in DELIMITERS if any(len(split_line(line, mark)) > 1 for line in sample)), None
+    )
+
+
+def _count_title_rows(rows: list[list[str]], schema: Schema, width: int) -> int:
+    """A title is what stands above a known header; with none, the leading words that fill no row."""
+    for index, row in enumerate(rows):
+        if schema.match(row).keys() >= set(schema.required) and len(row) <= width + 1:
+            return index
+        if len(row) > 1 and all(map(NUMBER.fullmatch, row[:2])):
+            break
+    for index, row in enumerate(rows):
+        filled = [cell for cell in row if cell]
+        if (len(filled) > 1 and len(row) <= width + 1) or not filled or NUMBER.fullmatch(filled[0]):
+            return index
+    return 0
+
+
+def _is_header(first: list[str], rest: list[list[str]], schema: Schema) -> bool:
+    if len(schema.match(first)) > 1:
+        return True
+    if any(map(NUMBER.fullmatch, first)):
+        return False
+    # Words above a column of numbers.
+    columns = zip(*(row for row in rest if len(row) == len(first)), strict=True)
+    return any(all(map(NUMBER.fullmatch, column)) for column in columns)
+
+
+def _assign_columns(header: list[str], schema: Schema) -> dict[str, int] | None:
+    """By name, and then by order if that leaves no choice."""
+    positions = schema.match(header)
+    missing = [name for name in schema.headings if name not in positions]
+    spare = [index for index, cell in enumerate(header) if cell and index not in positions.values()]
+    if missing and len(spare) > len(missing):
+        return None
+    if not header[0] and schema.required[0] in missing and len(spare) < len(missing):
+        spare.insert(0, 0)  # a data frame's index has no heading
+    positions.update(zip(missing, spare, strict=False))
+    return positions if positions.keys() >= set(schema.required) else None

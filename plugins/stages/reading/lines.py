@@ -1,0 +1,107 @@
+"""The lines of a text file that hold data, whatever its compression, encoding and line ends."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from submitter.stage import InputError
+
+from ..arrays import Int64s
+
+GZIP_MAGIC = b"\x1f\x8b"
+MARKED_ENCODINGS = {  # UTF-32 comes first because its little-endian mark begins like UTF-16's
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8-sig",
+}
+BLANK_OR_COMMENT = r'^[\s,;|"\x1a]*$|^\s*(#|%\s)'
+TRAILING_COMMENT = re.compile(rb'[ \t]+# [^"\t,;\n]*$', re.MULTILINE)
+SAVE_AS_TEXT = "Save it as CSV in UTF-8."
+
+
+@dataclass(frozen=True)
+class Lines:
+    text: pa.LargeBinaryArray
+    """UTF-8, each with its line end."""
+    numbers: Int64s
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, share: slice) -> Lines:
+        return Lines(self.text[share], self.numbers[share])
+
+    def strings(self) -> list[str]:
+        return [line.decode().rstrip("\n") for line in self.text.to_pylist()]
+
+    def joined(self) -> pa.Buffer:
+        _, offsets, data = self.text.buffers()
+        bounds = np.frombuffer(offsets, np.int64)[self.text.offset :]
+        return data[int(bounds[0]) : int(bounds[len(self)])]
+
+
+def read_lines(path: Path) -> Lines:
+    """All but blank rows and comments. Arrow does the work, since there may be tens of millions."""
+    data = _as_utf8(_read_bytes(path), path)
+    if b"\r" in data:
+        data = re.sub(rb"\r+\n?", b"\n", data) if b"\r\r\n" in data else data.replace(b"\r\n", b"\n")
+        data = data.replace(b"\r", b"\n")
+    if b" # " in data or b"\t# " in data:
+        data = TRAILING_COMMENT.sub(b"", data)
+    if not data.endswith(b"\n"):
+        data += b"\n"
+    characters = np.frombuffer(data, np.uint8)
+    bounds = np.concatenate([[0], np.flatnonzero(characters == ord("\n")) + 1])
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
+    text = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+
+    can_hold_no_data = np.array([not chr(byte).isalnum() for byte in range(256)])
+    suspects = np.flatnonzero(can_hold_no_data[characters[bounds[:-1]]])
+    matches = compute.match_substring_regex(text.take(suspects), BLANK_OR_COMMENT)
+    keep = np.ones(len(text), bool)
+    keep[suspects] = ~matches.to_numpy(zero_copy_only=False)
+    return Lines(text if keep.all() else text.filter(keep), np.flatnonzero(keep) + 1)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+        return gzip.decompress(data) if data.startswith(GZIP_MAGIC) else data
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"damaged gzip data ({error})", "Copy or compress it again.", file=path) from error
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", "Check its permissions.", file=path) from error
+
+
+def _as_utf8(data: bytes, path: Path) -> bytes:
+    if not data.isascii() or b"\0" in data:
+        try:
+            data = _decode(data).encode()
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            cause = "not text in UTF-8, UTF-16 or Windows-1252"
+            raise InputError(cause, SAVE_AS_TEXT, file=path, place=f"line {line}") from error
+    if b"\0" in data:
+        raise InputError("not a text file", SAVE_AS_TEXT, file=path)
+    return data
+
+
+def _decode(data: bytes) -> str:
+    for marks, encoding in MARKED_ENCODINGS.items():
+        if data.startswith(marks):
+            return data.decode(encoding).lstrip("\ufeff")
+    if data[:2].count(0) == 1:  # UTF-16 without a mark, starting with an ASCII character
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252")

@@ -1,0 +1,168 @@
+"""Uniform sampling of in-neighbours without replacement."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numba import types
+
+from .arrays import Int32s, Int64s
+from .batch import Batch, Block
+from .graph import Adjacency
+from .kernels import GOLDEN_GAMMA, below, derive_key, kernel, mix, readonly
+from .settings import ALL_NEIGHBOURS, SamplingSettings
+
+UNSEEN = -1
+MOST_BLOCK_EDGES = 2**31 - 1
+SHUFFLE_STREAM, NEIGHBOUR_STREAM = 1, 2
+
+
+class NeighbourSampler:
+    """Samples blocks around any seeds. Threads may share one."""
+
+    def __init__(self, adjacency: Adjacency, fanouts: Sequence[int], *, self_loops: bool) -> None:
+        self._adjacency = adjacency
+        self._fanouts = [adjacency.node_count if fanout == ALL_NEIGHBOURS else fanout for fanout in fanouts]
+        self._self_loops = self_loops
+        self._scratch = threading.local()
+
+    def sample(self, seeds: Int32s, key: int = 0) -> Batch:
+        """The batch around distinct `seeds`. The same `key` gives the same draw."""
+        graph = self._adjacency
+        nodes = np.ascontiguousarray(seeds, np.int32)
+        if len(nodes) and not 0 <= nodes.min() <= nodes.max() < graph.node_count:
+            raise IndexError(f"seeds must be nodes from 0 to {graph.node_count - 1}")
+        # Taken while in use, so that an exception cannot leave stale ids for the next batch.
+        local_ids = vars(self._scratch).pop("local_ids", None)
+        if local_ids is None:
+            local_ids = np.full(graph.node_count, UNSEEN, np.int32)
+        local_ids[nodes] = np.arange(len(nodes), dtype=np.int32)
+        blocks = []
+        for hop, fanout in enumerate(self._fanouts):
+            hop_key = np.uint64(derive_key(key, hop))
+            offsets, edges = _choose_edges(graph.offsets, nodes, fanout, self._self_loops, hop_key)
+            sources = _gather_sources(graph.sources, edges, nodes)
+            nodes = _relabel(sources, nodes, local_ids)
+            blocks.append(Block(offsets, sources))
+        _forget(nodes, local_ids)
+        self._scratch.local_ids = local_ids
+        return Batch(nodes, tuple(reversed(blocks)))
+
+
+class EpochSampler:
+    """The training batches. Each depends on (seed, epoch, batch number) alone."""
+
+    def __init__(self, adjacency: Adjacency, seeds: Int32s, settings: SamplingSettings) -> None:
+        self._sampler = NeighbourSampler(adjacency, settings.fanouts, self_loops=settings.self_loops)
+        self._seeds = seeds
+        self._settings = settings
+        self.batches_per_epoch = -(-len(seeds) // settings.batch_size)
+
+    def batches(
+        self, epochs: Iterable[int], numbers: Sequence[int] | None = None, threads: int = 1
+    ) -> Iterator[Batch]:
+        """The batches of `epochs` in order. `numbers` picks one sender's share of each epoch."""
+        draws = self._draws(epochs, range(self.batches_per_epoch) if numbers is None else numbers)
+        if threads == 1:
+            yield from (self._sampler.sample(*draw) for draw in draws)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            ahead: deque[Future[Batch]] = deque()
+            for draw in draws:
+                ahead.append(pool.submit(self._sampler.sample, *draw))
+                if len(ahead) > 2 * threads:  # a slow consumer holds the threads back
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+
+    def _draws(self, epochs: Iterable[int], numbers: Sequence[int]) -> Iterator[tuple[Int32s, int]]:
+        seed, size = self._settings.seed, self._settings.batch_size
+        for epoch in epochs:
+            order = _shuffled(self._seeds, np.uint64(derive_key(seed, SHUFFLE_STREAM, epoch)))
+            for number in numbers:
+                seeds = order[number * size : (number + 1) * size]
+                yield seeds, derive_key(seed, NEIGHBOUR_STREAM, epoch, number)
+
+
+@kernel(readonly(types.int32), types.uint64)
+def _shuffled(nodes: Int32s, counter: np.uint64) -> Int32s:
+    """Fisher-Yates. NumPy's own shuffle may change between the versions that two hosts have."""
+    order = nodes.copy()
+    for last in range(len(order) - 1, 0, -1):
+        counter += GOLDEN_GAMMA
+        other = below(mix(counter), last + 1)
+        order[last], order[other] = order[other], order[last]
+    return order
+
+
+@kernel(readonly(types.int64), readonly(types.int32), types.int64, types.boolean, types.uint64)
+def _choose_edges(
+    graph_offsets: Int64s, targets: Int32s, fanout: int, self_loops: bool, counter: np.uint64
+) -> tuple[Int32s, Int64s]:
+    """A block's offsets, and its edges as positions in the graph; target t's self-loop is `~t`."""
+    starts = np.empty(len(targets), np.int64)
+    degrees = np.empty(len(targets), np.int64)
+    offsets = np.zeros(len(targets) + 1, np.int32)
+    total = 0
+    for target, node in enumerate(targets):
+        starts[target] = graph_offsets[node]
+        degrees[target] = graph_offsets[node + 1] - starts[target]
+        total += min(degrees[target], fanout) + self_loops
+        offsets[target + 1] = total
+    if total > MOST_BLOCK_EDGES:
+        raise OverflowError("a block has more than 2**31 - 1 edges")
+
+    edges = np.empty(total, np.int64)
+    for target in range(len(targets)):
+        first, start, degree = offsets[target] + self_loops, starts[target], degrees[target]
+        if self_loops:
+            edges[first - 1] = ~target
+        if degree <= fanout:
+            for taken in range(degree):
+                edges[first + taken] = start + taken
+            continue
+        for taken in range(fanout):  # Floyd's algorithm: one draw per neighbour, whatever the degree
+            last = degree - fanout + taken
+            counter += GOLDEN_GAMMA
+            edge = start + below(mix(counter), last + 1)
+            repeated = False
+            for earlier in range(taken):
+                repeated |= edges[np.uint64(first + earlier)] == edge
+            edges[first + taken] = start + last if repeated else edge
+    return offsets, edges
+
+
+@kernel(readonly(types.int32), readonly(types.int64), readonly(types.int32))
+def _gather_sources(graph_sources: Int32s, edges: Int64s, targets: Int32s) -> Int32s:
+    """A loop of its own, so that the processor overlaps the cache misses."""
+    sources = np.empty(len(edges), np.int32)
+    for position, edge in enumerate(edges):
+        sources[position] = graph_sources[edge] if edge >= 0 else targets[~edge]
+    return sources
+
+
+@kernel(types.int32[::1], readonly(types.int32), types.int32[::1])
+def _relabel(sources: Int32s, known: Int32s, local_ids: Int32s) -> Int32s:
+    """Turn `sources` into local ids in place, and return `known` followed by the new nodes."""
+    count = len(known)
+    nodes = np.empty(min(count + len(sources), len(local_ids)) + 1, np.int32)
+    for position in range(count):
+        nodes[position] = known[position]
+    for position, node in enumerate(sources):
+        # No branch: whether a node is new is too random to predict.
+        local_id = local_ids[np.uint32(node)]
+        is_new = local_id == UNSEEN
+        local_id += is_new * (count - UNSEEN)
+        local_ids[np.uint32(node)] = sources[position] = local_id
+        nodes[count] = node
+        count += is_new
+    return nodes[:count]
+
+
+@kernel(readonly(types.int32), types.int32[::1])
+def _forget(nodes: Int32s, local_ids: Int32s) -> None:
+    for node in nodes:
+        local_ids[node] = UNSEEN

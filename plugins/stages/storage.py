@@ -1,0 +1,127 @@
+"""Versioned arrays on disk. Files appear whole, by rename, and nothing is pickled."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import DTypeLike
+
+from submitter.stage import InputError
+
+from .arrays import Array
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+REDO = "Run the node that wrote it again, with --redo."
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete and on disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+class FolderWriter:
+    """Writes `.npy` files and then the manifest, without which the folder does not count."""
+
+    def __init__(self, folder: Path, kind: str) -> None:
+        self._folder = folder
+        self._kind = kind
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MANIFEST).unlink(missing_ok=True)
+
+    def add(self, name: str, array: Array) -> None:
+        self.add_pieces(name, [array], array.dtype, array.shape[1:])
+
+    def add_pieces(
+        self, name: str, pieces: Iterable[Array], dtype: DTypeLike, row_shape: tuple[int, ...] = ()
+    ) -> None:
+        """Store the concatenation of `pieces`, holding one of them at a time."""
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False}
+        with replacing(self._folder / f"{name}.npy") as file:
+            npy.write_array_header_1_0(file, {**header, "shape": (0, *row_shape)})
+            length = 0
+            for piece in pieces:
+                file.write(np.ascontiguousarray(piece, dtype).data)
+                length += len(piece)
+            file.seek(0)  # NumPy pads the header so that the first axis can grow in place
+            npy.write_array_header_1_0(file, {**header, "shape": (length, *row_shape)})
+
+    def finish(self, **facts: object) -> None:
+        write_text(self._folder / MANIFEST, _manifest(self._kind, facts))
+
+
+class FolderReader:
+    """Memory-maps what a `FolderWriter` wrote."""
+
+    def __init__(self, folder: Path, kind: str) -> None:
+        self._folder = folder
+        manifest = folder / MANIFEST
+        if not manifest.is_file():
+            remedy = "Check that the argument names the right node's folder, and that the node has run."
+            raise InputError(f"no stored {kind} here", remedy, file=folder)
+        with _reading(manifest):
+            self.facts = _checked_facts(manifest.read_bytes(), kind, manifest)
+
+    def __getitem__(self, name: str) -> Array:
+        path = self._folder / f"{name}.npy"
+        with _reading(path):
+            return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+def save_archive(path: Path, kind: str, arrays: Mapping[str, Array], **facts: object) -> None:
+    """Store arrays that must be replaced together, as one `.npz` file."""
+    members: dict[str, Any] = {**arrays, MANIFEST: np.array(_manifest(kind, facts).encode())}
+    with replacing(path) as file:
+        np.savez(file, **members)
+
+
+def load_archive(path: Path, kind: str) -> tuple[dict[str, Array], dict[str, Any]]:
+    with _reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        facts = _checked_facts(archive[MANIFEST].item(), kind, path)
+        return {name: archive[name] for name in archive.files if name != MANIFEST}, facts
+
+
+def _manifest(kind: str, facts: Mapping[str, object]) -> str:
+    return json.dumps({"format": FORMAT, "kind": kind, "facts": facts}) + "\n"
+
+
+def _checked_facts(text: bytes, kind: str, path: Path) -> dict[str, Any]:
+    manifest = json.loads(text)
+    if manifest["format"] > FORMAT:
+        cause = f"written in format {manifest['format']}, and this version reads up to format {FORMAT}"
+        raise InputError(cause, f"Upgrade dag-submitter. Or: {REDO}", file=path)
+    if manifest["kind"] != kind:
+        cause = f"expected a stored {kind}, found a stored {manifest['kind']}"
+        raise InputError(cause, "Check that the argument names the right node's folder.", file=path)
+    return dict(manifest["facts"])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise InputError(f"missing or damaged ({error})", REDO, file=path) from error

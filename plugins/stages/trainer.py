@@ -1,0 +1,179 @@
+"""The training loop. It takes batches and rows from anywhere: files, streams or memory."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from submitter.stage import InputError
+
+from .arrays import Array, Floats, Int32s
+from .batch import Batch
+from .gcn import GCN, weigh
+from .graph import Graph, Split
+from .kernels import derive_key
+from .sampler import NeighbourSampler
+from .settings import ALL_NEIGHBOURS, SamplingSettings, TrainingSettings
+from .table import RowSource
+
+WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A range of epochs, their batches, and at least the rows that those touch."""
+
+    epochs: range
+    batches: Callable[[int], Iterable[Batch]]
+    rows: RowSource
+
+
+@dataclass(frozen=True)
+class EpochRecord:
+    """A point of the learning curve. Epochs count from 1 here, as they do in the log."""
+
+    epoch: int
+    train_loss: float
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+
+
+class FullNeighbourhoods:
+    """Evaluates a model on fixed nodes, with every neighbour."""
+
+    def __init__(self, graph: Graph, nodes: Int32s, sampling: SamplingSettings) -> None:
+        loops = sampling.self_loops
+        sampler = NeighbourSampler(graph.adjacency, [ALL_NEIGHBOURS] * sampling.hops, self_loops=loops)
+        batch = sampler.sample(nodes)
+        self._inputs = batch.nodes
+        self._blocks = weigh(batch, graph.adjacency, self_loops=loops)
+
+    def logits(self, model: GCN, rows: RowSource, batch_size: int) -> Tensor:
+        def features(share: slice) -> Tensor:
+            return torch.from_numpy(rows.pull(self._inputs[share])).to(model.weights[0].device)
+
+        return model.infer(self._blocks, features, len(self._inputs), batch_size)
+
+
+class Trainer:
+    """Trains a GCN and keeps the model of the best validation. `features` has the rows of all nodes."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        features: RowSource,
+        sampling: SamplingSettings,
+        settings: TrainingSettings,
+        device: torch.device,
+    ) -> None:
+        self._graph = graph
+        self._features = features
+        self._sampling = sampling
+        self._settings = settings
+        self._device = device
+        self.widths = [features.width, *[settings.hidden] * sampling.layers, len(graph.classes)]
+        generator = torch.Generator().manual_seed(derive_key(settings.seed, WEIGHTS_STREAM))
+        self.model = GCN(self.widths, settings.dropout, generator).to(device)
+        self.best_model = copy.deepcopy(self.model)
+        self.curve: list[EpochRecord] = []
+        self.best: EpochRecord | None = None
+        self._optimiser = torch.optim.Adam(
+            self.model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
+        )
+
+    def fit(self, current: Pass) -> Iterator[EpochRecord]:
+        """Train the epochs of a pass that are still to do. The state may be saved after each."""
+        done = len(self.curve)
+        if current.epochs.start > done:
+            raise ValueError(f"epoch {done} comes next, but the pass starts at {current.epochs.start}")
+        for epoch in range(done, current.epochs.stop):
+            loss = self._train_epoch(epoch, current)
+            due = (epoch + 1) % self._settings.validate_every == 0 or epoch + 1 == self._sampling.epochs
+            record = EpochRecord(epoch + 1, loss, *(self._validate() if due else ()))
+            if self._record(record):
+                self.best_model.load_state_dict(self.model.state_dict())
+            yield record
+
+    def predict(self) -> Floats:
+        """The best model's class probabilities for every node."""
+        nodes = np.arange(self._graph.adjacency.node_count, dtype=np.int32)
+        everything = FullNeighbourhoods(self._graph, nodes, self._sampling)
+        logits = everything.logits(self.best_model, self._features, self._settings.test_batch_size)
+        return logits.softmax(dim=1).cpu().numpy()
+
+    def state(self) -> dict[str, Array]:
+        """With `curve`, all that a resumed run needs: dropout is keyed by batch, so it has no state."""
+        groups = {"model": self.model.state_dict(), "best": self.best_model.state_dict()}
+        groups |= {f"adam{index}": state for index, state in self._optimiser.state_dict()["state"].items()}
+        return {
+            f"{group}/{name}": tensor.cpu().numpy().copy()
+            for group, tensors in groups.items()
+            for name, tensor in tensors.items()
+        }
+
+    def restore(self, state: dict[str, Array], curve: Iterable[EpochRecord]) -> None:
+        groups: dict[str, dict[str, Tensor]] = {}
+        for path, array in state.items():
+            group, name = path.split("/")
+            groups.setdefault(group, {})[name] = torch.tensor(array)
+        self.model.load_state_dict(groups.pop("model"))
+        self.best_model.load_state_dict(groups.pop("best"))
+        moments = {int(group.removeprefix("adam")): tensors for group, tensors in groups.items()}
+        self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
+        self.curve, self.best = [], None
+        for record in curve:
+            self._record(record)
+
+    def _train_epoch(self, epoch: int, current: Pass) -> float:
+        generator = torch.Generator(self._device)
+        total, seeds = torch.zeros((), device=self._device), 0
+        for number, batch in enumerate(current.batches(epoch)):
+            generator.manual_seed(derive_key(self._settings.seed, DROPOUT_STREAM, epoch, number))
+            blocks = weigh(batch, self._graph.adjacency, self_loops=self._sampling.self_loops)
+            rows = torch.from_numpy(current.rows.pull(batch.nodes)).to(self._device)
+            loss = functional.cross_entropy(self.model(blocks, rows, generator), self._labels(batch.seeds))
+            self._optimiser.zero_grad()
+            torch.autograd.backward(loss)
+            self._optimiser.step()
+            total += loss.detach() * len(batch.seeds)
+            seeds += len(batch.seeds)
+        mean = total.item() / seeds
+        if not math.isfinite(mean):
+            remedy = "Lower `learning_rate`, or let `prepare` scale the features."
+            raise InputError(f"training diverged: the loss is {mean} in epoch {epoch + 1}", remedy)
+        return mean
+
+    @cached_property
+    def _validation(self) -> tuple[FullNeighbourhoods, Tensor]:
+        nodes = self._graph.nodes_in(Split.VAL)
+        return FullNeighbourhoods(self._graph, nodes, self._sampling), self._labels(nodes)
+
+    def _validate(self) -> tuple[float, float]:
+        neighbourhoods, labels = self._validation
+        logits = neighbourhoods.logits(self.model, self._features, self._settings.test_batch_size)
+        correct = int((logits.argmax(dim=1) == labels).sum())
+        return functional.cross_entropy(logits, labels).item(), correct / len(labels)
+
+    def _record(self, record: EpochRecord) -> bool:
+        """Extend the curve, and say whether this is the best epoch so far."""
+        self.curve.append(record)
+        if record.val_accuracy is None or (self.best and _merit(record) <= _merit(self.best)):
+            return False
+        self.best = record
+        return True
+
+    def _labels(self, nodes: Int32s) -> Tensor:
+        return torch.from_numpy(self._graph.labels[nodes]).to(self._device, torch.int64)
+
+
+def _merit(record: EpochRecord) -> tuple[float, float]:
+    """Validation accuracy, and the lower loss on a tie."""
+    return record.val_accuracy or 0, -(record.val_loss or 0)
