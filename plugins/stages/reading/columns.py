@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
+import pyarrow as pa  # type: ignore[import-untyped]
 from pyarrow import compute, csv
 
 from submitter.stage import InputError
@@ -36,7 +36,7 @@ class Column:
         return np.fromiter(meanings, np.int32, len(self.values))[self.codes]
 
     def text(self, row: int) -> str:
-        return self.values[self.codes[row]]
+        return self.values[int(self.codes[row])]
 
     def refuse(self, bad_rows: Array, cause: Callable[[str], str], remedy: str) -> None:
         """Raise for the first row that the mask marks, if any."""

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+
+from submitter_plugins.stages.gcn import GCN, weigh
+from submitter_plugins.stages.graph import Adjacency
+from submitter_plugins.stages.sampler import NeighbourSampler
+
+COUNT = 30
+SOURCES, TARGETS = np.random.default_rng(0).integers(COUNT - 1, size=(2, 90))  # the last node is isolated
+ADJACENCY = Adjacency.from_edges(SOURCES, TARGETS, COUNT, directed=False)
+FEATURES = torch.rand(COUNT, 5, generator=torch.Generator().manual_seed(0))
+SEEDS = np.array([29, 3, 17, 8, 11], np.int32)
+
+
+def normalised_adjacency(self_loops):
+    matrix = torch.zeros(COUNT, COUNT)
+    matrix[SOURCES, TARGETS] = matrix[TARGETS, SOURCES] = 1
+    matrix.fill_diagonal_(float(self_loops))
+    norms = matrix.sum(dim=1).clamp(min=1).rsqrt()
+    return norms[:, None] * matrix * norms
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+@pytest.mark.parametrize("step", [1, 4, 1000])
+def test_full_neighbourhoods_give_the_dense_formula(self_loops, step):
+    generator = torch.Generator().manual_seed(0)
+    model = GCN([5, 4, 3], dropout=0, generator=generator)
+    matrix = normalised_adjacency(self_loops)
+    expected = (matrix @ (matrix @ FEATURES @ model.weights[0]).relu() @ model.weights[1])[SEEDS]
+
+    batch = NeighbourSampler(ADJACENCY, [-1, -1], self_loops=self_loops).sample(SEEDS)
+    blocks, rows = weigh(batch, ADJACENCY, self_loops=self_loops), FEATURES[batch.nodes]
+    torch.testing.assert_close(model(blocks, rows, generator), expected)
+    torch.testing.assert_close(model.infer(blocks, rows.__getitem__, len(rows), step), expected)
+
+
+def test_sampled_blocks_are_unbiased():
+    sampler = NeighbourSampler(ADJACENCY, [2], self_loops=True)
+    batches = (sampler.sample(SEEDS, key) for key in range(2000))
+    draws = [weigh(b, ADJACENCY, self_loops=True)[0].aggregate(FEATURES[b.nodes]) for b in batches]
+    expected = (normalised_adjacency(True) @ FEATURES)[SEEDS]
+    torch.testing.assert_close(torch.stack(draws).mean(dim=0), expected, atol=0.02, rtol=0)

@@ -1,0 +1,229 @@
+import gzip
+import re
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from submitter.stage import InputError
+from submitter_plugins.stages.definitions import Prepare
+from submitter_plugins.stages.graph import NO_LABEL, Graph, Split
+from submitter_plugins.stages.table import Table
+from tests.stages.running import run_stage
+
+EDGES = "src,dst\n0,1\n1,2\n3,1\n"
+LABELS = "node,label,split\n0,café,train\n1,tea,train\n2,café,val\n3,tea,test\n"
+FEATURES = np.arange(10, dtype=np.float32).reshape(5, 2)
+LINKS = {("0", "1"), ("1", "2"), ("3", "1")}
+NODES = {"0": ("café", 1), "1": ("tea", 1), "2": ("café", 2), "3": ("tea", 3), "4": (None, 0)}
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """Prepare a small folder in which `files` replace or (as None) remove the usual ones."""
+
+    def run(files=(), **args):
+        data = tmp_path / "my data"
+        data.mkdir()
+        usual = {"edges.csv": EDGES, "labels.csv": LABELS, "features.npy": FEATURES}
+        for name, content in (usual | dict(files)).items():
+            if content is not None:
+                save(data / name, content)
+        out = run_stage(Prepare, tmp_path / "out", {"data": str(data), "scaling": "none"} | args)
+        graph = Graph.load(out / "graph")
+        return graph, Table.load(out / "features").pull(np.arange(graph.adjacency.node_count))
+
+    return run
+
+
+def save(path, content):
+    with path.open("wb") as file:
+        if isinstance(content, str | bytes):
+            file.write(content.encode() if isinstance(content, str) else content)
+        elif isinstance(content, dict):
+            np.savez(file, **content)
+        else:
+            (sparse.save_npz if sparse.issparse(content) else np.save)(file, content)
+
+
+def links_of(graph):
+    ids, adjacency = np.array(graph.node_ids()), graph.adjacency
+    return sorted(zip(ids[adjacency.sources], np.repeat(ids, np.diff(adjacency.offsets)), strict=True))
+
+
+def nodes_of(graph):
+    labels = [None if label == NO_LABEL else graph.classes[label] for label in graph.labels]
+    return dict(zip(graph.node_ids(), zip(labels, graph.splits.tolist(), strict=True), strict=True))
+
+
+def each_line(change):
+    return lambda text: "".join(change(line) + "\n" for line in text.splitlines())
+
+
+def headless(text):
+    return text.split("\n", 1)[1]
+
+
+SPELLINGS = {
+    "plain": str,
+    "tabs": lambda text: text.replace(",", "\t"),
+    "spaces": lambda text: text.replace(",", " "),
+    "aligned": each_line(lambda line: "".join(f"{cell:>8}" for cell in line.split(","))),
+    "tabs and spaces": lambda text: text.replace(",", "\t").replace("3\t1", "3 1"),
+    "semicolons": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "padded": lambda text: text.replace(",", " , "),
+    "quoted": each_line(lambda line: ",".join(f'"{cell}"' for cell in line.split(","))),
+    "no header": headless,
+    "upper-case header": lambda text: text.split("\n")[0].upper() + "\n" + headless(text),
+    "other headings": lambda text: text.replace("src,dst", "citing,cited").replace(
+        "node,label", "paper,topic"
+    ),
+    "columns reversed": each_line(lambda line: ",".join(reversed(line.split(",")))),
+    "index column": lambda text: "".join(f"{n or ''},{line}\n" for n, line in enumerate(text.splitlines())),
+    "comments": lambda text: '# a "graph\n' + text.replace("\n1", " # note\n  # more\n1"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n,,\n \n"),
+    "title": lambda text: "Citations, all years\nExported today\n\n" + text,
+    "title and no header": lambda text: "Citations\n" + headless(text),
+    "trailing delimiters": lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "float ids": lambda text: re.sub(r"(\d)", r"\1.0", text),
+    "no last line end": str.rstrip,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "bom": lambda text: headless(text).encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_gives_the_same_graph(prepare, spelling):
+    spell = SPELLINGS[spelling]
+    graph, _ = prepare({"edges.csv": spell(EDGES), "labels.csv": spell(LABELS)}, directed=True)
+    assert links_of(graph) == sorted(LINKS)
+    assert nodes_of(graph) == NODES
+
+
+def test_file_names_take_any_case_and_the_usual_endings(prepare):
+    files = {"edges.csv": None, "Edges.TSV.GZ": gzip.compress(EDGES.encode()), "labels.csv": None}
+    graph, _ = prepare(files | {"LABELS.TXT": LABELS})
+    assert nodes_of(graph) == NODES
+
+
+def test_edges_are_made_two_way_without_repeats_or_loops(prepare):
+    graph, _ = prepare({"edges.csv": EDGES + "1,0\n0,1\n2,2\n"})
+    assert links_of(graph) == sorted(LINKS | {link[::-1] for link in LINKS})
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [sparse.coo_matrix(FEATURES), {"x": FEATURES}, np.asfortranarray(FEATURES.astype(">i2"))],
+    ids=["sparse", "archive", "fortran"],
+)
+def test_features_may_be_any_matrix(prepare, matrix):
+    _, rows = prepare({"features.npy": None, "features.npz": matrix})
+    np.testing.assert_array_equal(rows, FEATURES)
+
+
+def test_counts_are_scaled_by_row(prepare):
+    counts = np.array([[1, 3, 0], [0, 0, 2], *[[0, 0, 0]] * 3])
+    _, rows = prepare({"features.npy": counts}, scaling="auto")
+    assert rows[:3].tolist() == [[0.25, 0.75, 0], [0, 0, 1], [0, 0, 0]]
+
+
+def test_measurements_are_scaled_by_column(prepare):
+    _, rows = prepare({"features.npy": np.c_[FEATURES * 1000, np.ones(5)]}, scaling="auto")
+    np.testing.assert_allclose([rows.mean(axis=0), rows.std(axis=0)], [[0, 0, 0], [1, 1, 0]], atol=1e-6)
+
+
+def renamed(text, ids):
+    return re.sub(r"\d", lambda digit: ids[int(digit[0])], text)
+
+
+@pytest.mark.parametrize(
+    "ids", ["zoe ann NA bo cy", "900 35 18446744073709551615 7 -2", "1 2 3 4 5", "00 01 02 03 04"]
+)
+def test_the_users_ids_are_kept(prepare, ids):
+    ids = ids.split()
+    files = {"edges.csv": renamed(headless(EDGES), ids), "labels.csv": renamed(LABELS + "4\n", ids)}
+    graph, _ = prepare(files, directed=True)
+    assert graph.node_ids() == ids
+    assert links_of(graph) == sorted((ids[int(source)], ids[int(target)]) for source, target in LINKS)
+
+
+def test_numbered_nodes_keep_their_rows_whatever_the_order_of_labels(prepare):
+    graph, _ = prepare({"labels.csv": "".join(reversed(headless(LABELS + "4,,\n").splitlines(True)))})
+    assert list(nodes_of(graph).items()) == list(NODES.items())
+
+
+@pytest.mark.parametrize("header", ["", "paper\n"])
+def test_a_node_list_gives_the_order_of_the_rows(prepare, header):
+    graph, _ = prepare({"nodes.csv": header + "4\n2\n0\n1\n3\n"})
+    assert graph.node_ids() == ["4", "2", "0", "1", "3"]
+    assert nodes_of(graph) == NODES
+
+
+@pytest.mark.parametrize("row", ["4,,train", "4,NaN,Test", "4,-1,none", "4"])
+def test_unlabelled_nodes_are_in_no_split(prepare, row):
+    graph, _ = prepare({"labels.csv": LABELS.replace("café", "10").replace("tea", "0.0") + row})
+    assert graph.classes == ["0", "10"]
+    assert nodes_of(graph)["4"] == (None, Split.NONE)
+
+
+def test_a_split_is_drawn_if_there_is_none(prepare, capsys):
+    graph, _ = prepare({"labels.csv": re.sub(r",\w+\n", "\n", LABELS)})
+    assert np.bincount(graph.splits).tolist() == [1, 2, 1, 1]
+    assert "no split column" in capsys.readouterr().out
+
+
+BAD_INPUT = [
+    ("edges.csv", None, "there is no edges.csv"),
+    ("edges.txt", EDGES, "both edges.csv and edges.txt"),
+    ("edges.csv", "", "edges.csv: the file has no data"),
+    ("edges.csv", "src,dst\n", "a header and no data"),
+    ("edges.csv", "1\n2\n", "line 1: found only one column"),
+    ("edges.csv", "a,b,c\n0,1,2\n", "line 1: cannot tell which"),
+    ("edges.csv", EDGES + "# note\n\n2,5\n", "line 7: node '5' has no feature row"),
+    ("edges.csv", EDGES + "2,-1\n", "line 5: node '-1' has no feature row"),
+    ("edges.csv", "x,1\n" + headless(EDGES), "line 1: node 'x' has no feature row"),
+    ("edges.csv", EDGES + "2\n0,1\n", "line 5: a node id is missing"),
+    ("edges.csv", EDGES + "2,1,0\n", "line 5: 3 values in a table of 2 columns"),
+    ("edges.csv", EDGES + '2,"1\n0,1\n', "line 5: a quote is not closed"),
+    ("edges.csv", gzip.compress(EDGES.encode())[:-9], "damaged gzip"),
+    ("edges.csv", b"PK\3\4\0\0", "not a text file"),
+    ("labels.csv", LABELS + "4,tea,tset\n", "line 6: unknown split 'tset'"),
+    ("labels.csv", LABELS + "0,tea,train\n", "line 2: node '0' is listed again"),
+    ("labels.csv", LABELS.replace("val", "test"), "no labelled node is in split 'val'"),
+    ("labels.csv", LABELS.replace("tea", "-1").replace("café", "0"), "line 3: label -1 could be a class"),
+    ("labels.csv", renamed(LABELS, "abcd"), "line 2: node 'a' has no feature row"),
+    ("nodes.csv", "0\n1\n", "2 lines for 5 feature rows"),
+    ("nodes.csv", "0\n1\n2\n3\n1\n", "line 5: node '1' is also on line 2"),
+    ("features.npy", np.where(FEATURES == 7, np.nan, FEATURES), "row 3, column 1 (from 0): nan is not"),
+    ("features.npy", np.zeros((5, 2, 2)), "shape (5, 2, 2)"),
+    ("features.npy", FEATURES.astype(object), "not a NumPy or SciPy matrix"),
+    ("features.npy", {"x": FEATURES.astype(object)}, "pickles are not loaded"),
+    ("features.npy", {"x": FEATURES, "y": FEATURES}, "expected one array, found x, y"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_INPUT, ids=[case[2] for case in BAD_INPUT])
+def test_bad_input_is_refused_with_place_cause_and_remedy(prepare, name, content, message):
+    with pytest.raises(InputError, match=re.escape(message)) as refusal:
+        prepare({name: content})
+    assert "my data" in refusal.value.file
+    assert refusal.value.remedy
+
+
+def test_a_missing_folder_is_refused(prepare, tmp_path):
+    with pytest.raises(InputError, match="absent: No such file"):
+        prepare(data=str(tmp_path / "absent"))
+
+
+def test_a_generated_graph_follows_its_seed_and_says_what_it_is(tmp_path, capsys):
+    first, again, other = (
+        Graph.load(run_stage(Prepare, tmp_path / str(index), {"seed": seed}) / "graph")
+        for index, seed in enumerate([0, 0, 1])
+    )
+    assert links_of(first) == links_of(again) != links_of(other)
+    assert "generated graph" in capsys.readouterr().out

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from submitter_plugins.stages import table as table_module
+from submitter_plugins.stages.table import MissingKey, Table, locate, write_table
+
+LARGEST = 2**64 - 1
+any_key = st.integers(0, LARGEST) | st.sampled_from([0, 2**63, LARGEST])
+KEYS = np.random.default_rng(0).integers(LARGEST, size=5000, dtype=np.uint64)
+ROWS = np.random.default_rng(1).random((5000, 3), np.float32)
+
+
+@settings(deadline=None)
+@given(st.lists(any_key, unique=True, min_size=1), st.integers(1, 9), st.integers(1, 3), st.data())
+def test_pull_equals_a_numpy_lookup(keys, shards, threads, data):
+    rows = ROWS[: len(keys)]
+    wanted = data.draw(st.lists(st.integers(0, len(keys) - 1)))
+    pulled = Table.from_rows(keys, rows, shards, threads).pull([keys[index] for index in wanted])
+    np.testing.assert_array_equal(pulled, rows[wanted], strict=True)
+
+
+@pytest.mark.parametrize("key", [0, 7, LARGEST])
+@pytest.mark.parametrize("size", [0, 5000])
+def test_a_missing_key_is_named(key, size):
+    table = Table.from_rows(KEYS[:size], ROWS[:size], shards=4, threads=2)
+    with pytest.raises(MissingKey, match=f"key {key} is not in the table"):
+        table.pull(np.append(KEYS[:size], np.uint64(key)))
+
+
+def test_a_key_cannot_be_stored_twice():
+    with pytest.raises(ValueError, match="key 5 is given twice"):
+        Table.from_rows([5, 6, 5], ROWS[:3])
+
+
+@pytest.mark.parametrize("keys", [np.array([-1]), np.array([1.5]), np.array([[1]])])
+def test_keys_are_not_silently_converted(keys):
+    with pytest.raises(ValueError, match="integers from 0"):
+        Table.from_rows([1, LARGEST], ROWS[:2]).pull(keys)
+
+
+@given(any_key, st.integers(1, 1024), st.integers(1, 16))
+def test_keys_go_where_the_manual_says(key, shards, ranks):
+    z = (key + 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    shard = ((z ^ z >> 31) >> 32) * shards >> 32
+    assert [owner.item() for owner in locate([key], shards, ranks)] == [shard % ranks, shard]
+
+
+def test_strided_keys_spread_over_the_shards():
+    _, shards = locate(np.arange(8000) * 1024, 8)
+    assert np.bincount(shards).min() > 900
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_a_saved_table_loads_under_any_rank_count(tmp_path, ranks):
+    Table.from_rows(KEYS, ROWS, shards=4).save(tmp_path)
+    owners, _ = locate(KEYS, 4, ranks)
+    for rank in range(ranks):
+        table = Table.load(tmp_path, rank=rank, ranks=ranks)
+        assert len(table) == np.count_nonzero(owners == rank)
+        np.testing.assert_array_equal(table.pull(KEYS[owners == rank]), ROWS[owners == rank])
+
+
+def test_one_rank_neither_serves_nor_saves_for_another(tmp_path):
+    Table.from_rows(KEYS, ROWS, shards=2).save(tmp_path)
+    half = Table.load(tmp_path, rank=0, ranks=2)
+    with pytest.raises(MissingKey, match="another rank"):
+        half.pull(KEYS)
+    with pytest.raises(ValueError, match="all its shards"):
+        half.save(tmp_path)
+
+
+def test_a_table_is_written_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(table_module, "PIECE_BYTES", 1000)
+    write_table(tmp_path, KEYS, Table.from_rows(KEYS, ROWS).pull, width=3, shards=3)
+    np.testing.assert_array_equal(Table.load(tmp_path).pull(KEYS), ROWS)
