@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from .trainer import EpochRecord
@@ -21,7 +22,7 @@ def learning_curve_svg(curve: Sequence[EpochRecord], best_epoch: int) -> str:
 
     losses = [line("training loss", BLUE, "train_loss"), line("validation loss", ORANGE, "val_loss")]
     accuracy = [line("validation accuracy", ORANGE, "val_accuracy")]
-    highest_loss = max(value for _, _, points in losses for _, value in points) or 1
+    highest_loss = math.ceil(max(value for _, _, points in losses for _, value in points)) or 1
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * PANEL_WIDTH}" height="{HEIGHT}" '

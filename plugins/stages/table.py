@@ -101,7 +101,7 @@ class Table:
             shard = self._shards.get(number)
             if shard is None:
                 raise MissingKey(int(wanted[positions[0]]), f": another rank owns its shard, {number}")
-            found = _find(shard.slots, wanted, positions)
+            found = _find(shard.slots, wanted[positions])
             if found.min() == NOT_FOUND:
                 raise MissingKey(int(wanted[positions[found.argmin()]]))
             _copy_rows(shard.rows, found, pulled, positions)
@@ -181,46 +181,52 @@ def _sort_by_shard(numbers: Int64s, shards: int) -> tuple[Int64s, Int64s]:
     return positions, cursors[:shards]
 
 
-@kernel(readonly(types.uint64, 2), types.uint64)
-def _probe(slots: Keys, key: np.uint64) -> np.uint64:
-    """The slot that holds `key`, or the free one where it belongs."""
-    mask = np.uint64(len(slots) - 1)
-    slot = mix(key) & mask  # the low bits, since the high ones chose the shard
-    while slots[slot, 0] != key and slots[slot, 1] != EMPTY:
-        slot = (slot + np.uint64(1)) & mask
-    return slot
+@kernel(types.uint64, types.int64, types.int64)
+def _slot(key: np.uint64, probe: int, slot_count: int) -> np.uint64:
+    """Linear probing from the hash's low bits, since the high ones chose the shard."""
+    return (mix(key) + np.uint64(probe)) & np.uint64(slot_count - 1)
 
 
 @kernel(types.uint64[:, ::1], readonly(types.uint64))
 def _insert(slots: Keys, keys: Keys) -> int:
     """Fill `slots`. Returns the position of the first repeated key, or NOT_FOUND."""
     for row, key in enumerate(keys):
-        slot = _probe(slots, key)
-        if slots[slot, 1] != EMPTY:
-            return row
-        slots[slot, 0] = key
-        slots[slot, 1] = row
+        for probe in range(len(slots)):
+            slot = _slot(key, probe, len(slots))
+            if slots[slot, 1] == EMPTY:
+                slots[slot, 0] = key
+                slots[slot, 1] = row
+                break
+            if slots[slot, 0] == key:
+                return row
     return NOT_FOUND
 
 
-@kernel(readonly(types.uint64, 2), readonly(types.uint64), readonly(types.int64))
-def _find(slots: Keys, keys: Keys, positions: Int64s) -> Int64s:
-    """The row numbers of `keys[positions]`. EMPTY, read as signed, is NOT_FOUND."""
-    found = np.empty(len(positions), np.int64)
-    mask = np.uint64(len(slots) - 1)
-    # Most keys lie in their first slot. Trying it without a branch lets the cache misses overlap.
-    for index, position in enumerate(positions):
-        slot = mix(keys[position]) & mask
-        found[index] = np.int64(slots[slot, 1]) | -np.int64(slots[slot, 0] != keys[position])
-    for index, position in enumerate(positions):
-        if found[index] == NOT_FOUND:
-            found[index] = np.int64(slots[_probe(slots, keys[position]), 1])
+@kernel(readonly(types.uint64, 2), readonly(types.uint64))
+def _find(slots: Keys, keys: Keys) -> Int64s:
+    """The row numbers of `keys`. EMPTY, read as signed, is NOT_FOUND."""
+    found = np.empty(len(keys), np.int64)
+    pending = np.arange(len(keys))
+    # Each round probes once for every pending key, without a branch, so that the cache misses overlap.
+    for probe in range(len(slots)):
+        collided = np.empty(len(pending), np.bool_)
+        for place, index in enumerate(pending):
+            slot = _slot(keys[index], probe, len(slots))
+            found[index] = np.int64(slots[slot, 1])
+            collided[place] = (slots[slot, 0] != keys[index]) & (slots[slot, 1] != EMPTY)
+        count = 0
+        for place, index in enumerate(pending):
+            pending[count] = index
+            count += collided[place]
+        if count == 0:
+            break
+        pending = pending[:count]
     return found
 
 
 @kernel(readonly(types.float32, 2), readonly(types.int64), types.float32[:, ::1], readonly(types.int64))
 def _copy_rows(rows: Floats, found: Int64s, pulled: Floats, positions: Int64s) -> None:
     for index in range(len(found)):
-        row, position = found[index], positions[index]
+        row, position = np.uint64(found[index]), np.uint64(positions[index])
         for column in range(rows.shape[1]):
             pulled[position, column] = rows[row, column]

@@ -145,11 +145,7 @@ class Trainer:
             self._optimiser.step()
             total += loss.detach() * len(batch.seeds)
             seeds += len(batch.seeds)
-        mean = total.item() / seeds
-        if not math.isfinite(mean):
-            remedy = "Lower `learning_rate`, or let `prepare` scale the features."
-            raise InputError(f"training diverged: the loss is {mean} in epoch {epoch + 1}", remedy)
-        return mean
+        return _finite(total.item() / seeds)
 
     @cached_property
     def _validation(self) -> tuple[FullNeighbourhoods, Tensor]:
@@ -160,7 +156,7 @@ class Trainer:
         neighbourhoods, labels = self._validation
         logits = neighbourhoods.logits(self.model, self._features, self._settings.test_batch_size)
         correct = int((logits.argmax(dim=1) == labels).sum())
-        return functional.cross_entropy(logits, labels).item(), correct / len(labels)
+        return _finite(functional.cross_entropy(logits, labels).item()), correct / len(labels)
 
     def _record(self, record: EpochRecord) -> bool:
         """Extend the curve, and say whether this is the best epoch so far."""
@@ -172,6 +168,13 @@ class Trainer:
 
     def _labels(self, nodes: Int32s) -> Tensor:
         return torch.from_numpy(self._graph.labels[nodes]).to(self._device, torch.int64)
+
+
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        remedy = "Lower `learning_rate`, or let `prepare` scale the features."
+        raise InputError(f"training diverged: the loss is {loss}", remedy)
+    return loss
 
 
 def _merit(record: EpochRecord) -> tuple[float, float]:

@@ -86,6 +86,7 @@ SPELLINGS = {
     "title and no header": lambda text: "Citations\n" + headless(text),
     "trailing delimiters": lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
     "float ids": lambda text: re.sub(r"(\d)", r"\1.0", text),
+    "exponents": lambda text: re.sub(r"(\d)", r"\1.000e+00", text),
     "no last line end": str.rstrip,
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
@@ -177,6 +178,11 @@ def test_a_split_is_drawn_if_there_is_none(prepare, capsys):
     assert "no split column" in capsys.readouterr().out
 
 
+def test_labels_that_look_alike_draw_a_warning(prepare, capsys):
+    prepare({"labels.csv": LABELS + "4,Tea,train"})
+    assert "labels 'Tea' and 'tea' look alike" in capsys.readouterr().out
+
+
 BAD_INPUT = [
     ("edges.csv", None, "there is no edges.csv"),
     ("edges.txt", EDGES, "both edges.csv and edges.txt"),
@@ -185,6 +191,7 @@ BAD_INPUT = [
     ("edges.csv", "1\n2\n", "line 1: found only one column"),
     ("edges.csv", "a,b,c\n0,1,2\n", "line 1: cannot tell which"),
     ("edges.csv", EDGES + "# note\n\n2,5\n", "line 7: node '5' has no feature row"),
+    ("edges.csv", EDGES + "#N/A,1\n", "line 5: node '#N/A' has no feature row"),
     ("edges.csv", EDGES + "2,-1\n", "line 5: node '-1' has no feature row"),
     ("edges.csv", "x,1\n" + headless(EDGES), "line 1: node 'x' has no feature row"),
     ("edges.csv", EDGES + "2\n0,1\n", "line 5: a node id is missing"),

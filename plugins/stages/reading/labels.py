@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..graph import NO_LABEL, Split
 from ..log import log
 from .columns import Column
 from .layout import NUMBER
-from .nodes import without_zero_fraction
+from .nodes import as_whole_number
 
 MISSING_NUMBER = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"})
 SPLIT_NAMES = {
@@ -69,7 +70,7 @@ def _read_splits(column: Column) -> Int32s:
 
 def _read_classes(column: Column, in_a_split: Array) -> tuple[list[str], Int32s]:
     """Only nodes in a split define classes, so any placeholder will do for the others."""
-    names = [without_zero_fraction(name) for name in column.values]
+    names = [as_whole_number(name) for name in column.values]
     used = {names[code] for code in np.unique(column.codes[in_a_split])} - {""}
     # Among numbers "NA" is a gap. Among words it may be North America.
     numbers = {name for name in used if name.lower() not in MISSING_NUMBER}
@@ -80,8 +81,17 @@ def _read_classes(column: Column, in_a_split: Array) -> tuple[list[str], Int32s]
             "label {} could be a class, or mean that the node has none".format,
             "Leave the label empty if the node has none. Otherwise give the class another name.",
         )
+    _warn_of_lookalikes(classes)
     codes = {name: code for code, name in enumerate(classes)}
     return classes, column.decode(codes.get(name, NO_LABEL) for name in names)
+
+
+def _warn_of_lookalikes(classes: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+        if seen.setdefault(plain, name) != name:
+            log(f"warning: labels {seen[plain]!a} and {name!a} look alike, but count as two classes")
 
 
 def _all_numbers(names: set[str]) -> bool:

@@ -24,6 +24,7 @@ MARKED_ENCODINGS = {  # UTF-32 comes first because its little-endian mark begins
     (codecs.BOM_UTF8,): "utf-8-sig",
 }
 BLANK_OR_COMMENT = r'^[\s,;|"\x1a]*$|^\s*(#|%\s)'
+SPREADSHEET_ERROR = r"^#(N/A|(NULL|DIV/0|VALUE|REF|NUM)!|NAME\?)"
 TRAILING_COMMENT = re.compile(rb'[ \t]+# [^"\t,;\n]*$', re.MULTILINE)
 SAVE_AS_TEXT = "Save it as CSV in UTF-8."
 
@@ -66,7 +67,11 @@ def read_lines(path: Path) -> Lines:
 
     can_hold_no_data = np.array([not chr(byte).isalnum() for byte in range(256)])
     suspects = np.flatnonzero(can_hold_no_data[characters[bounds[:-1]]])
-    matches = compute.match_substring_regex(text.take(suspects), BLANK_OR_COMMENT)
+    suspect_text = text.take(suspects)
+    matches = compute.and_not(
+        compute.match_substring_regex(suspect_text, BLANK_OR_COMMENT),
+        compute.match_substring_regex(suspect_text, SPREADSHEET_ERROR),
+    )
     keep = np.ones(len(text), bool)
     keep[suspects] = ~matches.to_numpy(zero_copy_only=False)
     return Lines(text if keep.all() else text.filter(keep), np.flatnonzero(keep) + 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 from submitter.stage import InputError
@@ -15,15 +16,18 @@ from .layout import split_line
 from .lines import read_lines
 
 UNKNOWN = -1
-FLOAT_SPELLING = re.compile(r"(-?\d+)\.0+")
+FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d+)?[eE]\+[01]?\d")
 NODE_HEADINGS = ("nodeid", "id", "vertex", "name")
 LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of the feature rows"
 
 
-def without_zero_fraction(text: str) -> str:
-    """A data frame saves 3 as 3.0 when its column has a gap."""
-    match = "." in text and FLOAT_SPELLING.fullmatch(text)
-    return match[1] if match else text
+def as_whole_number(text: str) -> str:
+    """Undo a float's spelling: pandas saves 3 as 3.0 if its column has a gap, and R 100000 as 1e+05."""
+    if ("." in text or "+" in text) and FLOAT_SPELLING.fullmatch(text):
+        number = Decimal(text)
+        if number == int(number):
+            return str(int(number))
+    return text
 
 
 class NodeIndex:
@@ -37,7 +41,7 @@ class NodeIndex:
         log(f"feature rows: {rule}")
 
     def rows(self, column: Column) -> Int32s:
-        rows = column.decode(self._rows.get(without_zero_fraction(node), UNKNOWN) for node in column.values)
+        rows = column.decode(self._rows.get(as_whole_number(node), UNKNOWN) for node in column.values)
         column.refuse(rows == UNKNOWN, self._cause, self._remedy)
         return rows
 
@@ -57,7 +61,7 @@ def index_from_list(path: Path, row_count: int) -> NodeIndex:
     delimiter = next((mark for mark in "\t;|" if all(mark in text for text in texts)), ",")
     seen: dict[str, int] = {}
     for text, number in zip(texts, lines.numbers.tolist(), strict=True):
-        node = without_zero_fraction(split_line(text, delimiter)[0])
+        node = as_whole_number(split_line(text, delimiter)[0])
         if not seen and node.lower() in ("node", *NODE_HEADINGS):
             cause = f"a header and {row_count - 1:,} nodes for {row_count:,} feature rows"
             raise InputError(cause, f"To match them, {LIST_THE_NODES}.", file=path, place=f"line {number}")
@@ -69,8 +73,8 @@ def index_from_list(path: Path, row_count: int) -> NodeIndex:
 
 def infer_index(labelled: Column, endpoints: Sequence[Column], row_count: int) -> NodeIndex:
     """Ids are row numbers if they all can be. Otherwise the rows follow the labels file."""
-    listed = list(dict.fromkeys(map(without_zero_fraction, filter(None, labelled.values))))
-    linked = (without_zero_fraction(node) for column in endpoints for node in column.values)
+    listed = list(dict.fromkeys(map(as_whole_number, filter(None, labelled.values))))
+    linked = (as_whole_number(node) for column in endpoints for node in column.values)
     numbers = {node: int(node) for node in {*listed, *linked} if node.isdecimal() and len(node) < 20}
     from_one = min(numbers.values(), default=0) >= 1 and max(numbers.values(), default=0) == row_count
     first = int(from_one)
