@@ -1,1 +1,37 @@
+"""Run a graph of tasks on one machine or a cluster, with no head process.
+
+The names in `__all__`, `submitter.engine` and `submitter.stage` are the public API.
+"""
+
 __version__ = "0.1.0"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import Pipeline
+    from .errors import InputError, RunFailed, SchedulerError, StorageError, SubmitError
+    from .run import Run
+    from .runs.status import NodeStatus, Status, TaskStatus
+
+__all__ = [
+    "InputError",
+    "NodeStatus",
+    "Pipeline",
+    "Run",
+    "RunFailed",
+    "SchedulerError",
+    "Status",
+    "StorageError",
+    "SubmitError",
+    "TaskStatus",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Lazy, because every runner imports this package.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        module = {"Pipeline": "api", "Run": "run"}.get(name, "runs.status" if name.endswith("Status") else "errors")
+        return getattr(import_module(f".{module}", __name__), name)

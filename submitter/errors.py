@@ -1,5 +1,7 @@
 """The exceptions that callers catch. Each carries the exit code that the command line gives it."""
 
+import errno
+
 
 class SubmitError(Exception):
     """Base of every error that has a message for the user."""
@@ -44,3 +46,12 @@ class StorageError(SubmitError):
 
 class RunFailed(SubmitError):
     """A run ended in a state other than `succeeded`."""
+
+
+def storage_error(error: OSError) -> StorageError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Make room on that disk" if full else "Put that right"
+    return StorageError(
+        f"cannot write or read {error.filename or 'the work folder'}: {error.strerror or error}\n"
+        f"  {remedy}, then submit again or `submit resume`. Finished tasks are kept."
+    )

@@ -22,9 +22,7 @@ def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str, sel
     if best is None:
         raise ValueError("no epoch has been validated")
     weights = {name: tensor.cpu().numpy() for name, tensor in trainer.best_model.state_dict().items()}
-    save_archive(
-        out / "model.npz", "GCN", weights, widths=trainer.widths, classes=graph.classes, self_loops=self_loops
-    )
+    save_archive(out / "model.npz", "GCN", weights, widths=trainer.widths, classes=graph.classes, self_loops=self_loops)
     probabilities = trainer.predict()
     _write_predictions(out / "predictions.csv", graph, probabilities)
     columns = [field.name for field in fields(EpochRecord)]

@@ -62,9 +62,7 @@ class EpochSampler:
         self._settings = settings
         self.batches_per_epoch = -(-len(seeds) // settings.batch_size)
 
-    def batches(
-        self, epochs: Iterable[int], numbers: Sequence[int] | None = None, threads: int = 1
-    ) -> Iterator[Batch]:
+    def batches(self, epochs: Iterable[int], numbers: Sequence[int] | None = None, threads: int = 1) -> Iterator[Batch]:
         """The batches of `epochs` in order. `numbers` picks one sender's share of each epoch."""
         draws = self._draws(epochs, range(self.batches_per_epoch) if numbers is None else numbers)
         if threads == 1:

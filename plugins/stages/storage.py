@@ -55,9 +55,7 @@ class FolderWriter:
     def add(self, name: str, array: Array) -> None:
         self.add_pieces(name, [array], array.dtype, array.shape[1:])
 
-    def add_pieces(
-        self, name: str, pieces: Iterable[Array], dtype: DTypeLike, row_shape: tuple[int, ...] = ()
-    ) -> None:
+    def add_pieces(self, name: str, pieces: Iterable[Array], dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
         """Store the concatenation of `pieces`, holding one of them at a time."""
         header = {"descr": np.dtype(dtype).str, "fortran_order": False}
         with replacing(self._folder / f"{name}.npy") as file:

@@ -110,9 +110,7 @@ class Table:
         return pulled
 
 
-def write_table(
-    folder: Path, keys: ArrayLike, rows_of: Callable[[Keys], Array], width: int, shards: int = 1
-) -> None:
+def write_table(folder: Path, keys: ArrayLike, rows_of: Callable[[Keys], Array], width: int, shards: int = 1) -> None:
     """Save a table that need not fit in memory: `rows_of` is asked for a few keys at a time."""
     keys = _as_keys(keys)
     step = rows_per_piece(width)

@@ -1,0 +1,4 @@
+"""Carries a run on a scheduler, with no head process.
+
+`review`, `arrange`, `wake` and `sizing` decide, and are pure. `advance` reads, asks the scheduler, and acts.
+"""

@@ -1,0 +1,51 @@
+"""The public interface for engines. An engine only translates; the core decides."""
+
+from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
+from ..layout import RunFolder
+from ..planning.plan import Resources
+from ..ranges import format_ranges, parse_ranges
+from ..runs.jobs import Link
+from .base import Engine, Machine, MachineEngine
+from .commands import Reply, run_command
+from .scheduler import (
+    Capabilities,
+    JobRequest,
+    Phase,
+    SchedulerEngine,
+    SchedulerNodeOptions,
+    SchedulerOptions,
+    Seen,
+    Submission,
+    Target,
+    job_number,
+)
+from .site import Host, Site
+
+__all__ = [
+    "Capabilities",
+    "Engine",
+    "Host",
+    "InputError",
+    "JobRequest",
+    "Link",
+    "Machine",
+    "MachineEngine",
+    "Phase",
+    "QueueFull",
+    "Reply",
+    "Resources",
+    "RunFolder",
+    "SchedulerEngine",
+    "SchedulerError",
+    "SchedulerNodeOptions",
+    "SchedulerOptions",
+    "SchedulerUnreachable",
+    "Seen",
+    "Site",
+    "Submission",
+    "Target",
+    "format_ranges",
+    "job_number",
+    "parse_ranges",
+    "run_command",
+]

@@ -75,9 +75,7 @@ SPELLINGS = {
     "quoted": each_line(lambda line: ",".join(f'"{cell}"' for cell in line.split(","))),
     "no header": headless,
     "upper-case header": lambda text: text.split("\n")[0].upper() + "\n" + headless(text),
-    "other headings": lambda text: text.replace("src,dst", "citing,cited").replace(
-        "node,label", "paper,topic"
-    ),
+    "other headings": lambda text: text.replace("src,dst", "citing,cited").replace("node,label", "paper,topic"),
     "columns reversed": each_line(lambda line: ",".join(reversed(line.split(",")))),
     "index column": lambda text: "".join(f"{n or ''},{line}\n" for n, line in enumerate(text.splitlines())),
     "comments": lambda text: '# a "graph\n' + text.replace("\n1", " # note\n  # more\n1"),
@@ -142,9 +140,7 @@ def renamed(text, ids):
     return re.sub(r"\d", lambda digit: ids[int(digit[0])], text)
 
 
-@pytest.mark.parametrize(
-    "ids", ["zoe ann NA bo cy", "900 35 18446744073709551615 7 -2", "1 2 3 4 5", "00 01 02 03 04"]
-)
+@pytest.mark.parametrize("ids", ["zoe ann NA bo cy", "900 35 18446744073709551615 7 -2", "1 2 3 4 5", "00 01 02 03 04"])
 def test_the_users_ids_are_kept(prepare, ids):
     ids = ids.split()
     files = {"edges.csv": renamed(headless(EDGES), ids), "labels.csv": renamed(LABELS + "4\n", ids)}

@@ -56,9 +56,7 @@ def python(code):
 
 
 @pytest.mark.parametrize(("passes", "slots"), [(1, 1), (4, 2), (EPOCHS + 3, 1)])
-def test_any_chunk_count_gives_the_same_batches_and_model(
-    graph, inputs, uninterrupted, tmp_path, passes, slots
-):
+def test_any_chunk_count_gives_the_same_batches_and_model(graph, inputs, uninterrupted, tmp_path, passes, slots):
     other = sample_and_pull(graph, tmp_path, passes, slots)
     assert batches_in(other["batches"]) == batches_in(inputs["batches"])
     assert results_in(run_stage(Train, tmp_path / "train", other)) == uninterrupted
@@ -66,9 +64,7 @@ def test_any_chunk_count_gives_the_same_batches_and_model(
 
 def test_passes_left_by_a_run_with_more_chunks_are_ignored(graph, uninterrupted, tmp_path):
     sample_and_pull(graph, tmp_path, passes=5)
-    assert (
-        results_in(run_stage(Train, tmp_path / "train", sample_and_pull(graph, tmp_path, 2))) == uninterrupted
-    )
+    assert results_in(run_stage(Train, tmp_path / "train", sample_and_pull(graph, tmp_path, 2))) == uninterrupted
 
 
 def test_a_pass_pulls_exactly_the_rows_it_touches(inputs):

@@ -87,9 +87,7 @@ def _find_delimiter(sample: list[str]) -> str | None:
     for delimiter in DELIMITERS:
         if 2 * sum(len(split_line(line, delimiter)) > 1 for line in body) > len(body):
             return delimiter
-    return next(
-        (mark for mark in DELIMITERS if any(len(split_line(line, mark)) > 1 for line in sample)), None
-    )
+    return next((mark for mark in DELIMITERS if any(len(split_line(line, mark)) > 1 for line in sample)), None)
 
 
 def _count_title_rows(rows: list[list[str]], schema: Schema, width: int) -> int:

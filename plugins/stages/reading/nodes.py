@@ -31,9 +31,7 @@ def as_whole_number(text: str) -> str:
 
 
 class NodeIndex:
-    def __init__(
-        self, ids: list[str], rule: str, remedy: str, spellings: dict[str, int] | None = None
-    ) -> None:
+    def __init__(self, ids: list[str], rule: str, remedy: str, spellings: dict[str, int] | None = None) -> None:
         self.ids = ids
         self._rule = rule
         self._remedy = remedy

@@ -1,0 +1,5 @@
+"""Slurm."""
+
+from .commands import SlurmEngine
+
+__all__ = ["SlurmEngine"]

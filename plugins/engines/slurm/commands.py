@@ -1,0 +1,140 @@
+"""The Slurm engine, through sbatch, squeue, sinfo, scontrol and scancel."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from submitter.engine import (
+    Capabilities,
+    JobRequest,
+    Reply,
+    RunFolder,
+    SchedulerEngine,
+    SchedulerError,
+    SchedulerUnreachable,
+    Seen,
+    Site,
+    Submission,
+    Target,
+    format_ranges,
+    run_command,
+)
+
+from . import replies
+from .request import SlurmNodeOptions, SlurmOptions, job_flags, output_pattern, scrubbed_environment
+
+TARGETS_PER_CALL = 500
+_HARMLESS = re.compile(r"invalid job id|already (finished|completing|completed)|no longer pending", re.IGNORECASE)
+
+
+class SlurmEngine(SchedulerEngine):
+    Options = SlurmOptions
+    NodeOptions = SlurmNodeOptions
+    capabilities = Capabilities(resizes=True)
+    options: SlurmOptions
+
+    def _run(self, program: str, *arguments: str) -> Reply:
+        cluster = self.options.cluster
+        argv = [program, *([f"--clusters={cluster}"] if cluster else []), *arguments]
+        # Without this, squeue cuts a long list of array indices short.
+        env = scrubbed_environment() | {"SLURM_BITSTR_LEN": "0"}
+        return run_command(argv, env=env, timeout_s=self.options.timeout_s)
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        reply = self._run(program, *arguments)
+        if reply.code:
+            raise SchedulerUnreachable(reply.describe())
+        return reply.stdout
+
+    @cached_property
+    def _most_elements(self) -> int:
+        config = self._run("scontrol", "show", "config").stdout
+        limits = re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)([0-9]+)", config, re.MULTILINE)
+        return max(1, min(map(int, limits), default=1001))
+
+    def site(self) -> Site:
+        output = self._ask("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
+        return Site(replies.parse_hosts(output), self._most_elements)
+
+    def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
+        script = self.render("slurm/job.sh.j2", request, flags=job_flags(request, ids, self.options))
+        # Paths go on the command line, where any character is safe.
+        command = ["sbatch", "--parsable", f"--chdir={request.folder.path}", f"--output={output_pattern(request)}"]
+        command += [f"--clusters={self.options.cluster}"] if self.options.cluster else []
+        return Submission({request.script: script}, [*command, request.script])
+
+    def send(self, request: JobRequest, submission: Submission) -> str:
+        set_flags = re.findall(r"^#SBATCH --([\w-]+)", submission.files[request.script], re.MULTILINE)
+        env = scrubbed_environment(set_flags)
+        reply = run_command(
+            submission.command, env=env, timeout_s=self.options.timeout_s, give_up_on=replies.SLEEPS_WHEN_FULL
+        )
+        if reply.code:
+            raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+        if (accepted := replies.accepted_id(reply.stdout)) is None:
+            raise SchedulerUnreachable(f"sbatch's reply holds no clear job id. {reply.describe()}")
+        job_id, cluster = accepted
+        if cluster and cluster not in (self.options.cluster, os.environ.get("SLURM_CLUSTERS")):
+            self._check_visible(job_id, cluster, request)
+        return job_id
+
+    def _check_visible(self, job_id: str, cluster: str, request: JobRequest) -> None:
+        """A federation shows all its jobs everywhere. A job that went elsewhere could not be tracked."""
+        if request.name not in self._jobs(request.folder):
+            argv = ["scancel", f"--clusters={cluster}", f"--name={request.name}"]
+            run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
+            raise SchedulerError(
+                f"sbatch sent job {job_id} to the cluster {cluster!r}, which squeue here does not show.\n"
+                f"  Set `cluster: {cluster}` in the profile's options."
+            )
+
+    def _jobs(self, folder: RunFolder) -> str:
+        owner = os.stat(folder.path).st_uid
+        arguments = ["--noheader", "--all", "--states=all", f"--user={owner}", f"--format={replies.QUEUE_FORMAT}"]
+        return self._ask("squeue", *arguments, *([] if self.options.cluster else ["--federation"]))
+
+    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
+        return replies.parse_queue(self._jobs(folder), run_id)
+
+    def _apply(self, program: str, arguments: Sequence[str]) -> None:
+        reply = self._run(program, *arguments)
+        complaints = [line for line in reply.stderr.splitlines() if line.strip() and not _HARMLESS.search(line)]
+        if reply.code and (complaints or not reply.stderr):
+            raise replies.refusal(reply.describe(), reply.stderr)
+
+    def cancel(self, targets: Sequence[Target]) -> None:
+        for start in range(0, len(targets), TARGETS_PER_CALL):
+            self._apply("scancel", [_spelt(target) for target in targets[start : start + TARGETS_PER_CALL]])
+
+    def _control(self, verb: str, targets: Sequence[Target]) -> None:
+        for start in range(0, len(targets), TARGETS_PER_CALL):
+            self._apply("scontrol", [verb, *map(_spelt, targets[start : start + TARGETS_PER_CALL])])
+
+    def hold(self, targets: Sequence[Target]) -> None:
+        self._control("uhold", targets)
+
+    def release(self, targets: Sequence[Target]) -> None:
+        self._control("release", targets)
+
+    def resize(self, target: Target, slots: int) -> None:
+        # Best effort: a site may forbid it, and the job may have started meanwhile.
+        sizes = (f"{field}={slots}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode"))
+        self._run("scontrol", "update", f"job={_spelt(target)}", *sizes)
+
+    def element_name(self, job_id: str, element: int) -> str:
+        return f"{job_id}_{element}"
+
+    def output_path(self, folder: RunFolder, job: int, element: int) -> str:
+        return folder.job_output(job, None if "\\" in folder.path else element)
+
+    def diagnose(self, output: str) -> str | None:
+        if re.search(r"exceeded (job |step )?memory limit|oom[-_]kill", output, re.IGNORECASE):
+            return "out_of_memory"
+        return "timeout" if "DUE TO TIME LIMIT" in output else None
+
+
+def _spelt(target: Target) -> str:
+    return target.id if target.elements is None else f"{target.id}_[{format_ranges(target.elements)}]"

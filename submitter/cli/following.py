@@ -1,0 +1,97 @@
+"""Stays with a run: live progress, Ctrl-C, and the exit code."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..run import Progress, Run
+from ..runs.status import Status
+from .output import print_json, report, tally, warn
+
+if TYPE_CHECKING:
+    from ..api import Pipeline
+
+TIMED_OUT, INTERRUPTED = 124, 130
+PLAIN_PROGRESS_INTERVAL_S = 5.0
+
+
+def submit_and_follow(
+    pipeline: Pipeline, *, wait: bool, detach: bool, dry_run: bool, as_json: bool, **flags: Any
+) -> int:
+    if dry_run:
+        text = pipeline.dry_run(warn=warn, **flags)
+        print_json({"dry_run": text}) if as_json else click.echo(text)
+        return 0
+    attach = not detach and (wait or not flags["paused"])
+    return see_off(pipeline.submit(attach=attach, warn=warn, **flags), wait, as_json)
+
+
+def see_off(run: Run, wait: bool, as_json: bool) -> int:
+    """After a start or resume: follow the run if it is tied to this process, or if asked to."""
+    if wait or run.is_attached:
+        return follow(run, as_json)
+    status = run.status()
+    report(run, status, as_json)
+    if not status.is_final:
+        verb = "resume" if status.state == "paused" else "wait"
+        click.echo(f"\nNext: submit status {run.id}, or submit {verb} {run.id}", err=True)
+    return int(status.state in ("failed", "cancelled"))
+
+
+def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
+    try:
+        with _progress() as progress:
+            status = run.wait(timeout, progress=progress)
+        code = int(status.state != "succeeded")
+    except TimeoutError as error:
+        warn(str(error))
+        status, code = run.status(), TIMED_OUT
+    except KeyboardInterrupt:
+        status, code = _interrupt(run), INTERRUPTED
+    report(run, status, as_json)
+    return code
+
+
+def _interrupt(run: Run) -> Status:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    if run.is_attached:
+        return run.cancel()
+    with suppress(OSError):
+        click.echo(f"\nThe run goes on. `submit cancel {run.id}` stops it.", err=True)
+    return run.status()
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield _PlainProgress()
+        return
+    from rich.console import Console
+    from rich.live import Live
+
+    from .tables import progress_view
+
+    console = Console(stderr=True)
+    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
+        yield lambda status: live.update(progress_view(status, console.height), refresh=True)
+
+
+class _PlainProgress:
+    """For logs and pipes: a line now and then, when something has changed."""
+
+    def __init__(self) -> None:
+        self._last_line, self._next_at = "", 0.0
+
+    def __call__(self, status: Status) -> None:
+        line = f"run {status.run}: {tally(status.counts)}"
+        if not status.is_final and line != self._last_line and time.monotonic() >= self._next_at:
+            self._last_line, self._next_at = line, time.monotonic() + PLAIN_PROGRESS_INTERVAL_S
+            click.echo(line, err=True)

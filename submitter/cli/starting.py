@@ -1,0 +1,65 @@
+"""Commands that take a pipeline file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from . import options
+
+
+@click.command()
+@click.argument("pipeline")
+@options.engine
+@options.slots
+@options.params
+@options.targets
+@click.option("--force", is_flag=True, help="Reuse nothing.")
+@click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Run these again, and what depends on them.")
+@click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}, the file's stem.")
+@click.option("--paused", is_flag=True, help="Start nothing until `submit resume`.")
+@options.work
+@options.wait
+@options.detach
+@click.option("--dry-run", is_flag=True, help="Print the exact scripts and commands, and run nothing.")
+@options.as_json
+def run(pipeline: str, **flags: Any) -> int:
+    """Run a pipeline. The word `run` can be left out."""
+    from ..api import Pipeline
+    from .following import submit_and_follow
+
+    return submit_and_follow(Pipeline.load(pipeline), **flags)
+
+
+@click.command()
+@click.argument("pipeline")
+@options.engine
+@options.slots
+@options.params
+@options.targets
+@options.work
+@options.as_json
+def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
+    """Show the order, task counts and resources. Runs and writes nothing."""
+    from ..api import Pipeline
+    from .output import print_json
+
+    summary = Pipeline.load(pipeline).plan(**flags)
+    if as_json:
+        return print_json(summary)
+    from .tables import print_plan
+
+    return print_plan(summary)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of pipeline files, for editors."""
+    from ..pipeline.schema import pipeline_schema
+    from .output import print_json
+
+    print_json(pipeline_schema(), indent=2)
+
+
+COMMANDS = [run, plan, schema]

@@ -1,0 +1,105 @@
+"""A cluster's hosts and limits, and which hosts suit a request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ..planning.plan import Resources
+from ..spelling import suggest
+from ..units import format_memory, format_time
+
+
+@dataclass(frozen=True)
+class Host:
+    """A host as one queue offers it. A host in two queues is listed twice."""
+
+    name: str
+    slots: int
+    memory_mb: int
+    gpus: int = 0
+    features: Collection[str] = ()
+    queue: str | None = None
+    in_default_queue: bool = True
+    most_time_s: int | None = None
+    free_slots: int = 0
+
+    def is_excluded_by(self, resources: Resources) -> bool:
+        too_small = self.memory_mb < (resources.min_host_memory_mb or 0)
+        return too_small or any(fnmatchcase(self.name, pattern) for pattern in resources.exclude_hosts)
+
+
+@dataclass(frozen=True)
+class Site:
+    hosts: Sequence[Host]
+    most_elements: int = 100_000
+    """In one array."""
+
+    def suitable(self, resources: Resources) -> list[Host]:
+        tests = [test for _, test in _requirements(resources)]
+        return [host for host in self.hosts if all(test(host) for test in tests)]
+
+    def excluded(self, resources: Resources) -> list[str]:
+        """For schedulers that take only the names of hosts to avoid."""
+        return sorted({host.name for host in self.hosts if host.is_excluded_by(resources)})
+
+    def why_unsuitable(self, resources: Resources) -> str:
+        """Names the requirement that no host is left for."""
+        left = list(self.hosts)
+        met: list[str] = []
+        for wording, test in _requirements(resources):
+            if not (remaining := [host for host in left if test(host)]):
+                among = f" that {' and '.join(met)}" if met else ""
+                return f"no host{among} {wording}.{self._hint(resources, wording)}"
+            if len(remaining) < len(left):
+                met.append(wording)
+            left = remaining
+        return ""
+
+    def _hint(self, resources: Resources, wording: str) -> str:
+        features = {feature for host in self.hosts for feature in host.features}
+        unknown = [feature for feature in resources.features if feature not in features and feature in wording]
+        queues = {host.queue for host in self.hosts if host.queue}
+        if unknown:
+            return f" {suggest(unknown[0], sorted(features))}"
+        if resources.queue and "queue" in wording:
+            return f" {suggest(resources.queue, sorted(queues))}"
+        return ""
+
+
+def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool]]]:
+    slots, gpus, memory_mb, time_s = (
+        resources.slots[0],
+        resources.gpus[0],
+        resources.memory_mb or 0,
+        resources.time_s or 0,
+    )
+    queues = resources.queue.split(",") if resources.queue else None
+    requirements: list[tuple[str, Callable[[Host], bool]]] = [
+        (
+            f"is in the queue {resources.queue}" if queues else "is in the default queue",
+            lambda host: host.queue in queues if queues else host.in_default_queue,
+        ),
+        (
+            f"is outside {', '.join(resources.exclude_hosts)}",
+            lambda host: not any(fnmatchcase(host.name, pattern) for pattern in resources.exclude_hosts),
+        ),
+        (
+            f"has {format_memory(resources.min_host_memory_mb or 0)} of memory in all",
+            lambda host: host.memory_mb >= (resources.min_host_memory_mb or 0),
+        ),
+    ]
+    requirements += [(f"has the feature {feature}", _has_feature(feature)) for feature in resources.features]
+    return [
+        *requirements,
+        (f"has {gpus} GPU{'s' * (gpus != 1)}", lambda host: host.gpus >= gpus),
+        (f"has {slots} slots", lambda host: host.slots >= slots),
+        (f"has {format_memory(memory_mb)} of memory", lambda host: host.memory_mb >= memory_mb),
+        (f"allows a job of {format_time(time_s)}", lambda host: (host.most_time_s or time_s) >= time_s),
+    ]
+
+
+def _has_feature(feature: str) -> Callable[[Host], bool]:
+    """`a|b` means either."""
+    return lambda host: any(choice in host.features for choice in feature.split("|"))

@@ -1,0 +1,94 @@
+"""From a plan to a started run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .errors import InputError, SchedulerError, SubmitError
+from .planning.plan import Plan
+from .ranges import parse_spans
+from .run import Run, driver_for, storage_errors, work_lease
+from .runs import lookup
+from .runs.creation import Draft, draft_run, prepare_work_folder, write_run
+from .runs.driver import Warn
+from .runs.reuse import Redo
+from .runs.state import RunState
+from .spelling import suggest
+
+MOST_CHUNKS_REDONE = 10_000_000
+
+
+def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
+    """Each entry is `NODE` or `NODE:3,7-9`."""
+    redo: dict[int, set[int] | None] = {}
+    for entry in entries:
+        name, colon, numbers = (entry, "", "") if entry in plan.positions or ":" not in entry else entry.rpartition(":")
+        if name not in plan.positions:
+            raise InputError(f"unknown node {name!r}", suggest(name, plan.positions), place="--redo")
+        try:
+            spans = parse_spans(numbers)
+        except ValueError:
+            spans = []
+        if colon and not 0 < sum(span[-1] < MOST_CHUNKS_REDONE for span in spans) == len(spans):
+            raise InputError(f"{numbers!r} is not a list of chunks", f"Write it like {name}:3,7-9", place="--redo")
+        before = redo.get(plan.positions[name], set())
+        redo[plan.positions[name]] = before.union(*spans) if colon and before is not None else None
+    return dict.fromkeys(range(len(plan.nodes))) if force else redo
+
+
+def preview(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: bool) -> str:
+    driver = driver_for(plan)
+    with storage_errors():
+        state = draft_run(driver.admit(plan, work, warn, dry_run=True), work, label, redo).state
+    state.paused = paused
+    return driver.preview(state)
+
+
+def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: bool, attach: bool) -> Run:
+    driver = driver_for(plan)
+    with storage_errors():
+        plan = driver.admit(plan, work, warn, dry_run=False)
+        prepare_work_folder(work)
+        with work_lease(work):
+            draft = draft_run(plan, work, label, redo)
+            if _clear_the_way(draft):
+                draft = draft_run(plan, work, label, redo)
+            state = write_run(draft)
+            lookup.remember(state.folder, state.header.id)
+            run = Run(state, driver)
+            try:
+                if paused:
+                    state.announce(paused=True)
+                driver.advance(state, attached=attach, first=True)
+            except (SchedulerError, KeyboardInterrupt):
+                # Whatever was accepted is taken back. If that fails too, the guard job does it later.
+                with suppress(SubmitError):
+                    run.cancel()
+                raise
+            return run
+
+
+def _clear_the_way(draft: Draft) -> bool:
+    """No two runs may work in one node's folder. Returns whether an earlier run had to be closed."""
+    unclosed = False
+    for folder, node in draft.rivals().values():
+        state = RunState.load(folder, journals=False)
+        if state.closed:
+            continue
+        unclosed, rival = True, Run(state)
+        status = rival.status()
+        if status.state in ("running", "queued"):
+            status = rival.status(fresh=True)
+        if status.state in ("running", "queued", "paused") and status.has_work_left:
+            verb = "resume" if status.state == "paused" else "wait"
+            raise InputError(
+                f"run {rival.id} is {status.state}, and uses the node {node!r}, which this run would change",
+                f"Let it finish (`submit {verb} {rival.id}`), or stop it (`submit cancel {rival.id}`).",
+            )
+        if status.has_work_left:
+            rival.cancel()
+        else:
+            driver_for(state.plan).advance(state)
+            rival.wait()
+    return unclosed

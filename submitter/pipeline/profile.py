@@ -1,0 +1,95 @@
+"""The site profile: which engine, and what each level means there."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from ..engine.base import engine_class
+from ..errors import InputError
+from ..registry import installed
+from ..spelling import suggest
+from .documents import Document, read_document
+from .fields import Duration, Level, Memory, Model, Name, Positive, ResourceRequest
+from .model import VERSION
+from .validation import validate
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Levels(Model):
+    all: ResourceRequest | None = None
+    cpu: dict[Level, ResourceRequest] = Field(default_factory=dict)
+    ram: dict[Level, ResourceRequest] = Field(default_factory=dict)
+    gpu: dict[Level, ResourceRequest] = Field(default_factory=dict)
+
+
+class Ceiling(Model):
+    """The most that a retry is raised to."""
+
+    memory: Memory | None = None
+    time: Duration | None = None
+
+
+class ProfileFile(Model):
+    version: Positive = VERSION
+    engine: Name
+    levels: Levels | None = None
+    ceiling: Ceiling | None = None
+    options: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    document: Document
+    file: ProfileFile
+
+    def with_slots(self, slots: int) -> Profile:
+        if "slots" not in engine_class(self.file.engine).Options.__dataclass_fields__:
+            cause = f"it is for this machine, but the engine is {self.file.engine}"
+            raise InputError(cause, "Leave it out, or add --engine local.", place="--slots")
+        return Profile(
+            self.document, self.file.model_copy(update={"options": {**(self.file.options or {}), "slots": slots}})
+        )
+
+
+def config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "dag-submitter"
+
+
+def find_profile(choice: str | os.PathLike[str] | None) -> Profile:
+    """`choice` is an engine's name, a profile file, or the name of a profile in the config folder."""
+    origin = "--engine" if choice else "SUBMIT_ENGINE"
+    name = os.fspath(choice or os.environ.get("SUBMIT_ENGINE", ""))
+    if not name:
+        default = config_folder() / "profile.yaml"
+        return read_profile(default) if os.path.exists(default) else _plain("local")
+    if name.lower() in installed("engine"):
+        return _plain(name.lower())
+    if os.sep in name or name.lower().endswith(_SUFFIXES) or os.path.isfile(name):
+        return read_profile(Path(name))
+    saved = {path.stem: path for path in config_folder().glob("*.yaml")}
+    if name not in saved:
+        remedy = suggest(name, [*installed("engine"), *saved])
+        raise InputError(f"{name!r} is neither an engine nor a profile", remedy, place=origin)
+    return read_profile(saved[name])
+
+
+def _plain(engine: str) -> Profile:
+    return Profile(Document({"engine": engine}, "--engine"), ProfileFile(engine=engine))
+
+
+def read_profile(path: Path) -> Profile:
+    document = read_document(path)
+    file = validate(ProfileFile, document.data, document)
+    if file.version > VERSION:
+        cause = f"version {file.version} is newer than this dag-submitter reads ({VERSION})"
+        raise document.error(["version"], cause, "Upgrade dag-submitter.")
+    engine = file.engine.lower()
+    if engine not in installed("engine"):
+        raise document.error(["engine"], f"unknown engine {file.engine!r}", suggest(engine, installed("engine")))
+    return Profile(document, file.model_copy(update={"engine": engine}))

@@ -1,0 +1,45 @@
+"""The size and time of declared inputs."""
+
+from __future__ import annotations
+
+import glob
+import os
+import stat
+
+Stamp = tuple[str, int, int]
+
+
+class InputStamps:
+    """Looks at each input once, however many nodes declare it."""
+
+    def __init__(self, cwd: str, work: str) -> None:
+        self._cwd, self._work = cwd, os.path.realpath(work)
+        self._known: dict[str, list[Stamp]] = {}
+
+    def of(self, pattern: str) -> list[Stamp]:
+        """Raises FileNotFoundError if nothing matches."""
+        if pattern not in self._known:
+            # A name with brackets in it is a file before it is a glob.
+            exists = os.path.exists(os.path.join(self._cwd, pattern))
+            names = [pattern] if exists else sorted(glob.glob(pattern, root_dir=self._cwd, recursive=True))
+            if not names:
+                raise FileNotFoundError(2, "nothing is there", os.path.join(self._cwd, pattern))
+            self._known[pattern] = self._walk(names)
+        return self._known[pattern]
+
+    def _walk(self, names: list[str]) -> list[Stamp]:
+        stamps, visited = [], {self._work}
+        for name in names:
+            path = os.path.join(self._cwd, name)
+            try:
+                status = os.stat(path)
+            except FileNotFoundError:
+                stamps.append((name, -1, 0))
+                continue
+            if not stat.S_ISDIR(status.st_mode):
+                stamps.append((name, status.st_size, status.st_mtime_ns))
+            elif (real := os.path.realpath(path)) not in visited:
+                visited.add(real)
+                entries = sorted(set(os.listdir(path)) - {".submit", "__pycache__"})
+                names.extend(os.path.join(name, entry) for entry in entries)
+        return stamps

@@ -1,0 +1,128 @@
+"""The plan: everything that a run needs, frozen. It loads with the standard library alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ..runner.chunks import Chunks
+from ..runner.program import Program, Template
+
+
+@dataclass(frozen=True)
+class Resources:
+    slots: tuple[int, int] = (1, 1)
+    gpus: tuple[int, int] = (0, 0)
+    memory_mb: int | None = None
+    time_s: int | None = None
+    features: Sequence[str] = ()
+    exclude_hosts: Sequence[str] = ()
+    min_host_memory_mb: int | None = None
+    queue: str | None = None
+    licenses: Sequence[str] = ()
+    outright: Sequence[str] = ()
+    """The keys that the node's own `resources` set, as opposed to its levels."""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Resources:
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
+        }
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    name: str
+    key: str
+    program: Program
+    needs: Sequence[int]
+    """Positions in the plan, like `needs_each`."""
+    needs_each: Sequence[int]
+    chunks: Chunks | None
+    """None until run time: then they come from `source`, or else from the first of `needs_each`."""
+    resources: Resources
+    source: Template | None = None
+    has_own_chunks: bool = True
+    """False if they are those of the first of `needs_each`."""
+    input_stamps: Sequence[str] = ()
+    """For each chunk, a digest of the inputs that only it reads."""
+    pack: int = 1
+    """0 stands for "auto" until a run is created."""
+    retries: int = 0
+    reuse: bool = True
+    max_parallel: int | None = None
+    priority: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "resources": vars(self.resources)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> PlannedNode:
+        converted = {
+            "program": Program(*data["program"]),
+            "chunks": data["chunks"] and Chunks(*data["chunks"]),
+            "resources": Resources.from_json(data["resources"]),
+        }
+        return cls(**{**data, **converted})
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    file: str | None
+    cwd: str
+    engine: str
+    options: dict[str, Any]
+    python: str
+    nodes: Sequence[PlannedNode]
+    """In topological order."""
+    follow_up: Resources = field(default_factory=Resources)
+    ceiling_memory_mb: int | None = None
+    ceiling_time_s: int | None = None
+    final_argv: Sequence[Template] | None = None
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {node.name: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def dependents(self) -> list[list[int]]:
+        dependents: list[list[int]] = [[] for _ in self.nodes]
+        for position, node in enumerate(self.nodes):
+            for prerequisite in (*node.needs, *node.needs_each):
+                dependents[prerequisite].append(position)
+        return dependents
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {**data, "nodes": [node.to_json() for node in self.nodes], "follow_up": vars(self.follow_up)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        nodes = [PlannedNode.from_json(node) for node in data["nodes"]]
+        return cls(**{**data, "nodes": nodes, "follow_up": Resources.from_json(data["follow_up"])})
+
+    def summary(self) -> dict[str, Any]:
+        """What `submit plan --json` prints."""
+        return {"name": self.name, "engine": self.engine, "nodes": [self._summarise(node) for node in self.nodes]}
+
+    def _summarise(self, node: PlannedNode) -> dict[str, Any]:
+        resources = {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in vars(node.resources).items()
+            if key != "outright"
+        }
+        return {
+            "name": node.name,
+            "needs": [self.nodes[position].name for position in node.needs],
+            "needs_each": [self.nodes[position].name for position in node.needs_each],
+            "tasks": node.chunks.total if node.chunks else None,
+            **resources,
+            "pack": node.pack or "auto",
+            "retries": node.retries,
+            "key": node.key,
+        }

@@ -1,0 +1,163 @@
+"""Decides which task starts next on this machine, and with what. No processes, no files."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..engine.base import Machine
+from ..runner.journal import Attempt
+from ..runner.task import Grant
+from ..runs.node_state import lowest
+from ..runs.state import RunState
+
+MOST_PASSED_OVER = 64
+
+
+class Assignment(NamedTuple):
+    node: int
+    chunk: int
+    grant: Grant
+    reserved_mb: int
+    devices: list[str]
+
+
+class Dispatcher:
+    def __init__(self, state: RunState, machine: Machine) -> None:
+        self._state, self._machine = state, machine
+        self._free_slots, self._free_mb, self._free_gpus = machine.slots, machine.memory_mb, list(machine.gpus)
+        self._most_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
+        self._running: list[set[int]] = [set() for _ in state.nodes]
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Start again from the state, after anything but a task's end has changed it."""
+        nodes = self._state.nodes
+        self._todo: dict[int, deque[int]] = {}
+        self._order: list[tuple[int, int]] = []
+        self.fan_outs_due: list[int] = []
+        self._unmet = [len(self._state.whole_needs(position)) for position in range(len(nodes))]
+        self._open_all([position for position, unmet in enumerate(self._unmet) if not unmet])
+
+    def _open_all(self, positions: list[int]) -> None:
+        """Queue the chunks of nodes whose `needs` have just been met."""
+        nodes = self._state.nodes
+        for position in positions:
+            node = nodes[position]
+            if node.error is not None:
+                continue
+            if node.chunks is None:
+                self.fan_outs_due += [position] if node.planned.source else []
+            elif len(node.results) == node.total:
+                positions += self._released_by(position)
+            else:
+                self._enqueue(position, [chunk for chunk in range(node.total) if self._can_start(position, chunk)])
+
+    def _released_by(self, position: int) -> list[int]:
+        released = []
+        for dependent in dict.fromkeys(self._state.plan.dependents[position]):
+            node = self._state.nodes[dependent]
+            edges = (position in node.planned.needs) + (not node.total and position in node.planned.needs_each)
+            self._unmet[dependent] -= edges
+            if edges and not self._unmet[dependent]:
+                released.append(dependent)
+        return released
+
+    def _can_start(self, position: int, chunk: int) -> bool:
+        nodes = self._state.nodes
+        node = nodes[position]
+        if chunk in node.results or chunk in self._running[position] or node.has_given_up(chunk):
+            return False
+        return all(chunk in nodes[other].results for other in node.planned.needs_each)
+
+    def _enqueue(self, position: int, chunks: list[int]) -> None:
+        if not chunks:
+            return
+        if position not in self._todo:
+            self._todo[position] = deque()
+            insort(self._order, (-self._state.plan.nodes[position].priority, position))
+        self._todo[position].extend(chunks)
+
+    def finish(self, assignment: Assignment, attempt: Attempt) -> None:
+        position, chunk, grant, reserved_mb, devices = assignment
+        self._free_slots += grant.slots
+        self._free_mb += reserved_mb
+        self._free_gpus += devices
+        self._running[position].remove(chunk)
+        node = self._state.nodes[position]
+        node.record(chunk, attempt)
+        if chunk not in node.results:
+            self._enqueue(position, [chunk] if self._can_start(position, chunk) else [])
+            return
+        for dependent in dict.fromkeys(self._state.plan.dependents[position]):
+            other = self._state.nodes[dependent]
+            is_open = not self._unmet[dependent] and other.total and other.error is None
+            if is_open and position in other.planned.needs_each and self._can_start(dependent, chunk):
+                self._enqueue(dependent, [chunk])
+        if len(node.results) == node.total:
+            self._open_all(self._released_by(position))
+
+    def assignments(self) -> Iterator[Assignment]:
+        """All that can start now."""
+        index, waiting_priority = 0, None
+        while self._free_slots and index < min(len(self._order), MOST_PASSED_OVER):
+            priority, position = self._order[index]
+            # Work of lower priority must not take the slots that a higher one is gathering.
+            if waiting_priority is not None and priority != waiting_priority:
+                return
+            if assignment := self._assign(position):
+                if not self._todo[position]:
+                    del self._todo[position], self._order[index]
+                yield assignment
+                continue
+            if self._least_slots(position) > self._free_slots and self._headroom(position):
+                waiting_priority = priority
+            index += 1
+
+    def _least_slots(self, position: int) -> int:
+        return min(self._state.plan.nodes[position].resources.slots[0], self._machine.slots)
+
+    def _headroom(self, position: int) -> int:
+        """How many of the node's ready chunks may start, given room."""
+        limit, ready = self._state.plan.nodes[position].max_parallel, len(self._todo[position])
+        return ready if limit is None else min(ready, limit - len(self._running[position]))
+
+    def _assign(self, position: int) -> Assignment | None:
+        node, machine = self._state.nodes[position], self._machine
+        resources, chunk = node.planned.resources, self._todo[position][0]
+        request = node.next_request(chunk, self._most_memory_mb, self._state.plan.ceiling_time_s)
+        reserved_mb = min(request.memory_mb or 0, machine.memory_mb)
+        least_slots, least_gpus = self._least_slots(position), min(resources.gpus[0], len(machine.gpus))
+        fits = least_slots <= self._free_slots and reserved_mb <= self._free_mb and least_gpus <= len(self._free_gpus)
+        if not fits or not (sharers := self._headroom(position)):
+            return None
+        slots = min(resources.slots[1], least_slots + self._spare_slots_each())
+        gpus = min(resources.gpus[1], max(least_gpus, len(self._free_gpus) // sharers))
+        devices, self._free_gpus = self._free_gpus[:gpus], self._free_gpus[gpus:]
+        self._free_slots -= slots
+        self._free_mb -= reserved_mb
+        self._running[position].add(self._todo[position].popleft())
+        grant = Grant(
+            request.attempt,
+            slots,
+            gpus,
+            reserved_mb or machine.memory_mb * slots // machine.slots,
+            request.time_s,
+            "memory" in resources.outright,
+            ",".join(devices) if machine.gpus else None,
+        )
+        return Assignment(position, chunk, grant, reserved_mb, devices)
+
+    def _spare_slots_each(self) -> int:
+        """Slots that other ready tasks could use now are not free."""
+        spare, tasks = self._free_slots, 0
+        for _, position in self._order[:MOST_PASSED_OVER]:
+            count = self._headroom(position)
+            if self._machine.gpus and (gpus := self._state.plan.nodes[position].resources.gpus[0]):
+                count = min(count, len(self._free_gpus) // min(gpus, len(self._machine.gpus)))
+            spare, tasks = spare - count * self._least_slots(position), tasks + count
+            if spare <= 0:
+                return 0
+        return -(-spare // max(tasks, 1))

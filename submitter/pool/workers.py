@@ -1,0 +1,88 @@
+"""The driver's side of the worker processes."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from .. import files
+from ..runner import processes
+from ..runner.journal import Attempt, JournalReader
+from ..runs.state import RunState
+from .dispatch import Assignment
+
+_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_START = "import sys; sys.path.append(sys.argv.pop(1)); from submitter.runner.worker import main; main()"
+
+
+class Worker:
+    """A new interpreter, not a fork: a task's peak memory is never reported below its parent's."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.assignment: Assignment | None = None
+        self._node: int | None = None
+        self._unread = b""
+        self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
+        its_input, self._tasks = os.pipe()
+        self.replies, its_output = os.pipe()
+        argv = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-c",
+            _START,
+            _PACKAGE_ROOT,
+            state.folder.path,
+            state.header.id,
+            state.plan.cwd,
+            self._journal,
+        ]
+        redirects = [(os.POSIX_SPAWN_DUP2, its_input, 0), (os.POSIX_SPAWN_DUP2, its_output, 1)]
+        self.pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=redirects, setsid=True)
+        os.close(its_input)
+        os.close(its_output)
+
+    def start(self, assignment: Assignment) -> None:
+        order = None if assignment.node == self._node else self._state.node_order(assignment.node)
+        self.assignment, self._node = assignment, assignment.node
+        message = (files.encode([order, assignment.chunk, assignment.grant]) + "\n").encode()
+        try:
+            while message:
+                message = message[os.write(self._tasks, message) :]
+        except BrokenPipeError:
+            return  # Its death shows when its replies end.
+
+    def receive(self) -> Attempt | None:
+        """Raises EOFError once the worker has gone, and OSError if it could not record a task."""
+        if not (data := os.read(self.replies, 1 << 16)):
+            raise EOFError
+        self._unread += data
+        if not self._unread.endswith(b"\n"):
+            return None
+        replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
+        if isinstance(replies[-1], dict):
+            raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
+        return Attempt(*replies[0])
+
+    def recorded(self, assignment: Assignment) -> Attempt:
+        """What a worker that has gone wrote of its last task. It may have ended it without a reply."""
+        wanted = (assignment.node, assignment.chunk, assignment.grant.attempt)
+        for node, chunk, attempt in JournalReader(self._journal).read()[-1:]:
+            if (node, chunk, attempt.number) == wanted:
+                return attempt
+        return Attempt(assignment.grant.attempt)
+
+    def dismiss(self) -> None:
+        """It ends its task's process tree, and exits."""
+        if self._tasks >= 0:
+            os.close(self._tasks)
+            self._tasks = -1
+
+    def bury(self, others: list[int]) -> None:
+        self.dismiss()
+        os.close(self.replies)
+        if os.waitpid(self.pid, 0)[1]:
+            # What a killed worker leaves falls to the driver, which is a subreaper too.
+            processes.end_descendants(spare=others)

@@ -1,0 +1,121 @@
+"""A runner's journal: a header line, then one line when a task starts and one when it ends."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import files
+
+INTERRUPTED = "interrupted"
+"""The runner was told to stop. Whether that counts as a failure is decided when the cause is known."""
+FINISHED, STOPPED = "finished", "stopped"
+
+
+class Attempt(NamedTuple):
+    number: int
+    host: str | None = None
+    job: str | None = None
+    started: float | None = None
+    slots: int | None = None
+    gpus: int | None = None
+    memory_mb: int | None = None
+    time_s: int | None = None
+    ended: float | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    detail: str | None = None
+    peak_mb: float | None = None
+    cpu_s: float | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended is not None and self.reason is None
+
+
+class Record(NamedTuple):
+    node: int
+    chunk: int
+    attempt: Attempt
+
+
+class JournalWriter:
+    def __init__(self, path: str, *, sync: bool) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
+        self._sync = sync
+
+    @classmethod
+    def claim(cls, path: str, header: dict[str, Any], *, sync: bool) -> JournalWriter | None:
+        """Creating the journal is the claim on its work: only one runner can."""
+        return cls(path, sync=sync) if files.create(path, files.encode(header) + "\n") else None
+
+    def write(self, node: int, chunk: int, attempt: Attempt) -> None:
+        self._append([node, chunk, *(attempt if attempt.ended else attempt[:8])])
+        if self._sync and attempt.ended:
+            os.fsync(self._descriptor)
+
+    def close(self, *, stopped: bool = False) -> None:
+        """Says that nothing more will come. After a stop, a scheduler may still start the work again."""
+        self._append({"end": STOPPED if stopped else FINISHED})
+        os.close(self._descriptor)
+
+    def _append(self, row: object) -> None:
+        line = (files.encode(row) + "\n").encode()
+        try:
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
+
+
+class JournalReader:
+    """Reads what is new each time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.header: dict[str, Any] = {}
+        self.end: str | None = None
+        self._offset = 0
+
+    def read(self) -> list[Record]:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:
+            return []
+        # NFS can show a file's new length before its content, as zero bytes.
+        data = data.partition(b"\0")[0]
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        rows = _parse_lines(data)
+        if rows and not self.header and isinstance(rows[0], dict):
+            self.header = rows[0]
+        if rows and isinstance(rows[-1], dict):
+            self.end = rows[-1].get("end")
+        # A runner runs one task at a time, so every start but the last is repeated by its end.
+        return [
+            Record(row[0], row[1], Attempt(*row[2:]))
+            for row in rows
+            if type(row) is list and (len(row) == _ENDED or (len(row) == _STARTED and row is rows[-1]))
+        ]
+
+
+_STARTED = 10
+_ENDED = 2 + len(Attempt._fields)
+
+
+def _parse_lines(data: bytes) -> Sequence[Any]:
+    try:
+        rows: list[Any] = json.loads(b"[" + data[:-1].replace(b"\n", b",") + b"]")
+    except ValueError:
+        rows = []
+        for line in data.splitlines():
+            try:
+                rows.append(json.loads(line))
+            except ValueError:
+                continue
+    return rows

@@ -1,0 +1,137 @@
+"""Finds, measures and ends the processes below this one."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+
+PR_SET_CHILD_SUBREAPER = 36
+TERMINATION_GRACE_S = 2.0
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+"""Schedulers send these ahead of a suspension or kill. By default they would end the runner."""
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, so none escapes by forking or by `setsid`."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    return _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+
+
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def birth(pid: int) -> int | None:
+    """Tells a live process from a later one with the same pid. None once it has exited."""
+    fields = _stat_fields(pid)
+    return int(fields[19]) if fields and fields[0] != b"Z" else None
+
+
+def identify(pid: int) -> dict[str, str | int | None]:
+    boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return {"machine": os.uname().nodename, "boot": boot, "pid": pid, "birth": birth(pid)}
+
+
+def is_alive(identity: dict[str, str | int | None]) -> bool | None:
+    """None for a process on another machine."""
+    here = identify(int(identity["pid"] or 0))
+    if here["machine"] != identity["machine"]:
+        return None
+    return here["boot"] == identity["boot"] and here["birth"] is not None and here["birth"] == identity["birth"]
+
+
+def descendants(spare: Collection[int] = ()) -> list[int]:
+    """Live processes below this one, less the trees of `spare`."""
+    children: dict[int, list[int]] = {}
+    zombies = set()
+    for pid in _all_pids():
+        if (fields := _stat_fields(pid)) and pid not in spare:
+            children.setdefault(int(fields[1]), []).append(pid)
+            # A zombie's other threads may live on.
+            if fields[0] == b"Z" and fields[17] == b"1":
+                zombies.add(pid)
+    found = list(children.get(os.getpid(), ()))
+    for pid in found:
+        found.extend(children.get(pid, ()))
+    return [pid for pid in found if pid not in zombies]
+
+
+def carrying(variable: str) -> list[int]:
+    """Other processes whose environment holds `NAME=value`."""
+    entry = os.fsencode(variable)
+    others = (pid for pid in _all_pids() if pid != os.getpid())
+    return [pid for pid in others if entry in _read(f"/proc/{pid}/environ").split(b"\0")]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except (ProcessLookupError, PermissionError):
+            continue
+
+
+def end_descendants(grace_s: float = TERMINATION_GRACE_S, spare: Collection[int] = ()) -> None:
+    """SIGTERM, then SIGKILL until none is left. The caller reaps them."""
+    left = descendants(spare)
+    send(left, signal.SIGTERM)
+    send(left, signal.SIGCONT)
+    kill_at = time.monotonic() + grace_s
+    # A process stuck in the kernel, or one of another user, must not hold the runner for ever.
+    while left and time.monotonic() < kill_at + 30:
+        if time.monotonic() >= kill_at:
+            send(left, signal.SIGKILL)
+        time.sleep(0.01)
+        left = descendants(spare)
+
+
+def _kilobytes(path: str, names: tuple[bytes, ...]) -> int:
+    return sum(int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(names))
+
+
+def memory_in_use_mb(suspicious_mb: float) -> float:
+    """Memory that the tree cannot give back, so mapped files are left out."""
+    pids = descendants()
+    rough = sum(_kilobytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:")) for pid in pids) / 1024
+    if rough <= suspicious_mb or len(pids) == 1:
+        return rough
+    # Forked processes share pages. Counting those once is slow, so it is done only when it matters.
+    shares = sum(_kilobytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) for pid in pids)
+    return shares / 1024 or rough
+
+
+class KillCounter:
+    """The kernel's count of out-of-memory kills in this process's control group."""
+
+    def __init__(self, root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> None:
+        self.path = ""
+        for line in _read(membership).decode(errors="replace").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if "memory" in controllers.split(","):
+                self.path = f"{root}/memory{group}/memory.oom_control"
+            elif not controllers and not self.path:
+                self.path = f"{root}{group}/memory.events"
+        self._seen = self._count()
+
+    def _count(self) -> int:
+        return sum(int(line.split()[1]) for line in _read(self.path).splitlines() if line.startswith(b"oom_kill "))
+
+    def has_risen(self) -> bool:
+        before, self._seen = self._seen, self._count()
+        return self._seen > before

@@ -1,0 +1,212 @@
+"""Starts one process tree, keeps its log, enforces its limits and leaves nothing of it behind."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from . import processes
+from .journal import INTERRUPTED
+
+LINGER_S = 2.0
+"""How long helpers such as `>(gzip)` may go on after the command itself has exited."""
+FIRST_CHECK_S, SLOWEST_CHECK_S = 0.1, 1.0
+# Python ignores these, and a child would inherit that.
+_RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class Outcome(NamedTuple):
+    exit_code: int | None
+    reason: str | None = None
+    detail: str | None = None
+    peak_mb: float | None = None
+    cpu_s: float | None = None
+
+
+class LazyLog:
+    """A log that exists only once there is something in it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._descriptor is None:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError:
+            # A log that cannot be kept is no reason to throw the task's work away.
+            return
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+
+class Supervisor:
+    """`lifeline` is a pipe from the parent process. When it closes, the work stops."""
+
+    def __init__(self, lifeline: int) -> None:
+        processes.become_subreaper()
+        self.stopping = False
+        self._lifeline = lifeline
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *processes.WARNING_SIGNALS):
+            signal.signal(number, lambda *_: None)
+        for number in processes.STOP_SIGNALS:
+            signal.signal(number, self._stop)
+        self._poll = select.poll()
+        self._poll.register(self._wakeup, select.POLLIN)
+        self._poll.register(lifeline, 0)
+
+    def _stop(self, *_: object) -> None:
+        self.stopping = True
+
+    def pause(self, seconds: float) -> None:
+        """Sleep, unless told to stop."""
+        until = time.monotonic() + seconds
+        while not self.stopping and (left := until - time.monotonic()) > 0:
+            self._wait(left, None)
+
+    def run(
+        self,
+        argv: Sequence[str],
+        env: Mapping[bytes, bytes],
+        log: LazyLog,
+        time_s: float | None,
+        memory_mb: int | None,
+    ) -> Outcome:
+        """Raises OSError if the command cannot be started."""
+        output, writer = os.pipe2(os.O_CLOEXEC)
+        try:
+            try:
+                pid = self._spawn(argv, env, writer)
+            finally:
+                os.close(writer)
+            os.set_blocking(output, False)
+            self._poll.register(output, select.POLLIN)
+            self._output: int | None = output
+            return self._follow(pid, log, time_s, memory_mb)
+        finally:
+            os.close(output)
+
+    def _spawn(self, argv: Sequence[str], env: Mapping[bytes, bytes], output: int) -> int:
+        # The program is looked up on the task's own PATH.
+        if (path := env.get(b"PATH")) and path != os.environb.get(b"PATH"):
+            os.environb[b"PATH"] = path
+        redirects = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((self._null, 0), (output, 1), (output, 2))]
+        # A group of its own keeps a script's `kill 0` from reaching the runner.
+        return os.posix_spawnp(
+            argv[0], list(argv), env, file_actions=redirects, setpgroup=0, setsigdef=_RESTORED_SIGNALS
+        )
+
+    def _wait(self, seconds: float, log: LazyLog | None) -> None:
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            if descriptor == self._wakeup:
+                os.read(descriptor, 4096)
+            elif descriptor == self._lifeline:
+                self._poll.unregister(descriptor)
+                self.stopping = True
+            elif log is not None:
+                self._copy_output(log)
+
+    def _copy_output(self, log: LazyLog) -> bool:
+        """Whether there may be more."""
+        if self._output is None:
+            return False
+        try:
+            data = os.read(self._output, 1 << 16)
+        except BlockingIOError:
+            return False
+        if data:
+            log.write(data)
+        else:
+            self._close_output()
+        return bool(data)
+
+    def _close_output(self) -> None:
+        if self._output is not None:
+            self._poll.unregister(self._output)
+            self._output = None
+
+    def _follow(self, pid: int, log: LazyLog, time_s: float | None, memory_mb: int | None) -> Outcome:
+        tally = _Tally(pid)
+        verdict: tuple[str, str] | None = None
+        elapsed, exited_at, interval = 0.0, None, FIRST_CHECK_S
+        next_check, before = interval, time.monotonic()
+        while verdict is None:
+            self._wait(max(0.0, min(next_check, time_s or next_check) - elapsed), log)
+            now = time.monotonic()
+            # A long gap means that the scheduler suspended the job, which uses none of its time.
+            elapsed, before = elapsed + min(now - before, 5 * SLOWEST_CHECK_S), now
+            was_running = tally.status is None
+            any_left = tally.reap()
+            if self.stopping and was_running:
+                verdict = (INTERRUPTED, "the runner was told to stop")
+            elif not any_left:
+                break
+            elif tally.status is not None:
+                exited_at = exited_at or elapsed
+                next_check, time_s = elapsed + FIRST_CHECK_S, None
+                if self.stopping or elapsed > exited_at + LINGER_S:
+                    break
+            elif time_s and elapsed >= time_s:
+                verdict = ("timeout", f"it ran for longer than its limit of {time_s:g} s")
+            elif elapsed >= next_check:
+                interval = min(interval * 1.3, SLOWEST_CHECK_S)
+                next_check = elapsed + interval
+                if memory_mb and (used := processes.memory_in_use_mb(memory_mb)) > memory_mb:
+                    tally.peak_mb = max(tally.peak_mb, used)
+                    verdict = ("out_of_memory", f"it used {used:.0f} MB, over its limit of {memory_mb} MB")
+        if any_left:
+            over_memory = verdict is not None and verdict[0] == "out_of_memory"
+            processes.end_descendants(0 if over_memory else processes.TERMINATION_GRACE_S)
+            tally.reap()
+        while self._copy_output(log):
+            pass
+        self._close_output()
+        return tally.outcome(verdict)
+
+
+class _Tally:
+    """Reaps children and adds up what they used."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.status: int | None = None
+        self.peak_mb = 0.0
+        self.cpu_s = 0.0
+
+    def reap(self) -> bool:
+        """Whether any child is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+            if pid == self.pid:
+                self.status = status
+
+    def outcome(self, verdict: tuple[str, str] | None) -> Outcome:
+        code = None if self.status is None else os.waitstatus_to_exitcode(self.status)
+        reason, detail = verdict or (None, None)
+        if code is not None and code < 0:
+            if verdict is None:
+                reason, detail = "signal", f"it was ended by signal {-code} ({signal.strsignal(-code)})"
+            code = 128 - code
+        elif code and verdict is None:
+            reason = "exit"
+        return Outcome(code, reason, detail, round(self.peak_mb, 1), round(self.cpu_s, 3))

@@ -1,0 +1,133 @@
+"""Runs one attempt of one chunk, and records it."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..layout import RunFolder
+from .journal import INTERRUPTED, Attempt, JournalWriter
+from .processes import KillCounter
+from .program import VARIABLES, NodeOrder, command_line, render, task_variables
+from .supervisor import LazyLog, Outcome, Supervisor
+
+_KILLED, _TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM
+OWN_SIGNAL_DELAY_S = 0.5
+"""A scheduler signals a job's processes one by one, so the task can die before the runner hears."""
+
+
+class Grant(NamedTuple):
+    """What an attempt is given."""
+
+    attempt: int
+    slots: int
+    gpus: int
+    memory_mb: int
+    time_s: int | None = None
+    enforce_memory: bool = False
+    devices: str | None = None
+    """For CUDA_VISIBLE_DEVICES, where no scheduler sets it."""
+
+
+class TaskRunner:
+    def __init__(
+        self,
+        folder: RunFolder,
+        run_id: str,
+        cwd: str,
+        supervisor: Supervisor,
+        journal: JournalWriter,
+        host: str,
+        job: str | None = None,
+    ) -> None:
+        self._folder, self._cwd, self._host, self._job = folder, cwd, host, job
+        self._supervisor, self._journal = supervisor, journal
+        self._kills = KillCounter()
+        self._prepared: set[int] = set()
+        inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+        inherited.update(PWD=cwd, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1")
+        self._inherited = _encoded(inherited)
+
+    def run(self, order: NodeOrder, chunk: int, grant: Grant) -> Attempt:
+        attempt = Attempt(
+            grant.attempt, self._host, self._job, _now(), grant.slots, grant.gpus, grant.memory_mb, grant.time_s
+        )
+        self._journal.write(order.number, chunk, attempt)
+        outcome = self._execute(order, chunk, grant)
+        attempt = Attempt(*attempt[:8], _now(), *outcome)
+        self._journal.write(order.number, chunk, attempt)
+        return attempt
+
+    def _execute(self, order: NodeOrder, chunk: int, grant: Grant) -> Outcome:
+        values = order.chunk_values(chunk)
+        values.update(
+            slots=str(grant.slots), gpus=str(grant.gpus), memory_mb=str(grant.memory_mb), attempt=str(grant.attempt)
+        )
+        env = self._inherited.copy()
+        if grant.devices is not None:
+            env[b"CUDA_VISIBLE_DEVICES"] = grant.devices.encode()
+        env.update(_encoded(task_variables(order, values)))
+        log = LazyLog(self._folder.log(order.number, order.name, chunk, grant.attempt))
+        try:
+            self._prepare_folders(order.number, values)
+            memory_limit = grant.memory_mb if grant.enforce_memory else None
+            outcome = self._supervisor.run(command_line(order.program, values), env, log, grant.time_s, memory_limit)
+        except (OSError, ValueError) as error:
+            detail = f"it could not be started: {error}"
+            log.write(f"{detail}\n".encode(errors="replace"))
+            return Outcome(127 if isinstance(error, FileNotFoundError) else 126, "cannot_start", detail)
+        finally:
+            log.close()
+        return self._judge(outcome, order, values)
+
+    def _prepare_folders(self, node: int, values: Mapping[str, str]) -> None:
+        if node not in self._prepared:
+            os.chdir(self._cwd)
+            os.makedirs(values["out"], exist_ok=True)
+            self._prepared.add(node)
+        if own := values.get("chunk.out"):
+            try:
+                os.mkdir(own)
+            except FileExistsError:
+                import shutil
+
+                shutil.rmtree(own)
+                os.mkdir(own)
+
+    def _judge(self, outcome: Outcome, order: NodeOrder, values: Mapping[str, str]) -> Outcome:
+        if outcome.reason not in (None, "exit", "signal"):
+            return outcome
+        # In a control group of the job's own, any kill was this task's, whatever it then exited with.
+        own_group = self._job is not None and "/job" in self._kills.path
+        if (own_group or outcome.exit_code == _KILLED) and self._kills.has_risen():
+            return outcome._replace(reason="out_of_memory", detail="the kernel ended it for lack of memory")
+        if self._job is not None and outcome.exit_code in (_KILLED, _TERMINATED):
+            self._supervisor.pause(OWN_SIGNAL_DELAY_S)
+            if self._supervisor.stopping:
+                return outcome._replace(reason=INTERRUPTED, detail="the runner was told to stop")
+        if outcome.reason is None:
+            for template in order.program.outputs:
+                if not os.path.exists(path := render(template, values)):
+                    return outcome._replace(reason="missing_output", detail=f"it did not write {path}")
+        elif _is_full(values["out"]):
+            return outcome._replace(detail=f"the disk that holds {values['out']} is full")
+        return outcome
+
+
+def _now() -> float:
+    return round(time.time(), 6)
+
+
+def _encoded(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+
+def _is_full(folder: str) -> bool:
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return False
+    return disk.f_blocks > 0 and disk.f_bavail == 0

@@ -1,0 +1,31 @@
+"""Ends a run: its `finally` command, then the entry that makes its state final."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from ..runner.program import render
+from .state import RunState
+from .status import Activity, Status
+
+
+def close(state: RunState, outcome: str, **also: object) -> None:
+    """Raises Conflict. A kill between the two steps repeats the command, which is why it must be idempotent."""
+    exit_code = _run_finally(state, outcome) if state.plan.final_argv else None
+    state.commit(closed=outcome, final_exit_code=exit_code, **also)
+
+
+def _run_finally(state: RunState, outcome: str) -> int:
+    import subprocess
+
+    paths = state.paths(list(range(len(state.nodes))))
+    argv = [render(word, paths) for word in state.plan.final_argv or ()]
+    report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
+    env = {**os.environ, "SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome}
+    with open(state.folder.finally_log, "ab") as log:
+        try:
+            return subprocess.run(argv, input=report, stdout=log, stderr=log, cwd=state.plan.cwd, env=env).returncode
+        except OSError as error:
+            log.write(f"It could not be started: {error}\n".encode(errors="replace"))
+            return 127

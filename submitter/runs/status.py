@@ -1,0 +1,221 @@
+"""A snapshot of a run, for people and programs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from ..errors import RunFailed
+from ..runner.journal import INTERRUPTED, Attempt
+from .outlook import NodeOutlook, final_state, look_ahead
+from .state import RunState
+
+FINAL_STATES = ("succeeded", "failed", "cancelled")
+_NO_ATTEMPT = Attempt(0)
+_MOST_TELLING_FIRST = ("running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded")
+
+
+class Placement(NamedTuple):
+    """Where the scheduler holds a chunk."""
+
+    job: str
+    phase: Literal["pending", "held", "running"]
+    detail: str | None = None
+
+
+@dataclass
+class Activity:
+    """What the engine adds to the run folder's own word."""
+
+    driven: bool
+    """Whether anything exists that will carry the run on."""
+    placements: dict[int, dict[int, Placement]] | None = None
+    """By node and chunk. None where no scheduler is involved."""
+    notes: list[str] = field(default_factory=list)
+
+
+class TaskStatus(NamedTuple):
+    node: str
+    chunk: int
+    state: str
+    reused: bool
+    attempts: int
+    exit_code: int | None
+    reason: str | None
+    job: str | None
+    host: str | None
+    slots: int | None
+    started: float | None
+    ended: float | None
+    item: str | None
+    detail: str | None
+    memory_mb: int | None
+    peak_mb: float | None
+    cpu_s: float | None
+
+
+class NodeStatus:
+    def __init__(self, run: RunState, position: int, outlooks: list[NodeOutlook], activity: Activity) -> None:
+        self._node = node = run.nodes[position]
+        self._placements = (activity.placements or {}).get(position, {})
+        self._cancelled = run.cancelled
+        self._attempts = {**{chunk: node.latest(chunk) for chunk in node.tries}, **node.results}
+        self.name = node.planned.name
+        self.out = run.out(position)
+        self.error = node.error
+        self.total = node.chunks.total if node.chunks else None
+        """None until a fan-out is known."""
+        self.reused = len(node.reused)
+        self.states = _chunk_states(run, position, outlooks[position], activity)
+        self.counts = Counter(self.states)
+        self.state = self._overall(outlooks[position], "cancelled" if run.cancelled else "waiting")
+
+    def _overall(self, outlook: NodeOutlook, idle: str) -> str:
+        if self.error:
+            return "failed"
+        if not self.states:
+            return "succeeded" if outlook.complete else "blocked" if outlook.doomed else idle
+        return next(state for state in _MOST_TELLING_FIRST if self.counts[state])
+
+    def task(self, chunk: int) -> TaskStatus:
+        attempt, state = self._attempts.get(chunk) or _NO_ATTEMPT, self.states[chunk]
+        placement = self._placements.get(chunk)
+        reason, detail = attempt.reason, attempt.detail
+        if state == "cancelled" and reason in (None, INTERRUPTED):
+            reason, detail = "cancelled", None
+        items = self._node.chunks.items if self._node.chunks else None
+        return TaskStatus(
+            self.name,
+            chunk,
+            state,
+            chunk in self._node.reused,
+            attempt.number,
+            attempt.exit_code,
+            reason,
+            placement.job if placement else attempt.job,
+            attempt.host,
+            attempt.slots,
+            attempt.started,
+            attempt.ended,
+            items[chunk] if items else None,
+            detail,
+            attempt.memory_mb,
+            attempt.peak_mb,
+            attempt.cpu_s,
+        )
+
+    @cached_property
+    def tasks(self) -> list[TaskStatus]:
+        return [self.task(chunk) for chunk in range(len(self.states))]
+
+    @cached_property
+    def span(self) -> tuple[float, float | None] | None:
+        """First start and last end of the work that this run did."""
+        own = [a for chunk, a in self._attempts.items() if a and a.started and chunk not in self._node.reused]
+        if not own:
+            return None
+        end = None if self.counts["running"] else max(attempt.ended or attempt.started or 0 for attempt in own)
+        return min(attempt.started or 0 for attempt in own), end
+
+    def to_json(self) -> dict[str, Any]:
+        keys = TaskStatus._fields[1:]
+        tasks = [dict(zip(keys, self.task(chunk)[1:], strict=True)) for chunk in range(len(self.states))]
+        return {"state": self.state, "out": self.out, "error": self.error, "tasks": tasks}
+
+
+def _chunk_states(run: RunState, position: int, outlook: NodeOutlook, activity: Activity) -> list[str]:
+    node = run.nodes[position]
+    if outlook.complete:
+        return ["succeeded"] * node.total
+    idle = "cancelled" if run.cancelled else "paused" if run.paused else "waiting"
+    states = [idle] * node.total
+    partners = [run.nodes[other].results for other in node.planned.needs_each]
+    placements = (activity.placements or {}).get(position, {})
+    if idle == "waiting" and outlook.needs_met and activity.driven:
+        for chunk in range(node.total) if activity.placements is None else placements:
+            if all(chunk in results for results in partners):
+                states[chunk] = "queued"
+    for chunk, placement in placements.items():
+        if placement.phase == "held" and not run.cancelled:
+            states[chunk] = "paused"
+    for chunk in outlook.blocked:
+        states[chunk] = "blocked"
+    for chunk in node.tries:
+        attempt = node.latest(chunk) or _NO_ATTEMPT
+        requeued = chunk in placements and placements[chunk].phase != "running"
+        if chunk in outlook.failed:
+            states[chunk] = "cancelled" if attempt.reason == "cancelled" else "failed"
+        elif attempt.reason is None and activity.driven and not requeued:
+            states[chunk] = "running"
+    for chunk in node.results:
+        states[chunk] = "succeeded"
+    return states
+
+
+class Status:
+    def __init__(self, run: RunState, activity: Activity) -> None:
+        outlooks = look_ahead(run)
+        self.run, self.label, self.engine = run.header.id, run.header.label, run.header.engine
+        self.work, self.created = run.folder.work, run.header.created
+        self.nodes = {
+            planned.name: NodeStatus(run, position, outlooks, activity)
+            for position, planned in enumerate(run.plan.nodes)
+        }
+        self.counts: Counter[str] = Counter()
+        for node in self.nodes.values():
+            self.counts.update(node.counts)
+        outcome = final_state(run, outlooks)
+        self.has_work_left = outcome is None or self.counts["running"] > 0
+        self.state = self._overall(run, outcome, activity.driven)
+        self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes]
+        if run.final_exit_code:
+            self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
+
+    def _overall(self, run: RunState, outcome: str | None, driven: bool) -> str:
+        if run.closed:
+            return run.closed
+        if outcome and not driven:
+            return "stalled" if run.plan.final_argv else outcome
+        if run.paused and not outcome:
+            return "paused"
+        if not driven:
+            return "stalled"
+        return "running" if outcome or any(node.span for node in self.nodes.values()) else "queued"
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in FINAL_STATES
+
+    def failures(self) -> list[TaskStatus]:
+        return [
+            node.task(chunk)
+            for node in self.nodes.values()
+            if node.counts["failed"]
+            for chunk, state in enumerate(node.states)
+            if state == "failed"
+        ]
+
+    def check(self) -> Status:
+        """Raises RunFailed unless the run has succeeded."""
+        if self.state != "succeeded":
+            failed = [f"{task.node}[{task.chunk}] ({task.reason})" for task in self.failures()[:5]]
+            failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
+            raise RunFailed(f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else ""))
+        return self
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "run": self.run,
+            "label": self.label,
+            "engine": self.engine,
+            "state": self.state,
+            "work": self.work,
+            "created": self.created,
+            "notes": self.notes,
+            "counts": dict(self.counts),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self.summary(), "nodes": {name: node.to_json() for name, node in self.nodes.items()}}
