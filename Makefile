@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test quick lint
+.PHONY: install demo clusters test quick lint
 
 install: .venv/installed
 
@@ -14,8 +14,12 @@ demo: install
 	$(BIN)/submit examples/gnn/pipeline.json
 	@cat examples/gnn/.submit/latest/train/metrics.json
 
-test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+# The schedulers are Debian packages and need root. Without them their tests are skipped, with the reason.
+clusters:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/clusters/slurm.sh install; fi
+
+test: install clusters
+	$(BIN)/pytest --numprocesses 4
 
 quick: install
 	$(BIN)/pytest --numprocesses auto -m 'not cluster and not slow'

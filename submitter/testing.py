@@ -1,0 +1,346 @@
+"""The conformance suite. Every engine passes it, against its real scheduler.
+
+    class TestMyEngine(EngineConformance):
+        @pytest.fixture
+        def site(self) -> SiteUnderTest: ...
+
+The tests only look at runs, so whatever finishes has finished with no process of theirs driving it.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from .api import Pipeline
+from .errors import InputError
+from .run import Run
+from .runs.status import Status
+
+T = TypeVar("T")
+AWKWARD = """a b'c"d $HOME `id` \\ & ( %j ; * é {x} #"""
+
+
+def eventually(condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"waited {timeout_s:g} s for {what}")
+        time.sleep(0.05)
+    return value
+
+
+def after(gate: str) -> str:
+    """A shell line that waits for a file."""
+    return f"until [ -e {gate} ]; do sleep 0.05; done"
+
+
+@dataclass
+class SiteUnderTest:
+    engine: str
+    queue: Callable[[], Sequence[str]]
+    """A line for each live job or process, asked of the scheduler itself. The run's id is in the lines of its own."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    hosts: Sequence[str] = ()
+    """At least two, or none if the engine has no hosts to choose from."""
+    gpu_hosts: Sequence[str] | None = None
+    """None if there is no GPU."""
+    enforces_memory: bool = True
+    grants_slot_ranges: bool = True
+
+
+class Bench:
+    """Runs pipelines in one folder, on one site."""
+
+    def __init__(self, site: SiteUnderTest, folder: Path) -> None:
+        self.site, self.folder = site, folder
+        self.runs: list[Run] = []
+
+    def profile(self, **options: Any) -> Path:
+        path = self.folder / "profile.json"
+        path.write_text(json.dumps({"engine": self.site.engine, "options": {**self.site.options, **options}}))
+        return path
+
+    def submit(self, nodes: Mapping[str, Any], top: Mapping[str, Any] | None = None, **options: Any) -> Run:
+        options = {"engine": options.get("engine") or self.profile(), "warn": lambda _: None, **options}
+        self.runs.append(Pipeline.from_dict({"nodes": nodes, **(top or {})}, folder=self.folder).submit(**options))
+        return self.runs[-1]
+
+    def until(self, run: Run, condition: Callable[[Status], object], what: str = "a state") -> Status:
+        def reached() -> Status | None:
+            status = run.status()
+            if not condition(status) and status.is_final:
+                pytest.fail(f"the run ended before {what}:\n{run.explain()}")
+            return status if condition(status) else None
+
+        return eventually(reached, what) or run.status()
+
+    def left_in_queue(self, run: Run) -> list[str]:
+        return [line for line in self.site.queue() if run.id in line]
+
+    def finish(self, run: Run, state: str = "succeeded") -> Status:
+        status = self.until(run, lambda status: status.is_final, "the run's end")
+        assert status.state == state, run.explain()
+        eventually(lambda: not self.left_in_queue(run), "an empty queue", timeout_s=60)
+        return run.status()
+
+    def lines(self, name: str = "trace") -> list[str]:
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def open(self, gate: str = "gate") -> None:
+        (self.folder / gate).touch()
+
+    def cancel_all(self) -> None:
+        for run in self.runs:
+            run.cancel()
+
+
+def states(status: Status) -> dict[str, list[str]]:
+    return {name: node.states for name, node in status.nodes.items()}
+
+
+TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
+
+
+class EngineConformance:
+    @pytest.fixture
+    def site(self) -> SiteUnderTest:
+        raise NotImplementedError("describe the site in a fixture named `site`")
+
+    @pytest.fixture
+    def folder(self, tmp_path: Path) -> Path:
+        """Override this where workers cannot reach pytest's temporary folders."""
+        return tmp_path
+
+    @pytest.fixture
+    def bench(self, site: SiteUnderTest, folder: Path) -> Iterator[Bench]:
+        bench = Bench(site, folder)
+        yield bench
+        bench.cancel_all()
+
+    def test_order_and_reuse(self, bench: Bench) -> None:
+        nodes = {
+            "last": {"command": TRACE, "needs": ["left", "nothing"]},
+            "first": {"command": TRACE},
+            "left": {"command": TRACE, "needs": ["first"], "chunks": 2},
+            "right": {"command": TRACE, "needs": ["first"]},
+            "nothing": {"command": "false", "needs": ["right"], "chunks": 0},
+        }
+        bench.finish(bench.submit(nodes))
+        trace = bench.lines()
+        assert (trace[0], sorted(trace[1:-1]), trace[-1]) == ("first.0", ["left.0", "left.1", "right.0"], "last.0")
+        again = bench.finish(bench.submit(nodes))
+        assert bench.lines() == trace
+        assert all(task.reused for node in again.nodes.values() for task in node.tasks)
+
+    def test_a_chunk_waits_only_for_its_own_partner(self, bench: Bench) -> None:
+        run = bench.submit(
+            {
+                "a": {"command": f"[ $SUBMIT_CHUNK = 0 ] || {after('gate')}", "chunks": 2},
+                "b": {"command": TRACE, "needs_each": ["a"]},
+            }
+        )
+        bench.until(run, lambda status: status.nodes["b"].states[0] == "succeeded")
+        assert bench.lines() == ["b.0"]
+        bench.open()
+        bench.finish(run)
+
+    def test_a_failure_blocks_exactly_its_descendants(self, bench: Bench) -> None:
+        run = bench.submit(
+            {
+                "a": {"command": "[ $SUBMIT_CHUNK != 1 ] || { echo broken; exit 7; }", "chunks": 3},
+                "each": {"command": TRACE, "needs_each": ["a"]},
+                "all": {"command": TRACE, "needs": ["each"]},
+                "below": {"command": TRACE, "needs": ["all"]},
+                "apart": {"command": TRACE},
+            }
+        )
+        status = bench.finish(run, "failed")
+        assert states(status) == {
+            "a": ["succeeded", "failed", "succeeded"],
+            "each": ["succeeded", "blocked", "succeeded"],
+            "all": ["blocked"],
+            "below": ["blocked"],
+            "apart": ["succeeded"],
+        }
+        assert sorted(bench.lines()) == ["apart.0", "each.0", "each.2"]
+        failed = status.nodes["a"].task(1)
+        assert (failed.exit_code, failed.reason, run.log("a", 1)) == (7, "exit", "broken\n")
+
+    def test_slot_range(self, bench: Bench) -> None:
+        wide = {"command": "echo {{ slots }} $OMP_NUM_THREADS", "resources": {"slots": [2, 4]}}
+        run = bench.submit({"wide": wide, "fixed": {**wide, "resources": {"slots": 3}, "needs": ["wide"]}})
+        status = bench.finish(run)
+        for name, slots in (("wide", 4 if bench.site.grants_slot_ranges else 2), ("fixed", 3)):
+            assert (status.nodes[name].task(0).slots, run.log(name)) == (slots, f"{slots} {slots}\n")
+
+    def test_placement(self, bench: Bench) -> None:
+        site, nodes = bench.site, dict[str, Any]()
+        for host in site.hosts[:2]:
+            others = [f"{other[:-1]}[{other[-1]}]*" for other in site.hosts if other != host]
+            nodes[host] = {"command": "true", "chunks": 2, "resources": {"exclude_hosts": others}}
+        gpus = int(site.gpu_hosts is not None)
+        nodes["gpu"] = {"command": "echo {{ gpus }}", "resources": {"gpus": gpus}}
+        run = bench.submit(nodes)
+        status = bench.finish(run)
+        for host in site.hosts[:2]:
+            assert {task.host for task in status.nodes[host].tasks} == {host}
+        assert run.log("gpu") == f"{gpus}\n"
+        assert not site.gpu_hosts or status.nodes["gpu"].task(0).host in site.gpu_hosts
+
+    def test_a_request_that_fits_no_host_is_refused(self, bench: Bench) -> None:
+        with pytest.raises(InputError, match="slots"):
+            bench.submit({"a": {"command": "true"}, "huge": {"command": "true", "resources": {"slots": 99999}}})
+        assert not (bench.folder / ".submit").exists()
+
+    def test_retry(self, bench: Bench) -> None:
+        run = bench.submit(
+            {
+                "flaky": {"command": f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]", "chunks": 2, "retries": 2},
+                "each": {"command": TRACE, "needs_each": ["flaky"]},
+                "all": {"command": TRACE, "needs": ["each"]},
+            }
+        )
+        assert [task.attempts for task in bench.finish(run).nodes["flaky"].tasks] == [1, 2]
+        assert sorted(bench.lines()) == ["all.0", "each.0", "each.1", "flaky.0", "flaky.1", "flaky.1"]
+
+    def test_a_killed_runner_is_lost_and_retried(self, bench: Bench) -> None:
+        orphan = "echo $$ > pid; kill -9 $PPID; exec sleep 600"
+        command = f"if [ $SUBMIT_ATTEMPT = 1 ]; then {orphan}; else ! grep -qs sleep /proc/$(< pid)/cmdline; fi"
+        run = bench.submit({"a": {"command": command, "retries": 1}})
+        assert bench.finish(run).nodes["a"].task(0).attempts == 2
+        assert "attempt 1: lost" in run.explain("a", 0)
+
+    def test_a_timeout_is_retried_with_twice_the_time(self, bench: Bench) -> None:
+        command = "[ $SUBMIT_ATTEMPT = 3 ] || sleep 600"
+        run = bench.submit({"a": {"command": command, "retries": 1, "resources": {"time": "1s"}}})
+        task = bench.finish(run, "failed").nodes["a"].task(0)
+        assert (task.reason, task.attempts, task.detail) == ("timeout", 2, "it ran for longer than its limit of 2 s")
+
+    def test_out_of_memory_is_retried_with_twice_the_memory(self, bench: Bench) -> None:
+        hog = "import time; held = bytearray(b'x') * (300 << 20); time.sleep(600 * ({{ memory_mb }} < 300))"
+        node = {"command": [sys.executable, "-c", hog], "resources": {"memory": "200M", "slots": 1}, "retries": 1}
+        if not bench.site.enforces_memory:
+            node["command"] = "true"
+        run = bench.submit({"hog": node})
+        task = bench.finish(run).nodes["hog"].task(0)
+        assert (task.attempts, task.memory_mb) == ((2, 400) if bench.site.enforces_memory else (1, 200))
+        assert ("attempt 1: out_of_memory" in run.explain("hog", 0)) == bench.site.enforces_memory
+
+    def test_fan_out(self, bench: Bench) -> None:
+        items = ["two words", "it's \"quoted\"", "$(false)"]
+        (bench.folder / "items").write_text("".join(f"{item}\n" for item in items))
+        run = bench.submit(
+            {
+                "list": {"command": "cp items {{ out }}/some; touch {{ out }}/none"},
+                "some": {"command": "printf %s {{ chunk.item }}", "chunks": {"from": "{{ nodes.list.out }}/some"}},
+                "each": {"command": 'printf %s "$SUBMIT_ITEM"', "needs_each": ["some"]},
+                "none": {"command": "false", "chunks": {"from": "{{ nodes.list.out }}/none"}},
+                "last": {"command": "true", "needs": ["each", "none"]},
+            }
+        )
+        assert bench.finish(run).nodes["none"].tasks == []
+        assert [[run.log(node, chunk) for chunk in range(3)] for node in ("some", "each")] == [items, items]
+
+    def test_packing_keeps_chunks_apart(self, bench: Bench) -> None:
+        run = bench.submit(
+            {
+                "a": {"command": "echo $SUBMIT_CHUNK; [ $SUBMIT_CHUNK != 1 ]", "chunks": 7, "pack": 4},
+                "b": {"command": TRACE, "needs_each": ["a"], "pack": 4},
+            }
+        )
+        status = bench.finish(run, "failed")
+        assert status.nodes["b"].states == ["succeeded", "blocked", *["succeeded"] * 5]
+        assert sorted(bench.lines()) == [f"b.{chunk}" for chunk in (0, 2, 3, 4, 5, 6)]
+        assert [run.log("a", chunk) for chunk in range(7)] == [f"{chunk}\n" for chunk in range(7)]
+        assert len({task.job for task in status.nodes["a"].tasks}) <= 2
+
+    def test_max_parallel(self, bench: Bench) -> None:
+        command = "mkdir alone; sleep 0.3; rmdir alone"
+        bench.finish(bench.submit({"a": {"command": command, "chunks": 3, "max_parallel": 1}}))
+
+    def test_start_paused(self, bench: Bench) -> None:
+        run = bench.submit({"a": {"command": TRACE}, "b": {"command": TRACE, "needs": ["a"]}}, paused=True)
+        other = Bench(bench.site, bench.folder)
+        other.finish(other.submit({"later": {"command": "true"}}))
+        assert (run.status().state, states(run.status()), bench.lines()) == ("paused", {"a": ["paused"], "b": ["paused"]}, [])
+        run.resume()
+        bench.finish(run)
+        assert bench.lines() == ["a.0", "b.0"]
+
+    def test_pause_lets_running_tasks_finish(self, bench: Bench) -> None:
+        run = bench.submit({"a": {"command": after("gate")}, "b": {"command": TRACE, "needs": ["a"]}})
+        bench.until(run, lambda status: status.nodes["a"].state == "running")
+        run.pause()
+        bench.open()
+        bench.until(run, lambda status: status.nodes["a"].state == "succeeded")
+        other = Bench(bench.site, bench.folder)
+        other.finish(other.submit({"later": {"command": "true"}}))
+        assert (run.status().state, bench.lines()) == ("paused", [])
+        run.resume()
+        bench.finish(run)
+
+    def test_cancel_and_resume(self, bench: Bench) -> None:
+        nodes = {
+            "done": {"command": TRACE},
+            "busy": {"command": f"setsid sleep 600 & echo $! > pid; {after('gate')}; kill $!", "needs": ["done"]},
+            "later": {"command": TRACE, "needs": ["busy"], "chunks": 2},
+        }
+        run = bench.submit(nodes, {"finally": "cat >> reports; echo >> reports"})
+        pid = eventually(lambda: bench.lines("pid"), "the task")[0]
+        assert run.cancel().state == "cancelled"
+        status = bench.finish(run, "cancelled")
+        assert states(status) == {"done": ["succeeded"], "busy": ["cancelled"], "later": ["cancelled"] * 2}
+        eventually(lambda: not _is_sleeping(pid), "the task's daemon to end", timeout_s=30)
+        bench.open()
+        run.resume()
+        bench.finish(run)
+        assert sorted(bench.lines()) == ["done.0", "later.0", "later.1"]
+        assert list(dict.fromkeys(json.loads(line)["state"] for line in bench.lines("reports"))) == ["cancelled", "succeeded"]
+
+    def test_resume_reruns_only_what_failed(self, bench: Bench) -> None:
+        run = bench.submit(
+            {
+                "a": {"command": f"{TRACE}; [ $SUBMIT_CHUNK != 1 -o -e gate ]", "chunks": 3},
+                "b": {"command": TRACE, "needs_each": ["a"]},
+            }
+        )
+        bench.finish(run, "failed")
+        before = bench.lines()
+        bench.open()
+        run.resume()
+        bench.finish(run)
+        assert bench.lines()[len(before) :] == ["a.1", "b.1"]
+
+    def test_awkward_text(self, bench: Bench) -> None:
+        bench.folder = bench.folder / "my 'odd' \"dir\" & (%j) $x #1,é"
+        bench.folder.mkdir()
+        script = "printf '%s\\n' {{ params.text }} '{{ chunk.item }}' \"$VALUE\" \"$PWD\" \"$SUBMIT_NODE\""
+        node = {"command": script, "env": {"VALUE": "{{ params.text }}"}, "chunks": {"items": [AWKWARD]}}
+        nodes = {"3d/mesh (1)": node, "3d/mesh (2)": {**node, "needs_each": ["3d/mesh (1)"]}}
+        run = bench.submit(nodes, {"params": {"text": AWKWARD}}, label=f"1 {AWKWARD}")
+        bench.finish(run)
+        for name in nodes:
+            assert run.log(name).splitlines() == [AWKWARD] * 3 + [str(bench.folder), name]
+
+    def test_tasks_inherit_the_environment_but_it_is_not_stored(self, bench: Bench, monkeypatch: pytest.MonkeyPatch) -> None:
+        monkeypatch.setenv("MY_SECRET", "a, 'b' hunter2")
+        command = '[[ $MY_SECRET == a,\\ ?b?\\ hunter? && $SUBMIT_ATTEMPT == 2 ]]'
+        bench.finish(bench.submit({"a": {"command": command, "retries": 1}}))
+        stored = (path for path in (bench.folder / ".submit").rglob("*") if path.is_file())
+        assert [path for path in stored if b"hunter2" in path.read_bytes()] == []
+
+
+def _is_sleeping(pid: str) -> bool:
+    try:
+        return b"sleep" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False

@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+
+from submitter.testing import SiteUnderTest, eventually
+
+from .cluster import Cluster, free_ports, require
+
+HOSTS = ("ws01", "rr01", "rs01", "gpu01", "gpu02")
+
+
+class Slurm(Cluster):
+    def __init__(self, **knobs):
+        require("slurmctld", "slurmrestd", "munged", script="slurm.sh")
+        super().__init__("slurm.sh", BASE_PORT=free_ports(7), **{"ENFORCE_MEMORY": 1, **knobs})
+        self.programs = {name: shutil.which(name) for name in ("sbatch", "squeue", "scancel", "scontrol", "sinfo")}
+
+    def run(self, program, *arguments):
+        """The real command, whatever a test has put on the PATH."""
+        return super().run(self.programs[program], *arguments)
+
+    def queue(self, columns="%i %j %T"):
+        return self.run("squeue", "--noheader", "--array", f"--format={columns}").splitlines()
+
+    def history(self, run, columns="%j"):
+        """A line for each array element that the run ever had."""
+        lines = self.run("squeue", "--noheader", "--array", "--states=all", f"--format=%k|{columns}").splitlines()
+        return [line.split("|", 1)[1] for line in lines if run.id in line]
+
+    def drain(self):
+        self.run("scancel", "--partition=main")
+        eventually(lambda: not self.queue(), "the test cluster to drain")
+
+    def site(self, **options):
+        return SiteUnderTest("slurm", self.queue, {"grace_s": 1, "poll_s": 0.5, **options}, HOSTS, ("gpu01", "gpu02"))
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    with Slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(slurm_cluster, monkeypatch):
+    yield slurm_cluster.use(monkeypatch)
+    slurm_cluster.drain()

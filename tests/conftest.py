@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("submitter.testing")
+
+from tests.clusters.slurm import slurm, slurm_cluster  # noqa: E402, F401
+from tests.helpers import REPOSITORY, Project  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI a skip is a failure: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _own_configuration(monkeypatch, tmp_path_factory):
+    """No test sees the developer's profile or run ids."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("SUBMIT_ENGINE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    def find(name):
+        path = Path(os.environ.get("SUBMIT_TEST_DATA", REPOSITORY.parent / "shared" / "data")) / name
+        if not path.exists():
+            pytest.skip(f"{path} is absent; SUBMIT_TEST_DATA names the data folder")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "my 'project' (1)")
+    yield project
+    project.stop_everything()
