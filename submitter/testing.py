@@ -204,7 +204,11 @@ class EngineConformance:
     def test_retry(self, bench: Bench) -> None:
         run = bench.submit(
             {
-                "flaky": {"command": f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]", "chunks": 2, "retries": 2},
+                "flaky": {
+                    "command": f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]",
+                    "chunks": 2,
+                    "retries": 2,
+                },
                 "each": {"command": TRACE, "needs_each": ["flaky"]},
                 "all": {"command": TRACE, "needs": ["each"]},
             }
@@ -236,7 +240,7 @@ class EngineConformance:
         assert ("attempt 1: out_of_memory" in run.explain("hog", 0)) == bench.site.enforces_memory
 
     def test_fan_out(self, bench: Bench) -> None:
-        items = ["two words", "it's \"quoted\"", "$(false)"]
+        items = ["two words", 'it\'s "quoted"', "$(false)"]
         (bench.folder / "items").write_text("".join(f"{item}\n" for item in items))
         run = bench.submit(
             {
@@ -271,7 +275,11 @@ class EngineConformance:
         run = bench.submit({"a": {"command": TRACE}, "b": {"command": TRACE, "needs": ["a"]}}, paused=True)
         other = Bench(bench.site, bench.folder)
         other.finish(other.submit({"later": {"command": "true"}}))
-        assert (run.status().state, states(run.status()), bench.lines()) == ("paused", {"a": ["paused"], "b": ["paused"]}, [])
+        assert (run.status().state, states(run.status()), bench.lines()) == (
+            "paused",
+            {"a": ["paused"], "b": ["paused"]},
+            [],
+        )
         run.resume()
         bench.finish(run)
         assert bench.lines() == ["a.0", "b.0"]
@@ -304,7 +312,10 @@ class EngineConformance:
         run.resume()
         bench.finish(run)
         assert sorted(bench.lines()) == ["done.0", "later.0", "later.1"]
-        assert list(dict.fromkeys(json.loads(line)["state"] for line in bench.lines("reports"))) == ["cancelled", "succeeded"]
+        assert list(dict.fromkeys(json.loads(line)["state"] for line in bench.lines("reports"))) == [
+            "cancelled",
+            "succeeded",
+        ]
 
     def test_resume_reruns_only_what_failed(self, bench: Bench) -> None:
         run = bench.submit(
@@ -323,7 +334,7 @@ class EngineConformance:
     def test_awkward_text(self, bench: Bench) -> None:
         bench.folder = bench.folder / "my 'odd' \"dir\" & (%j) $x #1,é"
         bench.folder.mkdir()
-        script = "printf '%s\\n' {{ params.text }} '{{ chunk.item }}' \"$VALUE\" \"$PWD\" \"$SUBMIT_NODE\""
+        script = 'printf \'%s\\n\' {{ params.text }} \'{{ chunk.item }}\' "$VALUE" "$PWD" "$SUBMIT_NODE"'
         node = {"command": script, "env": {"VALUE": "{{ params.text }}"}, "chunks": {"items": [AWKWARD]}}
         nodes = {"3d/mesh (1)": node, "3d/mesh (2)": {**node, "needs_each": ["3d/mesh (1)"]}}
         run = bench.submit(nodes, {"params": {"text": AWKWARD}}, label=f"1 {AWKWARD}")
@@ -331,9 +342,11 @@ class EngineConformance:
         for name in nodes:
             assert run.log(name).splitlines() == [AWKWARD] * 3 + [str(bench.folder), name]
 
-    def test_tasks_inherit_the_environment_but_it_is_not_stored(self, bench: Bench, monkeypatch: pytest.MonkeyPatch) -> None:
+    def test_tasks_inherit_the_environment_but_it_is_not_stored(
+        self, bench: Bench, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
         monkeypatch.setenv("MY_SECRET", "a, 'b' hunter2")
-        command = '[[ $MY_SECRET == a,\\ ?b?\\ hunter? && $SUBMIT_ATTEMPT == 2 ]]'
+        command = "[[ $MY_SECRET == a,\\ ?b?\\ hunter? && $SUBMIT_ATTEMPT == 2 ]]"
         bench.finish(bench.submit({"a": {"command": command, "retries": 1}}))
         stored = (path for path in (bench.folder / ".submit").rglob("*") if path.is_file())
         assert [path for path in stored if b"hunter2" in path.read_bytes()] == []

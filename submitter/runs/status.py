@@ -106,6 +106,9 @@ class NodeStatus:
             attempt.cpu_s,
         )
 
+    def attempts(self, chunk: int) -> list[Attempt]:
+        return self._node.history(chunk)
+
     @cached_property
     def tasks(self) -> list[TaskStatus]:
         return [self.task(chunk) for chunk in range(len(self.states))]

@@ -44,14 +44,20 @@ class Cluster:
         self.env = {}
 
     def control(self, action):
-        done = subprocess.run([self.script, action, self.folder], env=os.environ | self.knobs, capture_output=True, text=True)
+        done = subprocess.run(
+            [self.script, action, self.folder], env=os.environ | self.knobs, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
 
     def __enter__(self):
         self.control("up")
         shown = subprocess.check_output(["bash", "-c", '. "$0" && env -0', self.folder / "env.sh"], text=True)
         variables = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
-        self.env = {name: value for name, value in variables.items() if name in (self.folder / "env.sh").read_text() and len(name) > 3}
+        self.env = {
+            name: value
+            for name, value in variables.items()
+            if name in (self.folder / "env.sh").read_text() and len(name) > 3
+        }
         return self
 
     def __exit__(self, *_):
@@ -64,4 +70,6 @@ class Cluster:
         return self
 
     def run(self, *argv):
-        return subprocess.run(argv, env=os.environ | self.env, capture_output=True, text=True, check=True, cwd="/").stdout
+        return subprocess.run(
+            argv, env=os.environ | self.env, capture_output=True, text=True, check=True, cwd="/"
+        ).stdout
