@@ -63,6 +63,7 @@ class _Advance:
     def __init__(self, state: RunState, engine: SchedulerEngine, follow_up: int | None, first: bool) -> None:
         self.state, self.engine, self.follow_up, self.first = state, engine, follow_up, first
         self.desk = Desk(state, engine)
+        self.patience_s = USER_PATIENCE_S if follow_up is None else FOLLOW_UP_PATIENCE_S
         self.cap = state.learned_cap and state.learned_cap + state.learned_cap // 2
         """A cap that was met may have been shared with other runs, so each advance tries for a little more."""
         self.barred: SchedulerError | None = None
@@ -74,7 +75,6 @@ class _Advance:
         self.waiting_since: dict[Hashable, float] = {}
 
     def run(self, *, only_settle: bool = False) -> None:
-        patience_s = USER_PATIENCE_S if self.follow_up is None else FOLLOW_UP_PATIENCE_S
         delay_s = 0.05
         while True:
             try:
@@ -84,7 +84,7 @@ class _Advance:
             except Conflict:
                 continue
             except SchedulerUnreachable:
-                if self._has_waited("scheduler", patience_s):
+                if self._has_waited("scheduler", self.patience_s):
                     raise
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, max(1.0, self.desk.orders.grace_s / 6))
@@ -215,6 +215,13 @@ class _Advance:
         name = state.plan.nodes[job.node].name
         if self.first:
             raise SchedulerError(f"The scheduler refused the node {name!r}. {error}")
+        if self.follow_up is not None and not self.desk.has_submitted:
+            # It may not be this job that is refused, but every job from this host.
+            try:
+                self.desk.post_guard(anew=True)
+            except Refusal as second:
+                self._note_refused_follow_up(second.error)
+                return
         chunks = (chunk for element in job.elements for chunk in element)
         state.commit(verdicts=[Verdict(job.node, chunk, job.attempt(chunk), "refused", str(error)) for chunk in chunks])
 
@@ -241,25 +248,30 @@ class _Advance:
             return True
         if self.first and self.queue_full and not wake.live:
             raise self.queue_full
-        keep = self._queue_follow_up(wake)
+        try:
+            successor = self._queue_follow_up(wake)
+        except QueueFull as error:
+            if self._make_room() or not self._has_waited("room", self.patience_s):
+                return False
+            successor = None
+            state.announce(note=f"The queue has had no room for this run, so it needs `submit wait`. {error}")
         if self.barred:
             state.announce(note=_barred_note(self.barred))
-        elif keep:
+        elif successor:
             unwanted = desk.pending("follow-up") if grown else desk.pending("follow-up", "guard")
-            desk.dismiss([job for job in unwanted if job.number != keep.number])
+            desk.dismiss([job for job in unwanted if job.number != successor.number])
         if state.unfinished_follow_ups:
             state.announce(unfinished_follow_ups=0)
         return True
 
     def _queue_follow_up(self, wake: Wake) -> Job | None:
-        desk, state = self.desk, self.state
-        for job in desk.pending("follow-up"):
+        """Raises QueueFull."""
+        desk = self.desk
+        for job in reversed(desk.pending("follow-up")):
             if wake.is_served_by(job) and desk.queue.pending(job)[0].phase in ("waiting", "queued"):
                 return job
-        if not wake.live and _polls_in_a_row(state.jobs.values()) >= MOST_POLLS:
-            desk.dismiss(desk.pending("guard"))
-            state.announce(note=f"The queue has had no room for this run for a long time. {self.queue_full or ''}")
-            return None
+        if self.queue_full and not wake.live and _polls_in_a_row(self.state.jobs.values()) >= MOST_POLLS:
+            raise self.queue_full
         while not self.barred:
             links, delay_s = (wake.links(), 0) if wake.live else ([], POLL_DELAY_S)
             job = Job(desk.next_number, "follow-up", links, delay_s)
@@ -268,12 +280,19 @@ class _Advance:
                 return job
             except Refusal as refusal:
                 self._note_refused_follow_up(refusal.error)
-            if not self.barred and not (others := desk.pending("follow-up", "guard")):
-                state.announce(note=f"The queue has no room for the job that carries the run on. {self.queue_full}")
-                break
-            if not self.barred:
-                desk.dismiss(others)
+                if isinstance(refusal.error, QueueFull):
+                    if not (others := desk.pending("follow-up", "guard")):
+                        raise refusal.error from None
+                    desk.dismiss(others)
         return None
+
+    def _make_room(self) -> bool:
+        """A follow-up matters more than the last of the pending work, which it will submit again."""
+        for job in reversed(self.desk.pending("work")):
+            if elements := sorted(self.desk.queue.pending(job).keys() - job.withdrawn)[-FOLLOW_UP_ROOM:]:
+                self._withdraw({job.number: set(elements)}, cannot_start=False)
+                return True
+        return False
 
 
 def _not_held(desk: Desk, job: Job) -> list[int]:

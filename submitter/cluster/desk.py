@@ -34,6 +34,7 @@ class Desk:
         self.state, self.engine = state, engine
         self.orders = Orders(state, engine)
         self.queue = Queue(state, ())
+        self.has_submitted = False
 
     @property
     def next_number(self) -> int:
@@ -69,6 +70,7 @@ class Desk:
         try:
             for number, job_id in self.engine.submit(requests, ids):
                 del unsent[number]
+                self.has_submitted = True
                 job = state.jobs[number]
                 job.id = bind(state.folder, number, job_id)
                 if job.id != job_id:
@@ -100,9 +102,9 @@ class Desk:
         for job in follow_ups:
             self.queue.assume_gone(job)
 
-    def post_guard(self, **also: Any) -> None:
+    def post_guard(self, *, anew: bool = False, **also: Any) -> None:
         """A follow-up on a timer, which carries on if this process dies. It also shrinks grown jobs that wait."""
-        if not self.pending("guard"):
+        if anew or not self.pending("guard"):
             self.submit([NewJob(Job(self.next_number, "guard", delay_s=GUARD_DELAY_S), [])], **also)
 
     def post_mortem(self, job: Job, element: int) -> tuple[str | None, str]:

@@ -71,5 +71,5 @@ class Cluster:
 
     def run(self, *argv):
         return subprocess.run(
-            argv, env=os.environ | self.env, capture_output=True, text=True, check=True, cwd="/"
+            argv, env={"PATH": os.environ["PATH"], **self.env}, capture_output=True, text=True, check=True, cwd="/"
         ).stdout

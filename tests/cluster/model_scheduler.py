@@ -1,0 +1,156 @@
+"""A scheduler in memory, with Slurm's observed rules and the faults that real ones have."""
+
+from dataclasses import dataclass
+
+from submitter.engine import (
+    Capabilities,
+    Host,
+    QueueFull,
+    SchedulerEngine,
+    SchedulerUnreachable,
+    Seen,
+    Site,
+    Submission,
+)
+
+
+@dataclass(eq=False)
+class Element:
+    id: str
+    index: int
+    request: object
+    after: list
+    not_before: float
+    held: bool
+    phase: str = "pending"
+    succeeded: bool = False
+    reason: str | None = None
+    restarts: int = 0
+    process: object = None
+
+    @property
+    def is_work(self):
+        return self.request.size is not None
+
+
+class ModelScheduler(SchedulerEngine):
+    capabilities = Capabilities(resizes=True)
+
+    def __init__(self, world, options):
+        super().__init__(options)
+        self.world, rng = world, world.rng
+        self.jobs = {}
+        self.in_transit = []
+        self.last_id = 100
+        self.most_elements = rng.choice([2, 3, 1000])
+        self.cap = self.options.max_queued or rng.choice([None, None, 6, 9])
+        self.on_failed_dependency = rng.choice(["kill", "pend", "release"])
+
+    def live(self):
+        return [element for job in self.jobs.values() for element in job if element.phase != "ended"]
+
+    def site(self):
+        return Site([Host("h", 4, 1000, free_slots=self.world.rng.randrange(5))], self.most_elements)
+
+    def prepare(self, request, ids):
+        return Submission({}, [(link.condition, ids[link.job]) for link in request.links])
+
+    def send(self, request, submission):
+        self._call()
+        if self.cap and len(self.live()) + (request.size or 1) > self.cap:
+            raise QueueFull("over the cap")
+        assert (request.size or 1) <= self.most_elements
+        self.last_id += 1
+        not_before = self.world.now + request.delay_s
+        job = [
+            Element(str(self.last_id), i, request, submission.command, not_before, request.held)
+            for i in range(request.size or 1)
+        ]
+        if self.world.fault("late arrival"):
+            self.in_transit.append(job)
+            raise SchedulerUnreachable("timed out")
+        self.jobs[job[0].id] = job
+        self._call()
+        return job[0].id
+
+    def _call(self):
+        self.world.tick()
+        if self.world.fault("lost reply"):
+            raise SchedulerUnreachable("timed out")
+
+    def query(self, run_id, folder):
+        self._call()
+        return [
+            Seen(e.request.number, e.id, [e.index], self._phase(e), e.reason, slots=e.request.resources.slots[0])
+            for job in self.jobs.values()
+            for e in job
+        ]
+
+    def _phase(self, element):
+        if element.phase != "pending":
+            return element.phase
+        return "never" if self.is_released(element) is False else "held" if element.held else "waiting"
+
+    def _each(self, targets):
+        self._call()
+        for target in targets:
+            yield from (
+                e for e in self.jobs.get(target.id, ()) if target.elements is None or e.index in target.elements
+            )
+        self._call()
+
+    def cancel(self, targets):
+        for element in self._each(targets):
+            if element.phase == "pending":
+                element.phase, element.reason = "ended", "cancelled"
+            elif element.phase == "running":
+                element.reason = "cancelled"
+
+    def hold(self, targets):
+        for element in self._each(targets):
+            element.held = True
+
+    def release(self, targets):
+        for element in self._each(targets):
+            element.held = False
+
+    def resize(self, target, slots):
+        self._call()
+
+    def element_name(self, job_id, element):
+        return f"{job_id}_{element}"
+
+    def is_released(self, element):
+        """None while undecided, False if never."""
+        answers = [self._answer(element, *dependency) for dependency in element.after]
+        if not element.is_work:
+            return True if not answers or any(answers) else None
+        if False in answers and self.on_failed_dependency != "release":
+            return False
+        return None if None in answers else True
+
+    def _answer(self, element, condition, job_id):
+        if job_id not in self.jobs:
+            return True  # A purged job counts as satisfied.
+        others = [self.jobs[job_id][element.index]] if condition == "each" else self.jobs[job_id]
+        if any(other.phase != "ended" for other in others):
+            return None
+        return condition == "ended" or all(other.succeeded for other in others) != (condition == "failed")
+
+    def startable(self):
+        pending = [element for element in self.live() if element.phase == "pending"]
+        for element in pending:
+            if self.on_failed_dependency == "kill" and self.is_released(element) is False:
+                element.phase, element.reason = "ended", "never"
+        return [e for e in pending if self.is_released(e) and not e.held and not self._throttled(e)]
+
+    def _throttled(self, element):
+        running = sum(other.phase == "running" for other in self.jobs[element.id])
+        return running >= (element.request.max_parallel or 1 << 30)
+
+    def purge(self):
+        """As in Slurm, a dependency that has already failed stays failed."""
+        awaited = {job_id for element in self.live() for _, job_id in element.after}
+        done = [job_id for job_id, job in self.jobs.items() if all(e.phase == "ended" for e in job)]
+        if done and ((job_id := self.world.rng.choice(done)) not in awaited or self.world.rng.random() < 0.5):
+            del self.jobs[job_id]

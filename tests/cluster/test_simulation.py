@@ -1,0 +1,31 @@
+from collections import Counter
+
+import pytest
+
+from submitter.cluster import desk, review
+from submitter.runner import element
+
+from .simulation import FAULTS, simulate
+
+
+@pytest.mark.slow
+def test_the_promises_hold_under_every_fault():
+    injected = sum(map(simulate, range(500)), Counter())
+    assert all(injected[fault] > 20 for fault in FAULTS), injected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "complaint"),
+    [
+        (element.Element, "_unsucceeded", lambda *_: set(), "started before its prerequisites"),
+        (review._Ending, "is_whole", lambda *_: True, "was redone|had retries left"),
+        (desk, "bind", lambda folder, job, found: found, "was redone|runs twice|too many|stalled"),
+    ],
+    ids=["trusts the scheduler", "allows no grace", "does not fence an unknown outcome"],
+)
+def test_the_simulation_catches_a_planted_bug(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(500):
+            simulate(seed)
