@@ -119,9 +119,9 @@ class _Advance:
         """Whether a guard is queued."""
         state = self.state
         if self.barred is None and (self.follow_up is None or state.unfinished_follow_ups < MOST_UNFINISHED_FOLLOW_UPS):
-            count = {"unfinished_follow_ups": state.unfinished_follow_ups + 1} if self.follow_up else {}
+            count = state.unfinished_follow_ups + (self.follow_up is not None and not self.counted)
             try:
-                self.desk.post_guard(**({} if self.counted else count))
+                self.desk.post_guard(unfinished_follow_ups=count)
             except Refusal as refusal:
                 self._note_refused_follow_up(refusal.error)
         self.counted = True

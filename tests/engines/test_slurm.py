@@ -152,7 +152,8 @@ def test_2500_unpacked_chunks_are_split_at_the_array_limit(on_slurm, slurm):
 
 def test_one_run_survives_everything_with_submit_gone(project, monkeypatch):
     once = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
-    hog = f"{sys.executable} -c 'import time; x = bytearray(b\"x\") * (300 << 20); time.sleep(600 * ({{{{ memory_mb }}}} < 300))'"
+    script = "import time; x = bytearray(b'x') * (300 << 20); time.sleep(600 * ({{ memory_mb }} < 300))"
+    hog = f'{sys.executable} -c "{script}"'
     project.pipeline(
         {
             "killed": {"command": f"[ $SUBMIT_ATTEMPT = 2 ] || {{ echo $PPID > runner; sleep 600; }}; {once}"},

@@ -132,7 +132,8 @@ def test_outputs_must_exist_to_succeed_and_to_be_reused(ran, project):
 
 
 def test_out_is_kept_for_another_try_and_emptied_for_a_redo(ran, project):
-    command = "ls {{ out }} {{ chunk.out }} | grep -c mark >> trace || true; touch {{ out }}/mark {{ chunk.out }}/mark; test -e gate"
+    command = """ls {{ out }} {{ chunk.out }} | grep -c mark >> trace || true
+        touch {{ out }}/mark {{ chunk.out }}/mark; test -e gate"""
     nodes = {"up": {"command": "true"}, "a": {"command": command, "needs": "up"}}
     assert ran(nodes, "failed") == ["0"]
     project.write("gate", "")
