@@ -12,6 +12,14 @@ if TYPE_CHECKING:
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+def to_bytes(text: str) -> bytes:
+    """In the locale's encoding or, where that cannot hold the text, in UTF-8."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+
+
 def read_json(path: str) -> Any:
     """The file's content, or None if there is no such file."""
     try:
@@ -31,7 +39,7 @@ def _write_aside(path: str, text: str, mode: int) -> str:
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(descriptor, "wb") as file:
-            file.write(os.fsencode(text))
+            file.write(to_bytes(text))
             file.flush()
             # Without this, a power cut can leave the final name with no content.
             os.fsync(descriptor)

@@ -32,7 +32,7 @@ def as_text(value: Any) -> str:
     if "\0" in text:
         raise ValueError("text cannot hold a NUL character. Remove it.")
     try:
-        text.isascii() or os.fsencode(text)
+        text.encode(errors="surrogateescape")
     except UnicodeEncodeError:
         raise ValueError("text holds half of a surrogate pair. Write the whole character.") from None
     return text

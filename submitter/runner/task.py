@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..files import to_bytes
 from ..layout import RunFolder
 from .journal import INTERRUPTED, Attempt, JournalWriter
 from .processes import KillCounter
@@ -110,7 +111,7 @@ class TaskRunner:
                 return outcome._replace(reason=INTERRUPTED, detail="the runner was told to stop")
         if outcome.reason is None:
             for template in order.program.outputs:
-                if not os.path.exists(path := render(template, values)):
+                if not os.path.exists(to_bytes(path := render(template, values))):
                     return outcome._replace(reason="missing_output", detail=f"it did not write {path}")
         elif _is_full(values["out"]):
             return outcome._replace(detail=f"the disk that holds {values['out']} is full")
@@ -122,7 +123,7 @@ def _now() -> float:
 
 
 def _encoded(env: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    return {to_bytes(name): to_bytes(value) for name, value in env.items()}
 
 
 def _is_full(folder: str) -> bool:

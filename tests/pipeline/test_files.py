@@ -1,4 +1,5 @@
 import json
+import os
 
 import jsonschema
 import pytest
@@ -59,3 +60,9 @@ def test_the_schema_accepts_what_we_accept_and_catches_a_typo(project):
     jsonschema.validate({"nodes": [{"name": "a", **node}], "finally": ["x"]}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"nodes": {"a": {"comand": "x"}}}, schema)
+
+
+def test_text_survives_an_ascii_locale(project):
+    project.pipeline({"café": {"command": "echo {{ chunk.item }} $SUBMIT_NODE > trace", "chunks": ["thé"]}})
+    project.cli("pipeline.json", env={**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    assert project.lines() == ["thé café"]
