@@ -18,7 +18,7 @@ from .pipeline.fields import as_list, as_name
 from .pipeline.profile import find_profile
 from .pipeline.reader import cause_and_remedy, read_pipeline
 from .planning.plan import Plan
-from .planning.planner import make_plan
+from .planning.planner import make_plan, shortcomings
 from .run import Progress, Run
 from .runs.driver import Warn
 from .runs.lookup import PathLike, work_folder
@@ -62,6 +62,7 @@ class PlanOptions(TypedDict, total=False):
     params: Mapping[str, Any]
     to: Sequence[str]
     work: PathLike | None
+    warn: Callable[[str], None]
 
 
 class RunOptions(PlanOptions, total=False):
@@ -71,7 +72,6 @@ class RunOptions(PlanOptions, total=False):
     redo: Sequence[str]
     label: str | None
     paused: bool
-    warn: Callable[[str], None]
 
 
 class Pipeline:
@@ -151,7 +151,10 @@ class Pipeline:
         if (slots := options.get("slots")) is not None:
             profile = profile.with_slots(slots)
         targets = as_list(options.get("to"))
-        return make_plan(pipeline, profile, file=self._file, cwd=self._folder, work=work, targets=targets), work
+        plan = make_plan(pipeline, profile, file=self._file, cwd=self._folder, work=work, targets=targets)
+        for message in shortcomings(plan):
+            options.get("warn", _warn)(message)
+        return plan, work
 
     def _launch_arguments(self, options: RunOptions) -> tuple[Plan, str, str, Redo, Warn]:
         _check_names(options, RunOptions)

@@ -61,7 +61,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
                 if paused:
                     state.announce(paused=True)
                 driver.advance(state, attached=attach, first=True)
-            except (SchedulerError, KeyboardInterrupt):
+            except (SchedulerError, InputError, KeyboardInterrupt):
                 # Whatever was accepted is taken back. If that fails too, the guard job does it later.
                 with suppress(SubmitError):
                     run.cancel()

@@ -1,6 +1,6 @@
-"""Remedies for misspelt names."""
+"""Names in messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 MOST_LISTED = 24
@@ -16,3 +16,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if not names:
         return "None is defined."
     return f"Choose from: {', '.join(names[:MOST_LISTED])}{', ...' if len(names) > MOST_LISTED else '.'}"
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -43,9 +43,9 @@ def run(pipeline: str, **flags: Any) -> int:
 def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
     """Show the order, task counts and resources. Runs and writes nothing."""
     from ..api import Pipeline
-    from .output import print_json
+    from .output import print_json, warn
 
-    summary = Pipeline.load(pipeline).plan(**flags)
+    summary = Pipeline.load(pipeline).plan(warn=warn, **flags)
     if as_json:
         return print_json(summary)
     from .tables import print_plan

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..runs.status import NodeStatus, Status
+from ..spelling import some_of
 from ..units import format_memory, format_time
 from .output import tally
 
@@ -108,7 +109,7 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         format_time(node["time_s"]) if node["time_s"] else "",
         ", ".join(hosts),
         ", ".join(node["licenses"]),
-        ", ".join(after[:5]) + (f" and {len(after) - 5} more" if len(after) > 5 else ""),
+        some_of(after),
     ]
 
 

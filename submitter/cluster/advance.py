@@ -29,6 +29,8 @@ MOST_UNFINISHED_FOLLOW_UPS = 5
 """A follow-up that always dies must not queue guards for ever."""
 POLL_DELAY_S, MOST_POLLS = 60, 240
 """For a queue that other runs have filled."""
+POLLS_PER_FOLLOW_UP = 6
+"""For a scheduler whose follow-ups can only wait on a timer."""
 
 
 def advance(state: RunState, engine: SchedulerEngine, *, follow_up: int | None = None, first: bool = False) -> None:
@@ -228,6 +230,8 @@ class _Advance:
     def _apply_pause(self) -> None:
         """Only jobs that we held are released: a hold that someone else placed is theirs to lift."""
         state, desk = self.state, self.desk
+        if not self.engine.capabilities.holds:
+            return
         if state.paused:
             unheld = {job.number: _not_held(desk, job) for job in desk.pending("work")}
             if unheld := {number: indices for number, indices in unheld.items() if indices}:
@@ -240,7 +244,7 @@ class _Advance:
 
     def _conclude(self, arrangement: Arrangement, grown: bool) -> bool:
         state, desk = self.state, self.desk
-        wake = Wake(state, arrangement.held_back)
+        wake = Wake(state, arrangement, desk.orders.limits(self.cap))
         outcome = final_state(state, look_ahead(state))
         if outcome and (state.cancelled or not wake.live):
             close(state, outcome)
@@ -249,42 +253,47 @@ class _Advance:
         if self.first and self.queue_full and not wake.live:
             raise self.queue_full
         try:
-            successor = self._queue_follow_up(wake)
+            successors = {job.number for job in self._queue_follow_ups(wake)}
         except QueueFull as error:
             if self._make_room() or not self._has_waited("room", self.patience_s):
                 return False
-            successor = None
+            successors = None
             state.announce(note=f"The queue has had no room for this run, so it needs `submit wait`. {error}")
         if self.barred:
             state.announce(note=_barred_note(self.barred))
-        elif successor:
+        elif successors is not None:
             unwanted = desk.pending("follow-up") if grown else desk.pending("follow-up", "guard")
-            desk.dismiss([job for job in unwanted if job.number != successor.number])
+            desk.dismiss([job for job in unwanted if job.number not in successors])
         if state.unfinished_follow_ups:
             state.announce(unfinished_follow_ups=0)
         return True
 
-    def _queue_follow_up(self, wake: Wake) -> Job | None:
+    def _queue_follow_ups(self, wake: Wake) -> list[Job]:
         """Raises QueueFull."""
         desk = self.desk
-        for job in reversed(desk.pending("follow-up")):
-            if wake.is_served_by(job) and desk.queue.pending(job)[0].phase in ("waiting", "queued"):
-                return job
+        usable = [job for job in desk.pending("follow-up") if desk.queue.pending(job)[0].phase in ("waiting", "queued")]
         if self.queue_full and not wake.live and _polls_in_a_row(self.state.jobs.values()) >= MOST_POLLS:
             raise self.queue_full
-        while not self.barred:
-            links, delay_s = (wake.links(), 0) if wake.live else ([], POLL_DELAY_S)
-            job = Job(desk.next_number, "follow-up", links, delay_s)
-            try:
-                desk.submit([NewJob(job, [])])
-                return job
-            except Refusal as refusal:
-                self._note_refused_follow_up(refusal.error)
-                if isinstance(refusal.error, QueueFull):
-                    if not (others := desk.pending("follow-up", "guard")):
+        successors: list[Job] = []
+        for links in wake.wanted():
+            job = next((job for job in reversed(usable) if wake.is_served(links, job)), None)
+            while job is None and not self.barred:
+                job = Job(desk.next_number, "follow-up", links, 0 if links else self._poll_delay_s())
+                try:
+                    desk.submit([NewJob(job, [])])
+                except Refusal as refusal:
+                    job = None
+                    self._note_refused_follow_up(refusal.error)
+                    if not self.barred and successors:
+                        return successors
+                    if not self.barred and not desk.pending("follow-up", "guard"):
                         raise refusal.error from None
-                    desk.dismiss(others)
-        return None
+                    desk.dismiss([] if self.barred else desk.pending("follow-up", "guard"))
+            successors += [job] if job else []
+        return successors
+
+    def _poll_delay_s(self) -> int:
+        return POLL_DELAY_S if self.queue_full else max(1, round(POLLS_PER_FOLLOW_UP * self.engine.options.poll_s))
 
     def _make_room(self) -> bool:
         """A follow-up matters more than the last of the pending work, which it will submit again."""

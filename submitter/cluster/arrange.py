@@ -6,10 +6,11 @@ prerequisites is finished or covered, and a pending element is stale once none o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..engine.scheduler import Capabilities
 from ..ranges import format_ranges
 from ..runner.chunks import split_into_packs
 from ..runner.element import Awaited
@@ -31,6 +32,7 @@ class Limits(NamedTuple):
     ceilings: Callable[[int], tuple[int | None, int | None]]
     """A node's most memory and time."""
     cap: int | None
+    capabilities: Capabilities
 
 
 class NewJob(NamedTuple):
@@ -44,6 +46,8 @@ class Arrangement:
     new: list[NewJob] = field(default_factory=list)
     held_back: bool = False
     """More could be submitted, but for the cap."""
+    in_the_way: set[int] = field(default_factory=set)
+    """Jobs that more work waits for, and that it cannot be linked to."""
 
 
 def arrange(state: RunState, queue: Queue, limits: Limits, first_number: int) -> Arrangement:
@@ -53,6 +57,7 @@ def arrange(state: RunState, queue: Queue, limits: Limits, first_number: int) ->
 class _Arranger:
     def __init__(self, state: RunState, queue: Queue, limits: Limits, first_number: int) -> None:
         self.state, self.queue, self.limits, self.next_number = state, queue, limits, first_number
+        self.first_number, self.withdraws_all = first_number, state.paused and not limits.capabilities.holds
         self.result = Arrangement()
         self.jobs = dict(state.jobs)
         self.cover: list[dict[int, int]] = []
@@ -74,10 +79,11 @@ class _Arranger:
             needed = self._needed_jobs(position)
             self.cover.append({})
             carried = self._follow_live_jobs(position, needed)
-            if needed is not None:
+            if needed is not None and not self.withdraws_all:
                 waiting = (c for c in range(node.total) if c not in node.results and c not in carried)
                 chunks = [c for c in waiting if not node.has_given_up(c) and self._partners(position, c) is not None]
-                self._submit(position, chunks, needed)
+                if chunks and self._can_link(needed):
+                    self._submit(position, chunks, needed)
             self.whole.append(self._completion(position, needed))
         return self.result
 
@@ -125,7 +131,7 @@ class _Arranger:
                 self.cover[position].update(dict.fromkeys(able, job.number))
                 if len(able) < len(chunks):
                     self.tainted.add(job.number)
-                if not able and index in live and live[index].phase != "running":
+                if (not able or self.withdraws_all) and index in live and live[index].phase != "running":
                     self.result.stale.setdefault(job.number, set()).add(index)
         return carried
 
@@ -145,11 +151,26 @@ class _Arranger:
                 request = node.next_request(chunk, *self.limits.ceilings(position))
                 memory_mb, time_s = _highest(memory_mb, request.memory_mb), _highest(time_s, request.time_s)
             partners = frozenset(number for chunk in pack for number in self._partners(position, chunk) or ())
-            groups.setdefault((partners, memory_mb, time_s), []).append(pack)
+            if self._can_link(partners) and self._has_turn(position, sum(map(len, groups.values()))):
+                groups.setdefault((partners, memory_mb, time_s), []).append(pack)
         for (_, memory_mb, time_s), packs in groups.items():
             while packs and (size := self._room_for(len(packs))):
                 self._add(position, packs[:size], needed, memory_mb, time_s)
                 packs = packs[size:]
+
+    def _can_link(self, numbers: Iterable[int]) -> bool:
+        reach = self.limits.capabilities.dependencies
+        beyond = {number for number in numbers if reach == "none" or (reach == "batch" and number < self.first_number)}
+        self.result.in_the_way |= beyond
+        return not beyond
+
+    def _has_turn(self, position: int, chosen: int) -> bool:
+        """Keeps to `max_parallel` where a node's arrays cannot be linked to take turns."""
+        limit, reach = self.state.plan.nodes[position].max_parallel, self.limits.capabilities.dependencies
+        if not limit or reach == "full":
+            return True
+        live = {job.number: len(self.queue.live(job)) for job in self.by_node.get(position, ()) if self.queue.live(job)}
+        return self._can_link(live) if reach == "batch" else sum(live.values()) + chosen < limit
 
     def _room_for(self, wanted: int) -> int:
         size = min(wanted, self.limits.most_elements())
@@ -201,7 +222,7 @@ class _Arranger:
     def _links(self, job: Job, needed: dict[int, str], paired: dict[int, list[int]]) -> list[Link]:
         """The runner checks its prerequisites itself, so `ended` is always safe, if less exact."""
         conditions: dict[int, Condition] = {}
-        if self.state.plan.nodes[job.node].max_parallel:
+        if self.state.plan.nodes[job.node].max_parallel and self.limits.capabilities.dependencies != "none":
             # A scheduler's throttle is for one array, so a node's arrays take turns.
             for earlier in self.by_node.get(job.node, ()):
                 if earlier.id is None or self.queue.live(earlier).keys() - self.result.stale.get(earlier.number, set()):

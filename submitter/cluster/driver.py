@@ -54,14 +54,19 @@ class ClusterDriver(Driver):
         arrangement = arrange(state, Queue(state, ()), orders.limits(None), first_number=2)
         jobs = [entry.job for entry in arrangement.new]
         if not jobs:
-            return "# Nothing would be submitted: every task is reused."
+            return "# Nothing would be submitted."
         state.jobs.update({job.number: job for job in jobs})
-        jobs.append(Job(jobs[-1].number + 1, "follow-up", Wake(state, arrangement.held_back).links()))
-        parts = []
+        for links in Wake(state, arrangement, orders.limits(None)).wanted():
+            jobs.append(Job(jobs[-1].number + 1, "follow-up", links))
+        parts, submitted = [], {job.node for job in jobs}
         for submission in self._engine.preview([orders.request(job) for job in jobs]):
             parts += [f"# ---- {path}\n{text.rstrip()}" for path, text in submission.files.items()]
             parts.append(f"# ---- command\n{shlex.join(submission.command)}\n")
-        later = [node.planned.name for position, node in enumerate(state.nodes) if node.chunks is None]
+        later = [
+            node.planned.name
+            for position, node in enumerate(state.nodes)
+            if position not in submitted and (node.chunks is None or len(node.results) < node.total)
+        ]
         if later or arrangement.held_back:
             parts.append(f"# The follow-up submits the rest{': ' * bool(later)}{', '.join(later)}")
         return "\n".join(parts)

@@ -17,7 +17,7 @@ def resize(desk: Desk, new: Sequence[Job], may_grow: Callable[[], bool], *, over
     With `overdue`, a grown job that the scheduler has looked at and left waiting is shrunk, whatever seems free.
     """
     state, engine = desk.state, desk.engine
-    if not engine.capabilities.resizes or not engine.options.elastic or state.paused:
+    if engine.capabilities.slot_ranges != "resize" or not engine.options.elastic or state.paused:
         return False
     outlooks = look_ahead(state)
     pending = {job.number: set(desk.queue.pending(job)) - job.withdrawn for job in desk.pending("work")}

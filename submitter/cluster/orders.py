@@ -64,7 +64,12 @@ class Orders:
         def most_elements() -> int:
             return lowest(self._engine.options.max_array, self.site.most_elements if self.site else None) or 1000
 
-        return Limits(most_elements, self.ceilings, lowest(self._engine.options.max_queued, learned_cap))
+        return Limits(
+            most_elements,
+            self.ceilings,
+            lowest(self._engine.options.max_queued, learned_cap),
+            self._engine.capabilities,
+        )
 
     def resources(self, position: int) -> Resources:
         return with_default_queue(self._engine, self._state.plan.nodes[position].resources)
@@ -111,7 +116,8 @@ class Orders:
     def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
         state, node = self._state, self._state.plan.nodes[job.node]
         time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._most_time_s(job.node))
-        slots = (job.slots, node.resources.slots[1])
+        is_range = self._engine.capabilities.slot_ranges == "native" and self._engine.options.elastic
+        slots = (job.slots, node.resources.slots[1] if is_range else job.slots)
         return replace(
             request,
             command=[*module_command(state.plan.python, "submitter.runner.job"), state.folder.path, str(job.number)],
@@ -127,7 +133,7 @@ class Orders:
         state, job = self._state, new.job
         if not os.path.exists(state.folder.node_order(job.node)):
             files.replace(state.folder.node_order(job.node), files.encode(state.node_order(job.node)))
-        sizes = self._engine.capabilities.resizes and self._engine.options.elastic
+        sizes = self._engine.capabilities.slot_ranges == "resize" and self._engine.options.elastic
         nudges = sizes and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
         order = JobOrder(
             format=FORMAT,

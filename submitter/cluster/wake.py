@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from ..runs.jobs import Job, Link
 from ..runs.state import RunState
+from .arrange import Arrangement, Limits
+
+MOST_EARLY_FOLLOW_UPS = 8
 
 
 def is_lenient(state: RunState, job: Job) -> bool:
@@ -13,27 +16,49 @@ def is_lenient(state: RunState, job: Job) -> bool:
 
 
 class Wake:
-    """One follow-up serves the whole run. It starts when any job fails, or when a chosen one ends."""
+    """The follow-ups that a run needs."""
 
-    def __init__(self, state: RunState, held_back: bool) -> None:
+    def __init__(self, state: RunState, arrangement: Arrangement, limits: Limits) -> None:
         self.live = [job for job in state.jobs.values() if state.open_elements(job)]
+        self._state, self._style, self._is_capped = state, limits.capabilities.follow_ups, limits.cap is not None
         before_fan_out = _before_fan_outs(state)
         last_of_node = {job.node: job.number for job in self.live}
         self._must_end = {number for node, number in last_of_node.items() if node in before_fan_out}
         self._must_end.update(
-            job.number for job in self.live if state.plan.nodes[job.node].retries and is_lenient(state, job)
+            job.number
+            for job in self.live
+            if job.number in arrangement.in_the_way or (state.plan.nodes[job.node].retries and is_lenient(state, job))
         )
-        if held_back and self.live:
+        if arrangement.held_back and self.live:
             self._must_end.add(self.live[0].number)
 
-    def links(self) -> list[Link]:
-        # Waiting for the end of one job means that the follow-up always starts, and never lingers in the queue.
+    def wanted(self) -> list[list[Link]]:
+        """The links of each. One with none is on a timer."""
+        if not self.live:
+            return [] if self._state.paused else [[]]
+        if self._style == "timer":
+            return [[]]
+        if self._style == "all":
+            return self._without_any_of()
+        # One serves the whole run. Waiting for the end of one job means that it always starts, and never lingers.
         ends = self._must_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
-        return [Link("ended" if job.number in ends else "failed", job.number) for job in self.live]
+        return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]]
 
-    def is_served_by(self, follow_up: Job) -> bool:
+    def _without_any_of(self) -> list[list[Link]]:
+        """One after each of the first few jobs whose end may call for action, and one after all."""
+        urgent = [job for job in self.live if job.number in self._must_end or self._state.plan.nodes[job.node].retries]
+        early = [[Link("ended", job.number)] for job in urgent[:MOST_EARLY_FOLLOW_UPS]]
+        wanted = [*early, *([[Link("ended", job.number) for job in self.live]] if len(self.live) > len(early) else [])]
+        return wanted[:1] if self._is_capped else wanted
+
+    def is_served(self, links: list[Link], follow_up: Job) -> bool:
+        """Whether a pending follow-up does as well as one with these links."""
+        if not links or not follow_up.links:
+            return links == follow_up.links
+        if self._style == "all":
+            return follow_up.linked.intersection(job.number for job in self.live) == {link.job for link in links}
         ends = {link.job for link in follow_up.links if link.condition == "ended"}
-        return self._must_end <= ends and all(job.number in follow_up.linked for job in self.live)
+        return self._must_end <= ends and all(link.job in follow_up.linked for link in links)
 
 
 def _before_fan_outs(state: RunState) -> set[int]:

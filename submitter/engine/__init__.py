@@ -2,7 +2,7 @@
 
 from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
 from ..layout import RunFolder
-from ..planning.plan import Resources
+from ..planning.plan import PlannedNode, Resources
 from ..ranges import format_ranges, parse_ranges
 from ..runs.jobs import Link
 from .base import Engine, Machine, MachineEngine
@@ -31,6 +31,7 @@ __all__ = [
     "Machine",
     "MachineEngine",
     "Phase",
+    "PlannedNode",
     "QueueFull",
     "Reply",
     "Resources",

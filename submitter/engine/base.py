@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+
+from ..errors import InputError
+from ..planning.plan import PlannedNode
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,17 @@ class Engine:
     """A dataclass for the profile's `options`. A ValueError from `__post_init__` is reported as bad input."""
     NodeOptions: ClassVar[type[Any]] = NoOptions
     """A dataclass for a node's `options`."""
+    programs: ClassVar[Sequence[str]] = ()
+    """The commands that it runs, for `submit doctor` and `submit init --profile`."""
+    template_package: ClassVar[str] = "submitter_templates"
+    """The package that holds its templates. They can use the built-in ones too."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = self.Options(**options)
+
+    def shortcomings(self, node: PlannedNode) -> Iterator[str]:
+        """What planning warns of, worded to follow the engine's name. Raise InputError to refuse the node."""
+        return iter(())
 
 
 class Machine(NamedTuple):
@@ -53,4 +65,9 @@ def node_option_names() -> set[str]:
     """The node options of every installed engine."""
     from ..registry import installed
 
-    return {option for name in installed("engine") for option in engine_class(name).NodeOptions.__dataclass_fields__}
+    names: set[str] = set()
+    for name in installed("engine"):
+        # A broken plugin is reported to those who use it, not to everyone.
+        with suppress(InputError):
+            names.update(engine_class(name).NodeOptions.__dataclass_fields__)
+    return names

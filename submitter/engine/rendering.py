@@ -1,13 +1,19 @@
-"""Renders job scripts. Users' text is only ever a value here, never a template."""
+"""Renders job scripts. A pipeline's text is only ever a value here, never a template."""
 
 from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, DictLoader, PackageLoader, PrefixLoader, StrictUndefined, TemplateError
+from jinja2.sandbox import SandboxedEnvironment
+
+from ..errors import InputError
+
+BUILT_IN = "submitter_templates"
 
 
 def _directive_value(text: str) -> str:
@@ -18,17 +24,24 @@ def _directive_value(text: str) -> str:
 
 
 @cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("submitter_templates", "."),
+def environment(package: str = BUILT_IN, overrides: tuple[tuple[str, str], ...] = ()) -> SandboxedEnvironment:
+    """An override reaches the template that it replaces as `default/NAME`."""
+    shipped = ChoiceLoader([PackageLoader(name, ".") for name in dict.fromkeys((package, BUILT_IN))])
+    made = SandboxedEnvironment(
+        loader=ChoiceLoader([DictLoader(dict(overrides)), shipped, PrefixLoader({"default": shipped})]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(quote=shlex.quote, shell=shlex.join, directive=_directive_value)
-    return environment
+    made.filters.update(quote=shlex.quote, shell=shlex.join, directive=_directive_value)
+    return made
 
 
-def render_template(name: str, **values: Any) -> str:
-    return _environment().get_template(name).render(**values)
+def render_template(package: str, overrides: Mapping[str, str], name: str, /, **values: Any) -> str:
+    try:
+        return environment(package, tuple(overrides.items())).get_template(name).render(**values)
+    except (TemplateError, TypeError) as error:
+        if not overrides:
+            raise
+        raise InputError(f"{name} cannot be rendered: {error}", "Correct the profile's template.") from None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from .. import files
 from ..layout import RunFolder
-from ..planning.plan import Resources
+from ..planning.plan import PlannedNode, Resources
 from ..runs.jobs import Link
 from .base import Engine
 from .site import Site
@@ -22,8 +22,18 @@ Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ende
 
 @dataclass(frozen=True)
 class Capabilities:
-    resizes: bool = False
-    """It has no slot range of its own, but `resize` changes a pending job."""
+    """What the scheduler can do. The core works around the rest, or tells the user."""
+
+    dependencies: Literal["full", "batch", "none"] = "full"
+    """Which jobs work can be linked to: any, those of the same `submit` call, or none."""
+    follow_ups: Literal["any", "all", "timer"] = "any"
+    """A follow-up starts when any of its links is met, when all are, or only ever after its delay."""
+    slot_ranges: Literal["native", "resize", "none"] = "none"
+    """`resize`: it has no range of its own, but `resize` changes a pending job. `none`: tasks get the minimum."""
+    holds: bool = True
+    """Without `hold` and `release`, a pause takes pending jobs out of the queue."""
+    ignores: Collection[str] = ()
+    """Keys that it cannot honour, which planning warns of: `priority`, or those of `Resources`."""
     submits_one_by_one: bool = True
     """When `submit` raises, the requests after the first unanswered one were never sent."""
 
@@ -47,6 +57,8 @@ class SchedulerOptions(SchedulerNodeOptions):
     drop_directives: Sequence[str] = ()
     setup: Sequence[str] = ()
     """Shell lines that every job runs before it starts Python."""
+    templates: Mapping[str, str] = field(default_factory=dict)
+    """By a template's name: a file in the profile, and that file's text in the plan."""
     python: str | None = None
     max_queued: int | None = None
     max_array: int | None = None
@@ -78,7 +90,7 @@ class JobRequest:
     size: int | None = None
     """The array's length. None for a follow-up."""
     links: Sequence[Link] = ()
-    """Work waits for all of them, a follow-up for any."""
+    """Work waits for all of them, and a follow-up as `Capabilities.follow_ups` says."""
     delay_s: int = 0
     held: bool = False
     max_parallel: int | None = None
@@ -136,6 +148,17 @@ class SchedulerEngine(Engine, ABC):
     NodeOptions: ClassVar[type[Any]] = SchedulerNodeOptions
     capabilities: ClassVar[Capabilities] = Capabilities()
 
+    def shortcomings(self, node: PlannedNode) -> Iterator[str]:
+        asked = {**vars(node.resources), "priority": node.priority, "gpus": node.resources.gpus[1]}
+        for key in filter(asked.get, self.capabilities.ignores):
+            yield f"cannot honour {key.removesuffix('_mb').removesuffix('_s')}"
+        if (
+            self.capabilities.slot_ranges == "none"
+            and "slots" in node.resources.outright
+            and len(set(node.resources.slots)) > 1
+        ):
+            yield "has no slot ranges, and gives the minimum"
+
     @abstractmethod
     def site(self) -> Site: ...
 
@@ -156,12 +179,6 @@ class SchedulerEngine(Engine, ABC):
         """Dependents come first. Jobs that have already ended are no error."""
 
     @abstractmethod
-    def hold(self, targets: Sequence[Target]) -> None: ...
-
-    @abstractmethod
-    def release(self, targets: Sequence[Target]) -> None: ...
-
-    @abstractmethod
     def element_name(self, job_id: str, element: int) -> str:
         """As the scheduler's own tools print it."""
 
@@ -179,8 +196,14 @@ class SchedulerEngine(Engine, ABC):
         ids = {request.number: f"JOB{request.number}" for request in requests}
         return [self.prepare(request, ids) for request in requests]
 
+    def hold(self, targets: Sequence[Target]) -> None:
+        raise NotImplementedError("implement this, or state `holds=False`")
+
+    def release(self, targets: Sequence[Target]) -> None:
+        raise NotImplementedError("implement this, or state `holds=False`")
+
     def resize(self, target: Target, slots: int) -> None:
-        raise NotImplementedError("an engine that states `resizes` implements this")
+        raise NotImplementedError('an engine that states `slot_ranges="resize"` implements this')
 
     def output_path(self, folder: RunFolder, job: int, element: int) -> str:
         return folder.job_output(job, element)
@@ -192,4 +215,6 @@ class SchedulerEngine(Engine, ABC):
     def render(self, template: str, request: JobRequest, **values: Any) -> str:
         from .rendering import render_template
 
-        return render_template(template, job=request, options=self.options, **values)
+        return render_template(
+            self.template_package, self.options.templates, template, job=request, options=self.options, **values
+        )

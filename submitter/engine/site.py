@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from ..planning.plan import Resources
@@ -35,6 +35,8 @@ class Site:
     hosts: Sequence[Host]
     most_elements: int = 100_000
     """In one array."""
+    limits: Mapping[str, str] = field(default_factory=dict)
+    """Other limits that the scheduler tells of, by its own names, for `submit doctor`."""
 
     def suitable(self, resources: Resources) -> list[Host]:
         tests = [test for _, test in _requirements(resources)]

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from ..digest import digest
 from ..engine.base import engine_class, node_option_names
+from ..errors import InputError
 from ..pipeline.model import ChunkRule, Node
 from ..pipeline.profile import Ceiling, Profile
 from ..pipeline.reader import ValidPipeline
 from ..pipeline.validation import validate_options
 from ..runner.chunks import Chunks
 from ..runner.program import Program, Template, chunk_values, render
+from ..spelling import some_of
 from .compiler import Compiler
 from .inputs import InputStamps, Stamp
 from .levels import resolve
@@ -36,6 +38,10 @@ def make_plan(
 ) -> Plan:
     engine = engine_class(profile.file.engine)
     options = validate_options(engine.Options, profile.file.options or {}, profile.document, ["options"])
+    if options.get("templates"):
+        from .overrides import read_overrides
+
+        options["templates"] = read_overrides(options["templates"], engine.template_package, profile.document)
     compiled = {name: _compile(pipeline, name, node) for name, node in pipeline.nodes.items()}
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
     builder = _NodeBuilder(pipeline, profile, cwd, work)
@@ -182,3 +188,16 @@ class _NodeBuilder:
             raise compiler.error(
                 "inputs", f"cannot read the input {error.filename!r}: {error.strerror}", remedy
             ) from None
+
+
+def shortcomings(plan: Plan) -> list[str]:
+    """What the plan asks of its engine that the engine cannot do."""
+    engine = engine_class(plan.engine)(plan.options)
+    nodes: dict[str, list[str]] = {}
+    for node in plan.nodes:
+        try:
+            for shortcoming in engine.shortcomings(node):
+                nodes.setdefault(shortcoming, []).append(node.name)
+        except InputError as error:
+            raise InputError(error.cause, error.remedy, file=plan.file or "", place=f"nodes.{node.name}") from None
+    return [f"the {plan.engine} engine {what}: {some_of(names)}" for what, names in nodes.items()]

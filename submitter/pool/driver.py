@@ -24,6 +24,7 @@ from ..runs.lease import is_held, lease
 from ..runs.outlook import final_state, look_ahead
 from ..runs.state import Conflict, RunState
 from ..runs.status import Activity, Status
+from ..spelling import some_of
 from ..units import format_memory
 from .loop import interruptions
 
@@ -47,8 +48,7 @@ class PoolDriver(Driver):
                 amounts = format_memory(asked.memory_mb or 0), format_memory(machine.memory_mb)
                 raise _too_much(plan, node, "memory", *amounts, "use the ram level instead")
         if not machine.gpus and (names := [node.name for node in plan.nodes if node.resources.gpus[0]]):
-            listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-            warn(f"this machine has no GPU, so {listed} will run on the CPU")
+            warn(f"this machine has no GPU, so {some_of(names)} will run on the CPU")
         return plan
 
     def preview(self, state: RunState) -> str:

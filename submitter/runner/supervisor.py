@@ -107,7 +107,12 @@ class Supervisor:
         redirects = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((self._null, 0), (output, 1), (output, 2))]
         # A group of its own keeps a script's `kill 0` from reaching the runner.
         return os.posix_spawnp(
-            to_bytes(argv[0]), list(map(to_bytes, argv)), env, file_actions=redirects, setpgroup=0, setsigdef=_RESTORED_SIGNALS
+            to_bytes(argv[0]),
+            list(map(to_bytes, argv)),
+            env,
+            file_actions=redirects,
+            setpgroup=0,
+            setsigdef=_RESTORED_SIGNALS,
         )
 
     def _wait(self, seconds: float, log: LazyLog | None) -> None:

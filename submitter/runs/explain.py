@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..ranges import format_ranges
 from ..runner.journal import INTERRUPTED, Attempt
+from ..spelling import some_of
 from ..units import format_memory, format_time
 from . import fan_out
 from .outlook import look_ahead
@@ -140,7 +141,7 @@ class Explainer:
                 other for other in state.plan.nodes[position].needs_each if chunk not in state.nodes[other].results
             )
             parts += [f"the same chunk of {self._nodes[other].name}" for other in partners]
-        return ", ".join(parts[:5]) + (f" and {len(parts) - 5} more" if len(parts) > 5 else "")
+        return some_of(parts)
 
     def _culprit(self, position: int, chunk: int | None) -> str:
         """Follows the blockage back to a failure."""

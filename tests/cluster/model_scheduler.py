@@ -13,6 +13,13 @@ from submitter.engine import (
     Submission,
 )
 
+KINDS = [
+    *[Capabilities(slot_ranges="resize")] * 3,
+    Capabilities(follow_ups="all"),
+    Capabilities(dependencies="batch"),
+    Capabilities(dependencies="none", follow_ups="timer", holds=False),
+]
+
 
 @dataclass(eq=False)
 class Element:
@@ -34,8 +41,6 @@ class Element:
 
 
 class ModelScheduler(SchedulerEngine):
-    capabilities = Capabilities(resizes=True)
-
     def __init__(self, world, options):
         super().__init__(options)
         self.world, rng = world, world.rng
@@ -44,13 +49,21 @@ class ModelScheduler(SchedulerEngine):
         self.last_id = 100
         self.most_elements = rng.choice([2, 3, 1000])
         self.cap = self.options.max_queued or rng.choice([None, None, 6, 9])
-        self.on_failed_dependency = rng.choice(["kill", "pend", "release"])
+        self.capabilities = rng.choice(KINDS)
+        releases = self.capabilities.follow_ups == "all"
+        self.on_failed_dependency = "release" if releases else rng.choice(["kill", "pend", "release"])
 
     def live(self):
         return [element for job in self.jobs.values() for element in job if element.phase != "ended"]
 
     def site(self):
         return Site([Host("h", 4, 1000, free_slots=self.world.rng.randrange(5))], self.most_elements)
+
+    def submit(self, requests, ids):
+        for request in (request for request in requests if request.size and self.capabilities.dependencies != "full"):
+            reach = [other.number for other in requests if self.capabilities.dependencies == "batch"]
+            assert all(link.job in reach for link in request.links)
+        return super().submit(requests, ids)
 
     def prepare(self, request, ids):
         return Submission({}, [(link.condition, ids[link.job]) for link in request.links])
@@ -123,7 +136,7 @@ class ModelScheduler(SchedulerEngine):
     def is_released(self, element):
         """None while undecided, False if never."""
         answers = [self._answer(element, *dependency) for dependency in element.after]
-        if not element.is_work:
+        if not element.is_work and self.capabilities.follow_ups == "any":
             return True if not answers or any(answers) else None
         if False in answers and self.on_failed_dependency != "release":
             return False

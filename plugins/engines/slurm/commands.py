@@ -33,7 +33,8 @@ _HARMLESS = re.compile(r"invalid job id|already (finished|completing|completed)|
 class SlurmEngine(SchedulerEngine):
     Options = SlurmOptions
     NodeOptions = SlurmNodeOptions
-    capabilities = Capabilities(resizes=True)
+    capabilities = Capabilities(slot_ranges="resize")
+    programs = ("sbatch", "squeue", "sinfo", "scontrol", "scancel")
     options: SlurmOptions
 
     def _run(self, program: str, *arguments: str) -> Reply:
