@@ -54,6 +54,8 @@ class SiteUnderTest:
     """None if there is no GPU."""
     enforces_memory: bool = True
     grants_slot_ranges: bool = True
+    python: str = sys.executable
+    """An interpreter that tasks can run."""
 
 
 class Bench:
@@ -231,7 +233,7 @@ class EngineConformance:
 
     def test_out_of_memory_is_retried_with_twice_the_memory(self, bench: Bench) -> None:
         hog = "import time; held = bytearray(b'x') * (300 << 20); time.sleep(600 * ({{ memory_mb }} < 300))"
-        node = {"command": [sys.executable, "-c", hog], "resources": {"memory": "200M", "slots": 1}, "retries": 1}
+        node = {"command": [bench.site.python, "-c", hog], "resources": {"memory": "200M", "slots": 1}, "retries": 1}
         if not bench.site.enforces_memory:
             node["command"] = "true"
         run = bench.submit({"hog": node})

@@ -1,6 +1,7 @@
 """The public interface for engines. An engine only translates; the core decides."""
 
 from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
+from ..files import replace as replace_file
 from ..layout import RunFolder
 from ..planning.plan import PlannedNode, Resources
 from ..ranges import format_ranges, parse_ranges
@@ -48,5 +49,6 @@ __all__ = [
     "format_ranges",
     "job_number",
     "parse_ranges",
+    "replace_file",
     "run_command",
 ]

@@ -81,7 +81,7 @@ def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool
     requirements: list[tuple[str, Callable[[Host], bool]]] = [
         (
             f"is in the queue {resources.queue}" if queues else "is in the default queue",
-            lambda host: host.queue in queues if queues else host.in_default_queue,
+            lambda host: host.queue in queues if queues and host.queue else host.in_default_queue,
         ),
         (
             f"is outside {', '.join(resources.exclude_hosts)}",
