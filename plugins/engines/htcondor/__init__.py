@@ -1,0 +1,5 @@
+"""HTCondor."""
+
+from .commands import HTCondorEngine
+
+__all__ = ["HTCondorEngine"]

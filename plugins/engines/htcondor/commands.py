@@ -1,0 +1,240 @@
+"""The HTCondor engine. A batch of work is one DAG, and a follow-up is a held job that the DAGs release."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from submitter.engine import (
+    Capabilities,
+    JobRequest,
+    PlannedNode,
+    Reply,
+    RunFolder,
+    SchedulerEngine,
+    SchedulerUnreachable,
+    Seen,
+    Site,
+    Submission,
+    Target,
+    replace_file,
+    run_command,
+)
+
+from . import replies
+from .dag import Dag, describe, drop, is_over, node_name, record_blocked, work_id
+from .options import HTCondorNodeOptions, HTCondorOptions
+from .request import SAFETY_NET_S, access_point_commands, check_names, run_id_of, scrubbed_environment, work_commands
+
+MOST_ELEMENTS = 5000
+"""Each POST script reads its job's list of ends."""
+TERMS_PER_CALL = 200
+UNMANAGED_DELAY_S = 5
+CAPS = ("MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED", "MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")
+ROOM_UNDER_CAP = 4
+"""For DAGMan itself, and the follow-ups."""
+_NOTHING_MATCHED = re.compile(r"Couldn't find/\w+ all jobs matching|Failed to set attribute .* by constraint", re.IGNORECASE)
+
+
+class HTCondorEngine(SchedulerEngine):
+    Options = HTCondorOptions
+    NodeOptions = HTCondorNodeOptions
+    capabilities = Capabilities(
+        dependencies="batch", slot_ranges="native", holds=False, ignores=("queue",), submits_one_by_one=False
+    )
+    programs = (
+        "condor_submit_dag",
+        "condor_submit",
+        "condor_q",
+        "condor_qedit",
+        "condor_release",
+        "condor_rm",
+        "condor_status",
+        "condor_config_val",
+    )
+    options: HTCondorOptions
+
+    def _run(self, *argv: str) -> Reply:
+        return run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
+
+    def _ask(self, *argv: str) -> str:
+        reply = self._run(*argv)
+        if reply.code:
+            raise SchedulerUnreachable(reply.describe())
+        return reply.stdout
+
+    def _ads(self, constraint: str) -> list[replies.Ad]:
+        columns = replies.autoformat(replies.QUEUE_COLUMNS)
+        return replies.parse_queue(self._ask("condor_q", "-allusers", "-constraint", constraint, *columns))
+
+    def _ads_of_run(self, run_id: str) -> list[replies.Ad]:
+        return self._ads(f'DagSubmitterRun == "{run_id}"')
+
+    def _apply(self, program: str, terms: Sequence[str], *arguments: str) -> None:
+        """To our jobs that match any of the terms."""
+        for start in range(0, len(terms), TERMS_PER_CALL):
+            either = " || ".join(terms[start : start + TERMS_PER_CALL])
+            reply = self._run(program, "-constraint", f"isString(DagSubmitterRun) && ({either})", *arguments)
+            if reply.code and not _NOTHING_MATCHED.search(reply.stderr + reply.stdout):
+                raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+
+    def shortcomings(self, node: PlannedNode) -> Iterator[str]:
+        check_names(node.resources, self.options.features)
+        return super().shortcomings(node)
+
+    @cached_property
+    def _limits(self) -> dict[str, str]:
+        said = self._run("condor_config_val", "-schedd", "-verbose", *CAPS).stdout
+        values = dict(re.findall(r"^(\w+) = ([0-9]+)$", said, re.MULTILINE))
+        return {name: values[name] for name in CAPS if int(values.get(name, 2**31)) < 2**31 - 1}
+
+    def site(self) -> Site:
+        features = self.options.features
+        # Here the machine is the only ad.
+        tests = [re.sub(r"(?i)\bTARGET\.", "", f"({expression}) =?= true") for expression in features.values()]
+        columns = replies.autoformat([*replies.HOST_COLUMNS, *tests])
+        output = self._ask("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
+        return Site(replies.parse_hosts(output, list(features)), MOST_ELEMENTS, self._limits)
+
+    def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
+        if request.size is not None:
+            return self._prepare_dag([request])
+        description = self.render(
+            "htcondor/follow-up.sub.j2",
+            request,
+            commands=access_point_commands(request, self.options),
+            delay_s=SAFETY_NET_S if request.links else request.delay_s,
+        )
+        return Submission(self._job_files(request, description), _in_jobs(request, "condor_submit", _sub(request)))
+
+    def _job_files(self, request: JobRequest, description: str) -> dict[str, str]:
+        script = self.render("htcondor/job.sh.j2", request)
+        return {request.script: script, f"{request.folder.jobs}/{_sub(request)}": description}
+
+    def _prepare_dag(self, requests: Sequence[JobRequest]) -> Submission:
+        first, arrays = requests[0], describe(requests)
+        number, run_id = first.number, run_id_of(first)
+        stem = f"{first.folder.jobs}/{number}"
+        files: dict[str, str] = {}
+        for request in requests:
+            commands = work_commands(request, self.options)
+            description = self.render("htcondor/job.sub.j2", request, commands=commands, run_id=run_id, dag=number)
+            files |= self._job_files(request, description)
+        nodes = {array.number: [node_name(array.number, index) for index in range(array.size)] for array in arrays}
+        files[f"{stem}.dag"] = self.render("htcondor/graph.dag.j2", first, jobs=requests, arrays=arrays, nodes=nodes)
+        files[f"{stem}.dag.sh"] = self.render("htcondor/hooks.sh.j2", first, arrays=arrays, run_id=run_id)
+        files[f"{stem}.graph"] = json.dumps(arrays) + "\n"
+        # Unlike -import_env, an appended `getenv` does not write the environment to the .condor.sub file.
+        commands = access_point_commands(first, self.options) | {"+DagSubmitterRole": '"dagman"'}
+        appended = [word for name, value in commands.items() for word in ("-append", f"{name} = {value}")]
+        name = f"{first.name.partition('.')[0]}.{run_id}.{number}"
+        command = ["condor_submit_dag", "-batch-name", name, *appended, f"{number}.dag"]
+        return Submission(files, _in_jobs(first, *_dagman_settings(first.site), *command))
+
+    def preview(self, requests: Sequence[JobRequest]) -> list[Submission]:
+        return [submission for _, submission in self._submissions(requests)]
+
+    def _submissions(self, requests: Sequence[JobRequest]) -> Iterator[tuple[list[JobRequest], Submission]]:
+        if work := [request for request in requests if request.size is not None]:
+            yield work, self._prepare_dag(work)
+        yield from (([request], self.prepare(request, {})) for request in requests if request.size is None)
+
+    def submit(self, requests: Sequence[JobRequest], ids: Mapping[int, str]) -> Iterator[tuple[int, str]]:
+        for batch, submission in self._submissions(requests):
+            for path, text in submission.files.items():
+                replace_file(path, text)
+            cluster = self.send(batch[0], submission)
+            for request in batch:
+                yield request.number, cluster if request.size is None else work_id(cluster, request.number)
+
+    def send(self, request: JobRequest, submission: Submission) -> str:
+        reply = self._run(*submission.command)
+        cluster = replies.accepted_cluster(reply.stdout)
+        if cluster is None and reply.code:
+            raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+        if cluster is None:
+            raise SchedulerUnreachable(f"HTCondor's reply holds no clear job id. {reply.describe()}")
+        if request.size is None and request.links:
+            self._catch_up(request, cluster)
+        return cluster
+
+    def _catch_up(self, follow_up: JobRequest, cluster: str) -> None:
+        """What a follow-up waits for may have happened before it was there to be released."""
+        linked = {link.job for link in follow_up.links}
+        ads = self._ads_of_run(run_id_of(follow_up))
+        dags = [dag for dag in Dag.all_in(follow_up.folder, ads) if not linked.isdisjoint(dag.arrays)]
+        for dag in dags:
+            record_blocked(dag, dag.states())
+        # Read again, for a POST script that counted just before the blocked elements were recorded.
+        awaited = [states for dag in dags for job, states in dag.states().items() if job in linked]
+        if any(is_over(states) or any(phase == "parked" for phase, _, _ in states) for states in awaited):
+            self._apply("condor_release", [f"ClusterId == {cluster}"])
+        elif not all(dag.is_managed for dag in dags):
+            # Jobs of a removed DAG are still leaving the queue, and nothing will tell of their end.
+            self._apply("condor_qedit", [f"ClusterId == {cluster}"], "DagSubmitterDelay", str(UNMANAGED_DELAY_S))
+
+    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
+        ads = self._ads_of_run(run_id)
+        found = [Seen(ad.job, str(ad.cluster), [0], *ad.state()) for ad in ads if ad.role == "follow-up"]
+        return found + [seen for dag in Dag.all_in(folder, ads) for seen in dag.seen()]
+
+    def cancel(self, targets: Sequence[Target]) -> None:
+        terms = [f"ClusterId == {target.id}" for target in targets if "/" not in target.id]
+        by_dagman: dict[int, dict[int, Sequence[int] | None]] = {}
+        for target in targets:
+            dagman, _, job = target.id.partition("/")
+            if job:
+                by_dagman.setdefault(int(dagman), {})[int(job)] = target.elements
+        self._apply("condor_rm", terms)
+        for cluster, jobs in by_dagman.items():
+            self._withdraw(cluster, jobs)
+
+    def _withdraw(self, cluster: int, jobs: Mapping[int, Sequence[int] | None]) -> None:
+        """DAGMan cannot be told to forget a node. So it is barred from starting, and only then removed if queued."""
+        ads = self._ads(f"isString(DagSubmitterRun) && (ClusterId == {cluster} || DAGManJobId == {cluster})")
+        manager = next((ad for ad in ads if ad.role == "dagman"), None)
+        dag = manager and Dag(RunFolder(os.path.dirname(manager.folder)), manager.job, ads)
+        terms = []
+        for job, elements in jobs.items():
+            if dag:
+                drop(dag.folder, job, range(dag.arrays[job].size) if elements is None else elements)
+            chosen = "" if elements is None else f" && member(DagSubmitterElement, {{{','.join(map(str, elements))}}})"
+            terms.append(f"DAGManJobId == {cluster} && DagSubmitterJob == {job}{chosen}")
+        self._apply("condor_rm", terms)
+        if dag and manager:
+            self._carry_on_without(dag, manager, jobs.keys())
+
+    def _carry_on_without(self, dag: Dag, manager: replies.Ad, jobs: Collection[int]) -> None:
+        """Do what the POST scripts of the withdrawn elements would have done, and end a DAG with nothing left."""
+        record_blocked(dag, dag.states())
+        over = {job for job in dag.arrays if dag.expects_nothing_of(job)}
+        if len(over) == len(dag.arrays):
+            self._apply("condor_rm", [f"ClusterId == {manager.cluster}"])
+        awaiting = f'DagSubmitterRun == "{manager.run_id}" && HoldReasonCode == {replies.SUBMITTED_ON_HOLD}'
+        terms = [f"{awaiting} && member({job}, DagSubmitterAwaits)" for job in over.intersection(jobs)]
+        self._apply("condor_release", terms)
+
+    def element_name(self, job_id: str, element: int) -> str:
+        dagman, _, job = job_id.partition("/")
+        return f"{dagman}/{node_name(job, element)}" if job else f"{job_id}.0"
+
+
+def _sub(request: JobRequest) -> str:
+    return f"{request.number}.sub"
+
+
+def _in_jobs(request: JobRequest, *argv: str) -> list[str]:
+    """Submit and DAG files have no sound quoting, so every name in them is relative to this folder."""
+    return ["env", f"--chdir={request.folder.jobs}", *argv]
+
+
+def _dagman_settings(site: Site | None) -> list[str]:
+    """As variables, because a CONFIG line in the DAG would become an absolute path in a submit file."""
+    # A node that cannot be submitted holds up all others, so give up soon. Warnings must not end the DAG.
+    settings = {"MAX_SUBMIT_ATTEMPTS": 3, "USE_STRICT": 0, "MAX_RESCUE_NUM": 0}
+    if caps := [int(site.limits[name]) for name in CAPS[:2] if site and name in site.limits]:
+        settings["MAX_JOBS_SUBMITTED"] = max(1, min(caps) - ROOM_UNDER_CAP)
+    return [f"_CONDOR_DAGMAN_{name}={value}" for name, value in settings.items()]

@@ -1,0 +1,186 @@
+"""What has become of a DAG's elements. The queue holds only those that DAGMan has submitted and that have not ended.
+
+The rest follows from files beside the DAG. `JOB.ends` has each ended element's return value, from the POST script.
+`JOB.dropped` lists the elements that must not, or cannot, start. `FIRST.final` has the DAG's last status.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from submitter.engine import JobRequest, Phase, RunFolder, SchedulerError, Seen, replace_file
+
+from .replies import HELD, REMOVED, Ad, refusal
+
+NOT_SUBMITTED, JOB_REMOVED, PRE_FAILED = -1001, -1002, -1004
+"""DAGMan's return values for a node whose job did not exit."""
+DAG_REMOVED = "4"
+
+State = tuple[Phase, str | None, str | None]
+_NEVER: State = ("ended", "never", None)
+_CANCELLED: State = ("ended", "cancelled", None)
+
+
+class Array(NamedTuple):
+    number: int
+    size: int
+    after_all: Sequence[int]
+    after_each: Sequence[int]
+
+
+def describe(requests: Sequence[JobRequest]) -> list[Array]:
+    """DAGMan has only `succeeded`. Where `ended` was asked for, the core submits what a failure blocks again."""
+    return [
+        Array(
+            request.number,
+            request.size or 0,
+            [link.job for link in request.links if link.condition != "each"],
+            [link.job for link in request.links if link.condition == "each"],
+        )
+        for request in requests
+    ]
+
+
+def node_name(job: int | str, element: int) -> str:
+    return f"job{job}_{element}"
+
+
+def work_id(dagman: int | str, job: int) -> str:
+    return f"{dagman}/{job}"
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except FileNotFoundError:
+        return ""
+
+
+def _lines(path: str) -> list[str]:
+    """Less a last one that is still being written."""
+    return _text(path).split("\n")[:-1]
+
+
+def _dropped(folder: RunFolder, job: int) -> set[int]:
+    return set(map(int, _lines(f"{folder.jobs}/{job}.dropped")))
+
+
+def drop(folder: RunFolder, job: int, elements: Collection[int]) -> None:
+    if not (dropped := _dropped(folder, job)).issuperset(elements):
+        lines = (f"{element}\n" for element in sorted(dropped.union(elements)))
+        replace_file(f"{folder.jobs}/{job}.dropped", "".join(lines))
+
+
+class Dag:
+    """One batch, named after its first job. `ads` were taken before any file is read, so no end is missed."""
+
+    def __init__(self, folder: RunFolder, first: int, ads: Sequence[Ad]) -> None:
+        self.folder, self._stem = folder, f"{folder.jobs}/{first}"
+        self.arrays = {row[0]: Array(*row) for row in json.loads(_text(f"{self._stem}.graph"))}
+        self._queued = {(ad.job, ad.element): ad for ad in ads if ad.role == "work" and ad.job in self.arrays}
+        self.manager = next((ad for ad in ads if ad.role == "dagman" and ad.job == first), None)
+
+    @classmethod
+    def all_in(cls, folder: RunFolder, ads: Sequence[Ad]) -> list[Dag]:
+        # A listing on NFS can be older than the queue.
+        firsts = {ad.job for ad in ads if ad.role == "dagman"}
+        firsts.update(int(match[1]) for name in os.listdir(folder.jobs) if (match := re.match(r"(\d+)\.graph$", name)))
+        return [cls(folder, first, ads) for first in sorted(firsts)]
+
+    @property
+    def is_managed(self) -> bool:
+        return self.manager is not None and self.manager.status != REMOVED
+
+    def _cluster(self) -> str:
+        """DAGMan's, or nothing if the DAG was never queued."""
+        clusters = [self.manager.cluster] if self.manager else [ad.dagman for ad in self._queued.values()]
+        if clusters:
+            return str(clusters[0])
+        return str(json.loads(_text(self.folder.job_binding(min(self.arrays))) or '""')).partition("/")[0]
+
+    def seen(self) -> Iterator[Seen]:
+        if not (cluster := self._cluster()):
+            return
+        for job, states in self.states().items():
+            alike: dict[State, list[int]] = {}
+            for element, state in enumerate(states):
+                alike.setdefault(state, []).append(element)
+            yield from (Seen(job, work_id(cluster, job), elements, *state) for state, elements in alike.items())
+
+    def states(self) -> dict[int, list[State]]:
+        states: dict[int, list[State]] = {}
+        succeeded: dict[int, set[int]] = {}
+        failed: dict[int, set[int]] = {}
+        unsubmitted = self._unsubmitted()
+        for job, size, after_all, after_each in self.arrays.values():
+            ends, dropped = self._ends(job), _dropped(self.folder, job)
+            blocked = set(range(size)) if any(failed[other] for other in after_all) else set()
+            blocked.update(*(failed[other] for other in after_each))
+            released = all(len(succeeded[other]) == self.arrays[other].size for other in after_all)
+            endings = {code: self._ending(job, code) for code in set(ends.values())}
+            states[job] = []
+            for element in range(size):
+                if element in ends:
+                    state = endings[ends[element]]
+                elif ad := self._queued.get((job, element)):
+                    state = ad.state()
+                elif element in blocked:
+                    state = _NEVER
+                elif released and all(element in succeeded[o] for o in after_each) and self._started(job, element):
+                    # It has left the queue, and its POST script is yet to run.
+                    finishing = element not in dropped and unsubmitted[0] == "waiting"
+                    state = ("running", None, None) if finishing else _CANCELLED if element in dropped else unsubmitted
+                else:
+                    state = _NEVER if element in dropped else unsubmitted
+                states[job].append(state)
+            succeeded[job] = {element for element, code in ends.items() if code == 0}
+            failed[job] = {element for element, state in enumerate(states[job]) if state[0] == "ended"} - succeeded[job]
+        return states
+
+    def expects_nothing_of(self, job: int) -> bool:
+        return len(self._ends(job).keys() | _dropped(self.folder, job)) == self.arrays[job].size
+
+    def _ends(self, job: int) -> dict[int, int]:
+        lines = map(str.split, _lines(f"{self.folder.jobs}/{job}.ends"))
+        return {int(element): int(code) for element, code in lines}
+
+    def _started(self, job: int, element: int) -> bool:
+        return os.path.exists(self.folder.element_journal(job, element, 0))
+
+    def _unsubmitted(self) -> State:
+        if self.manager and self.is_managed:
+            return self.manager.state() if self.manager.status == HELD else ("waiting", None, None)
+        if self.manager or _text(f"{self._stem}.final").strip() == DAG_REMOVED:
+            return _CANCELLED
+        return "ended", None, f"Its DAGMan job has ended: see {self._stem}.dag.dagman.out"
+
+    def _ending(self, job: int, code: int) -> State:
+        if code != NOT_SUBMITTED:
+            return {JOB_REMOVED: _CANCELLED, PRE_FAILED: _NEVER}.get(code, ("ended", None, None))
+        said = submit_errors(_text(f"{self._stem}.dag.dagman.out"), job)
+        # A full or busy queue is not the task's fault, so it goes again for free.
+        if type(refusal(said, said)) is not SchedulerError:
+            return _NEVER
+        return "ended", "parked", f"DAGMan could not submit it. {said}"
+
+
+def submit_errors(log: str, job: int) -> str:
+    """What DAGMan logged of its last try at one of the job's nodes."""
+    tries = re.findall(rf"Submitting \w+ Node job{job}_\d+ job.*?\n(.*?)Job submit (?:try|failed)", log, re.DOTALL)
+    lines = (re.sub(r"^\s*[0-9/]+ [0-9:]+ ", "", line).strip() for line in (tries[-1] if tries else "").splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("Submitting "))
+
+
+def is_over(states: Sequence[State]) -> bool:
+    return all(phase == "ended" for phase, _, _ in states)
+
+
+def record_blocked(dag: Dag, states: Mapping[int, Sequence[State]]) -> None:
+    """No POST script runs for these, and the one that counts a job's ends must not wait for them."""
+    for job, own in states.items():
+        drop(dag.folder, job, [element for element, state in enumerate(own) if state == _NEVER])

@@ -1,0 +1,95 @@
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from submitter.testing import SiteUnderTest, eventually
+from tests.helpers import REPOSITORY
+
+from .cluster import Cluster, free_ports, require
+
+HOSTS = ("ws01", "rs01", "gpu01")
+ROOTFS = os.environ.get("CONDOR_ROOTFS", "/var/tmp/dag-submitter-condor")
+PACKAGES = {"submitter": "submitter", "submitter_plugins": "plugins", "submitter_templates": "templates"}
+
+
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def is_open_to_all(path):
+    return all(folder.stat().st_mode & 0o001 for folder in (path, *path.parents))
+
+
+def make_environment(folder):
+    """This checkout and its dependencies on the system's Python, for a pool whose user may not reach ours."""
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    if not (system := shutil.which(version, path="/usr/local/bin:/usr/bin")):
+        pytest.skip(f"the pool's jobs need a system-wide {version}")
+    subprocess.run([system, "-m", "venv", "--without-pip", folder], check=True)
+    own, ours = folder / "lib" / version / "site-packages", Path(sysconfig.get_path("purelib"))
+    for name, source in PACKAGES.items():
+        shutil.copytree(REPOSITORY / source, own / name)
+    if not is_open_to_all(ours):
+        ours = shutil.copytree(ours, folder / "dependencies", copy_function=link_or_copy)
+    (own / "dependencies.pth").write_text(f"{ours}\n")
+    return str(folder / "bin/python")
+
+
+class Condor(Cluster):
+    def __init__(self, **knobs):
+        require(f"{ROOTFS}/usr/sbin/condor_master", script="condor.sh")
+        super().__init__("condor.sh", CONDOR_PORT=free_ports(1), **knobs)
+        self.python = make_environment(self.folder / "python")
+
+    def run(self, program, *arguments):
+        """The real command, whatever a test has put on the PATH."""
+        return super().run(self.folder / "bin" / program, *arguments)
+
+    def jobs(self, constraint, *attributes, program="condor_q"):
+        return self.run(program, "-constraint", constraint, "-af", *attributes).splitlines()
+
+    def queue(self):
+        return self.jobs("true", "ClusterId", "JobBatchName", "JobStatus")
+
+    def drain(self):
+        def is_empty():
+            subprocess.run([self.folder / "bin/condor_rm", "-all"], capture_output=True)
+            return not self.queue()
+
+        eventually(is_empty, "the test pool to drain")
+
+    def site(self, **options):
+        options = {"grace_s": 1, "poll_s": 0.5, "python": self.python, **options}
+        return SiteUnderTest("htcondor", self.queue, options, HOSTS, ("gpu01",), python=self.python)
+
+
+@pytest.fixture(scope="session")
+def condor_pool():
+    with Condor() as pool:
+        yield pool
+
+
+@pytest.fixture
+def condor(condor_pool, monkeypatch):
+    yield condor_pool.use(monkeypatch)
+    condor_pool.drain()
+
+
+@pytest.fixture
+def condor_folder(condor, monkeypatch):
+    """Tests run as root and jobs as the pool's user, and each must write in what the other has made."""
+    folder = Path(tempfile.mkdtemp(dir=condor.folder))
+    folder.chmod(0o777)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    before = os.umask(0)
+    yield folder
+    os.umask(before)
