@@ -29,6 +29,8 @@ class Engine:
     """A dataclass for a node's `options`."""
     programs: ClassVar[Sequence[str]] = ()
     """The commands that it runs, for `submit doctor` and `submit init --profile`."""
+    secret_variables: ClassVar[Sequence[str]] = ()
+    """Variables that hold its credentials. The `finally` command, whose output is stored, does not get them."""
     template_package: ClassVar[str] = "submitter_templates"
     """The package that holds its templates. They can use the built-in ones too."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 
+from ..engine.base import engine_class
 from ..runner.program import render
 from .state import RunState
 from .status import Activity, Status
@@ -22,7 +23,9 @@ def _run_finally(state: RunState, outcome: str) -> int:
     paths = state.paths(list(range(len(state.nodes))))
     argv = [render(word, paths) for word in state.plan.final_argv or ()]
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
-    env = {**os.environ, "SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome}
+    secrets = engine_class(state.plan.engine).secret_variables
+    env = {name: value for name, value in os.environ.items() if name not in secrets}
+    env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome}
     with open(state.folder.finally_log, "ab") as log:
         try:
             return subprocess.run(argv, input=report, stdout=log, stderr=log, cwd=state.plan.cwd, env=env).returncode
