@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from submitter.engine import (
-    Capabilities,
     JobRequest,
     Reply,
     RunFolder,
-    SchedulerEngine,
     SchedulerError,
     SchedulerUnreachable,
     Seen,
@@ -24,22 +22,25 @@ from submitter.engine import (
 )
 
 from . import replies
+from .base import SCRIPT_TEMPLATE, SlurmBase
 from .request import SlurmNodeOptions, SlurmOptions, job_flags, output_pattern, scrubbed_environment
 
 TARGETS_PER_CALL = 500
 _HARMLESS = re.compile(r"invalid job id|already (finished|completing|completed)|no longer pending", re.IGNORECASE)
 
 
-class SlurmEngine(SchedulerEngine):
+class SlurmEngine(SlurmBase):
     Options = SlurmOptions
     NodeOptions = SlurmNodeOptions
-    capabilities = Capabilities(slot_ranges="resize")
     programs = ("sbatch", "squeue", "sinfo", "scontrol", "scancel")
     options: SlurmOptions
 
+    def _path(self, program: str) -> str:
+        return program
+
     def _run(self, program: str, *arguments: str) -> Reply:
         cluster = self.options.cluster
-        argv = [program, *([f"--clusters={cluster}"] if cluster else []), *arguments]
+        argv = [self._path(program), *([f"--clusters={cluster}"] if cluster else []), *arguments]
         # Without this, squeue cuts a long list of array indices short.
         env = scrubbed_environment() | {"SLURM_BITSTR_LEN": "0"}
         return run_command(argv, env=env, timeout_s=self.options.timeout_s)
@@ -51,19 +52,18 @@ class SlurmEngine(SchedulerEngine):
         return reply.stdout
 
     @cached_property
-    def _most_elements(self) -> int:
-        config = self._run("scontrol", "show", "config").stdout
-        limits = re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)([0-9]+)", config, re.MULTILINE)
-        return max(1, min(map(int, limits), default=1001))
+    def _limits(self) -> dict[str, str]:
+        return replies.parse_limits(self._run("scontrol", "show", "config").stdout)
 
     def site(self) -> Site:
         output = self._ask("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
-        return Site(replies.parse_hosts(output), self._most_elements)
+        return Site(replies.parse_hosts(output), replies.most_elements(self._limits), self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
-        script = self.render("slurm/job.sh.j2", request, flags=job_flags(request, ids, self.options))
+        script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
         # Paths go on the command line, where any character is safe.
-        command = ["sbatch", "--parsable", f"--chdir={request.folder.path}", f"--output={output_pattern(request)}"]
+        command = [self._path("sbatch"), "--parsable"]
+        command += [f"--chdir={request.folder.path}", f"--output={output_pattern(request)}"]
         command += [f"--clusters={self.options.cluster}"] if self.options.cluster else []
         return Submission({request.script: script}, [*command, request.script])
 
@@ -85,7 +85,7 @@ class SlurmEngine(SchedulerEngine):
     def _check_visible(self, job_id: str, cluster: str, request: JobRequest) -> None:
         """A federation shows all its jobs everywhere. A job that went elsewhere could not be tracked."""
         if request.name not in self._jobs(request.folder):
-            argv = ["scancel", f"--clusters={cluster}", f"--name={request.name}"]
+            argv = [self._path("scancel"), f"--clusters={cluster}", f"--name={request.name}"]
             run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
             raise SchedulerError(
                 f"sbatch sent job {job_id} to the cluster {cluster!r}, which squeue here does not show.\n"
@@ -124,17 +124,6 @@ class SlurmEngine(SchedulerEngine):
         # Best effort: a site may forbid it, and the job may have started meanwhile.
         sizes = (f"{field}={slots}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode"))
         self._run("scontrol", "update", f"job={_spelt(target)}", *sizes)
-
-    def element_name(self, job_id: str, element: int) -> str:
-        return f"{job_id}_{element}"
-
-    def output_path(self, folder: RunFolder, job: int, element: int) -> str:
-        return folder.job_output(job, None if "\\" in folder.path else element)
-
-    def diagnose(self, output: str) -> str | None:
-        if re.search(r"exceeded (job |step )?memory limit|oom[-_]kill", output, re.IGNORECASE):
-            return "out_of_memory"
-        return "timeout" if "DUE TO TIME LIMIT" in output else None
 
 
 def _spelt(target: Target) -> str:

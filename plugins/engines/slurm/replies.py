@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from submitter.engine import (
     Host,
@@ -20,6 +21,7 @@ MARK = "dag|"
 QUEUE_FORMAT = f"{MARK}%F|%K|%T|%c|%N|%l|%r|%j|%k"
 HOST_FORMAT = f"{MARK}%N|%P|%c|%m|%C|%T|%l|%G|%f"
 SLEEPS_WHEN_FULL = "sleeping and retrying"
+DEFAULT_ARRAY_SIZE = 1001
 
 _ENDINGS = {
     "COMPLETED": None,
@@ -84,6 +86,20 @@ def gpu_count(gres: str) -> int:
     return sum(map(int, _GPUS.findall(gres)))
 
 
+def parse_limits(config: str) -> dict[str, str]:
+    return dict(re.findall(r"\b(MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*([0-9]+)", config))
+
+
+def most_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_SIZE) -> int:
+    sizes = [int(limits[name]) for name in ("MaxArraySize", "max_array_tasks") if name in limits]
+    return max(1, min(sizes, default=default))
+
+
+def seen_as(state: str, why: str) -> tuple[Phase, str | None, str]:
+    """The phase, reason and detail of `Seen`."""
+    return *phase_and_reason(state, why), f"Slurm says {state}" + (f" ({why})" if why != "None" else "")
+
+
 def _rows(output: str, columns: int) -> list[list[str]]:
     rows = [line[len(MARK) :].split("|", columns - 1) for line in output.splitlines() if line.startswith(MARK)]
     return [row for row in rows if len(row) == columns]
@@ -101,9 +117,7 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
             raise SchedulerUnreachable(
                 f"squeue's line for job {job_id} cannot be read: {indices!r}, {cpus!r}"
             ) from None
-        phase, reason = phase_and_reason(state, why)
-        detail = f"Slurm says {state}" + (f" ({why})" if why != "None" else "")
-        found.append(Seen(number, job_id, elements, phase, reason, detail, slots, host or None, seconds(limit)))
+        found.append(Seen(number, job_id, elements, *seen_as(state, why), slots, host or None, seconds(limit)))
     return found
 
 

@@ -1,0 +1,168 @@
+"""The Slurm engine through slurmrestd, for machines that share the file system but have no Slurm commands."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from submitter.engine import (
+    InputError,
+    JobRequest,
+    PlannedNode,
+    RunFolder,
+    SchedulerError,
+    SchedulerUnreachable,
+    Seen,
+    Site,
+    Submission,
+    Target,
+)
+
+from . import replies, rest_replies, rest_token, rest_worker
+from .base import SCRIPT_TEMPLATE, SlurmBase
+from .request import job_flags, output_pattern
+from .rest_client import Answer, Client
+from .rest_control import Control
+from .rest_fields import resize_fields, script_flags, to_fields
+from .rest_options import RestNodeOptions, RestOptions
+from .rest_versions import NEWEST, Api
+
+
+class SlurmRestEngine(SlurmBase):
+    """In a follow-up job on a worker that has Slurm's commands, it hands each call to those."""
+
+    Options = RestOptions
+    NodeOptions = RestNodeOptions
+    secret_variables = (rest_token.VARIABLE,)
+    options: RestOptions
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._client = Client(self.options)
+        self._inherited_version = rest_worker.inherited_version(self._client.url)
+        version = self.options.pinned_version or self._inherited_version
+        self._note_api(Api.assumed(version) if version else None)
+
+    def _note_api(self, api: Api | None) -> None:
+        """Planning and dry runs ask no server. No job is held until it is known that it can be released."""
+        self._likely_api = api or Api.assumed(NEWEST)
+        self.capabilities = replace(SlurmBase.capabilities, holds=bool(api and api.can_release))  # type: ignore[misc]
+
+    @cached_property
+    def _api(self) -> Api:
+        self._note_api(self._client.find_api())
+        return self._likely_api
+
+    @cached_property
+    def _commands(self) -> rest_worker.WorkerCommands | None:
+        if self._inherited_version and self.options.allows_commands:
+            folder = rest_worker.find_commands(self.options)
+            return rest_worker.WorkerCommands(self.options, folder) if folder else None
+        return None
+
+    def shortcomings(self, node: PlannedNode) -> Iterator[str]:
+        if node.options.get("job_fields") and self.options.allows_commands:
+            raise InputError(
+                "a retry through sbatch on a worker would lose this node's job_fields",
+                "Use `directives`, or set `worker_commands: false` and a `token_file` in the profile.",
+            )
+        return super().shortcomings(node)
+
+    def _get(self, path: str) -> Answer:
+        answer = self._client.call("GET", self._api, path)
+        if answer.failed:
+            raise SchedulerUnreachable(answer.describe())
+        return answer
+
+    @cached_property
+    def _limits(self) -> dict[str, str]:
+        # A site may keep its configuration private.
+        answer = self._client.call("GET", self._api, "conf") if self._api.tells_limits else None
+        return answer.read(rest_replies.parse_limits) if answer and not answer.failed else {}
+
+    def site(self) -> Site:
+        if self._commands:
+            return self._commands.site()
+        partitions = self._get("partitions/").body
+        hosts = self._get("nodes/").read(lambda nodes: rest_replies.parse_hosts(nodes, partitions))
+        most_elements = replies.most_elements(self._limits, self.options.max_array or replies.DEFAULT_ARRAY_SIZE)
+        return Site(hosts, most_elements, self._limits)
+
+    def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
+        request = replace(request, comment=rest_replies.sized_comment(request))
+        if self._commands:
+            return self._commands.prepare(request, ids)
+        script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
+        return Submission({request.script: script}, ["POST", self._client.address(self._likely_api, "job/submit")])
+
+    def _body(self, request: JobRequest, script: str, api: Api, environment: Mapping[str, str]) -> dict[str, Any]:
+        """Made from the script's own directives, so that a profile's template counts as it would with sbatch."""
+        try:
+            job = to_fields(script_flags(script), api)
+        except ValueError as error:
+            raise SchedulerError(f"{request.script}: {error}") from None
+        job |= {"current_working_directory": request.folder.path, "standard_output": output_pattern(request)}
+        job |= {**self.options.job_fields, **request.options.job_fields}
+        if "cpus_per_task" in job:
+            # sbatch sets this. The worker then corrects it to the real grant, but would not add it.
+            environment = {**environment, "SLURM_CPUS_PER_TASK": str(job["cpus_per_task"])}
+        listed = [f"{name}={value}" for name, value in environment.items()]
+        return {"job": job | {"environment": environment if api.mirrors_sbatch else listed}, "script": script}
+
+    def preview(self, requests: Sequence[JobRequest]) -> list[Submission]:
+        shown = []
+        for request, (files, command) in zip(requests, super().preview(requests), strict=True):
+            body = self._body(request, files[request.script], self._likely_api, {"...": "yours, without the token"})
+            text = json.dumps(body | {"script": "the script above"}, indent=2, ensure_ascii=False)
+            shown.append(Submission({**files, "request body": text}, command))
+        return shown
+
+    def send(self, request: JobRequest, submission: Submission) -> str:
+        if self._commands:
+            return self._commands.send(request, submission)
+        environment = rest_worker.job_environment(self._client.token(), self._api.version, self._client.url)
+        body = self._body(request, submission.files[request.script], self._api, environment)
+        answer = self._client.call("POST", self._api, "job/submit", body)
+        if job_id := answer.read(rest_replies.accepted_id):
+            return job_id
+        if any("array specification" in complaint for complaint in answer.complaints):
+            raise SchedulerError(f"{answer.describe()}\n  Set `max_array` in the profile to the site's MaxArraySize.")
+        raise answer.refusal()
+
+    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
+        if self._commands:
+            return self._commands.query(run_id, folder)
+        owner, user = os.stat(folder.path).st_uid, self._client.user(self._client.token())
+        return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, owner, user))
+
+    @cached_property
+    def _control(self) -> Control:
+        return Control(self._client, self._api)
+
+    def cancel(self, targets: Sequence[Target]) -> None:
+        (self._commands or self._control).cancel(targets)
+
+    def hold(self, targets: Sequence[Target]) -> None:
+        if self._commands:
+            self._commands.hold(targets)
+        else:
+            self._control.update(targets, {"hold": True})
+
+    def release(self, targets: Sequence[Target]) -> None:
+        if self._commands:
+            self._commands.release(targets)
+        else:
+            self._control.update(targets, {"hold": False})
+
+    def resize(self, target: Target, slots: int) -> None:
+        if self._commands:
+            self._commands.resize(target, slots)
+        else:
+            # Best effort: a site may forbid it, and the job may have started meanwhile.
+            with suppress(SchedulerError):
+                self._control.update([target], resize_fields(slots, self._api))

@@ -1,0 +1,160 @@
+"""The one place where slurmrestd is called. No request is ever repeated here."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from submitter.engine import QueueFull, SchedulerError, SchedulerUnreachable
+
+from . import replies, rest_replies
+from .rest_options import RestOptions
+from .rest_token import Token, read_token
+from .rest_versions import NEWEST, OLDEST, Api
+
+if TYPE_CHECKING:
+    import requests
+
+T = TypeVar("T")
+
+_NOT_AUTHENTICATED = re.compile(r"authentication (error|failure)|invalid authentication|token.*expired", re.IGNORECASE)
+_UNEXPLAINED = re.compile(r"Unspecified error|Unknown error|Zero Bytes")
+"""All that Slurm 22.05 says, both of a token that it rejects and of a controller that is down."""
+_FULL = re.compile(r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE)
+_TRY_LATER = (408, 429, 502, 503, 504)
+
+
+class Answer(NamedTuple):
+    request: str
+    status: int
+    body: Mapping[str, Any]
+    """Empty if it was not JSON."""
+    complaints: list[str]
+
+    @property
+    def failed(self) -> bool:
+        return self.status != 200 or bool(self.complaints) or not self.body
+
+    def describe(self) -> str:
+        said = "".join(f"\n  {complaint}" for complaint in self.complaints[:20])
+        return f"`{self.request}` gave HTTP {self.status}" + (f":{said}" if said else ", and no answer from Slurm.")
+
+    def read(self, parse: Callable[[Mapping[str, Any]], T]) -> T:
+        """A reply in an unknown shape is no evidence of anything."""
+        try:
+            return parse(self.body)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise SchedulerUnreachable(f"The reply to `{self.request}` cannot be read: {error!r}") from None
+
+    def refusal(self) -> SchedulerError:
+        """Only a clear word from Slurm, or a gateway's refusal to pass it on, shows that nothing was done."""
+        said = "\n".join(self.complaints)
+        if _FULL.search(said) and self.body:
+            return QueueFull(self.describe())
+        if self.status in _TRY_LATER or not (400 <= self.status < 500 or (self.body and said)):
+            return SchedulerUnreachable(self.describe())
+        return replies.refusal(self.describe(), said)
+
+
+class Client:
+    def __init__(self, options: RestOptions) -> None:
+        self._options = options
+        self.url = options.url.rstrip("/")
+
+    def token(self) -> Token:
+        return read_token(self._options.token_file)
+
+    def user(self, token: Token) -> str:
+        return self._options.user or token.user or getpass.getuser()
+
+    def address(self, api: Api, path: str) -> str:
+        return f"{self.url}/slurm/{api.name}/{path}"
+
+    def find_api(self) -> Api:
+        """A few pings cost far less than the server's OpenAPI document, which is megabytes long."""
+        pinned = self._options.pinned_version
+        for version in [pinned] if pinned else range(NEWEST, OLDEST - 1, -1):
+            api = Api.assumed(version)
+            answer = self.call("GET", api, "ping")
+            if answer.status == 404:
+                continue
+            if answer.failed:
+                raise answer.refusal()
+            return Api(version, rest_replies.release(answer.body) or api.release)
+        wanted = f"v0.0.{pinned}" if pinned else f"any version from v0.0.{OLDEST} to v0.0.{NEWEST}"
+        raise SchedulerError(f"{self.url} does not serve Slurm's API in {wanted}.\n  Check `url` and `api_version`.")
+
+    def call(self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None) -> Answer:
+        token, address = self.token(), self.address(api, path)
+        response = self._exchange(method, address, token, body)
+        if 300 <= response.status_code < 400:
+            target = token.redact(response.headers.get("Location", "another address"))
+            raise SchedulerError(
+                f"{address} redirects to {target}, and the token is not sent on.\n  If you trust it, put it in `url`."
+            )
+        text = token.redact(response.content.decode(errors="replace"))
+        parsed = _json_object(text)
+        complaints = rest_replies.complaints(parsed) if parsed else [" ".join(text.split())[:300]] * bool(text.strip())
+        if response.status_code in (401, 511) or any(map(_NOT_AUTHENTICATED.search, complaints)):
+            raise token.refused(self.url)
+        answer = Answer(f"{method} {address}", response.status_code, parsed, complaints)
+        if answer.status == 500 and (not complaints or _UNEXPLAINED.search(complaints[0])):
+            if token.expired_at:
+                raise token.refused(self.url)
+            raise SchedulerUnreachable(
+                f"Either the token in {token.source} is not valid at {self.url}, or the controller is down.\n"
+                f"  {answer.describe()}"
+            )
+        return answer
+
+    def _exchange(self, method: str, address: str, token: Token, body: Mapping[str, Any] | None) -> requests.Response:
+        import ssl
+
+        import requests
+
+        headers = {"X-SLURM-USER-NAME": self.user(token), "X-SLURM-USER-TOKEN": token.secret}
+        headers |= {"Accept": "application/json", **({} if body is None else {"Content-Type": "application/json"})}
+        # Paths and variables that are not UTF-8 go byte for byte.
+        data = None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="surrogateescape")
+        bundle = self._options.ca_bundle and os.path.expanduser(self._options.ca_bundle)
+        timeout_s = self._options.timeout_s
+        try:
+            with requests.Session() as session:
+                # Else a proxy from the environment would see the token, and ~/.netrc would add a second credential.
+                session.trust_env = False
+                session.verify = bundle or ssl.get_default_verify_paths().cafile or True
+                return session.request(
+                    method, address, headers=headers, data=data, timeout=timeout_s, allow_redirects=False
+                )
+        except requests.Timeout:
+            raise SchedulerUnreachable(f"{self.url} gave no answer within {timeout_s:g} s.") from None
+        except OSError as error:
+            cause = _first_cause(error)
+            said = token.redact(str(cause))
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise SchedulerError(
+                    f"The certificate of {self.url} cannot be verified: {cause.verify_message}.\n"
+                    "  Check `url`, and name your site's certificate authority in `ca_bundle`."
+                ) from None
+            if not isinstance(error, requests.RequestException) or isinstance(error, ValueError):
+                raise SchedulerError(f"No request can be made to {self.url}: {said}") from None
+            raise SchedulerUnreachable(f"{self.url} gave no answer: {said}") from None
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text, strict=False)
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """requests wraps it in three layers of connection pools."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return error

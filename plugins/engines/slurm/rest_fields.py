@@ -1,0 +1,183 @@
+"""Translates `#SBATCH` lines, which slurmrestd ignores, into the fields of a job."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from .rest_versions import Api
+
+Flags = dict[str, str | None]
+Fields = dict[str, Any]
+
+TRACKED_FIELDS = frozenset(
+    {"name", "job_name", "comment", "array", "dependency", "hold", "priority", "begin_time", "test_only"}
+    | {"script", "argv", "environment", "current_working_directory", "cwd"}
+    | {"standard_output", "standard_out", "standard_error"}
+)
+_SHORT_FLAGS = {
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "L": "licenses",
+    "N": "nodes",
+    "c": "cpus-per-task",
+    "n": "ntasks",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
+_SWITCHES = ("hold", "requeue", "no-requeue", "exclusive")
+_MAIL_EVENTS = {
+    "ALL": ["BEGIN", "END", "FAIL", "INVALID_DEPENDENCY", "REQUEUE", "STAGE_OUT"],
+    "NONE": [],
+    "INVALID_DEPEND": ["INVALID_DEPENDENCY"],
+    "TIME_LIMIT": ["TIME=100%"],
+    **{f"TIME_LIMIT_{share}": [f"TIME={share}%"] for share in (50, 80, 90)},
+    **{event: [event] for event in ("BEGIN", "END", "FAIL", "REQUEUE", "STAGE_OUT", "ARRAY_TASKS")},
+}
+
+
+def _minutes(text: str) -> int:
+    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    days, _, clock = text.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    hours, minutes, seconds = [*([] if days or len(parts) > 2 else [0]), *parts, 0, 0][:3]
+    total = math.ceil((int(days or 0) * 24 + hours) * 60 + minutes + seconds / 60)
+    if len(parts) > 3 or total <= 0:
+        raise ValueError(text)
+    return total
+
+
+def _megabytes(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]+)(?:([KMGT])B?)?", text.upper())):
+        raise ValueError(text)
+    kilobytes = int(match[1]) << 10 * "KMGT".index(match[2] or "M")
+    return math.ceil(kilobytes / 1024)
+
+
+def _split(text: str) -> list[str]:
+    """At commas, but not within `node[1,3]`."""
+    return re.split(r",(?![^\[]*\])", text)
+
+
+class _Field(NamedTuple):
+    name: str
+    convert: Callable[[str], Any] = str
+
+
+_SAME_NAME = ("account", "array", "comment", "dependency", "licenses", "nodes", "partition", "prefer", "qos", "wckey")
+_COMMON = {
+    **{flag: _Field(flag) for flag in _SAME_NAME},
+    "constraint": _Field("constraints"),
+    "cpus-per-task": _Field("cpus_per_task", int),
+    "hold": _Field("hold", lambda _: True),
+    "job-name": _Field("name"),
+    "mail-user": _Field("mail_user"),
+    "mem": _Field("memory_per_node", _megabytes),
+    "mem-per-cpu": _Field("memory_per_cpu", _megabytes),
+    "nice": _Field("nice", int),
+    "ntasks": _Field("tasks", int),
+    "requeue": _Field("requeue", lambda _: True),
+    "reservation": _Field("reservation"),
+    "time": _Field("time_limit", _minutes),
+    "time-min": _Field("time_minimum", _minutes),
+    "tmp": _Field("temporary_disk_per_node", _megabytes),
+}
+_AS_SBATCH = {
+    **_COMMON,
+    "begin": _Field("begin_time"),
+    "exclude": _Field("exclude_nodes"),
+    "exclusive": _Field("exclusive", lambda scope: scope or "exclusive"),
+    "gpus": _Field("gpus"),
+    "gpus-per-node": _Field("gpus_per_node"),
+    "gres": _Field("gres"),
+    "kill-on-invalid-dep": _Field("kill_on_invalid_dependency", lambda answer: answer == "yes"),
+    "mail-type": _Field("mail_type"),
+    "no-requeue": _Field("no_requeue", lambda _: True),
+    "nodelist": _Field("nodelist"),
+    "open-mode": _Field("open_mode"),
+}
+
+
+def _as_rpc(api: Api) -> dict[str, _Field]:
+    def tres(text: str, kind: str = "") -> str:
+        return ",".join(f"{api.gres_prefix}{kind}{part}" for part in text.split(","))
+
+    def begin(text: str) -> int | str:
+        # v0.0.39 takes only a timestamp. Otherwise the server's own clock is used.
+        return int(time.time()) + int(text.removeprefix("now+")) if api.version == 39 else text
+
+    return {
+        **_COMMON,
+        "begin": _Field("begin_time", begin),
+        "exclude": _Field("excluded_nodes", _split),
+        "exclusive": _Field("shared", lambda scope: [scope or "none"]),
+        "gpus": _Field("tres_per_job", lambda text: tres(text, "gpu:")),
+        "gpus-per-node": _Field("tres_per_node", lambda text: tres(text, "gpu:")),
+        "gres": _Field("tres_per_node", tres),
+        "kill-on-invalid-dep": _Field("flags", lambda answer: [f"{'NO_' * (answer != 'yes')}KILL_INVALID_DEPENDENCY"]),
+        "mail-type": _Field("mail_type", lambda text: [e for word in _split(text.upper()) for e in _MAIL_EVENTS[word]]),
+        "no-requeue": _Field("requeue", lambda _: False),
+        "nodelist": _Field("required_nodes", _split),
+        "open-mode": _Field("open_mode", lambda mode: [mode.upper()]),
+    }
+
+
+def parse_directives(lines: Iterable[str]) -> Flags:
+    """By long name. As with sbatch, the last one wins."""
+    flags: Flags = {}
+    for line in lines:
+        words = shlex.split(line.removeprefix("#SBATCH"))
+        while words and not (word := words.pop(0)).startswith("#"):
+            if word.startswith("--"):
+                name, _, value = word[2:].partition("=")
+            elif word.startswith("-"):
+                name, value = _SHORT_FLAGS.get(word[1:2], word[1:2]), word[2:]
+            else:
+                raise ValueError(f"{word!r} in {line!r} belongs to no directive. Write it like --qos=high.")
+            if not value and name not in _SWITCHES and words and not words[0].startswith("-"):
+                value = words.pop(0)
+            flags[name] = value or None
+    return flags
+
+
+def script_flags(script: str) -> Flags:
+    """sbatch stops reading at the first command."""
+    lines = []
+    for line in script.split("\n"):
+        if line.startswith("#SBATCH"):
+            lines.append(line)
+        elif line.strip() and not line.lstrip().startswith("#"):
+            break
+    return parse_directives(lines)
+
+
+def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
+    """Raises ValueError, which names the directive."""
+    table = _AS_SBATCH if api.mirrors_sbatch else _as_rpc(api)
+    fields: Fields = {}
+    for flag, text in flags.items():
+        spelt = f"-{flag}" if len(flag) == 1 else f"--{flag}"
+        if flag not in table:
+            raise ValueError(f"the directive {spelt} has no translation for slurmrestd. Set its field in `job_fields`.")
+        if text is None and flag not in _SWITCHES:
+            raise ValueError(f"the directive {spelt} needs a value.")
+        name, convert = table[flag]
+        try:
+            value = convert(text or "")
+        except (ValueError, KeyError):
+            raise ValueError(f"the directive {spelt} cannot be {text!r} through slurmrestd.") from None
+        fields[name] = f"{fields[name]},{value}" if name == "tres_per_node" and name in fields else value
+    return fields
+
+
+def resize_fields(slots: int, api: Api) -> Fields:
+    total = {"tasks": 1} if api.mirrors_sbatch else {"minimum_cpus": slots}
+    return {"cpus_per_task": slots, "minimum_cpus_per_node": slots, **total}

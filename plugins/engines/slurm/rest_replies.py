@@ -1,0 +1,187 @@
+"""Reads what slurmrestd says, in the shapes of every API version."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from submitter.engine import Host, JobRequest, Seen, job_number
+
+from . import replies
+
+Json = Mapping[str, Any]
+
+_NO_VALUE = 0xFFFFFFFE
+_PASSING_STATES = ("COMPLETING", "CONFIGURING", "STAGE_OUT", "RESIZING", "SIGNALING")
+"""Flags beside the base state, with which a job still has its host. squeue shows them instead of it."""
+_USABLE_HOST = {"IDLE", "MIXED", "COMPLETING", "CLOUD", "DYNAMIC_NORM", "PLANNED"}
+_SIZE = ":elements="
+
+
+class Record(NamedTuple):
+    """Slurm keeps one for each element that it has split off an array, and one for all the rest."""
+
+    id: int
+    elements: Sequence[int]
+    is_pending: bool
+
+
+def sized_comment(request: JobRequest) -> str:
+    """Replies do not give an array's size, which `_unsplit` needs."""
+    return f"{request.comment}{_SIZE}{request.size}" if request.size else request.comment
+
+
+def number(value: Any) -> int | None:
+    """None if it is unset or infinite."""
+    if isinstance(value, Mapping):
+        value = value.get("number") if value.get("set") and not value.get("infinite") else None
+    return int(value) if isinstance(value, (int, float)) and 0 <= value < _NO_VALUE else None
+
+
+def _words(value: str | Sequence[str] | None) -> list[str]:
+    return [word for word in (value.split(",") if isinstance(value, str) else value or ()) if word]
+
+
+def _seconds(minutes: Any) -> int | None:
+    return (number(minutes) or 0) * 60 or None
+
+
+def release(body: Json) -> tuple[int, int] | None:
+    meta = body.get("meta") or {}
+    match = re.match(r"([0-9]+)\.([0-9]+)", (meta.get("slurm") or meta.get("Slurm") or {}).get("release", ""))
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def complaints(body: Json) -> list[str]:
+    found = []
+    for entry in body.get("errors") or ():
+        parts = (entry.get("description"), entry.get("error")) if isinstance(entry, Mapping) else (entry,)
+        text = ": ".join(dict.fromkeys(str(part) for part in parts if part)) or str(entry)
+        # v0.0.37 and v0.0.38 say this, with no cause, of every array that they have updated.
+        if not re.fullmatch(r"job array update from \S+ failed", text):
+            found.append(text)
+    # A bulk cancel reports on each job apart.
+    if isinstance(status := body.get("status"), list):
+        errors = [entry.get("error") or {} for entry in status]
+        found += [error.get("string") or str(error) for error in errors if error.get("code")]
+    return found
+
+
+def accepted_id(body: Json) -> str | None:
+    """An id means that the job is queued, even beside errors such as "job is held"."""
+    job_id = number(body.get("job_id")) or number((body.get("result") or {}).get("job_id"))
+    return str(job_id) if job_id else None
+
+
+def _state(job: Json) -> str:
+    base, *flags = _words(job["job_state"])
+    return next((flag for flag in flags if flag in _PASSING_STATES), base)
+
+
+def _array_id(job: Json) -> int:
+    return number(job.get("array_job_id")) or int(job["job_id"])
+
+
+def _unsplit(job: Json, split_off: set[int]) -> list[int]:
+    """The server cuts a long list short with `...`. What may lie beyond the cut must not be taken for ended."""
+    text = job["array_task_string"].partition("%")[0].strip("[]")
+    parts = text.split(",")
+    elements: list[int] = []
+    for part in parts[:-1] if text.endswith("...") else parts:
+        span, _, step = part.partition(":")
+        first, _, last = span.partition("-")
+        elements += range(int(first), int(last or first) + 1, int(step or 1))
+    if text.endswith("..."):
+        size = int(job["comment"].rpartition(_SIZE)[2].partition(":")[0])
+        elements += [index for index in range(elements[-1] + 1, size) if index not in split_off]
+    return elements
+
+
+def _with_elements(jobs: Sequence[Json]) -> Iterator[tuple[Json, list[int]]]:
+    split_off: dict[int, set[int]] = {}
+    for job in jobs:
+        if (index := number(job.get("array_task_id"))) is not None:
+            split_off.setdefault(_array_id(job), set()).add(index)
+    for job in jobs:
+        if job.get("array_task_string"):
+            yield job, _unsplit(job, split_off.get(_array_id(job), set()))
+        else:
+            yield job, [number(job.get("array_task_id")) or 0]
+
+
+def parse_records(body: Json) -> list[Record]:
+    return [Record(job["job_id"], elements, _state(job) == "PENDING") for job, elements in _with_elements(body["jobs"])]
+
+
+def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
+    """The reply holds everyone's jobs. Ours belong to the run folder's owner, or to the token's user."""
+
+    def number_in_run(job: Json) -> int | None:
+        is_ours = job.get("user_id") == uid or (job.get("user_name") or user) == user
+        return job_number(run_id, str(job.get("name")), str(job.get("comment"))) if is_ours else None
+
+    return [
+        Seen(
+            number_in_run(job) or 0,
+            str(_array_id(job)),
+            elements,
+            *replies.seen_as(_state(job), job.get("state_reason") or "None"),
+            slots=number(job.get("cpus")),
+            host=job.get("nodes") or None,
+            time_s=_seconds(job.get("time_limit")),
+        )
+        for job, elements in _with_elements([job for job in body["jobs"] if number_in_run(job) is not None])
+    ]
+
+
+def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
+    queues = {queue["name"]: queue for queue in partitions["partitions"]}
+    defaults = {name for name, queue in queues.items() if "DEFAULT" in map(str.upper, _words(queue.get("flags")))}
+    # v0.0.36 does not say which partitions a node is in.
+    members = {name: set(expand_hosts(q["nodes"])) for name, q in queues.items() if isinstance(q.get("nodes"), str)}
+    hosts = []
+    for node in nodes["nodes"]:
+        listed = _words(node.get("partitions")) or [name for name in members if node["name"] in members[name]]
+        for name in filter(queues.__contains__, listed):
+            queue = queues[name]
+            hosts.append(
+                Host(
+                    node["name"],
+                    node["cpus"],
+                    node["real_memory"],
+                    replies.gpu_count(node.get("gres") or ""),
+                    tuple(_words(node.get("features"))),
+                    name,
+                    # Several versions do not tell the default, and then no host is ruled out.
+                    in_default_queue=name in defaults or not defaults,
+                    most_time_s=_seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit"))),
+                    free_slots=_free_slots(node),
+                )
+            )
+    return hosts
+
+
+def _free_slots(node: Json) -> int:
+    states = {state.upper() for state in (*_words(node.get("state")), *_words(node.get("state_flags")))}
+    allocated = number(node.get("alloc_cpus"))
+    if not states <= _USABLE_HOST or (allocated is None and "IDLE" not in states):
+        return 0
+    return max(0, int(node["cpus"]) - (allocated or 0))
+
+
+def expand_hosts(hostlist: str) -> Iterator[str]:
+    """`gpu[01-02],ws1` is gpu01, gpu02 and ws1."""
+    for entry in re.findall(r"(?:\[[^\]]*\]|[^,\[])+", hostlist):
+        if not (match := re.fullmatch(r"(.*?)\[(.*?)\](.*)", entry)):
+            yield entry
+            continue
+        for span in match[2].split(","):
+            first, _, last = span.partition("-")
+            for index in range(int(first), int(last or first) + 1):
+                yield from expand_hosts(f"{match[1]}{index:0{len(first)}}{match[3]}")
+
+
+def parse_limits(body: Json) -> dict[str, str]:
+    config = body.get("slurm_conf") or {}
+    return replies.parse_limits("\n".join(f"{name}={number(value) or value}" for name, value in config.items()))
