@@ -4,6 +4,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -84,12 +85,20 @@ def condor(condor_pool, monkeypatch):
     condor_pool.drain()
 
 
-@pytest.fixture
-def condor_folder(condor, monkeypatch):
+@contextmanager
+def shared_folder(pool, monkeypatch):
     """Tests run as root and jobs as the pool's user, and each must write in what the other has made."""
-    folder = Path(tempfile.mkdtemp(dir=condor.folder))
+    folder = Path(tempfile.mkdtemp(dir=pool.folder))
     folder.chmod(0o777)
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     before = os.umask(0)
-    yield folder
-    os.umask(before)
+    try:
+        yield folder
+    finally:
+        os.umask(before)
+
+
+@pytest.fixture
+def condor_folder(condor, monkeypatch):
+    with shared_folder(condor, monkeypatch) as folder:
+        yield folder

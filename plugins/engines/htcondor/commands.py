@@ -15,6 +15,7 @@ from submitter.engine import (
     Reply,
     RunFolder,
     SchedulerEngine,
+    SchedulerError,
     SchedulerUnreachable,
     Seen,
     Site,
@@ -36,7 +37,10 @@ UNMANAGED_DELAY_S = 5
 CAPS = ("MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED", "MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")
 ROOM_UNDER_CAP = 4
 """For DAGMan itself, and the follow-ups."""
-_NOTHING_MATCHED = re.compile(r"Couldn't find/\w+ all jobs matching|Failed to set attribute .* by constraint", re.IGNORECASE)
+_REWRITTEN_IN_FOLDERS = re.compile(r"\$\$\(|\\[\\/]|/\\|[\x00-\x1f\udc80-\udcff]")
+_NOTHING_MATCHED = re.compile(
+    r"Couldn't find/\w+ all jobs matching|Failed to set attribute .* by constraint", re.IGNORECASE
+)
 
 
 class HTCondorEngine(SchedulerEngine):
@@ -228,6 +232,10 @@ def _sub(request: JobRequest) -> str:
 
 def _in_jobs(request: JobRequest, *argv: str) -> list[str]:
     """Submit and DAG files have no sound quoting, so every name in them is relative to this folder."""
+    if found := _REWRITTEN_IN_FOLDERS.search(request.folder.jobs):
+        raise SchedulerError(
+            f"HTCondor cannot use a folder with {found[0]!r} in its path.\n  Name another work folder with --work."
+        )
     return ["env", f"--chdir={request.folder.jobs}", *argv]
 
 
