@@ -54,6 +54,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
             draft = draft_run(plan, work, label, redo)
             if _clear_the_way(draft):
                 draft = draft_run(plan, work, label, redo)
+            _warn_of_leftovers(draft, warn)
             state = write_run(draft)
             lookup.remember(state.folder, state.header.id)
             run = Run(state, driver)
@@ -67,6 +68,16 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
                     run.cancel()
                 raise
             return run
+
+
+def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
+    plan = draft.state.plan
+    for node, inheritance, dependents in zip(plan.nodes, draft.inheritances, plan.dependents, strict=True):
+        if inheritance.has_leftovers and dependents:
+            warn(
+                f"the folder of {node.name} may still hold files of chunks that it no longer has. "
+                f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are set aside by themselves."
+            )
 
 
 def _clear_the_way(draft: Draft) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +12,6 @@ from .layout import RunFolder
 from .planning.plan import Plan
 from .runs import lookup
 from .runs.driver import Driver
-from .runs.header import newest_first
 from .runs.lease import lease
 from .runs.lookup import PathLike
 from .runs.state import Conflict, RunState
@@ -152,46 +150,22 @@ class Run:
 
         With `attach`, local work ends if this process does.
         """
+        from .runs.creation import make_latest
+        from .runs.resuming import check_resumable, resumption
+
         state = self._state
         with storage_errors(), work_lease(state.folder.work):
             state.refresh()
             if state.closed == "succeeded":
                 return
-            self._check_not_superseded()
+            check_resumable(state)
+            make_latest(state)
             # What ended unseen is judged first, so that it too is forgiven.
             if not state.closed and not state.paused and not self._observe(fresh=True).driven:
                 self._driver.settle(state)
-            self._decide(self._resumption, even_if_closed=True)
+            self._decide(lambda: resumption(state), even_if_closed=True)
             self._driver.advance(state, attached=attach)
             self._observe(fresh=True)
-
-    def _resumption(self) -> dict[str, object]:
-        state = self._state
-        state.read_journals()
-        if state.paused and not state.closed and not state.cancelled:
-            return {"paused": False}
-        forgiven = [
-            [position, chunk, max(attempt.number for attempt in failures)]
-            for position, node in enumerate(state.nodes)
-            for chunk in node.tries
-            if (failures := node.failures(chunk))
-        ]
-        return {"resumed": forgiven}
-
-    def _check_not_superseded(self) -> None:
-        state = self._state
-        remedy = "Submit the pipeline again: it reuses every result that still holds."
-        for _, later in newest_first(state.folder.work):
-            if later.number <= state.header.number:
-                break
-            for node in state.plan.nodes:
-                if later.keys.get(node.key):
-                    raise InputError(
-                        f"run {self.id} cannot resume: run {later.id} has since taken over {node.name!r}", remedy
-                    )
-        for position, node_state in enumerate(state.nodes):
-            if node_state.results and not os.path.isdir(state.out(position)):
-                raise InputError(f"run {self.id} cannot resume: {state.out(position)} has been removed", remedy)
 
     def _decide(self, entry: Callable[[], dict[str, object]], *, even_if_closed: bool = False) -> bool:
         while True:

@@ -60,7 +60,8 @@ def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
 
 
 def _interrupt(run: Run) -> Status:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    # A second Ctrl-C still gets out, and thereby ends a slow `finally` too.
+    for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if run.is_attached:
         return run.cancel()

@@ -69,6 +69,8 @@ class Desk:
         ids = {number: job.id for number, job in state.jobs.items() if job.id}
         try:
             for number, job_id in self.engine.submit(requests, ids):
+                if job_id == VOID:
+                    raise SchedulerError("The engine gave no id for a job that it submitted.")
                 del unsent[number]
                 self.has_submitted = True
                 job = state.jobs[number]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import time
 
@@ -113,7 +114,8 @@ class ClusterDriver(Driver):
             self.survivors(state)
             return False
         over = not status.has_work_left
-        if (over or not self._has_follow_up) and time.monotonic() >= self._next_advance:
+        is_in_hand = self._has_follow_up and (not over or os.path.exists(state.folder.lease))
+        if not is_in_hand and time.monotonic() >= self._next_advance:
             try:
                 self.advance(state)
             except SchedulerUnreachable:

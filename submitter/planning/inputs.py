@@ -22,10 +22,14 @@ class InputStamps:
             # A name with brackets in it is a file before it is a glob.
             exists = os.path.exists(os.path.join(self._cwd, pattern))
             names = [pattern] if exists else sorted(glob.glob(pattern, root_dir=self._cwd, recursive=True))
+            names = [name for name in names if exists or not self._is_ours(name)]
             if not names:
                 raise FileNotFoundError(2, "nothing is there", os.path.join(self._cwd, pattern))
             self._known[pattern] = self._walk(names)
         return self._known[pattern]
+
+    def _is_ours(self, name: str) -> bool:
+        return f"{os.path.realpath(os.path.join(self._cwd, name))}/".startswith(f"{self._work}/")
 
     def _walk(self, names: list[str]) -> list[Stamp]:
         stamps, visited = [], {self._work}

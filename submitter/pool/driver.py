@@ -144,19 +144,16 @@ class PoolDriver(Driver):
 
     def survivors(self, state: RunState) -> list[str]:
         deadline = time.monotonic() + WIND_DOWN_S
-        while state.read_ledger() or (not state.closed and time.monotonic() < deadline):
+        # A live driver on this machine ends its tasks in bounded time, but `finally` takes as long as it takes.
+        while state.read_ledger() or (not state.closed and (time.monotonic() < deadline or _is_here(state.driver))):
             if not _is_driving(state.driver):
                 self.advance(state)
             time.sleep(0.02)
-        if state.closed or not state.driver:
-            return []
-        process = state.driver["process"]
-        if processes.is_alive(process) is None:
+        if not state.closed:
             # A live driver on another machine would have answered by now.
             state.announce(driver=None)
             self.advance(state)
-            return []
-        return [f"process {process['pid']}"]
+        return []
 
 
 _CHILDREN: list[subprocess.Popen[bytes]] = []
@@ -170,6 +167,10 @@ def _too_much(plan: Plan, node: PlannedNode, key: str, asked: object, here: obje
         file=plan.file or "",
         place=f"nodes.{node.name}.resources.{key}",
     )
+
+
+def _is_here(driver: dict[str, Any] | None) -> bool:
+    return driver is not None and processes.is_alive(driver["process"]) is True
 
 
 def _is_driving(driver: dict[str, Any] | None) -> bool:

@@ -78,7 +78,7 @@ class Pool:
             return False
         if outcome := final_state(state, look_ahead(state)):
             self._dismiss_all()
-            close(state, outcome, driver=None)
+            close(state, outcome, lambda: self._stopping or bool(self._poll.poll(0)), driver=None)
             return True
         if not self._attached:
             state.commit(driver=None)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import json
 import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
 
 from ..engine.base import engine_class
+from ..runner import processes
 from ..runner.program import render
 from .state import RunState
 from .status import Activity, Status
 
 
-def close(state: RunState, outcome: str, **also: object) -> None:
+def close(state: RunState, outcome: str, give_up: Callable[[], bool] = lambda: False, **also: object) -> None:
     """Raises Conflict. A kill between the two steps repeats the command, which is why it must be idempotent."""
-    exit_code = _run_finally(state, outcome) if state.plan.final_argv else None
+    exit_code = _run_finally(state, outcome, give_up) if state.plan.final_argv else None
     state.commit(closed=outcome, final_exit_code=exit_code, **also)
 
 
-def _run_finally(state: RunState, outcome: str) -> int:
+def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> int:
     import subprocess
 
     paths = state.paths(list(range(len(state.nodes))))
@@ -25,10 +29,24 @@ def _run_finally(state: RunState, outcome: str) -> int:
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
     secrets = engine_class(state.plan.engine).secret_variables
     env = {name: value for name, value in os.environ.items() if name not in secrets}
-    env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome}
-    with open(state.folder.finally_log, "ab") as log:
+    env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
+    with open(state.folder.finally_log, "ab") as log, open(os.memfd_create("status"), "w+b") as status:
+        status.write(report)
+        status.seek(0)
         try:
-            return subprocess.run(argv, input=report, stdout=log, stderr=log, cwd=state.plan.cwd, env=env).returncode
+            process = subprocess.Popen(
+                argv, stdin=status, stdout=log, stderr=log, cwd=state.plan.cwd, env=env, start_new_session=True
+            )
         except OSError as error:
             log.write(f"It could not be started: {error}\n".encode(errors="replace"))
             return 127
+    with process:
+        try:
+            while process.poll() is None and not give_up():
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(timeout=0.1)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            processes.send(processes.carrying(f"SUBMIT_FINALLY={env['SUBMIT_FINALLY']}"), signal.SIGKILL)
+    return process.returncode

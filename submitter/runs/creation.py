@@ -80,11 +80,15 @@ def write_run(draft: Draft) -> RunState:
     finally:
         shutil.rmtree(staging.path, ignore_errors=True)
         shutil.rmtree(trash, ignore_errors=True)
+    make_latest(state)
+    return state
+
+
+def make_latest(state: RunState) -> None:
     os.makedirs(f"{state.folder.work}/latest", exist_ok=True)
     for position, node in enumerate(state.plan.nodes):
         os.makedirs(state.out(position), exist_ok=True)
         _link_latest(state.folder.work, node.name, state.out(position))
-    return state
 
 
 def _arrange_folder(out: str, inheritance: Inheritance, trash: str) -> None:

@@ -15,8 +15,9 @@ from .. import files
 from ..digest import digest
 from ..errors import InputError
 from ..layout import RunFolder
+from ..planning.plan import Plan, PlannedNode
 from ..runner.journal import Attempt
-from ..runner.program import render
+from ..runner.program import NodeOrder, render
 from ..text import read_items
 from .fan_out import source_path
 from .header import newest_first
@@ -25,6 +26,7 @@ from .state import RunState
 
 Redo = Mapping[int, set[int] | None]
 """By node: the chunks to run again, or None for the whole node."""
+_POSITION = {"chunk.index", "chunk.start", "chunk.stop"}
 _NEW_KEY = "no earlier run had this command, with these parameters, inputs and prerequisites"
 _CHUNK_CHANGED = "the chunk was new, unfinished, changed or to be redone, or one of its outputs was gone"
 
@@ -45,6 +47,8 @@ class Inheritance:
     """Results of chunks that this run does not have, such as frames outside its range, kept for later runs."""
     to_shelve: list[str] = field(default_factory=list)
     to_restore: list[str] = field(default_factory=list)
+    has_leftovers: bool = False
+    """Chunks that are gone may have left files in `out`, and there is no telling which."""
 
 
 @dataclass
@@ -54,11 +58,14 @@ class Lineage:
     owners: dict[str, RunFolder] = field(default_factory=dict)
     holders: dict[str, list[RunFolder]] = field(default_factory=dict)
     """The owner, and the runs since then that read its results."""
+    runs: list[RunFolder] = field(default_factory=list)
+    """From the newest, back to the oldest owner."""
 
 
 def trace(work: str, keys: set[str]) -> Lineage:
     lineage, sought = Lineage(), set(keys)
     for folder, header in newest_first(work):
+        lineage.runs.append(folder)
         for key in sought & header.keys.keys():
             lineage.holders.setdefault(key, []).append(folder)
             if header.keys[key]:
@@ -111,9 +118,7 @@ class _Ids:
         columns: list[Any] = []
         if chunks.size is not None:
             columns.append(map(chunks.span, indices))
-        if chunks.items is not None and not chunks.by_item:
-            columns.append(chunks.items)
-        if chunks.by_item and uses & {"chunk.index", "chunk.start", "chunk.stop"}:
+        if chunks.items is not None and uses & _POSITION:
             columns.append(indices)
         if "chunk.count" in uses:
             columns.append([chunks.total] * chunks.total)
@@ -146,6 +151,7 @@ def inherit(state: RunState, lineage: Lineage, redo: Redo) -> list[Inheritance]:
     """Fills a new run's state with the results that it reuses."""
     new = _Ids(state)
     earlier: dict[str, _Ids] = {}
+    plans: dict[str, Plan] = {}
     inheritances: list[Inheritance] = []
     complete: list[bool] = []
     for position, node in enumerate(state.nodes):
@@ -160,6 +166,10 @@ def inherit(state: RunState, lineage: Lineage, redo: Redo) -> list[Inheritance]:
             node.fresh_because = "it was to be redone" if node.planned.reuse else "the node has `reuse: false`"
         elif not os.path.isdir(state.out(position)):
             node.fresh_because = "its output folder was removed"
+        elif node.planned.program.outputs and _was_overwritten(
+            node.planned, lineage.runs[: lineage.runs.index(owner)], plans
+        ):
+            node.fresh_because = "a run with other settings has since written the same outputs"
         else:
             if owner.path not in earlier:
                 earlier[owner.path] = _Ids(RunState.load(owner))
@@ -207,18 +217,16 @@ def _keep(ids: _Ids, position: int, old: _Ids, old_position: int, redone: set[in
             if identity not in shelved:
                 continue
             inheritance.to_restore.append(identity)
-        if order.program.outputs:
-            values = order.chunk_values(chunk)
-            if has_folders and identity not in in_place:
-                values["chunk.out"] = f"{spare_folder(out)}/{identity}"
-            attempt = kept.attempt
-            values.update(slots=str(attempt.slots), gpus=str(attempt.gpus), memory_mb=str(attempt.memory_mb))
-            values["attempt"] = str(attempt.number)
-            paths = (os.path.join(state.plan.cwd, render(output, values)) for output in order.program.outputs)
-            if not all(map(os.path.exists, paths)):
-                continue
+        folder = f"{spare_folder(out)}/{identity}" if has_folders and identity not in in_place else None
+        if missing_output(state, order, chunk, kept.attempt, folder):
+            continue
         node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
-    inheritance.spare = candidates
+    # Files that are named by position may have been written over since.
+    by_position = order.chunks.items is None or bool(_POSITION.intersection(order.program.uses))
+    if candidates and by_position and not has_folders and not node.results:
+        return Inheritance()
+    inheritance.spare = {} if by_position and order.chunks.items is not None and not has_folders else candidates
+    inheritance.has_leftovers = bool(candidates) and not has_folders and "out" in order.program.uses
     # A dependent that lists `out` must not find the folders of chunks that are gone.
     if in_place:
         earlier = old.state.nodes[old_position]
@@ -227,6 +235,31 @@ def _keep(ids: _Ids, position: int, old: _Ids, old_position: int, redone: set[in
         inheritance.to_shelve = sorted(in_place & (candidates.keys() | earlier_chunks) - current)
     inheritance.owns = len(node.results) < node.total or bool(inheritance.to_shelve or inheritance.to_restore)
     return inheritance
+
+
+def missing_output(
+    state: RunState, order: NodeOrder, chunk: int, attempt: Attempt, own_folder: str | None = None
+) -> str | None:
+    if not order.program.outputs:
+        return None
+    values = order.chunk_values(chunk) | ({"chunk.out": own_folder} if own_folder else {})
+    grant = {"slots": attempt.slots, "gpus": attempt.gpus, "memory_mb": attempt.memory_mb, "attempt": attempt.number}
+    values.update({name: str(value) for name, value in grant.items()})
+    paths = (os.path.join(state.plan.cwd, render(output, values)) for output in order.program.outputs)
+    return next((path for path in paths if not os.path.exists(files.to_bytes(path))), None)
+
+
+def _was_overwritten(node: PlannedNode, later: list[RunFolder], plans: dict[str, Plan]) -> bool:
+    """Outputs outside the node's own folder are shared with its other keys."""
+    shared = [output for output in node.program.outputs if not output or output[0] not in (["out"], ["chunk.out"])]
+    for folder in later if shared else ():
+        if folder.path not in plans:
+            plans[folder.path] = Plan.from_json(files.read_json(folder.plan))
+        plan = plans[folder.path]
+        other = plan.nodes[plan.positions[node.name]] if node.name in plan.positions else node
+        if other.key != node.key and any(output in other.program.outputs for output in shared):
+            return True
+    return False
 
 
 def inherited_json(state: RunState, inheritances: list[Inheritance]) -> dict[int, Any]:

@@ -128,3 +128,15 @@ def test_a_full_disk_gives_a_clear_error_and_the_run_resumes(project, small_disk
     finished = [f"a.{chunk}" for chunk, state in enumerate(task_states(before)["a"]) if state == "succeeded"]
     assert (before["state"], len(finished) > 5) == ("stalled", True)
     assert all(project.lines().count(task) == 1 for task in finished)
+
+
+def test_finally_leaves_no_process_and_a_second_interrupt_ends_it(project):
+    command = "setsid sleep 600 & echo finally >> trace; wait"
+    project.pipeline({"a": {"command": f"{TRACE}; sleep 600"}}, **{"finally": command})
+    submit = project.start("pipeline.json")
+    for lines in (1, 2):
+        eventually(lambda: len(project.lines()) == lines)  # noqa: B023
+        submit.send_signal(signal.SIGINT)
+    assert submit.wait() == 130
+    eventually(lambda: not processes_in(project.folder))
+    assert project.json("status")["state"] == "cancelled"

@@ -184,3 +184,46 @@ def test_clean_previews_and_keeps_what_live_and_latest_runs_use(ran, project):
     project.write("gate", "")
     assert live.wait().state == "succeeded"
     assert (ran(nodes(3)), project.latest().log("a"), ran(nodes(0))) == ([], "log\n", ["b.0"])
+
+
+def test_a_repeated_item_is_one_more_chunk(ran):
+    ran({"a": {"command": ITEM, "chunks": ["x", "y"]}})
+    assert ran({"a": {"command": ITEM, "chunks": ["x", "y", "x"]}}) == ["a.x"]
+
+
+def test_files_named_by_position_do_not_outlive_their_chunks(ran, project):
+    def nodes(chunks, text="{{ chunk.start }}"):
+        return {
+            "a": {"command": f"echo {text} > {{{{ out }}}}/{{{{ chunk.index }}}}", "chunks": chunks},
+            "sum": {"command": "cat {{ nodes.a.out }}/* > sum"},
+        }
+
+    for block in (25, 50):
+        ran(nodes({"size": 100, "block": block}))
+    assert project.lines("sum") == ["0", "50"]
+    for items in ("kab", "kcd", "kab"):
+        ran(nodes(list(items), "{{ chunk.item }}"), warn=lambda _: None)
+    assert project.lines("sum") == list("kab")
+    with pytest.warns(UserWarning, match="--redo a"):
+        ran(nodes(["k"], "{{ chunk.item }}"))
+
+
+def test_an_output_that_other_parameters_wrote_over_is_made_again(ran, project):
+    nodes = {"a": {"command": f"{TRACE}; echo {{{{ params.x }}}} > result", "outputs": "result"}}
+    runs = [ran(nodes, top={"params": {"x": x}}) for x in (1, 2, 1, 1)]
+    assert (runs, project.lines("result")) == ([["a.0"]] * 3 + [[]], ["1"])
+
+
+def test_a_glob_does_not_match_the_work_folder(ran, project):
+    project.write("in.txt", "")
+    nodes = {"a": {"command": f"{TRACE}; touch {{{{ out }}}}/made.txt", "inputs": "**/*.txt"}}
+    assert [ran(nodes, work=project.folder / "work") for _ in range(2)] == [["a.0"], []]
+
+
+def test_a_run_does_not_resume_in_a_copy_or_without_its_outputs(ran, project):
+    ran({"a": {"command": "touch made", "outputs": "made"}, "b": {"command": "false", "needs": "a"}}, "failed")
+    with pytest.raises(InputError, match="moved or copied"):
+        Run.open(shutil.copytree(project.folder, project.folder.with_name("copy"))).resume()
+    (project.folder / "made").unlink()
+    with pytest.raises(InputError, match="made has been removed"):
+        project.latest().resume()
