@@ -137,10 +137,12 @@ def test_elements_are_resized_and_cancelled_apart(rest_site, slurm, tmp_path, ve
     slurm.run("scontrol", "update", f"job={job}_[0,1,3]", "nice=1")
     engine = engine_for(rest_site, api_version=version)
     engine.resize(Target(job, [0]), 3)
-    engine.cancel([Target(job, [1, 3])])
-    assert sorted(slurm.queue("%K %C")) == ["0 3", "2 1", "4 1", "5 1"]
+    engine.cancel([Target(job, [1, 2, 4, 5])])
+    # v0.0.36 cannot cancel part of an array, and must not cancel more than was asked.
+    left = [(index, 3 if index == 0 else 1) for index in (range(6) if version == "v0.0.36" else (0, 3))]
+    assert sorted(slurm.queue("%K %C")) == [f"{index} {slots}" for index, slots in left]
     seen = [row for row in engine.query("r", RunFolder(str(tmp_path))) if row.id == job and row.phase == "held"]
-    assert sorted((index, row.slots) for row in seen for index in row.elements) == [(0, 3), (2, 1), (4, 1), (5, 1)]
+    assert sorted((index, row.slots) for row in seen for index in row.elements) == left
     for _ in range(2):
         engine.cancel([Target(job), Target(job, [1]), Target("999999")])
     assert slurm.queue() == []
@@ -332,13 +334,15 @@ def test_a_refusal_is_given_in_slurms_words(on_rest, slurm):
     eventually(lambda: not slurm.queue(), "an empty queue")
 
 
-def test_a_small_site_is_served_in_waves(project, monkeypatch, tmp_path):
-    with Slurm(EXTRA_CONF="MaxJobCount=12\nMaxArraySize=12", MIN_JOB_AGE=2) as slurm, monkeypatch.context() as patch:
+def test_an_array_over_the_sites_limit_says_what_to_set(on_rest):
+    with pytest.raises(SchedulerError, match="Set `max_array`"):
+        on_rest.submit({"a": {"command": "true", "chunks": 1002, "pack": 1}}, engine=on_rest.profile(max_array=2000))
+
+
+def test_a_full_queue_is_served_in_waves(project, monkeypatch, tmp_path):
+    with Slurm(EXTRA_CONF="MaxJobCount=12", MIN_JOB_AGE=2) as slurm, monkeypatch.context() as patch:
         bench = Bench(from_afar(slurm, patch, tmp_path / "bin"), project.folder)
-        nodes = {"a": {"command": TRACE, "chunks": 14}}
-        with pytest.raises(SchedulerError, match="Set `max_array`"):
-            bench.submit(nodes)
-        run = bench.submit(nodes, engine=bench.profile(max_array=12))
+        run = bench.submit({"a": {"command": TRACE, "chunks": 14}})
         assert states(run.wait()) == {"a": ["succeeded"] * 14}
         assert len(bench.lines()) == 14
 

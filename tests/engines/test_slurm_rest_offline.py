@@ -233,11 +233,14 @@ def test_a_record_is_changed_only_if_all_of_its_elements_are_meant():
     client = RecordingClient(jobs=[job(job_id=13, array_task_id=given(0)), job(array_task_string="1-3")])
     control = Control(client, Api(40, (23, 11)))
     control.cancel([Target("12", [0, 1])])
+    control.cancel([Target("12", [1, 2, 3])])
+    control.cancel([Target("12", [0, 1, 2, 3])])
     control.update([Target("12")], {"hold": True})
     assert client.changes == [
         ("DELETE", "job/13", None),
-        ("POST", "job/12", {"hold": True}),
+        ("DELETE", "job/12", None),
         ("POST", "job/13", {"hold": True}),
+        ("POST", "job/12", {"hold": True}),
     ]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from submitter.engine import Target, format_ranges
 
-from . import rest_replies
 from .rest_client import Answer, Client
+from .rest_replies import Record, parse_live_records
 from .rest_versions import Api
 
 ELEMENTS_PER_ADDRESS = 200
@@ -25,40 +25,44 @@ class Control:
 
     def cancel(self, targets: Sequence[Target]) -> None:
         if not self._api.cancels_in_bulk:
-            for job_id in self._ids(targets, only_pending=False):
-                self._call("DELETE", f"job/{job_id}")
+            for target in targets:
+                for job_id in _spelt(target) if self._api.names_elements else self._ids_to_cancel(target):
+                    self._call("DELETE", f"job/{job_id}")
         # An empty list would select jobs by the other filters instead.
         elif jobs := [job for target in targets for job in _one_by_one(target)]:
             self._call("DELETE", "jobs/", {"jobs": jobs, "signal": "SIGKILL"})
 
     def update(self, targets: Sequence[Target], fields: Mapping[str, Any]) -> None:
-        for job_id in self._ids(targets, only_pending=True):
-            self._call("POST", f"job/{job_id}", fields)
-
-    def _ids(self, targets: Sequence[Target], *, only_pending: bool) -> Iterator[str]:
         for target in targets:
-            if not self._api.names_elements:
-                yield from self._record_ids(target, only_pending)
-            elif target.elements is None:
-                yield target.id
+            if self._api.names_elements:
+                for job_id in _spelt(target):
+                    self._call("POST", f"job/{job_id}", fields)
             else:
-                for start in range(0, len(target.elements), ELEMENTS_PER_ADDRESS):
-                    ranges = format_ranges(target.elements[start : start + ELEMENTS_PER_ADDRESS])
-                    yield f"{target.id}_{ranges.replace(',', '%2C')}"
+                self._update_records(target, fields)
 
-    def _record_ids(self, target: Target, only_pending: bool) -> list[str]:
-        """A record that also holds other elements is left alone."""
+    def _update_records(self, target: Target, fields: Mapping[str, Any]) -> None:
+        """In an update, each id means one record."""
+        for record in self._live_records(target)[0]:
+            if record.is_pending:
+                name = {"name": record.name} if self._api.renames_on_update else {}
+                self._call("POST", f"job/{record.id}", {**fields, **name})
+
+    def _ids_to_cancel(self, target: Target) -> list[str]:
+        """In a cancel, the array's own id means all of it, so that is used only if nothing else of it is live."""
+        if target.elements is None:
+            return [target.id]
+        meant, others = self._live_records(target)
+        return [record.id for record in meant if record.id != target.id] if others or not meant else [target.id]
+
+    def _live_records(self, target: Target) -> tuple[list[Record], list[Record]]:
+        """Those that hold only elements of the target, and the others."""
         answer = self._call("GET", f"job/{target.id}")
-        if answer.failed:
-            return []
         wanted = None if target.elements is None else set(target.elements)
-        records = answer.read(rest_replies.parse_records)
-        # The record of the unsplit rest goes first, so that no more elements start from it meanwhile.
-        return [
-            str(record.id)
-            for record in sorted(records, key=lambda record: str(record.id) != target.id)
-            if (record.is_pending or not only_pending) and (wanted is None or wanted.issuperset(record.elements))
-        ]
+        meant: list[Record] = []
+        others: list[Record] = []
+        for record in [] if answer.failed else answer.read(parse_live_records):
+            (meant if wanted is None or wanted.issuperset(record.elements) else others).append(record)
+        return meant, others
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Answer:
         answer = self._client.call(method, self._api, path, body)
@@ -69,3 +73,12 @@ class Control:
 
 def _one_by_one(target: Target) -> list[str]:
     return [target.id] if target.elements is None else [f"{target.id}_{element}" for element in target.elements]
+
+
+def _spelt(target: Target) -> Iterator[str]:
+    if target.elements is None:
+        yield target.id
+        return
+    for start in range(0, len(target.elements), ELEMENTS_PER_ADDRESS):
+        ranges = format_ranges(target.elements[start : start + ELEMENTS_PER_ADDRESS])
+        yield f"{target.id}_{ranges.replace(',', '%2C')}"

@@ -22,7 +22,8 @@ _SIZE = ":elements="
 class Record(NamedTuple):
     """Slurm keeps one for each element that it has split off an array, and one for all the rest."""
 
-    id: int
+    id: str
+    name: str
     elements: Sequence[int]
     is_pending: bool
 
@@ -110,8 +111,12 @@ def _with_elements(jobs: Sequence[Json]) -> Iterator[tuple[Json, list[int]]]:
             yield job, [number(job.get("array_task_id")) or 0]
 
 
-def parse_records(body: Json) -> list[Record]:
-    return [Record(job["job_id"], elements, _state(job) == "PENDING") for job, elements in _with_elements(body["jobs"])]
+def parse_live_records(body: Json) -> list[Record]:
+    return [
+        Record(str(job["job_id"]), job["name"], elements, _state(job) == "PENDING")
+        for job, elements in _with_elements(body["jobs"])
+        if replies.phase_and_reason(_state(job), "")[0] != "ended"
+    ]
 
 
 def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:

@@ -38,6 +38,11 @@ class Api(NamedTuple):
         return self.version in (37, 38)
 
     @property
+    def renames_on_update(self) -> bool:
+        """An update that gives no name sets it to "openapi"."""
+        return self.version == 36
+
+    @property
     def cancels_in_bulk(self) -> bool:
         return self.version >= 40 and self.release >= (24, 5)
 
