@@ -33,15 +33,20 @@ class _Compiled(NamedTuple):
     needs_each: list[str]
 
 
-def make_plan(
-    pipeline: ValidPipeline, profile: Profile, *, file: str | None, cwd: str, work: str, targets: Sequence[str] = ()
-) -> Plan:
+def engine_options(profile: Profile) -> dict[str, Any]:
     engine = engine_class(profile.file.engine)
     options = validate_options(engine.Options, profile.file.options or {}, profile.document, ["options"])
     if options.get("templates"):
         from .overrides import read_overrides
 
         options["templates"] = read_overrides(options["templates"], engine.template_package, profile.document)
+    return options
+
+
+def make_plan(
+    pipeline: ValidPipeline, profile: Profile, *, file: str | None, cwd: str, work: str, targets: Sequence[str] = ()
+) -> Plan:
+    options = engine_options(profile)
     compiled = {name: _compile(pipeline, name, node) for name, node in pipeline.nodes.items()}
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
     builder = _NodeBuilder(pipeline, profile, cwd, work)

@@ -1,0 +1,1 @@
+"""Getting started at a new site: `submit init` and `submit doctor`."""
