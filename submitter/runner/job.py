@@ -1,4 +1,8 @@
-"""What a job script starts: `RUN_FOLDER JOB name=value ...`, the values being the scheduler's facts."""
+"""What a job script starts: `RUN_FOLDER JOB name=value ...`, the values being the scheduler's facts.
+
+`enforce_memory=1` is for a scheduler that does not end a job which is over its memory, and `signals=group` for one
+that suspends and kills only the job script's process group.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +38,11 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: i
     memory_mb = order.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
     gpus = int(facts.get("gpus") or order.gpus)
     runner = TaskRunner(folder, order.run_id, order.cwd, supervisor, journal, facts["host"], facts["name"])
+    enforce_memory = bool(order.memory_mb) and facts.get("enforce_memory") == "1"
     for chunk in element.runnable():
         if supervisor.stopping:
             break
-        grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, order.time_s)
+        grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, order.time_s, enforce_memory)
         element.results[chunk] = runner.run(element.node, chunk, grant)
     journal.close(stopped=supervisor.stopping)
     if supervisor.stopping:
@@ -58,7 +63,14 @@ def _guard(runner: int) -> int:
     """Wait for the runner and, if it was killed, end what it left. Not every scheduler would."""
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda received, _: processes.send([runner], received))
-    code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
+    while True:
+        status = os.waitpid(runner, os.WUNTRACED | os.WCONTINUED)[1]
+        if not os.WIFSTOPPED(status) and not os.WIFCONTINUED(status):
+            break
+        # Tasks have process groups of their own, so they may have missed the scheduler's signal.
+        tasks = set(processes.descendants()) - {runner}
+        processes.send(tasks, signal.SIGSTOP if os.WIFSTOPPED(status) else signal.SIGCONT)
+    code = os.waitstatus_to_exitcode(status)
     if code < 0:
         processes.end_descendants()
     return code if code >= 0 else 128 - code
@@ -74,9 +86,15 @@ def main() -> None:
         sys.exit("The workers' dag-submitter is older than the one that submitted this run. Upgrade it, and resume.")
     for number in processes.WARNING_SIGNALS:
         signal.signal(number, lambda *_: None)
+    # The guard must outlive a kill of the group, and only a process that does not lead the group can leave it.
+    guard_leaves_group = facts.get("signals") == "group"
+    if guard_leaves_group and (guard := os.fork()):
+        os._exit(_guard(guard))
     processes.become_subreaper()
     lifeline, held_by_guard = os.pipe()
     if runner := os.fork():
+        if guard_leaves_group:
+            os.setpgid(0, 0)
         os._exit(_guard(runner))
     os.close(held_by_guard)
     try:
