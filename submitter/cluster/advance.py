@@ -31,6 +31,8 @@ POLL_DELAY_S, MOST_POLLS = 60, 240
 """For a queue that other runs have filled."""
 POLLS_PER_FOLLOW_UP = 6
 """For a scheduler whose follow-ups can only wait on a timer."""
+POLLS_PER_PATROL = 120
+"""For a follow-up that only looks for parked jobs."""
 
 
 def advance(state: RunState, engine: SchedulerEngine, *, follow_up: int | None = None, first: bool = False) -> None:
@@ -278,7 +280,7 @@ class _Advance:
         for links in wake.wanted():
             job = next((job for job in reversed(usable) if wake.is_served(links, job)), None)
             while job is None and not self.barred:
-                job = Job(desk.next_number, "follow-up", links, 0 if links else self._poll_delay_s())
+                job = Job(desk.next_number, "follow-up", links, 0 if links else self._poll_delay_s(wake))
                 try:
                     desk.submit([NewJob(job, [])])
                 except Refusal as refusal:
@@ -292,8 +294,9 @@ class _Advance:
             successors += [job] if job else []
         return successors
 
-    def _poll_delay_s(self) -> int:
-        return POLL_DELAY_S if self.queue_full else max(1, round(POLLS_PER_FOLLOW_UP * self.engine.options.poll_s))
+    def _poll_delay_s(self, wake: Wake) -> int:
+        polls = POLLS_PER_PATROL if any(wake.wanted()) else POLLS_PER_FOLLOW_UP
+        return POLL_DELAY_S if self.queue_full else max(1, round(polls * self.engine.options.poll_s))
 
     def _make_room(self) -> bool:
         """A follow-up matters more than the last of the pending work, which it will submit again."""

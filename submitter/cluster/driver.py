@@ -88,8 +88,10 @@ class ClusterDriver(Driver):
                     queue.assume_pending(job, job.id)
         state.read_journals()
         follow_ups = [job for job in state.jobs.values() if job.kind != "work" and job.id]
-        self._has_follow_up = any(queue.live(job) for job in follow_ups)
-        activity = Activity(self._has_follow_up, {}, notes)
+        activity = Activity(any(queue.live(job) for job in follow_ups), {}, notes)
+        parked = any(seen.phase == "parked" for job in state.jobs.values() for seen in queue.live(job).values())
+        # A follow-up that is held behind a parked job, or that cannot submit, is no help.
+        self._has_follow_up = activity.driven and not parked and not state.note
         for job in state.jobs.values():
             self._place(state, job, queue, activity)
         # The ledger is read again because whoever held the lease may have finished meanwhile.

@@ -21,6 +21,7 @@ class Wake:
     def __init__(self, state: RunState, arrangement: Arrangement, limits: Limits) -> None:
         self.live = [job for job in state.jobs.values() if state.open_elements(job)]
         self._state, self._style, self._is_capped = state, limits.capabilities.follow_ups, limits.cap is not None
+        self._patrols = limits.capabilities.parks_silently and not state.paused and not self._is_capped
         before_fan_out = _before_fan_outs(state)
         last_of_node = {job.node: job.number for job in self.live}
         self._must_end = {number for node, number in last_of_node.items() if node in before_fan_out}
@@ -39,7 +40,7 @@ class Wake:
         if self._style == "timer":
             return [[]]
         if self._style == "all":
-            return self._without_any_of()
+            return self._without_any_of() + [[]] * self._patrols
         # One serves the whole run. Waiting for the end of one job means that it always starts, and never lingers.
         ends = self._must_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
         return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]]

@@ -32,6 +32,8 @@ class Capabilities:
     """`resize`: it has no range of its own, but `resize` changes a pending job. `none`: tasks get the minimum."""
     holds: bool = True
     """Without `hold` and `release`, a pause takes pending jobs out of the queue."""
+    parks_silently: bool = False
+    """A parked job meets no link, so that only a follow-up on a timer can find it."""
     ignores: Collection[str] = ()
     """Keys that it cannot honour, which planning warns of: `priority`, or those of `Resources`."""
     submits_one_by_one: bool = True
