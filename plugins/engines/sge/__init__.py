@@ -1,0 +1,5 @@
+"""Grid Engine."""
+
+from .commands import GridEngine
+
+__all__ = ["GridEngine"]

@@ -1,0 +1,161 @@
+"""Reads what Grid Engine says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from submitter.engine import (
+    Host,
+    Phase,
+    QueueFull,
+    Reply,
+    SchedulerError,
+    SchedulerUnreachable,
+    Seen,
+    job_number,
+    parse_ranges,
+)
+
+_FULL = re.compile(r"jobs are allowed per (user|cluster)", re.IGNORECASE)
+_PASSING = re.compile(
+    r"commlib|unable to (contact|send message)|failed (receiving|sending) gdi|got (read|send) (timeout|error)"
+    r"|timed out|connection (refused|reset)|try again|for now|comm?unication_error",
+    re.IGNORECASE,
+)
+_ID_LINE = re.compile(r"([0-9]+)(?:\.[0-9]+-[0-9]+:[0-9]+)?")
+_MEMORY = re.compile(r"([0-9.]+)([KMGT]?)")
+_MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
+_RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")
+_BUILT_IN_TEXTS = ("qname", "hostname", "tmpdir", "calendar", "rerun", "m_topology", "m_topology_inuse")
+UNKNOWN_MEMORY_MB = 1 << 30
+"""A host that is down reports no memory, which is no reason to refuse work that could wait for it."""
+
+
+class Complex(NamedTuple):
+    """A resource, as the site defines it."""
+
+    name: str
+    type: str
+    consumable: str
+    """NO, YES for each slot, or JOB."""
+
+
+def refusal(reply: Reply) -> SchedulerError:
+    said, message = reply.stderr + reply.stdout, reply.describe()
+    if _FULL.search(said):
+        return QueueFull(message)
+    if _PASSING.search(said) or reply.code < 0:
+        return SchedulerUnreachable(message)
+    if "parallel environment" in said:
+        message += "\n  Set `parallel_environment` in the profile's options to one that `qconf -spl` lists."
+    elif "unknown resource" in said:
+        message += "\n  `qconf -sc` lists the site's names, for options such as `memory_resource` and `gpu_resource`."
+    return SchedulerError(message)
+
+
+def accepted_id(output: str) -> str | None:
+    """A banner's number must never be taken for it."""
+    found = {match[1] for line in output.splitlines() if (match := _ID_LINE.fullmatch(line.strip()))}
+    return found.pop() if len(found) == 1 else None
+
+
+def _document(output: str) -> ElementTree.Element:
+    """Less a site's banners. A reply that was cut short must not pass for an empty queue."""
+    match = re.search(r"<job_info\b.*</job_info>", output, re.DOTALL)
+    try:
+        return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f]", "", match[0] if match else ""))
+    except ElementTree.ParseError as error:
+        raise SchedulerUnreachable(f"qstat's reply cannot be read ({error}): {output[:200]!r}") from None
+
+
+def phase(state: str, has_predecessors: bool) -> Phase:
+    if "E" in state:
+        return "parked"
+    # Suspended jobs, those being deleted, and states that we do not know are all still live.
+    if not re.fullmatch(r"h?R?(qw?|w)", state):
+        return "running"
+    if "h" in state:
+        return "waiting" if has_predecessors else "held"
+    return "queued"
+
+
+def parse_queue(output: str, run_id: str) -> list[Seen]:
+    found = []
+    for job in _document(output).iter("job_list"):
+        if (number := job_number(run_id, job.findtext("full_job_name", ""), job.findtext("JB_name", ""))) is None:
+            continue
+        job_id, state, tasks = job.findtext("JB_job_number", ""), job.findtext("state", ""), job.findtext("tasks", "1")
+        try:
+            elements, slots = [task - 1 for task in parse_ranges(tasks)], int(job.findtext("slots", "1"))
+        except ValueError:
+            raise SchedulerUnreachable(f"qstat's entry for job {job_id} cannot be read: {tasks!r}") from None
+        now = phase(state, any(child.tag in ("predecessor_jobs", "ad_predecessor_jobs") for child in job))
+        host = job.findtext("queue_name", "").partition("@")[2] or None
+        reason = "parked" if now == "parked" else None
+        found.append(Seen(number, job_id, elements, now, reason, f"Grid Engine says {state}", slots, host))
+    return found
+
+
+def parse_error_reasons(output: str) -> dict[str, str]:
+    """From `qstat -j`: the first reason of each job, by its id."""
+    _, *parts = re.split(r"^job_number:\s*([0-9]+)", output, flags=re.MULTILINE)
+    reasons = (re.search(r"^error reason\s+[0-9]+:\s*(.+)", text, re.MULTILINE) for text in parts[1::2])
+    return {job_id: reason[1] for job_id, reason in zip(parts[::2], reasons, strict=True) if reason}
+
+
+def parse_complexes(output: str) -> dict[str, Complex]:
+    """By name and by shortcut."""
+    rows = [row for row in map(str.split, output.splitlines()) if len(row) >= 8 and row[3] in _RELATIONS]
+    return {name: Complex(row[0], row[2], row[5]) for row in rows for name in row[:2]}
+
+
+def parse_limits(output: str) -> dict[str, str]:
+    """From `qconf -sconf`, where 0 means no limit."""
+    return dict(re.findall(r"^(max_aj_tasks|max_aj_instances|max_u_jobs|max_jobs)\s+([1-9][0-9]*)", output, re.M))
+
+
+def seconds(duration: str) -> int | None:
+    """Reads `[days:]hours:minutes:seconds`."""
+    if not re.fullmatch(r"[0-9]+(:[0-9]+){0,3}", duration):
+        return None
+    return sum(int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False))
+
+
+def megabytes(amount: str) -> int | None:
+    match = _MEMORY.fullmatch(amount)
+    return int(float(match[1]) * _MEGABYTES[match[2]]) if match else None
+
+
+def _features(values: Mapping[str, str], complexes: Mapping[str, Complex]) -> list[str]:
+    types = {name: complexes[name].type for name in values if name in complexes and name not in _BUILT_IN_TEXTS}
+    true = [name for name in types if types[name] == "BOOL" and values[name].lower().startswith(("1", "true"))]
+    return true + [f"{name}={values[name]}" for name in types if types[name].endswith("STRING")]
+
+
+def parse_hosts(output: str, complexes: Mapping[str, Complex], gpus: Mapping[str, int]) -> list[Host]:
+    """From `qstat -F`. `gpus` is by queue instance."""
+    hosts = []
+    for instance in _document(output).iter("Queue-List"):
+        name = instance.findtext("name", "")
+        values = {resource.get("name", ""): resource.text or "" for resource in instance.iter("resource")}
+        try:
+            slots, used = (int(instance.findtext(tag, "")) for tag in ("slots_total", "slots_used"))
+        except ValueError:
+            raise SchedulerError(f"qstat's entry for {name} has no count of slots.") from None
+        queue, _, host = name.partition("@")
+        hosts.append(
+            Host(
+                host,
+                slots,
+                megabytes(values.get("mem_total", "")) or UNKNOWN_MEMORY_MB,
+                gpus.get(name, 0),
+                tuple(_features(values, complexes)),
+                queue,
+                most_time_s=seconds(values.get("h_rt", "")),
+                free_slots=0 if instance.findtext("state") else max(0, slots - used),
+            )
+        )
+    return hosts
