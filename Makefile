@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,mpi,dev]'
 	touch $@
 
 demo: install
@@ -16,7 +16,7 @@ demo: install
 
 # The schedulers are Debian packages and need root. Without them their tests are skipped, with the reason.
 clusters:
-	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/clusters/slurm.sh install; fi
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/clusters/install.sh; fi
 
 test: install clusters
 	$(BIN)/pytest --numprocesses 4

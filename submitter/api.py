@@ -19,6 +19,7 @@ from .pipeline.profile import find_profile
 from .pipeline.reader import cause_and_remedy, read_pipeline
 from .planning.plan import Plan
 from .planning.planner import make_plan, shortcomings
+from .registry import installed, load_plugin
 from .run import Progress, Run
 from .runs.driver import Warn
 from .runs.lookup import PathLike, work_folder
@@ -32,6 +33,7 @@ Command = str | Sequence[str | int | float | PathLike]
 class NodeKeys(TypedDict, total=False):
     """As in a pipeline file."""
 
+    type: str
     stage: str
     args: Mapping[str, Any]
     needs: Sequence[str]
@@ -94,6 +96,11 @@ class Pipeline:
 
     @classmethod
     def load(cls, file: PathLike) -> Pipeline:
+        """A plugin may read the file's type, as for Meshroom's `.mg`."""
+        suffix = Path(file).suffix.lower().removeprefix(".")
+        if suffix not in ("json", "yaml", "yml") and suffix in installed("reader"):
+            read: Callable[[Path], Pipeline] = load_plugin("reader", suffix)
+            return read(Path(file))
         pipeline = cls(folder=os.path.dirname(os.path.abspath(file)))
         pipeline._document, pipeline._file = read_document(Path(file)), os.path.abspath(file)
         return pipeline

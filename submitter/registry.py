@@ -1,4 +1,4 @@
-"""Finds engines and stages by entry point."""
+"""Finds engines, stages, commands and file readers by entry point."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from .errors import InputError, SchedulerError, storage_error
 from .layout import RunFolder
@@ -14,7 +15,7 @@ from .runs import lookup
 from .runs.driver import Driver
 from .runs.lease import lease
 from .runs.lookup import PathLike
-from .runs.state import Conflict, RunState
+from .runs.state import Conflict, RunState, has_ended
 from .runs.status import Activity, Status
 from .spelling import suggest
 
@@ -65,11 +66,14 @@ class Run:
             return cls._in(lookup.find_run(target, work))
 
     @classmethod
-    def all(cls, target: PathLike | None = None, *, work: PathLike | None = None) -> Iterator[Run]:
+    def all(
+        cls, target: PathLike | None = None, *, work: PathLike | None = None, unfinished: bool = False
+    ) -> Iterator[Run]:
         """The runs here, or those of one pipeline file, from the newest."""
         with storage_errors():
             for folder, _ in lookup.runs_of(target, work)[1]:
-                yield cls._in(folder)
+                if not (unfinished and has_ended(folder)):
+                    yield cls._in(folder)
 
     @classmethod
     def _in(cls, folder: RunFolder) -> Run:
@@ -81,6 +85,10 @@ class Run:
     @property
     def id(self) -> str:
         return self._state.header.id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._state.plan.metadata
 
     @property
     def node_names(self) -> list[str]:

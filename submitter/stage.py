@@ -14,8 +14,9 @@ from pydantic import BaseModel, ConfigDict
 
 from .errors import InputError, SubmitError
 from .registry import load_plugin
+from .runner.meeting import Meeting
 
-__all__ = ["InputError", "Stage", "StageArgs", "Task"]
+__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task"]
 
 
 class StageArgs(BaseModel):
@@ -36,6 +37,11 @@ class Task:
     attempt: int = 1
     slots: int = 1
     gpus: int = 0
+    role: str = ""
+    rank: int = 0
+    ranks: int = 1
+    meeting: Meeting | None = None
+    """For a role: where it finds the others."""
 
     @classmethod
     def from_environment(cls) -> Task:
@@ -49,6 +55,10 @@ class Task:
             attempt=int(env["SUBMIT_ATTEMPT"]),
             slots=int(env["SUBMIT_SLOTS"]),
             gpus=int(env["SUBMIT_GPUS"]),
+            role=env["SUBMIT_ROLE"],
+            rank=int(env["SUBMIT_RANK"]),
+            ranks=int(env["SUBMIT_RANKS"]),
+            meeting=Meeting(env["SUBMIT_MEETING"]) if env["SUBMIT_ROLE"] else None,
         )
 
 

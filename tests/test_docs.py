@@ -51,3 +51,9 @@ def test_the_reference_pipeline_plans_with_the_reference_profile(project):
         (3, ["cuda16G"]),
         (1, []),
     ]
+
+
+def test_the_host_example(project):
+    project.cli("host", input=blocks("docs/hosts.md", "json")[0])
+    project.cli("wait")
+    assert project.cli("logs", "blur", 1).stdout == "blurring frame 1002\n"

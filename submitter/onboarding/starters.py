@@ -53,7 +53,7 @@ def write_pipeline(folder: Path, example: str) -> Path:
 
 def detect_engine() -> str:
     """The engine whose commands are here. For writing a profile only: a run never goes to a cluster unasked."""
-    found = []
+    found: list[str] = []
     for name in installed("engine"):
         try:
             programs = engine_class(name).programs

@@ -104,6 +104,8 @@ class Node(Model):
     cpu: Level = "normal"
     ram: Level = "normal"
     gpu: Level = "none"
+    type: Name | None = None
+    """A kind of work, whose resources a profile's `node_types` can set."""
     resources: ResourceRequest | None = None
     """Overrides what the levels give."""
     chunks: (
@@ -161,5 +163,7 @@ class PipelineFile(Model):
     """Node keys applied to every node."""
     nodes: dict[Name, Node]
     edges: list[Edge] = Field(default_factory=list)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+    """Anything. It is kept with the run."""
     final_command: Command | None = Field(None, alias="finally")
     """An idempotent command run after success, failure or cancel, with the status JSON as its input."""

@@ -39,6 +39,7 @@ class ProfileFile(Model):
     version: Positive = VERSION
     engine: Name
     levels: Levels | None = None
+    node_types: dict[Name, ResourceRequest] = Field(default_factory=dict)
     ceiling: Ceiling | None = None
     options: dict[str, Any] | None = None
 

@@ -39,6 +39,7 @@ class ValidPipeline:
     params: dict[str, Any]
     nodes: dict[str, Node]
     final_command: str | list[str] | None
+    metadata: dict[str, Any]
 
 
 def read_pipeline(document: Document, overrides: Mapping[str, Any]) -> ValidPipeline:
@@ -58,7 +59,9 @@ def read_pipeline(document: Document, overrides: Mapping[str, Any]) -> ValidPipe
     if "defaults" in data:
         data["defaults"] = _fill_node(document, data["defaults"], params, ["defaults"])
     file = validate(PipelineFile, data, document)
-    return ValidPipeline(document, file.name, params, _complete_nodes(document, file), file.final_command)
+    return ValidPipeline(
+        document, file.name, params, _complete_nodes(document, file), file.final_command, file.metadata
+    )
 
 
 def _params(document: Document, declared: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,6 +84,7 @@ class Plan:
     ceiling_memory_mb: int | None = None
     ceiling_time_s: int | None = None
     final_argv: Sequence[Template] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def positions(self) -> dict[str, int]:

@@ -65,6 +65,7 @@ def make_plan(
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
         final_argv=_compile_finally(pipeline, builder.positions),
+        metadata=pipeline.metadata,
     )
 
 
@@ -159,9 +160,12 @@ class _NodeBuilder:
         return chunks
 
     def _resources(self, node: Node) -> Resources:
-        request = (node.cpu, node.ram, node.gpu, node.resources and repr(node.resources.given()))
+        own = node.resources
+        if typed := self._profile.file.node_types.get(node.type or ""):
+            own = typed.model_copy(update=own.given() if own else {})
+        request = (node.cpu, node.ram, node.gpu, own and repr(own.given()))
         if request not in self._resolved:
-            self._resolved[request] = resolve(self._profile.file.levels, node.cpu, node.ram, node.gpu, node.resources)
+            self._resolved[request] = resolve(self._profile.file.levels, node.cpu, node.ram, node.gpu, own)
         return self._resolved[request]
 
     def _options(self, name: str, options: dict[str, Any]) -> dict[str, Any]:

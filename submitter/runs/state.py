@@ -26,6 +26,12 @@ class Conflict(Exception):
     """Someone else added to the ledger first. Read again, and decide again."""
 
 
+def has_ended(folder: RunFolder) -> bool:
+    """Without reading the plan. False may also mean that an entry came after the closing one."""
+    entries = len(files.list_names(folder.ledger))
+    return bool((files.read_json(folder.entry(entries)) or {}).get("closed"))
+
+
 class RunState:
     def __init__(self, folder: RunFolder, header: Header, plan: Plan) -> None:
         self.folder, self.header, self.plan = folder, header, plan

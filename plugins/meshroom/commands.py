@@ -1,0 +1,48 @@
+"""`submit meshroom`."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import sys
+from typing import TextIO
+
+import click
+
+from . import SHIM_FOLDER
+
+
+@click.group()
+def meshroom() -> None:
+    """Set up the submitter inside Meshroom."""
+
+
+@meshroom.command()
+def env() -> None:
+    """Print the shell lines that install it: eval "$(submit meshroom env)"."""
+    folder = shlex.quote(str(SHIM_FOLDER))
+    lines = (
+        f'case ":${{MESHROOM_NODES_PATH:-}}:" in *:{folder}:*) ;;',
+        f'  *) MESHROOM_NODES_PATH="${{MESHROOM_NODES_PATH:+$MESHROOM_NODES_PATH:}}"{folder} ;;',
+        "esac;",
+        'MESHROOM_DEFAULT_SUBMITTER="${MESHROOM_DEFAULT_SUBMITTER:-DagSubmitter}";',
+        f"SUBMIT_PYTHON={shlex.quote(sys.executable)};",
+        "export MESHROOM_NODES_PATH MESHROOM_DEFAULT_SUBMITTER SUBMIT_PYTHON",
+    )
+    click.echo("\n".join(lines))
+
+
+@meshroom.command(hidden=True)
+@click.argument("graph", type=click.File(encoding="utf-8"), default="-")
+@click.option("--label")
+@click.option("--already-marked", is_flag=True)
+def accept(graph: TextIO, label: str | None, already_marked: bool) -> None:
+    """What the shim calls."""
+    from submitter.hosts import read_graph, read_json
+
+    from .pipeline import MeshroomPipeline
+
+    pipeline = MeshroomPipeline(read_graph(read_json(graph), "Meshroom's graph"))
+    with pipeline.unmarking_on_refusal(already_marked):
+        run = pipeline.submit_if_needed(label=label, warn=lambda message: click.echo(message, err=True))
+    click.echo(json.dumps({"run": run and run.id}))

@@ -1,0 +1,65 @@
+"""`submit project.mg`: asks Meshroom if it is there, and otherwise reads the saved file."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from submitter.hosts import read_graph
+
+from . import SHIM_FOLDER, saved_project
+from .pipeline import MeshroomPipeline
+
+ASKING_LIMIT_S = 300
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+def read_project(path: Path) -> MeshroomPipeline:
+    folders = [f"{root}{sub}" for root in filter(None, [os.environ.get("MESHROOM_ROOT")]) for sub in ("/bin", "")]
+    search = os.pathsep.join([*folders, os.environ.get("PATH", "")])
+    compute = shutil.which("meshroom_compute", path=search) or "meshroom_compute"
+    saved, notes = saved_project.describe(path, [compute]), []
+    try:
+        described = _ask(shutil.which("meshroom_submit", path=search), path) or saved
+    except _NoAnswer as why:
+        described = saved
+        notes.append(f"{why}, so chunks are as saved in {path.name}, and levels come from a table by node type")
+    return MeshroomPipeline(read_graph(described, str(path)), notes)
+
+
+def _ask(program: str | None, path: Path) -> Any:
+    """Meshroom calls the shim, which only writes down what it is given. None if there is nothing to compute."""
+    if program is None:
+        raise _NoAnswer("Meshroom is not on the PATH or in MESHROOM_ROOT")
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "graph.json"
+        env = {**os.environ, "SUBMIT_DESCRIBE_TO": str(answer)}
+        env["MESHROOM_NODES_PATH"] = _with(env.get("MESHROOM_NODES_PATH"), SHIM_FOLDER)
+        if (root := Path(program).parent.parent).joinpath("meshroom/__init__.py").exists():
+            env["PYTHONPATH"] = _with(env.get("PYTHONPATH"), root)
+        argv = [program, os.path.abspath(path), "--submitter", "DagSubmitter"]
+        try:
+            done = subprocess.run(
+                argv, env=env, capture_output=True, text=True, errors="replace", timeout=ASKING_LIMIT_S
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise _NoAnswer(f"Meshroom could not be asked ({error})") from None
+        if answer.exists():
+            return json.loads(answer.read_text())
+    if done.returncode == 0 and "Nothing to compute" in done.stderr:
+        return None
+    raise _NoAnswer(
+        f"Meshroom could not describe the project ({(done.stderr.strip().splitlines() or ['no answer'])[-1]})"
+    )
+
+
+def _with(paths: str | None, folder: Path) -> str:
+    return os.pathsep.join(dict.fromkeys([*filter(None, (paths or "").split(os.pathsep)), str(folder)]))

@@ -1,0 +1,18 @@
+"""Submission from a node-graph application, whose own cache decides what is done. Part of the public API."""
+
+from ..interpreter import module_command
+from .graph import HostGraph, HostNode, read_data, read_graph, read_json
+from .live_runs import in_flight, tasks_of
+from .pipeline import HostPipeline
+
+__all__ = [
+    "HostGraph",
+    "HostNode",
+    "HostPipeline",
+    "in_flight",
+    "module_command",
+    "read_data",
+    "read_graph",
+    "read_json",
+    "tasks_of",
+]

@@ -1,0 +1,88 @@
+"""What a host application hands over."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic import Field
+
+from ..errors import InputError
+from ..pipeline.documents import Document, read_document
+from ..pipeline.fields import Level, Model, Name, Text, Texts, Words
+from ..pipeline.validation import validate
+from ..spelling import suggest
+
+WHOLE = ""
+"""Stands for the one task of a node that is not split."""
+
+
+class HostNode(Model):
+    name: Name
+    uid: Text
+    """Equal for nodes that do the same work, here or in an earlier submission."""
+    type: Name | None = None
+    needs: Texts = Field(default_factory=list)
+    cpu: Level = "normal"
+    ram: Level = "normal"
+    gpu: Level = "none"
+    licenses: Words = Field(default_factory=list)
+    command: Texts = Field(default_factory=list)
+    """Literal words. A chunk is added as the last."""
+    chunks: Texts = Field(default_factory=lambda: [WHOLE])
+    """Those still to do. With none, the node only passes on the order of its prerequisites."""
+    chunks_from: Name | None = None
+    """Instead of `chunks`: a node that writes them, one a line, into the file named by SUBMIT_ITEMS."""
+    data: dict[str, Any] = Field(default_factory=dict)
+    """The host's own, kept with the run."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.chunks or self.chunks_from)
+
+
+class HostGraph(Model):
+    project: Text
+    """The project's file. Tasks run in its folder, and state goes in `.submit` there."""
+    nodes: list[HostNode]
+    env: dict[str, Text] = Field(default_factory=dict)
+    final_command: Texts = Field(default_factory=list, alias="finally")
+
+
+def read_json(file: TextIO) -> Any:
+    try:
+        return json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}", "Send the graph as UTF-8 JSON.", file=file.name) from None
+
+
+def read_data(path: Path) -> Any:
+    """A host's project file in JSON or YAML, with the tolerance and the errors of pipeline files."""
+    return read_document(path).data
+
+
+def read_graph(data: Any, name: str = "the host's graph") -> HostGraph:
+    """Validates the graph, and merges identical nodes."""
+    document = Document(data, name)
+    graph = validate(HostGraph, data, document)
+    by_uid: dict[str, HostNode] = {}
+    for node in graph.nodes:
+        if node.uid not in by_uid or (node.has_work and not by_uid[node.uid].has_work):
+            by_uid[node.uid] = node
+    names = {node.name: by_uid[node.uid].name for node in graph.nodes}
+    needs: dict[str, list[str]] = {node.name: [] for node in by_uid.values()}
+    for index, node in enumerate(graph.nodes):
+        if names[node.name] != by_uid[node.uid].name:
+            raise document.error(["nodes", index], f"the name {node.name!r} is given twice", "Rename one of the nodes.")
+        for other in (*node.needs, *filter(None, [node.chunks_from])):
+            if other not in names:
+                raise document.error(["nodes", index, "needs"], f"unknown node {other!r}", suggest(other, names))
+            needs[names[node.name]] += [names[other]] if names[other] != names[node.name] else []
+    merged = [
+        node.model_copy(
+            update={"needs": sorted(set(needs[node.name])), "chunks_from": names.get(node.chunks_from or "")}
+        )
+        for node in by_uid.values()
+    ]
+    return graph.model_copy(update={"nodes": merged})

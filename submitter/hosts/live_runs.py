@@ -1,0 +1,56 @@
+"""What a host's earlier submissions are still doing."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..run import Run
+from ..runs.status import NodeStatus, Status
+
+UNFINISHED = ("waiting", "queued", "paused", "running")
+
+
+class Flight(NamedTuple):
+    run: str
+    node: str
+    chunks: set[str] | None
+    """None for a fan-out whose chunks are not known yet."""
+
+
+def tasks_of(run: Run, status: Status) -> Iterator[tuple[dict[str, Any], NodeStatus]]:
+    """Each of a host's nodes in the run, as its `uid` and `data`, with its status."""
+    for name, node in run.metadata.get("host_nodes", {}).items():
+        if name in status.nodes:
+            yield node, status.nodes[name]
+
+
+def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[Flight]]:
+    """By uid."""
+    flights: dict[str, list[Flight]] = {}
+    for run in Run.all(work=work, unfinished=True):
+        if run.id == besides or (status := run.status()).state not in UNFINISHED:
+            continue
+        for node, progress in tasks_of(run, status):
+            if progress.state in UNFINISHED and progress.total != 0:
+                chunks = {task.item or "" for task in progress.tasks if task.state in UNFINISHED}
+                flights.setdefault(node["uid"], []).append(Flight(run.id, progress.name, chunks or None))
+    return flights
+
+
+def main() -> None:
+    """A task that stands in for a node of another run: `WORK RUN NODE [CHUNK ...]`."""
+    work, run_id, name, *chunks = sys.argv[1:]
+    run, pause_s = Run.open(run_id, work=work), 0.1
+    while True:
+        status = run.status()
+        node = status.nodes[name]
+        states = {task.state for task in node.tasks if (task.item or "") in chunks} if chunks else {node.state}
+        if states == {"succeeded"}:
+            return
+        if status.state not in UNFINISHED or not states <= {"succeeded", *UNFINISHED}:
+            sys.exit(f"{name} did not finish in run {run_id}.\n{run.explain(name)}")
+        time.sleep(pause_s)
+        pause_s = min(1.2 * pause_s, 10.0)

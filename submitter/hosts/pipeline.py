@@ -1,0 +1,164 @@
+"""A host's graph as a pipeline of what is neither done nor already under way."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from ..api import Pipeline, PlanOptions, RunOptions
+from ..errors import InputError
+from ..interpreter import module_command
+from ..pipeline.documents import Document
+from ..pipeline.profile import find_profile
+from ..planning.plan import Plan
+from ..run import Run, storage_errors
+from ..runs.lease import lease
+from ..runs.lookup import work_folder
+from .graph import WHOLE, HostGraph, HostNode
+from .live_runs import Flight, in_flight
+
+_LIGHT = {"cpu": "none", "ram": "none"}
+
+
+def _literal(words: Sequence[str]) -> list[str]:
+    return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
+
+
+class HostPipeline(Pipeline):
+    """A subclass can consult and update the host's own cache, through `is_done`, `handing_over` and `final_command`."""
+
+    def __init__(self, graph: HostGraph, notes: Sequence[str] = ()) -> None:
+        project = os.path.abspath(graph.project)
+        super().__init__(Path(project).stem, folder=os.path.dirname(project))
+        self._file, self.graph, self._notes = project, graph, list(notes)
+        self.flights: dict[str, list[Flight]] = {}
+        self._todo: list[HostNode] | None = None
+
+    def is_done(self, node: HostNode, chunk: str) -> bool:
+        """Asked last thing, because a chunk of a live run may have finished since the host looked."""
+        return False
+
+    @contextmanager
+    def handing_over(self, nodes: Sequence[HostNode]) -> Iterator[None]:
+        """Surrounds the submission of exactly these chunks."""
+        yield
+
+    def final_command(self, python: str) -> list[str]:
+        return self.graph.final_command
+
+    def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
+        with self._alone(options):
+            return self._submit(attach, options)
+
+    def submit_if_needed(self, **options: Unpack[RunOptions]) -> Run | None:
+        """None, with no run made, if all is done or under way."""
+        with self._alone(options) as todo:
+            return self._submit(False, options) if any(node.has_work for node in todo) else None
+
+    def _submit(self, attach: bool, options: RunOptions) -> Run:
+        if options.get("force") or options.get("redo"):
+            cause = "--force and --redo do not apply here: the application's cache decides what is done"
+            raise InputError(cause, "Clear the node's data in the application.", file=self.graph.project)
+        planned = {node["name"] for node in self.plan(**_quietly(options))["nodes"]}
+        with self.handing_over([node for node in self._todo or () if node.name in planned and node.has_work]):
+            return super().submit(attach=attach, **options)
+
+    @contextmanager
+    def _alone(self, options: PlanOptions) -> Iterator[list[HostNode]]:
+        """Two presses of Submit must not both find a chunk free."""
+        work = work_folder(options.get("work"), self._folder)
+        with storage_errors():
+            os.makedirs(work, exist_ok=True)
+            with lease(f"{work}/host.lease"):
+                for run in Run.all(work=work, unfinished=True):
+                    if "host_nodes" in run.metadata and run.status(fresh=True).state == "stalled":
+                        run.cancel()
+                self._todo = self._what_is_left(work)
+                try:
+                    yield self._todo
+                finally:
+                    self._todo = None
+
+    def _what_is_left(self, work: str) -> list[HostNode]:
+        self.flights, left = in_flight(work), []
+        under_way = {node.name for node in self.graph.nodes if node.uid in self.flights}
+        for node in self.graph.nodes:
+            taken = [flight.chunks for flight in self.flights.get(node.uid, ())]
+            if None in taken or (node.chunks_from and (taken or node.chunks_from in under_way)):
+                left.append(node.model_copy(update={"chunks": [], "chunks_from": None}))
+                continue
+            free = (chunk for chunk in node.chunks if not any(chunk in (chunks or ()) for chunks in taken))
+            left.append(node.model_copy(update={"chunks": [chunk for chunk in free if not self.is_done(node, chunk)]}))
+        return left
+
+    def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
+        work = work_folder(options.get("work"), self._folder)
+        todo = self._what_is_left(work) if self._todo is None else self._todo
+        python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
+        # The host decides what is reused, so no two submissions share a key.
+        env = dict(zip(self.graph.env, _literal(list(self.graph.env.values())), strict=True))
+        env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
+        data = {
+            "defaults": {"env": env},
+            "nodes": self._nodes(todo, work, python),
+            "finally": _literal(self.final_command(python)) or None,
+            "metadata": {"host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo}},
+        }
+        self._document = Document(data, self.graph.project)
+        for note in self._notes if "warn" in options else ():
+            options["warn"](note)
+        return super()._plan(options)
+
+    def _nodes(self, todo: list[HostNode], work: str, python: str) -> dict[str, Any]:
+        listing = {node.chunks_from for node in todo}
+        nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
+        for node in _awaited(todo):
+            for flight in self.flights.get(node.uid, ()):
+                name = f"{node.name} (in run {flight.run})"
+                arguments = [work, flight.run, flight.node, *sorted(flight.chunks or ())]
+                command = _literal([*module_command(python, "submitter.hosts.live_runs"), *arguments])
+                for other in nodes.values():
+                    other["needs"] += [name] if node.name in other["needs"] else []
+                nodes[name] = {"command": command, "needs": [], **_LIGHT}
+        return nodes
+
+
+def _quietly(options: RunOptions) -> PlanOptions:
+    kept: Any = {name: value for name, value in options.items() if name in PlanOptions.__annotations__}
+    quiet: PlanOptions = kept | {"warn": lambda _: None}
+    return quiet
+
+
+def _awaited(nodes: list[HostNode]) -> list[HostNode]:
+    """The nodes that new work depends on, directly or through nodes with nothing to do."""
+    by_name = {node.name: node for node in nodes}
+    found: dict[str, HostNode] = {}
+    names = [name for node in nodes if node.has_work for name in node.needs]
+    for name in names:
+        if name not in found:
+            found[name] = by_name[name]
+            names += by_name[name].needs
+    return list(found.values())
+
+
+def _pipeline_node(node: HostNode, lists_chunks: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "command": _literal(node.command) or ["true"],
+        "needs": list(node.needs),
+        "type": node.type,
+    }
+    if not node.has_work:
+        return {**entry, "chunks": 0, **_LIGHT}
+    entry.update(cpu=node.cpu, ram=node.ram, gpu=node.gpu, resources={"licenses": node.licenses or None})
+    if lists_chunks:
+        entry.update(env={"SUBMIT_ITEMS": "{{ out }}/items"}, setup='touch "$SUBMIT_ITEMS"')
+    if node.chunks_from or node.chunks != [WHOLE]:
+        entry["command"].append("{{ chunk.item }}")
+        entry["chunks"] = {"from": f"{{{{ nodes.{node.chunks_from}.out }}}}/items"} if node.chunks_from else node.chunks
+    return entry

@@ -1,0 +1,87 @@
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from submitter.testing import after, eventually
+from submitter_plugins.meshroom import SHIM_FOLDER
+from tests.helpers import STUDIO, SUBMIT
+
+
+@pytest.fixture(autouse=True)
+def _no_meshroom(monkeypatch):
+    monkeypatch.delenv("MESHROOM_ROOT", raising=False)
+
+
+def test_a_saved_project_is_planned_from_the_table(project, shared_data):
+    done = project.cli("plan", shared_data("meshroom") / "photo100.mg", "--engine", STUDIO, "--json")
+    nodes = {node["name"]: node for node in json.loads(done.stdout)["nodes"]}
+    assert (len(nodes), sum(node["tasks"] for node in nodes.values())) == (11, 31)
+    assert (nodes["DepthMap_1"]["features"], nodes["Meshing_1"]["slots"]) == (["cuda16G"], [2, 4])
+    assert nodes["DepthMap_1"]["needs"] == ["PrepareDenseScene_1", "StructureFromMotion_1"]
+    assert "levels come from a table" in done.stderr
+
+
+def test_the_command_of_a_chunk_and_a_profiles_node_type(project, shared_data):
+    file = shutil.copy(shared_data("meshroom") / "photo100.mg", project.folder.parent / "SCAN.MG")
+    assert (
+        f"meshroom_compute --node DepthMap_1 {file} --extern --iteration 8\n" in project.cli(file, "--dry-run").stdout
+    )
+    profile = project.write("p.yaml", "{engine: slurm, node_types: {DepthMap: {gpus: 2, time: 1h}}}")
+    depth = next(
+        node for node in project.json("plan", file, "--engine", profile)["nodes"] if node["name"] == "DepthMap_1"
+    )
+    assert (depth["gpus"], depth["time_s"]) == ([2, 2], 3600)
+
+
+def test_a_template_and_other_files_get_a_clear_message(project, shared_data):
+    template = shared_data("meshroom") / "photogrammetry-template.mg"
+    assert "template: it holds no chunk counts" in project.cli("plan", template, code=2).stderr
+    assert "not a Meshroom project" in project.cli("plan", project.write("a.mg", [1]), code=2).stderr
+    broken = {"graph": {"A": {"nodeType": "X", "parallelization": {"split": "many"}}}}
+    assert "a.mg: A: the node's saved" in project.cli("plan", project.write("a.mg", broken), code=2).stderr
+
+
+def test_the_installation_keeps_what_the_variables_hold_and_can_be_repeated():
+    script = 'set -u; for _ in 1 2; do eval "$("$0" meshroom env)"; done; '
+    script += "printenv MESHROOM_NODES_PATH MESHROOM_DEFAULT_SUBMITTER"
+    mine = {"MESHROOM_NODES_PATH": "/my nodes", "MESHROOM_DEFAULT_SUBMITTER": "Mine"}
+    for before, expected in (({}, f"{SHIM_FOLDER}\nDagSubmitter\n"), (mine, f"/my nodes:{SHIM_FOLDER}\nMine\n")):
+        assert (
+            subprocess.check_output(["sh", "-c", script, SUBMIT], env={"PATH": os.environ["PATH"], **before}, text=True)
+            == expected
+        )
+
+
+def test_the_shim_is_plain_python_3_6_and_never_raises_at_import():
+    tree = ast.parse((SHIM_FOLDER / "dagSubmitter/__init__.py").read_text(), feature_version=(3, 6))
+    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert imported - (sys.stdlib_module_names - {"__future__"}) == {"meshroom"}
+    done = subprocess.run(
+        [sys.executable, "-BSc", "import dagSubmitter"], cwd=SHIM_FOLDER, capture_output=True, text=True
+    )
+    assert (done.returncode, "not available" in done.stderr) == (0, True)
+
+
+def test_another_application_submits_through_the_same_door(project):
+    note = ["bash", "-c", f'{after("gate")}; echo "$0 $1" >> trace']
+    nodes = [
+        {"name": "blur", "uid": "1", "command": [*note, "{{ blur }}"], "chunks": ["7", "9"]},
+        {"name": "twin", "uid": "1", "command": ["false"]},
+        {"name": "cached", "uid": "2", "needs": ["twin"], "chunks": []},
+        {"name": "write", "uid": "3", "needs": ["cached"], "command": [*note, "write"]},
+    ]
+    graph = json.dumps({"project": "comp.graph", "nodes": nodes})
+    first, second = (json.loads(project.cli("host", input=graph).stdout)["run"] for _ in range(2))
+    project.write("gate", "")
+    assert (project.json("wait", first)["label"], second) == ("comp", None)
+    assert (sorted(eventually(project.lines)[:2]), project.lines()[2:]) == (
+        ["{{ blur }} 7", "{{ blur }} 9"],
+        ["write "],
+    )
+    assert "Did you mean 'twin'?" in project.cli("host", input=graph.replace('["twin"]', '["twn"]'), code=2).stderr
