@@ -1,0 +1,55 @@
+"""The workers of a node as a `torch.distributed` group."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor, distributed
+
+from submitter.stage import InputError, Task
+
+_GET_INTERFACE_ADDRESS = 0x8915
+
+
+@contextmanager
+def worker_group(task: Task) -> Iterator[None]:
+    """Make the ranks of this task's role the default process group."""
+    if task.meeting is None:
+        raise ValueError("only a role can join a group")
+    # Gloo would listen on whatever the host's name stands for, even when all ranks share the host.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(task.meeting.address))
+    # A file in the private folder, where a TCP store would be open to every user of the cluster.
+    store = distributed.FileStore(f"{task.meeting.folder}/{task.role}.store", task.ranks)
+    distributed.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks)
+    yield
+    # Not after a failure: the others must not see this rank leave before its own error is on record.
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def sum_over_workers(tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the group, in one exchange. Outside a group they stay as they are."""
+    if not distributed.is_initialized() or distributed.get_world_size() == 1:
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    distributed.all_reduce(flat)
+    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view_as(tensor))
+
+
+def _interface_with(address: str) -> str:
+    if address.startswith("127."):
+        return "lo"
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # it has no address
+                answer = fcntl.ioctl(handle, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
+                if answer[20:24] == socket.inet_aton(address):
+                    return name
+    raise InputError(f"no interface of this host has the address {address}", "Set GLOO_SOCKET_IFNAME to one.")

@@ -1,0 +1,126 @@
+"""How a model plugs into `submit train`. Planning imports this, so it stays light."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import Field, PositiveInt, field_validator
+
+from submitter.stage import InputError, StageArgs, Task
+
+MODELS = {
+    "gcn": "submitter_plugins.stages.streamed.model:Gcn",
+    "ctr": "submitter_plugins.stages.ctr.model:Ctr",
+}
+SERVER, WORKER, SAMPLER = "server", "worker", "sampler"
+HIGHEST_PORT = 65535
+
+Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]
+
+
+class Layout(StageArgs):
+    """How the work is spread. A model file has these keys in its `train` section, whatever its model."""
+
+    server_num: PositiveInt = 1
+    worker_num: PositiveInt = 1
+    sender_num: PositiveInt = 1
+    hosts: PositiveInt = 1
+    start_port: Port | None = None
+    log_dir: Path | None = None
+    retries: int = Field(0, ge=0)
+
+    def port_of(self, role: str, rank: int) -> int:
+        """Servers count up from `start_port`, and workers follow them. 0 means any free port."""
+        if self.start_port is None:
+            return 0
+        return self.start_port + {SERVER: 0, WORKER: self.server_num}[role] + rank
+
+
+class TrainSettings(StageArgs):
+    """Base of a model's `train` section."""
+
+    trainer: str | None = Field(None, description="The user's own trainer, as module:Class")
+
+    @field_validator("trainer")
+    @classmethod
+    def _check_reference(cls, reference: str | None) -> str | None:
+        if reference is not None:
+            module, _, name = reference.partition(":")
+            if not all(word.isidentifier() for word in (*module.split("."), name)):
+                raise ValueError(f"{reference!r} does not name a class. Write it as module:Class.")
+        return reference
+
+
+@dataclass(frozen=True)
+class Role:
+    count: int
+    service: bool = False
+    """A service never ends by itself: it gets SIGTERM once the other roles have finished."""
+    levels: Mapping[str, str] = field(default_factory=dict)
+    """Its `cpu`, `ram` and `gpu`. A process that does the work of several roles gets the highest of each."""
+
+
+SamplerT = TypeVar("SamplerT", bound=StageArgs)
+TrainT = TypeVar("TrainT", bound=TrainSettings)
+TrainerT = TypeVar("TrainerT")
+
+
+@dataclass(frozen=True)
+class Model(ABC, Generic[SamplerT, TrainT]):
+    """A model with its settings. Planning imports its module, so heavy libraries are imported inside `run_*`.
+
+    The parameters `data` and `seed` reach the settings of those names, in either section. Both ways of
+    running leave `metrics.json` in `task.out`, which a retry finds as the last attempt left it.
+    """
+
+    sampler: SamplerT
+    train: TrainT
+    layout: Layout
+
+    sampler_settings: ClassVar[type[StageArgs]]
+    train_settings: ClassVar[type[TrainSettings]]
+    outputs: ClassVar[tuple[str, ...]] = ("metrics.json",)
+
+    @abstractmethod
+    def preparation(self) -> dict[str, dict[str, Any]]:
+        """The nodes that come before `train`, as a pipeline file would hold them."""
+
+    @abstractmethod
+    def roles(self) -> dict[str, Role]:
+        """By name: SERVER, WORKER and, if the model streams its batches, SAMPLER."""
+
+    @abstractmethod
+    def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        """Do the work of `task.role` and `task.rank`. `prepared` has each preparation node's output folder."""
+
+    @abstractmethod
+    def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        """Do all the work in this process."""
+
+
+def load_model(name: str) -> type[Model[Any, Any]]:
+    module, _, attribute = MODELS[name].partition(":")
+    model: type[Model[Any, Any]] = getattr(importlib.import_module(module), attribute)
+    return model
+
+
+def load_trainer(reference: str | None, standard: type[TrainerT]) -> type[TrainerT]:
+    """The subclass of `standard` that `train.trainer` names, or `standard` itself."""
+    if reference is None:
+        return standard
+    module, _, name = reference.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # tasks run in the model file's folder
+    found = getattr(importlib.import_module(module), name, None)
+    if not (isinstance(found, type) and issubclass(found, standard)):
+        cause = f"{module} has no {name}" if found is None else f"{reference} is not a trainer for this model"
+        remedy = f"Name a subclass of {standard.__module__}.{standard.__name__}."
+        raise InputError(cause, remedy, place="train.trainer")
+    return found
