@@ -1,0 +1,76 @@
+"""ZeroMQ's side of the transport: socket options, the check of the secret, and moving frames."""
+
+from __future__ import annotations
+
+import hmac
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from .transport_frames import MAX_ENVELOPE_BYTES
+
+Context = zmq.Context[zmq.Socket[bytes]]
+Socket = zmq.Socket[bytes]
+
+_HANDSHAKE_MS = 30_000
+_SILENT_HOST_S = 30
+# Plain integers: arithmetic on pyzmq's enums costs as much as sending a small frame.
+_MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+def open_socket(context: Context, kind: int, max_bytes: int) -> Socket:
+    socket: Socket = context.socket(kind)
+    socket.linger = 0
+    socket.maxmsgsize = max(max_bytes, MAX_ENVELOPE_BYTES)
+    socket.handshake_ivl = _HANDSHAKE_MS
+    # Sending never blocks or drops. Callers bound what is in flight, as streams do with their window.
+    socket.sndhwm = 0
+    # The kernel finds a vanished host. ZeroMQ's heartbeats would queue behind data and condemn a busy peer.
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _SILENT_HOST_S // 6
+    socket.tcp_keepalive_cnt = 5
+    return socket
+
+
+def password(secret: bytes) -> bytes:
+    """Of a fixed length, and useless for anything else that the secret protects."""
+    return hmac.new(secret, b"transport", "sha256").hexdigest().encode()
+
+
+def start_doorkeeper(context: Context, secret: bytes) -> None:
+    """Answer ZeroMQ's authentication requests (ZAP) until the context ends.
+
+    A stranger is thus refused in the handshake, before any of its messages is queued.
+    """
+    requests: Socket = context.socket(zmq.REP)
+    requests.linger = 0
+    requests.bind("inproc://zeromq.zap.01")
+    expected = password(secret)
+
+    def answer() -> None:
+        with requests, suppress(zmq.ContextTerminated):
+            while True:
+                version, number, *_, presented = requests.recv_multipart()
+                status = b"200" if hmac.compare_digest(presented, expected) else b"400"
+                requests.send_multipart([version, number, status, b"", b"", b""])
+
+    threading.Thread(target=answer, name="doorkeeper", daemon=True).start()
+
+
+def send_frames(socket: Socket, frames: Sequence[Any]) -> None:
+    for frame in frames[:-1]:
+        socket.send(frame, _MORE, copy=False)
+    socket.send(frames[-1], copy=False)
+
+
+def waiting_frames(socket: Socket) -> list[memoryview] | None:
+    """The frames of one message, if one has arrived. Until this gives None, the socket's `FD` stays silent."""
+    if not int(socket.get(_EVENTS)) & _READABLE:
+        return None
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return [frame.buffer for frame in frames]
