@@ -1,6 +1,6 @@
 """Run a graph of tasks on one machine or a cluster, with no head process.
 
-The names in `__all__`, `submitter.engine`, `.stage`, `.hosts` and `.testing` are the public API.
+The names in `__all__`, `submitter.engine`, `.stage`, `.hosts`, `.commands` and `.testing` are the public API.
 """
 
 __version__ = "0.1.0"

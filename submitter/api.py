@@ -36,6 +36,7 @@ class NodeKeys(TypedDict, total=False):
     type: str
     stage: str
     args: Mapping[str, Any]
+    roles: Mapping[str, Mapping[str, Any]]
     needs: Sequence[str]
     needs_each: Sequence[str]
     cpu: Level
@@ -106,10 +107,11 @@ class Pipeline:
         return pipeline
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], *, folder: PathLike = ".") -> Pipeline:
-        """From what a pipeline file would hold."""
+    def from_dict(cls, data: Mapping[str, Any], *, folder: PathLike = ".", file: PathLike | None = None) -> Pipeline:
+        """From what a pipeline file would hold. Errors name `file`, and commands find its runs by it."""
         pipeline = cls(folder=folder)
-        pipeline._document = Document(_plain(data), "pipeline")
+        pipeline._document = Document(_plain(data), os.fspath(file or "pipeline"))
+        pipeline._file = os.path.abspath(file) if file else None
         return pipeline
 
     def to_dict(self) -> dict[str, Any]:

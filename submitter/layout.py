@@ -63,6 +63,10 @@ class RunFolder:
         return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.{attempt}.log"
 
 
+def member_log(task_log: str, member: str) -> str:
+    return f"{task_log.removesuffix('.log')}.{member}.log"
+
+
 def result_folder(work: str, name: str, key: str) -> str:
     return f"{work}/results/{slug(name)}-{key}"
 

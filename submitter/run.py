@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError, SchedulerError, storage_error
-from .layout import RunFolder
+from .layout import RunFolder, member_log
 from .planning.plan import Plan
 from .runs import lookup
 from .runs.driver import Driver
@@ -208,6 +208,13 @@ class Run:
         if attempt is not None and not 1 <= attempt <= attempts:
             raise InputError(f"{node}[{chunk}] has no attempt {attempt}", f"It has had {attempts}.")
         return Path(self._state.log_path(position, chunk, attempt or attempts or 1))
+
+    def role_logs(self, node: str, chunk: int = 0, attempt: int | None = None) -> dict[str, Path]:
+        """By role and rank, such as `worker.0`. A rank that printed nothing has no file."""
+        log = self.log_path(node, chunk, attempt)
+        roles = self._state.plan.nodes[self._locate(node, chunk)].program.roles
+        members = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
+        return {member: Path(member_log(str(log), member)) for member in members}
 
     def log(self, node: str, chunk: int = 0, attempt: int | None = None) -> str:
         """A task's standard output and error."""

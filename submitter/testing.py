@@ -21,6 +21,9 @@ import pytest
 
 from .api import Pipeline
 from .errors import InputError
+from .onboarding.doctor import examine
+from .onboarding.starters import write_profile
+from .pipeline.profile import find_profile
 from .run import Run
 from .runs.status import Status
 
@@ -198,6 +201,13 @@ class EngineConformance:
         assert run.log("gpu") == f"{gpus}\n"
         assert not site.gpu_hosts or status.nodes["gpu"].task(0).host in site.gpu_hosts
 
+    def test_the_doctor_finds_no_fault_and_a_profile_can_be_written(self, bench: Bench) -> None:
+        findings = list(examine(str(bench.profile()), str(bench.folder), timeout_s=120))
+        assert [finding for finding in findings if finding.result != "ok" and finding.check != "levels"] == []
+        written = write_profile(bench.folder, find_profile(bench.profile()))
+        assert all(host in written.read_text() for host in bench.site.hosts)
+        bench.finish(bench.submit({"a": {"command": "true", "cpu": "extreme", "ram": "extreme"}}, engine=written))
+
     def test_a_request_that_fits_no_host_is_refused(self, bench: Bench) -> None:
         with pytest.raises(InputError, match="slots"):
             bench.submit({"a": {"command": "true"}, "huge": {"command": "true", "resources": {"slots": 99999}}})
@@ -268,6 +278,20 @@ class EngineConformance:
         assert sorted(bench.lines()) == [f"b.{chunk}" for chunk in (0, 2, 3, 4, 5, 6)]
         assert [run.log("a", chunk) for chunk in range(7)] == [f"{chunk}\n" for chunk in range(7)]
         assert len({task.job for task in status.nodes["a"].tasks}) <= 2
+
+    def test_roles_meet_fail_together_and_restart_together(self, bench: Bench) -> None:
+        note = "echo $SUBMIT_ROLE.$SUBMIT_RANK/$SUBMIT_RANKS.$SUBMIT_ATTEMPT >> trace; echo $SUBMIT_ADDRESS"
+        together = 'until [ "$(grep -c "[.]$SUBMIT_ATTEMPT$" trace)" = 3 ]; do sleep 0.05; done'
+        work = 'test -s "$SUBMIT_MEETING/server.0.address"; [ $SUBMIT_ATTEMPT$SUBMIT_RANK != 11 ] || kill -9 $$'
+        roles = {
+            "server": {"command": f"{note}; exec sleep 600", "service": True},
+            "worker": {"command": f"{note}; {together}; {work}", "count": 2},
+        }
+        run = bench.submit({"team": {"roles": roles, "retries": 1, "cpu": "none", "ram": "none"}})
+        first = bench.finish(run).nodes["team"].attempts(0)[0]
+        assert (first.reason, "the role worker.1 on" in str(first.detail)) == ("signal", True)
+        assert sorted(bench.lines()) == [f"{m}.{n}" for m in ("server.0/1", "worker.0/2", "worker.1/2") for n in (1, 2)]
+        assert [path.read_text() for path in run.role_logs("team").values()] == ["127.0.0.1\n"] * 3
 
     def test_max_parallel(self, bench: Bench) -> None:
         command = "mkdir alone; sleep 0.3; rmdir alone"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
 from ..errors import InputError
@@ -24,3 +27,27 @@ targets = click.option("--to", metavar="NODE", multiple=True, help="Only this no
 slots = click.option("--slots", type=click.IntRange(min=1), metavar="N", help="Slots to use on this machine.")
 wait = click.option("--wait", is_flag=True, help="On a cluster, stay until the run ends.")
 detach = click.option("--detach", is_flag=True, help="On this machine, run in the background.")
+
+
+def run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The flags of `submit PIPELINE`."""
+    flags = (
+        engine,
+        slots,
+        params,
+        targets,
+        click.option("--force", is_flag=True, help="Reuse nothing."),
+        click.option(
+            "--redo", metavar="NODE[:3,7-9]", multiple=True, help="Run these again, and what depends on them."
+        ),
+        click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}, the file's stem."),
+        click.option("--paused", is_flag=True, help="Start nothing until `submit resume`."),
+        work,
+        wait,
+        detach,
+        click.option("--dry-run", is_flag=True, help="Print the exact scripts and commands, and run nothing."),
+        as_json,
+    )
+    for flag in reversed(flags):
+        command = flag(command)
+    return command

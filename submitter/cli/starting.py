@@ -11,19 +11,7 @@ from . import options
 
 @click.command()
 @click.argument("pipeline")
-@options.engine
-@options.slots
-@options.params
-@options.targets
-@click.option("--force", is_flag=True, help="Reuse nothing.")
-@click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Run these again, and what depends on them.")
-@click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}, the file's stem.")
-@click.option("--paused", is_flag=True, help="Start nothing until `submit resume`.")
-@options.work
-@options.wait
-@options.detach
-@click.option("--dry-run", is_flag=True, help="Print the exact scripts and commands, and run nothing.")
-@options.as_json
+@options.run_flags
 def run(pipeline: str, **flags: Any) -> int:
     """Run a pipeline. The word `run` can be left out."""
     from ..api import Pipeline

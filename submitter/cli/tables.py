@@ -98,6 +98,7 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     hosts = [*node["features"], *(f"not {pattern}" for pattern in node["exclude_hosts"])]
     hosts += [f">= {format_memory(node['min_host_memory_mb'])}"] if node["min_host_memory_mb"] else []
     hosts += [f"queue {node['queue']}"] if node["queue"] else []
+    hosts += [f"{node['hosts']} hosts"] if node["hosts"] > 1 else []
     after = [*node["needs"], *(f"{name} (each)" for name in node["needs_each"])]
     return [
         node["name"],

@@ -12,6 +12,8 @@ from ..errors import InputError
 from . import options
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from ..run import Run
 
 
@@ -44,8 +46,9 @@ def wait(target: str | None, timeout: float | None, work: str | None, as_json: b
 @click.command()
 @options.task_arguments
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Default: the latest.")
+@click.option("--role", metavar="ROLE[.RANK]", help="Only these processes of a node with roles.")
 @options.work
-def logs(words: tuple[str, ...], attempt: int | None, work: str | None) -> None:
+def logs(words: tuple[str, ...], attempt: int | None, role: str | None, work: str | None) -> None:
     """Print tasks' logs. Without a node: those of the failed tasks or, if none failed, of all."""
     import shutil
 
@@ -57,10 +60,18 @@ def logs(words: tuple[str, ...], attempt: int | None, work: str | None) -> None:
         nodes = current.nodes.values() if node is None else [current.nodes[node]]
         chosen = (node is None and current.failures()) or [task for each in nodes for task in each.tasks]
         tasks = [(task.node, task.chunk) for task in chosen if task.attempts >= (attempt or 1)]
-    paths = {task: path for task in tasks if (path := found.log_path(*task, attempt)).exists()}
-    for (name, index), path in paths.items():
-        if len(tasks) > 1:
-            click.echo(f"==> {name}[{index}] <==")
+    paths: dict[str, Path] = {}
+    for name, index in tasks:
+        paths |= {} if role else {f"{name}[{index}]": found.log_path(name, index, attempt)}
+        members = found.role_logs(name, index, attempt)
+        paths |= {f"{name}[{index}] {m}": path for m, path in members.items() if role in (None, m, m.partition(".")[0])}
+    if role and not paths:
+        raise InputError(f"there is no role {role!r}", "Name a node with roles, and one such as worker or worker.0.")
+    has_headings = len(paths) > 1
+    paths = {heading: path for heading, path in paths.items() if path.exists()}
+    for heading, path in paths.items():
+        if has_headings:
+            click.echo(f"==> {heading} <==")
         with path.open("rb") as log:
             shutil.copyfileobj(log, sys.stdout.buffer)
     if not paths:

@@ -45,6 +45,7 @@ class ClusterDriver(Driver):
             warn(f"hosts were not checked, and host patterns are not expanded: {str(error).splitlines()[0]}")
         limits = [host.most_time_s for host in site.hosts if host.most_time_s] if site else []
         plan = choose_packs(plan, work, min(limits, default=None))
+        plan = admission.place_roles(plan, self._engine, site, warn)
         if site and self._engine.options.check_hosts:
             admission.check_hosts(plan, self._engine, site)
         admission.warn_of_uneven_packs(plan, warn)

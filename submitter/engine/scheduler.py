@@ -30,6 +30,8 @@ class Capabilities:
     """A follow-up starts when any of its links is met, when all are, or only ever after its delay."""
     slot_ranges: Literal["native", "resize", "none"] = "none"
     """`resize`: it has no range of its own, but `resize` changes a pending job. `none`: tasks get the minimum."""
+    spans_hosts: bool = False
+    """One job can have several hosts. Its script then passes the facts `hosts` and `launcher`."""
     holds: bool = True
     """Without `hold` and `release`, a pause takes pending jobs out of the queue."""
     parks_silently: bool = False
@@ -152,6 +154,8 @@ class SchedulerEngine(Engine, ABC):
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
         asked = {**vars(node.resources), "priority": node.priority, "gpus": node.resources.gpus[1]}
+        if node.program.roles and not self.capabilities.spans_hosts:
+            yield "runs all of a node's roles on one host"
         for key in filter(asked.get, self.capabilities.ignores):
             yield f"cannot honour {key.removesuffix('_mb').removesuffix('_s')}"
         if (

@@ -124,6 +124,8 @@ class ResourceRequest(Model):
     min_host_memory: Memory | None = None
     queue: Word | None = None
     licenses: Words | None = None
+    hosts: Positive | None = None
+    """For a node with roles: spread them over at least this many."""
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 from .fields import Count, Level, Model, Name, Positive, ResourceRequest, Text, Texts, as_count, as_text
 
 VERSION = 1
+MOST_RANKS = 10_000
 MOST_CHUNKS = 10_000_000
 _FRAMES = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*x\s*(\d{1,12}))?)?", re.ASCII)
 
@@ -46,6 +47,12 @@ def _as_pack(value: Any) -> int | str:
 def _as_variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"{name!r} cannot name an environment variable. Use letters, digits and underscores.")
+    return name
+
+
+def _as_role_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][\w-]{0,39}", name, re.ASCII):
+        raise ValueError(f"{name!r} cannot name a role. Use up to 40 letters, digits, hyphens and underscores.")
     return name
 
 
@@ -90,24 +97,48 @@ def _as_chunk_rule(value: Any) -> Any:
     return value if isinstance(value, dict) else {"count": value}
 
 
-class Node(Model):
+class Work(Model):
+    """The keys that a node and a role share."""
+
     command: Command | None = None
     """A list is run directly. A string is run by bash with errexit and pipefail."""
     stage: Name | None = None
     """Instead of `command`: a registered Python stage."""
     args: dict[str, Any] = Field(default_factory=dict)
     """The stage's arguments."""
+    cpu: Level = "normal"
+    ram: Level = "normal"
+    gpu: Level = "none"
+    resources: ResourceRequest | None = None
+    """Overrides what the levels give."""
+    env: dict[Annotated[str, AfterValidator(_as_variable)], Text] = Field(default_factory=dict)
+    setup: Texts = Field(default_factory=list)
+    """Shell lines run first."""
+    wrapper: Command | None = None
+    """An argument prefix, such as a container runtime."""
+
+
+class RoleEntry(Work):
+    """What it leaves out of the levels, `resources`, `env`, `setup` and `wrapper`, it takes from its node."""
+
+    count: Annotated[Positive, Field(le=MOST_RANKS)] = 1
+    service: bool = False
+    """It is stopped once the other roles finish."""
+
+    def under(self, node: Node) -> Node:
+        own = Node.model_construct(**{key: getattr(self, key) for key in self.model_fields_set - {"count", "service"}})
+        return own.over(node.model_copy(update={"roles": {}, "outputs": []}))
+
+
+class Node(Work):
+    roles: dict[Annotated[str, AfterValidator(_as_role_name)], RoleEntry] = Field(default_factory=dict)
+    """Instead of `command`: processes that run at the same time."""
     needs: Texts = Field(default_factory=list)
     """Wait for every task of these nodes."""
     needs_each: Texts = Field(default_factory=list)
     """Chunk i waits only for chunk i of these nodes."""
-    cpu: Level = "normal"
-    ram: Level = "normal"
-    gpu: Level = "none"
     type: Name | None = None
     """A kind of work, whose resources a profile's `node_types` can set."""
-    resources: ResourceRequest | None = None
-    """Overrides what the levels give."""
     chunks: (
         Annotated[ChunkRule, BeforeValidator(_as_chunk_rule, json_schema_input_type=ChunkRule | int | list[Any])] | None
     ) = None
@@ -121,11 +152,6 @@ class Node(Model):
     """Files that must exist for a task to count as a success, and to be reused."""
     reuse: bool = True
     """False runs the node every time."""
-    env: dict[Annotated[str, AfterValidator(_as_variable)], Text] = Field(default_factory=dict)
-    setup: Texts = Field(default_factory=list)
-    """Shell lines run first."""
-    wrapper: Command | None = None
-    """An argument prefix, such as a container runtime."""
     max_parallel: Positive | None = None
     """Most chunks at once."""
     priority: Annotated[int, Field(ge=-10_000, le=10_000), BeforeValidator(as_count)] = 0
@@ -136,9 +162,10 @@ class Node(Model):
     def over(self, defaults: Node) -> Node:
         """This node, with the defaults for what it leaves out. Mappings are merged key by key."""
         inherited = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
-        if self.command is not None or self.stage is not None:
+        if self.command is not None or self.stage is not None or self.roles:
             inherited.pop("command", None)
             inherited.pop("stage", None)
+            inherited.pop("roles", None)
         for key in ("env", "options"):
             inherited[key] = {**getattr(defaults, key), **getattr(self, key)}
         if self.resources and defaults.resources:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..registry import installed
 from ..spelling import suggest
 from .documents import Document, read_document
-from .fields import Duration, Level, Memory, Model, Name, Positive, ResourceRequest
+from .fields import Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
 from .model import VERSION
 from .validation import validate
 
@@ -35,7 +35,18 @@ class Ceiling(Model):
     time: Duration | None = None
 
 
-class ProfileFile(Model):
+class TrainingSettings(Model):
+    """For `submit train`."""
+
+    server_num: Positive | None = None
+    worker_num: Positive | None = None
+    sender_num: Positive | None = None
+    hosts: Positive | None = None
+    start_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    log_dir: Text | None = None
+
+
+class ProfileFile(TrainingSettings):
     version: Positive = VERSION
     engine: Name
     levels: Levels | None = None

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..spelling import suggest
 from .documents import Document, Place, plain_value
 from .fields import as_list, as_name
-from .model import VERSION, Node, PipelineFile
+from .model import VERSION, Node, PipelineFile, Work
 from .placeholders import fill_params, whole_param
 from .validation import validate
 
@@ -115,8 +115,11 @@ def cause_and_remedy(error: ValueError) -> tuple[str, str]:
 def _fill_node(document: Document, node: Any, params: Mapping[str, Any], place: Place) -> Any:
     if not isinstance(node, dict):
         return {} if node is None else node
+    if isinstance(roles := node.get("roles"), dict):
+        filled = {name: _fill_node(document, role, params, [*place, "roles", name]) for name, role in roles.items()}
+        node = {**node, "roles": filled}
     return {
-        key: _fill(document, value, params, [*place, key]) if key in SETTINGS else value
+        key: _fill(document, value, params, [*place, key]) if key in SETTINGS or key == "count" else value
         for key, value in node.items()
         if value is not None
     }
@@ -156,13 +159,27 @@ def _complete_nodes(document: Document, file: PipelineFile) -> dict[str, Node]:
         for key in ("needs", "needs_each"):
             for other in getattr(node, key):
                 check_known(other, ["nodes", name, key] if getattr(own, key) else ["defaults", key])
-        if (node.command is None) == (node.stage is None):
-            cause = "a node needs a command or a stage" + (", not both" if node.stage else "")
-            raise document.error(["nodes", name], cause, "Give exactly one of 'command' and 'stage'.")
-        if own.args and node.stage is None:
-            raise document.error(["nodes", name, "args"], "only a stage takes args", "Put them in the command.")
+        _check_work(document, own, node, ["nodes", name])
         if name in from_edges:
             extra = [other for other in from_edges[name] if other not in node.needs_each]
             node = node.model_copy(update={"needs": [*node.needs, *extra]})
         nodes[name] = node
     return nodes
+
+
+def _check_work(document: Document, own: Work, whole: Work, place: Place) -> None:
+    roles = whole.roles if isinstance(whole, Node) else {}
+    kinds = "'command', 'stage' and 'roles'" if isinstance(whole, Node) else "'command' and 'stage'"
+    if (given := sum(map(bool, (whole.command, whole.stage, roles)))) != 1:
+        cause = "it has more than one kind of work" if given else "it needs a command or a stage"
+        raise document.error(place, cause, f"Give exactly one of {kinds}.")
+    if own.args and whole.stage is None:
+        raise document.error([*place, "args"], "only a stage takes args", "Put them in the command.")
+    if own.resources and own.resources.hosts and not roles:
+        raise document.error([*place, "resources", "hosts"], "only a node with roles spans hosts", "Remove it.")
+    if roles and all(role.service for role in roles.values()):
+        raise document.error(
+            [*place, "roles"], "every role is a service", "Services stop when the others finish, so add one."
+        )
+    for name, role in roles.items():
+        _check_work(document, role, role, [*place, "roles", name])

@@ -15,6 +15,7 @@ def pipeline_schema() -> dict[str, Any]:
     definitions = schema["$defs"]
     node = definitions["Node"]
     _allow_parameters(node["properties"], SETTINGS)
+    _allow_parameters(definitions["RoleEntry"]["properties"], ("cpu", "ram", "gpu", "resources", "count"))
     for name in ("ResourceRequest", "ChunkRule"):
         _allow_parameters(definitions[name]["properties"], tuple(definitions[name]["properties"]))
     named = {**node, "properties": {"name": {"type": "string"}, **node["properties"]}, "required": ["name"]}

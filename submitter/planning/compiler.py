@@ -16,6 +16,7 @@ from ..pipeline.placeholders import LITERAL_BRACES, Placeholder, param_text, par
 from ..pipeline.reader import ValidPipeline, cause_and_remedy
 from ..pipeline.validation import validate
 from ..runner.program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Template, render_args
+from ..runner.roles import Role
 from ..spelling import suggest
 from . import shell
 
@@ -41,6 +42,8 @@ class Compiler:
         return sorted(name[len("nodes.") : -len(".out")] for name in self.placeholders if name.startswith("nodes."))
 
     def program(self, node: Node) -> Program:
+        if node.roles:
+            return self._with_roles(node)
         stage_args = None
         if node.stage is not None:
             stage_args = self._stage_args(node.stage, node.args)
@@ -58,6 +61,18 @@ class Compiler:
         env = {name: self.template(text, ["env", name]) for name, text in node.env.items()}
         outputs = [self.template(text, "outputs") for text in node.outputs]
         return Program(argv, env, outputs, sorted(self.placeholders | self._read_otherwise), stage_args)
+
+    def _with_roles(self, node: Node) -> Program:
+        roles, versions = [], []
+        for name, entry in node.roles.items():
+            compiler = Compiler(self._pipeline, [*self._place, "roles", name])
+            roles.append(Role(name, entry.count, entry.service, compiler.program(entry.under(node))))
+            self.placeholders |= compiler.placeholders
+            self._read_otherwise |= compiler._read_otherwise
+            versions.append(compiler.stage_version or "")
+        self.stage_version = ",".join(versions)
+        outputs = [self.template(text, "outputs") for text in node.outputs]
+        return Program([], {}, outputs, sorted(self.placeholders | self._read_otherwise), roles=roles)
 
     def command(self, command: str | list[str], key: str | Place) -> list[Template]:
         if isinstance(command, str):

@@ -43,6 +43,7 @@ def resolve(levels: Levels | None, cpu: str, ram: str, gpu: str, own: ResourceRe
             merged[key] = _merge(merged[key], value) if key in merged else value
     outright = own.given() if own else {}
     merged.update(outright)
+    merged.pop("hosts", None)
     fields = {
         _FIELD_NAMES.get(key, key): tuple(sorted(set(value))) if isinstance(value, list) else value
         for key, value in merged.items()

@@ -22,6 +22,8 @@ class Resources:
     min_host_memory_mb: int | None = None
     queue: str | None = None
     licenses: Sequence[str] = ()
+    hosts: int = 1
+    """For roles. The amounts are for each host."""
     outright: Sequence[str] = ()
     """The keys that the node's own `resources` set, as opposed to its levels."""
 
@@ -111,6 +113,14 @@ class Plan:
         """What `submit plan --json` prints."""
         return {"name": self.name, "engine": self.engine, "nodes": [self._summarise(node) for node in self.nodes]}
 
+    @staticmethod
+    def _roles(node: PlannedNode) -> dict[str, Any]:
+        keys = ("count", "service", "slots", "gpus", "memory_mb")
+        return {
+            name: dict(zip(keys, (ranks, service, *amounts), strict=True))
+            for name, ranks, service, _, *amounts in node.program.roles
+        }
+
     def _summarise(self, node: PlannedNode) -> dict[str, Any]:
         resources = {
             key: list(value) if isinstance(value, tuple) else value
@@ -123,6 +133,7 @@ class Plan:
             "needs_each": [self.nodes[position].name for position in node.needs_each],
             "tasks": node.chunks.total if node.chunks else None,
             **resources,
+            **({"roles": self._roles(node)} if node.program.roles else {}),
             "pack": node.pack or "auto",
             "retries": node.retries,
             "key": node.key,

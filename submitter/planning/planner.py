@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from .inputs import InputStamps, Stamp
 from .levels import resolve
 from .order import sort_nodes
 from .plan import Plan, PlannedNode, Resources
+from .roles import combined, share_per_host
 
 
 class _Compiled(NamedTuple):
@@ -119,6 +121,7 @@ class _NodeBuilder:
         shared_inputs, input_stamps = self._inputs(name, node, chunks)
         program = compiled.program
         definition = [name, self._home, program.argv, program.env, program.stage_args, compiled.compiler.stage_version]
+        definition += [role[:4] for role in program.roles]
         prerequisite_keys = [sorted(self.nodes[position].key for position in group) for group in (needs, needs_each)]
         self.positions[name] = len(self.nodes)
         self.nodes.append(
@@ -141,6 +144,19 @@ class _NodeBuilder:
                 options=self._options(name, node.options) if node.options else {},
             )
         )
+
+        if node.roles:
+            self.nodes[-1] = self._with_roles(self.nodes[-1], node)
+
+    def _with_roles(self, planned: PlannedNode, node: Node) -> PlannedNode:
+        each = [self._resources(entry.under(node)) for entry in node.roles.values()]
+        roles = [
+            role._replace(slots=asked.slots[0], gpus=asked.gpus[0], memory_mb=asked.memory_mb or 0)
+            for role, asked in zip(planned.program.roles, each, strict=True)
+        ]
+        hosts = (node.resources and node.resources.hosts) or 1
+        planned = replace(planned, program=planned.program._replace(roles=roles), resources=combined(each, hosts))
+        return share_per_host(planned, hosts)
 
     def _chunks(self, rule: ChunkRule | None, partners: list[PlannedNode], compiler: Compiler) -> Chunks | None:
         if rule is None:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 from .. import files
@@ -16,8 +17,9 @@ from ..engine.base import MachineEngine
 from ..errors import InputError, StorageError
 from ..interpreter import module_command
 from ..planning.plan import Plan, PlannedNode
+from ..planning.roles import share_per_host
 from ..runner import processes
-from ..runner.program import command_line
+from ..runner.program import Program, command_line
 from ..runs.closing import close
 from ..runs.driver import Driver, Warn
 from ..runs.lease import is_held, lease
@@ -38,6 +40,9 @@ class PoolDriver(Driver):
 
     def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
         machine = self._engine.machine()
+        if names := [node.name for node in plan.nodes if node.resources.hosts > 1]:
+            warn(f"all roles of {some_of(names)} run on this one machine")
+            plan = replace(plan, nodes=[share_per_host(n, 1) if n.program.roles else n for n in plan.nodes])
         for node in plan.nodes:
             asked = node.resources
             if "gpus" in asked.outright and asked.gpus[0] > len(machine.gpus):
@@ -59,7 +64,12 @@ class PoolDriver(Driver):
             todo = [chunk for chunk in range(node.total) if chunk not in node.results]
             count = f"{len(todo)} to run, {len(node.results)} reused" if node.chunks else "chunks known at run time"
             lines.append(f"\n# {node.planned.name}: {count}")
-            lines += [shlex.join(command_line(order.program, order.chunk_values(chunk) | grant)) for chunk in todo]
+            programs = [(Program(*role[3]), f"  # {role[0]} x {role[1]}") for role in order.program.roles]
+            for chunk in todo:
+                values = order.chunk_values(chunk) | grant
+                lines += [
+                    shlex.join(command_line(one, values)) + note for one, note in programs or [(order.program, "")]
+                ]
         return "\n".join(lines)
 
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:

@@ -38,6 +38,10 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: i
     memory_mb = order.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
     gpus = int(facts.get("gpus") or order.gpus)
     runner = TaskRunner(folder, order.run_id, order.cwd, supervisor, journal, facts["host"], facts["name"])
+    if "launcher" in facts:
+        import shlex
+
+        runner.hosts, runner.launcher = int(facts["hosts"]), shlex.split(facts["launcher"])
     enforce_memory = bool(order.memory_mb) and facts.get("enforce_memory") == "1"
     for chunk in element.runnable():
         if supervisor.stopping:

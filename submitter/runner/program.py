@@ -47,6 +47,8 @@ class Program(NamedTuple):
     uses: Sequence[str]
     """The placeholders that it reads."""
     stage_args: Any = None
+    roles: Sequence[Any] = ()
+    """Instead of `argv`: rows of `Role`."""
 
 
 class NodeOrder(NamedTuple):

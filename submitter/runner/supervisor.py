@@ -32,14 +32,14 @@ class LazyLog:
     """A log that exists only once there is something in it."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._descriptor: int | None = None
 
     def write(self, data: bytes) -> None:
         try:
             if self._descriptor is None:
-                os.makedirs(os.path.dirname(self._path), exist_ok=True)
-                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                os.makedirs(os.path.dirname(self.path), exist_ok=True)
+                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             while data:
                 data = data[os.write(self._descriptor, data) :]
         except OSError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..files import to_bytes
@@ -46,10 +46,15 @@ class TaskRunner:
     ) -> None:
         self._folder, self._cwd, self._host, self._job = folder, cwd, host, job
         self._supervisor, self._journal = supervisor, journal
+        self.hosts = 1
+        self.launcher: Sequence[str] = ()
+        """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
         self._kills = KillCounter()
         self._prepared: set[int] = set()
         inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
-        inherited.update(PWD=cwd, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1")
+        inherited.update(
+            PWD=cwd, SUBMIT_HOST=host, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1"
+        )
         self._inherited = _encoded(inherited)
 
     def run(self, order: NodeOrder, chunk: int, grant: Grant) -> Attempt:
@@ -75,7 +80,15 @@ class TaskRunner:
         try:
             self._prepare_folders(order.number, values)
             memory_limit = grant.memory_mb if grant.enforce_memory else None
-            outcome = self._supervisor.run(command_line(order.program, values), env, log, grant.time_s, memory_limit)
+            if order.program.roles:
+                from .roles import Gathering
+
+                gathering = Gathering(order, values, log.path, self.hosts, self.launcher)
+                outcome = self._supervisor.run(gathering.argv, env, log, grant.time_s, memory_limit)
+                outcome = gathering.conclude(outcome, log)
+            else:
+                argv = command_line(order.program, values)
+                outcome = self._supervisor.run(argv, env, log, grant.time_s, memory_limit)
         except (OSError, ValueError) as error:
             detail = f"it could not be started: {error}"
             log.write(f"{detail}\n".encode(errors="replace"))

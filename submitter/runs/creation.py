@@ -105,7 +105,7 @@ def _arrange_folder(out: str, inheritance: Inheritance, trash: str) -> None:
 
 
 def _link_latest(work: str, name: str, out: str) -> None:
-    name = name.replace("/", "%2F")
+    name = os.fsdecode(files.to_bytes(name)).replace("/", "%2F")
     link = f"{work}/latest/{'%2E' + name[1:] if name.startswith('.') else name}"
     target = f"..{out[len(work) :]}"
     # A convenience: some file systems have no links, and some names are too long for one.

@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 def describe_failure(reason: str | None, exit_code: int | None, detail: str | None) -> str:
-    if reason == "exit":
+    if reason == "exit" and not (detail or "").startswith("the role "):
         return f"it exited with code {exit_code}" + (f", and {detail}" if detail else "")
     return detail or reason or ""
 

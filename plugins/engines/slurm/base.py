@@ -10,7 +10,7 @@ SCRIPT_TEMPLATE = "slurm/job.sh.j2"
 
 
 class SlurmBase(SchedulerEngine):
-    capabilities = Capabilities(slot_ranges="resize")
+    capabilities = Capabilities(slot_ranges="resize", spans_hosts=True)
 
     def element_name(self, job_id: str, element: int) -> str:
         return f"{job_id}_{element}"

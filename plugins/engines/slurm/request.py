@@ -98,6 +98,7 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
     slots, gpus = asked.slots[0], asked.gpus[0]
     joiner = "?" if request.size is None else ","
     throttle = f"%{request.max_parallel}" if request.max_parallel else ""
+    gpus *= asked.hosts if options.gpu_flag == "gpus" else 1
     typed_gpus = f"{options.gpu_type}:{gpus}" if options.gpu_type else str(gpus)
     memory_mb = asked.memory_mb and math.ceil(asked.memory_mb / (slots if options.memory_flag == "mem-per-cpu" else 1))
     features = (f"({feature})" if "|" in feature and len(asked.features) > 1 else feature for feature in asked.features)
@@ -108,8 +109,8 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
         "dependency": joiner.join(f"{_DEPENDENCIES[link.condition]}:{ids[link.job]}" for link in request.links),
         "kill-on-invalid-dep": "yes" if options.kill_on_invalid_dep and request.size and request.links else None,
         "begin": request.delay_s and f"now+{request.delay_s}",
-        "nodes": 1,
-        "ntasks": 1,
+        "nodes": asked.hosts,
+        "ntasks": asked.hosts,
         "cpus-per-task": slots,
         options.memory_flag: memory_mb and f"{memory_mb}M",
         options.gpu_flag: gpus and (f"gpu:{typed_gpus}" if options.gpu_flag == "gres" else typed_gpus),

@@ -1,0 +1,43 @@
+"""For a plugin's commands, registered in the entry point group `dag_submitter.commands`. Part of the public API."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .cli.options import run_flags
+from .cli.output import warn
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from .api import Pipeline
+
+ModelT = TypeVar("ModelT", bound="BaseModel")
+
+__all__ = ["read_checked", "run_flags", "submit_and_follow", "training_settings", "warn"]
+
+
+def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
+    """Does what `submit PIPELINE` does with the values of `run_flags`, and returns the exit code."""
+    from .cli import following
+
+    return following.submit_and_follow(pipeline, **flags)
+
+
+def read_checked(path: str | os.PathLike[str], model: type[ModelT]) -> ModelT:
+    """A JSON or YAML file. A fault is an InputError with file, line, cause and remedy."""
+    from .pipeline.documents import read_document
+    from .pipeline.validation import validate
+
+    document = read_document(Path(path))
+    return validate(model, document.data, document)
+
+
+def training_settings(engine: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The counts, ports and folders that a profile sets for `submit train`."""
+    from .pipeline.profile import TrainingSettings, find_profile
+
+    file = find_profile(engine).file
+    return {name: value for name in TrainingSettings.model_fields if (value := getattr(file, name)) is not None}

@@ -1,0 +1,63 @@
+"""A node whose processes run at the same time: how they are spread over hosts, and how an attempt is set up."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..files import last_lines
+from ..interpreter import module_command
+from ..layout import member_log
+from .meeting import Meeting
+from .program import PYTHON, NodeOrder
+from .supervisor import LazyLog, Outcome
+
+LOG_LINES_REPEATED = 20
+
+
+class Role(NamedTuple):
+    name: str
+    ranks: int
+    service: bool
+    program: Any
+    slots: int = 1
+    gpus: int = 0
+    memory_mb: int = 0
+
+
+def spread(roles: Sequence[Role], hosts: int) -> list[list[tuple[Role, int]]]:
+    """Each host's roles and ranks. The most demanding go first, each to the host with the least so far."""
+    members = [(role, rank) for role in roles for rank in range(role.ranks)]
+    shares: list[list[tuple[Role, int]]] = [[] for _ in range(hosts)]
+    loads = [[0, 0, 0] for _ in range(hosts)]
+    for role, rank in sorted(members, key=lambda member: (-member[0].gpus, -member[0].slots, -member[0].memory_mb)):
+        host = min(range(hosts), key=lambda index: loads[index][0 if role.gpus else 1 :])
+        shares[host].append((role, rank))
+        loads[host] = [sum(pair) for pair in zip(loads[host], (role.gpus, role.slots, role.memory_mb), strict=True)]
+    return shares
+
+
+class Gathering:
+    """One attempt of a node with roles, as its runner sees it. `launcher` runs a command once on each host."""
+
+    def __init__(
+        self, order: NodeOrder, values: Mapping[str, str], log: str, hosts: int, launcher: Sequence[str]
+    ) -> None:
+        roles = {role[0]: role[1] for role in order.program.roles}
+        self._log = log
+        self._meeting = Meeting.create(f"{log.removesuffix('.log')}.meeting-{os.urandom(4).hex()}", roles)
+        self._meeting.publish("order", {"node": order, "values": values, "log": log, "hosts": hosts})
+        agent = [*module_command(values[PYTHON], "submitter.runner.host_agent"), self._meeting.folder]
+        self.argv = [*launcher, *agent] if hosts > 1 else agent
+
+    def conclude(self, outcome: Outcome, log: LazyLog) -> Outcome:
+        """Blames the role that failed first."""
+        failure = self._meeting.peek("failure")
+        shutil.rmtree(self._meeting.folder, ignore_errors=True)
+        if not failure or outcome.reason not in ("exit", "signal"):
+            return outcome
+        if tail := last_lines(member_log(self._log, failure["member"]), LOG_LINES_REPEATED):
+            log.write(f"The log of {failure['member']} ends:\n{tail}\n".encode(errors="replace"))
+        return outcome._replace(exit_code=failure["code"], reason=failure["reason"], detail=failure["detail"])
