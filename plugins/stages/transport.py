@@ -143,7 +143,7 @@ class Server(Closing):
             self._socket.bind(f"tcp://{self.ip}:{port or '*'}")
         except zmq.ZMQError as error:
             self.close()
-            raise TransportError(f"{name} cannot listen on {self.ip}:{port}: {zmq.strerror(error.errno)}") from None
+            raise TransportError(f"{name} cannot listen on {self.ip}:{port}: {error.strerror}") from None
         self.port = int(self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         meeting.publish(name, {"ip": meeting.address if self.ip == "0.0.0.0" else self.ip, "port": self.port})
 
@@ -297,7 +297,10 @@ class Client(Closing):
         if self._broken:
             raise TransportError(self._broken)
         number = next(self._numbers)
-        send_frames(self._socket, encode("request", number, header, arrays, self.max_bytes))
+        try:
+            send_frames(self._socket, encode("request", number, header, arrays, self.max_bytes))
+        except zmq.Again:
+            raise self._break(f"lost the connection to {self}") from None
         call = self._calls[number] = Call(self)
         return call
 
@@ -318,7 +321,7 @@ class Client(Closing):
         try:
             self._socket.connect(f"tcp://{self.address}")
         except zmq.ZMQError as error:
-            raise TransportError(f"cannot reach {self}: {zmq.strerror(error.errno)}") from None
+            raise TransportError(f"cannot reach {self}: {error.strerror}") from None
         while (left_s := deadline - time.monotonic()) > 0 and self._events.poll(int(1000 * left_s) + 1):
             event = recv_monitor_message(self._events)["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -27,7 +27,7 @@ def open_socket(context: Context, kind: int, max_bytes: int) -> Socket:
     socket.maxmsgsize = max(max_bytes, MAX_ENVELOPE_BYTES)
     socket.handshake_ivl = _HANDSHAKE_MS
     # Sending never blocks or drops. Callers bound what is in flight, as streams do with their window.
-    socket.sndhwm = 0
+    socket.sndhwm = socket.sndtimeo = 0
     # The kernel finds a vanished host. ZeroMQ's heartbeats would queue behind data and condemn a busy peer.
     socket.tcp_keepalive = 1
     socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _SILENT_HOST_S // 6

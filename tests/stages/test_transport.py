@@ -1,0 +1,385 @@
+import json
+import random
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import numpy as np
+import pytest
+import zmq
+
+from submitter import SubmitError
+from submitter.stage import Meeting
+from submitter.testing import eventually
+from submitter_plugins.stages.transport import BadMessage, Client, RemoteError, Server, Timeout, TransportError
+from submitter_plugins.stages.transport_frames import decode, encode
+from submitter_plugins.stages.transport_sockets import password
+from submitter_plugins.stages.transport_streams import Receiver, Sender
+
+LIMIT = 1 << 20
+
+
+@pytest.fixture
+def meeting(tmp_path):
+    return Meeting.create(tmp_path / "meeting", {"server": 1})
+
+
+@pytest.fixture
+def pair(meeting):
+    with Server(meeting, "server.0") as server, Client(meeting, "server.0", timeout_s=30) as client:
+        yield server, client
+
+
+@pytest.fixture
+def echo(meeting):
+    """A server in a thread. `seen` has the header of each request that reached it."""
+
+    def serve():
+        for request in server:
+            server.seen.append(request.header)
+            request.reply(request.header, request.arrays)
+
+    with Server(meeting, "server.0", max_bytes=LIMIT) as server, ThreadPoolExecutor() as pool:
+        server.seen = []
+        serving = pool.submit(serve)
+        yield server
+        server.stop()
+        serving.result()
+
+
+@pytest.fixture
+def child(meeting):
+    """Runs lines in another process, which then waits to be killed."""
+    with ExitStack() as stack:
+
+        def start(*lines):
+            prelude = (
+                "import sys; from submitter.stage import Meeting; meeting = Meeting(sys.argv[1])",
+                "from submitter_plugins.stages.transport_streams import Sender, Server",
+            )
+            argv = [sys.executable, "-c", "\n".join([*prelude, *lines, "input()"]), meeting.folder]
+            process = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+@contextmanager
+def bare_socket(server, secret=None):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+        peer.linger, peer.rcvtimeo, peer.reconnect_ivl = 0, 30_000, -1
+        if secret:
+            peer.plain_username, peer.plain_password = b"run", password(secret)
+        with peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as disconnections:
+            peer.connect(f"tcp://{server.ip}:{server.port}")
+            yield peer, disconnections
+
+
+def still_answers(meeting):
+    with Client(meeting, "server.0", timeout_s=30) as client:
+        return client.call({"alive": True}).header == {"alive": True}
+
+
+def test_arrays_keep_their_type_shape_and_values(meeting, echo):
+    arrays = {
+        "keys": np.array([0, 2**64 - 1], np.uint64),
+        "rows": np.random.default_rng(0).random((1000, 64), np.float32),
+        "strided": np.arange(24, dtype=np.int16).reshape(4, 6).T[::2],
+        "empty": np.zeros((0, 64), np.float16),
+        "scalar": np.array(True),
+    }
+    with Client(meeting, "server.0") as client:
+        reply = client.call({"pass": 70_000, "name": "é"}, arrays)
+    assert reply.header == {"pass": 70_000, "name": "é"}
+    assert list(reply.arrays) == list(arrays)
+    for name, array in reply.arrays.items():
+        np.testing.assert_array_equal(array, arrays[name], strict=True)
+        assert array.flags.aligned and array.flags.writeable
+
+
+def test_frames_share_the_memory_of_arrays():
+    rows = np.ones((100, 8))
+    frames = encode("request", 1, None, {"rows": rows}, LIMIT)
+    assert np.shares_memory(decode(list(map(memoryview, frames)), LIMIT)[2].arrays["rows"], rows)
+
+
+def test_replies_may_be_deferred_reordered_and_in_parts(pair):
+    server, client = pair
+    first, second = client.request({"n": 1}), client.request({"n": 2})
+    early, late = server.receive(), server.receive()
+    late.reply({"part": 0}, more=True)
+    assert next(iter(second)).header == {"part": 0}
+    assert not first.done() and not second.done()
+    late.reply({"part": 1}, more=True)
+    early.reply(early.header)
+    late.reply({"part": 2})
+    assert [part.header["part"] for part in second] == [1, 2]
+    assert first.done() and first.result().header == {"n": 1}
+
+
+def test_other_threads_reply_while_one_receives(pair):
+    server, client = pair
+
+    def serve():
+        for request in server:
+            pool.submit(request.reply, request.header)
+
+    with ThreadPoolExecutor(4) as pool:
+        pool.submit(serve)
+        try:
+            for _ in range(200):
+                calls = [client.request({"n": n}) for n in range(5)]
+                assert [call.result().header["n"] for call in calls] == list(range(5))
+        finally:
+            server.stop()
+
+
+def test_a_failure_or_time_out_names_the_server_and_keeps_the_connection(pair):
+    server, client = pair
+    failing, slow = client.request(), client.request()
+    server.receive().fail("no table 'x'")
+    with pytest.raises(RemoteError, match=f"server.0 at 127.0.0.1:{server.port}: no table 'x'"):
+        failing.result()
+    with pytest.raises(Timeout, match=f"server.0 at 127.0.0.1:{server.port} did not answer"):
+        slow.result(0.01)
+    server.receive().reply({"late": True})
+    assert slow.result().header == {"late": True}
+    assert server.receive(0.01) is None
+
+
+def test_a_reply_outlives_its_server_whose_port_is_freed(meeting, pair):
+    server, client = pair
+    call = client.request()
+    server.receive().reply(arrays={"rows": np.ones(2_000_000)})
+    server.close()
+    assert call.result().arrays["rows"].all()
+    Server(meeting, "again", port=server.port).close()
+
+
+def test_a_killed_server_is_named(meeting, child):
+    process = child("server = Server(meeting, 'server.0')")
+    with Client(meeting, "server.0") as client:
+        call = client.request()
+        process.kill()
+        for attempt in (call.result, client.request):
+            with pytest.raises(TransportError, match=f"lost the connection to server.0 at {client.address}"):
+                attempt()
+
+
+def test_an_unreachable_server_is_named(meeting):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        ip, port = deaf.getsockname()
+        meeting.publish("server.0", {"ip": ip, "port": port})
+        with pytest.raises(TransportError, match=f"cannot reach server.0 at {ip}:{port}"):
+            Client(meeting, "server.0")
+        with pytest.raises(Timeout, match=f"{ip}:{port}"):
+            Client(meeting, (ip, port), timeout_s=0.05)
+    with pytest.raises(SubmitError, match=r"server\.1 did not announce"):
+        Client(meeting, "server.1", timeout_s=0.01)
+
+
+def test_a_given_port(meeting):
+    with Server(meeting, "first") as first:
+        address = first.ip, first.port
+        with pytest.raises(TransportError, match=f"second cannot listen on 127.0.0.1:{first.port}"):
+            Server(meeting, "second", port=first.port)
+    with ThreadPoolExecutor() as pool:
+        connecting = pool.submit(Client, meeting, address, timeout_s=30)
+        with Server(meeting, "second", port=first.port) as server, connecting.result() as client:
+            client.request({"n": 1})
+            assert server.receive().header == {"n": 1}
+
+
+def test_another_runs_secret_is_refused(meeting, echo, tmp_path):
+    for attempt in range(20):
+        with pytest.raises(TransportError, match=f"127.0.0.1:{echo.port} refused this run's secret"):
+            Client(Meeting.create(tmp_path / str(attempt), {}), (echo.ip, echo.port))
+    assert still_answers(meeting)
+
+
+@pytest.mark.parametrize("secret", [None, b"wrong"])
+def test_a_strangers_request_never_arrives(meeting, echo, secret):
+    with bare_socket(echo, secret) as (peer, disconnections):
+        with suppress(zmq.Again):
+            peer.send_multipart(encode("request", 1, {"stranger": True}, None, LIMIT), zmq.DONTWAIT)
+        assert disconnections.poll(30_000)
+    assert still_answers(meeting)
+    assert echo.seen == [{"alive": True}]
+
+
+@pytest.mark.parametrize("revision", [b"\x00", b"\x01"])
+def test_old_protocols_without_a_handshake_are_refused(meeting, echo, revision):
+    (envelope,) = encode("request", 1, {"stranger": True}, None, LIMIT)
+    greeting = b"\xff" + bytes(8) + b"\x7f" + revision + b"\x05"
+    version_1, version_2 = b"\x01\x00" + bytes([len(envelope) + 1, 0]), b"\x00\x00" + bytes([0, len(envelope)])
+    for opening in (version_1, greeting + version_1, greeting + version_2):
+        with socket.create_connection((echo.ip, echo.port), 30) as peer, suppress(ConnectionError):
+            peer.sendall(opening + envelope)
+            while peer.recv(100):
+                pass
+    assert still_answers(meeting)
+    assert echo.seen == [{"alive": True}]
+
+
+def test_random_bytes_and_silent_connections_do_not_stall_a_server(meeting, echo):
+    dice = random.Random(0)
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
+    openings = [b"", greeting[:11], greeting, greeting + b"\x04\xff\x05HELLO", greeting + b"\x06" + b"\x7f" * 8]
+    with ExitStack() as left_open:
+        for _ in range(100):
+            peer = left_open.enter_context(socket.create_connection((echo.ip, echo.port)))
+            with suppress(ConnectionError):
+                peer.sendall(dice.choice(openings) + dice.randbytes(dice.choice([0, 1, 9, 300, 5000])))
+        assert still_answers(meeting)
+    assert echo.seen == [{"alive": True}]
+
+
+def envelope(*layouts, kind="request", number=1):
+    return json.dumps([kind, number, {}, layouts]).encode()
+
+
+MALFORMED = [
+    [b""],
+    [b"\xff\xfe"],
+    [b"[" * 60_000],
+    [b"9" * 60_000],
+    [b" " * 70_000 + envelope()],
+    [envelope(kind="reply")],
+    [envelope(number=-1)],
+    [envelope(), b"unannounced"],
+    [envelope(["x", "<f4", [2]])],
+    [envelope(["x", "<f4", [2]]), bytes(7)],
+    [envelope(["x", "|O", [1]]), bytes(8)],
+    [envelope(["x", "<f4", [-1]]), bytes(4)],
+    [envelope(["x", "<f4", [1.0]]), bytes(4)],
+    [envelope(["x", "<f4", [0, 10**30]]), b""],
+    [envelope(["x", "<f4", [1] * 100]), bytes(4)],
+    [envelope(*[["x", "|u1", [LIMIT]]] * 2), bytes(LIMIT), bytes(LIMIT)],
+    [envelope(*[["x", "|u1", [0]]] * 300), *[b""] * 300],
+]
+
+
+def test_malformed_messages_are_rejected(meeting, echo, capsys):
+    with bare_socket(echo, meeting.secret) as (peer, _):
+        for frames in MALFORMED:
+            peer.send_multipart(frames)
+            assert json.loads(peer.recv())[0] == "rejected", frames[0][:80]
+    assert (echo.dropped, echo.seen) == (len(MALFORMED), [])
+    assert 0 < capsys.readouterr().err.count("server.0 dropped a message") < len(MALFORMED)
+    assert still_answers(meeting)
+
+
+def test_every_damaged_message_gets_an_answer(meeting, echo):
+    dice = random.Random(0)
+    good = encode("request", 7, {"op": "pull"}, {"keys": np.arange(5), "rows": np.ones((2, 3), np.float32)}, LIMIT)
+    with bare_socket(echo, meeting.secret) as (peer, _):
+        for _ in range(2000):
+            frames = [bytes(frame) for frame in good]
+            index = dice.choice([0, 0, 0, 1, 2])
+            frame, at = frames[index], dice.randrange(len(frames[index]))
+            changed = frame[:at] + bytes([dice.choice(b'0123456789-[]{}",.e\xff')]) + frame[at + 1 :]
+            frames[index : index + 1] = dice.choice([[frame[:at]], [changed], [dice.randbytes(at)], [], [frame] * 2])
+            peer.send_multipart(frames)
+            assert json.loads(peer.recv_multipart()[0])[0] in ("rejected", "reply")
+    assert echo.dropped > 1000
+    assert still_answers(meeting)
+
+
+def test_size_limits_at_both_ends(meeting, echo):
+    half, too_much = np.zeros(LIMIT // 2 + 1, np.uint8), np.zeros(LIMIT + 1, np.uint8)
+    with Client(meeting, "server.0", max_bytes=LIMIT) as client:
+        for header, arrays in [({}, {"x": too_much}), ({"x": "x" * 70_000}, {}), ({}, {"x": np.array([None])})]:
+            with pytest.raises(BadMessage):
+                client.request(header, arrays)
+    for arrays, complaint in [({"x": too_much}, "lost the connection"), ({"x": half, "y": half}, "over the limit")]:
+        with Client(meeting, "server.0") as client, pytest.raises(TransportError, match=complaint):
+            client.call(arrays=arrays)
+    assert still_answers(meeting)
+
+
+def test_an_oversized_reply_ends_the_connection(meeting):
+    with Server(meeting, "server.0") as server, Client(meeting, "server.0", max_bytes=LIMIT) as client:
+        call = client.request()
+        request = server.receive()
+        request.reply(arrays={"x": np.zeros(LIMIT + 1, np.uint8)})
+        eventually(lambda: not request.client_is_connected(), "the client to hang up")
+        with pytest.raises(TransportError, match="lost the connection"):
+            client.request()
+            call.result()
+
+
+def send_numbers(meeting, name, count):
+    with Sender(meeting, "trainer.0", name, window=3, timeout_s=30) as sender:
+        for n in range(count):
+            sender.send({"from": name}, {"n": np.array(n)})
+        sender.finish()
+
+
+def test_streams_deliver_everything_once_and_in_order(meeting):
+    counts = {"a": 200, "b": 0, "c": 37}
+    with ThreadPoolExecutor() as pool, Receiver(meeting, "trainer.0", counts, timeout_s=30) as receiver:
+        sending = [pool.submit(send_numbers, meeting, name, count) for name, count in counts.items()]
+        assert receiver.receive("b") is None
+        messages = [receiver.receive("c"), *receiver]
+        for sender in sending:
+            sender.result()
+    for name, count in counts.items():
+        assert [message.arrays["n"] for message in messages if message.header["from"] == name] == list(range(count))
+
+
+def test_a_receiver_may_leave_with_its_last_message(meeting):
+    with ThreadPoolExecutor() as pool:
+        with Receiver(meeting, "trainer.0", ["a"]) as receiver:
+            sending = pool.submit(send_numbers, meeting, "a", 5)
+            assert all(receiver.receive() for _ in range(5))
+        sending.result()
+
+
+def test_a_sender_is_held_back_until_messages_are_taken(meeting):
+    with Receiver(meeting, "trainer.0", ["a"]) as receiver:
+        with Sender(meeting, "trainer.0", "a", window=2, timeout_s=1) as sender:
+            sender.send({"n": 0})
+            sender.send({"n": 1})
+            assert receiver.receive().header == {"n": 0}
+            sender.send({"n": 2})
+            with pytest.raises(Timeout, match=r"trainer\.0 at 127"):
+                sender.send({"n": 3})
+        assert [receiver.receive().header["n"] for _ in range(2)] == [1, 2]
+
+
+def test_a_killed_sender_is_named_even_while_another_is_awaited(meeting, child):
+    with Receiver(meeting, "trainer.0", ["a", "b"]) as receiver:
+        process = child("sender = Sender(meeting, 'trainer.0', 'a')", "sender.send()")
+        assert receiver.receive()
+        process.kill()
+        with pytest.raises(TransportError, match=r"lost a at 127\.0\.0\.1 before the end"):
+            receiver.receive("b")
+
+
+def test_a_sender_that_never_comes_is_named(meeting):
+    with Receiver(meeting, "trainer.0", ["a"], timeout_s=0.01) as receiver, pytest.raises(Timeout, match=r"a \(never"):
+        receiver.receive()
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("z", "it expects a, not z"), ("a", "not open to this connection")])
+def test_an_unknown_or_second_sender_is_turned_away(meeting, name, complaint):
+    with Receiver(meeting, "trainer.0", ["a"]) as receiver, Sender(meeting, "trainer.0", "a") as rightful:
+        rightful.send()
+        receiver.receive()
+        with ThreadPoolExecutor() as pool:
+            taking = pool.submit(list, receiver)
+            with pytest.raises(RemoteError, match=complaint):
+                send_numbers(meeting, name, 1)
+            rightful.finish()
+            assert taking.result() == []
+
+
+def test_closing_leaves_no_thread(meeting):
+    before = set(threading.enumerate())
+    Server(meeting, "server.0").close()
+    eventually(lambda: set(threading.enumerate()) <= before, "the doorkeeper to end")
