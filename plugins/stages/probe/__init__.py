@@ -1,0 +1,1 @@
+"""`submit probe`: latency and throughput between two tasks."""

@@ -1,0 +1,69 @@
+"""`submit probe`."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from pathlib import Path
+
+import click
+
+
+def _words(_context: click.Context, _option: click.Parameter, command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+    if not 0 < seconds <= 3600:
+        raise click.BadParameter("it must be above 0 and at most 3600")
+    return seconds
+
+
+@click.command()
+@click.option("--engine", metavar="NAME|FILE", help="An engine, or a site profile. Default: local.")
+@click.option("--budget", metavar="SECONDS", default=10.0, callback=_seconds, help="Time to measure for. Default: 10.")
+@click.option(
+    "--transport", type=click.Choice(["zeromq", "mpi"]), help="Only this one. Default: all that are installed."
+)
+@click.option("--ping-wrapper", metavar="COMMAND", default="", callback=_words, help="A prefix for the measuring task.")
+@click.option("--echo-wrapper", metavar="COMMAND", default="", callback=_words, help="A prefix for its peer.")
+@click.option("--work", metavar="DIR", help="Where state is kept. Default: .submit here.")
+@click.option("--wait", is_flag=True, expose_value=False, help="Changes nothing: the probe always waits.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def probe(
+    engine: str | None,
+    budget: float,
+    transport: str | None,
+    ping_wrapper: list[str],
+    echo_wrapper: list[str],
+    work: str | None,
+    as_json: bool,
+) -> None:
+    """Measure latency and throughput between two tasks."""
+    from submitter import Status
+    from submitter.commands import warn
+
+    from .definitions import NODE, ProbeArgs, probe_pipeline
+    from .report import JSON_FILE, PLOT_FILE, Report
+
+    shown = set()
+
+    def show_each_state_once(status: Status) -> None:
+        if not status.is_final and (state := status.nodes[NODE].state) not in shown:
+            shown.add(state)
+            click.echo(f"run {status.run}: {state}", err=True)
+
+    args = ProbeArgs.model_validate({"budget_s": budget, "transports": [transport] if transport else []})
+    pipeline = probe_pipeline(args, ping_wrapper, echo_wrapper)
+    status = pipeline.run(engine=engine, work=work, warn=warn, progress=show_each_state_once).check()
+    out = Path(status.nodes[NODE].out)
+    report = Report.model_validate_json((out / JSON_FILE).read_bytes())
+    if as_json:
+        click.echo(json.dumps({"run": status.run, **report.model_dump(), "plot": str(out / PLOT_FILE)}))
+    else:
+        click.echo(f"{report.table()}\n\nJSON: {out / JSON_FILE}\nPlot: {out / PLOT_FILE}")
+    for message in report.warnings:
+        warn(message)

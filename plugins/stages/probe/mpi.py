@@ -1,0 +1,89 @@
+"""The same measurement between two MPI ranks on this host. `mpiexec` runs this module as both of them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from submitter import SubmitError
+
+from .report import Row
+from .timing import SIZES, Payload, measure
+
+_ROWS = TypeAdapter(list[Row])
+_START_UP_S = 120
+_ECHO_TAG, _STOP_TAG = 0, 1
+_ON_THIS_HOST = ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1")
+
+
+def obstacle() -> str | None:
+    """Why MPI cannot be used here."""
+    if find_spec("mpi4py") is None:
+        return "mpi4py is not installed; run `pip install mpi4py mpich`"
+    if _mpiexec() is None:
+        return "there is no mpiexec; run `pip install mpich`"
+    return None
+
+
+def measure_under_mpiexec(budget_s: float) -> list[Row]:
+    mpiexec = str(_mpiexec())
+    is_mpich = "HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
+    # Otherwise MPI joins the scheduler's job step, which has other ranks and hosts.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
+    with tempfile.NamedTemporaryFile(prefix="probe-") as result:
+        ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s), result.name]
+        try:
+            subprocess.run(
+                [mpiexec, *(_ON_THIS_HOST if is_mpich else ()), *ranks],
+                stdin=subprocess.DEVNULL,
+                env=env,
+                timeout=budget_s + _START_UP_S,
+                check=True,
+            )
+        except subprocess.SubprocessError as error:
+            raise SubmitError(f"MPI failed; `--transport zeromq` leaves it out. {error}") from None
+        return _ROWS.validate_json(result.read())
+
+
+def _mpiexec() -> str | None:
+    # The one beside Python matches its mpi4py, even if the environment is not activated.
+    return shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
+
+
+def _be_a_rank(budget_s: float, result: Path) -> None:
+    from mpi4py import MPI
+
+    world, status = MPI.COMM_WORLD, MPI.Status()
+    if world.size != 2:
+        raise SubmitError("mpiexec and mpi4py belong to different MPI libraries")
+    inbox = np.zeros(max(SIZES), np.uint8)
+
+    def receive() -> Payload:
+        world.Recv(inbox, 1 - world.rank, MPI.ANY_TAG, status)
+        return inbox[: status.count]
+
+    def round_trip(payload: Payload) -> Payload:
+        world.Send(payload, 1, _ECHO_TAG)
+        return receive()
+
+    if world.rank == 0:
+        result.write_bytes(_ROWS.dump_json(measure(round_trip, budget_s)))
+        world.Send(inbox[:0], 1, _STOP_TAG)
+        return
+    while True:
+        payload = receive()
+        if status.tag == _STOP_TAG:
+            return
+        world.Send(payload, 0, _ECHO_TAG)
+
+
+if __name__ == "__main__":
+    _be_a_rank(float(sys.argv[1]), Path(sys.argv[2]))

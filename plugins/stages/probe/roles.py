@@ -1,0 +1,78 @@
+"""The two tasks of the probe: `ping` measures and reports, and `echo` answers until it is told to stop."""
+
+from __future__ import annotations
+
+import os
+
+from submitter import InputError, SubmitError
+from submitter.stage import Meeting, Task
+
+from ..log import log
+from ..transport import TIMEOUT_S, Client, Server
+from . import mpi
+from .definitions import ECHO, PING, ProbeArgs
+from .plot import probe_svg
+from .report import JSON_FILE, PLOT_FILE, End, Measurement, Report, placement_warnings
+from .timing import Payload, measure
+
+
+def play(args: ProbeArgs, task: Task) -> None:
+    if task.meeting is None or task.meeting.roles != {PING: 1, ECHO: 1}:
+        raise InputError(f"the probe needs the roles {PING} and {ECHO}, with one rank each", "Run `submit probe`.")
+    if task.role == ECHO:
+        echo(task.meeting)
+        return
+    report = ping(args, task.meeting)
+    (task.out / JSON_FILE).write_text(report.model_dump_json(indent=1), encoding="utf-8")
+    (task.out / PLOT_FILE).write_text(probe_svg(report.measurements), encoding="utf-8")
+    log("\n".join([report.table(), *(f"warning: {warning}" for warning in report.warnings)]))
+
+
+def echo(meeting: Meeting) -> None:
+    with Server(meeting, f"{ECHO}.0") as server:
+        log(f"echoing on {server.ip}:{server.port}")
+        while request := server.receive():
+            if request.header.get("stop"):
+                request.reply(_this_end(meeting, ECHO).model_dump())
+                return
+            request.reply(arrays=request.arrays)
+    raise SubmitError(f"nothing from {PING} reached {server.ip}:{server.port} within {TIMEOUT_S:g} s")
+
+
+def ping(args: ProbeArgs, meeting: Meeting) -> Report:
+    transports, warnings = _usable_transports(args)
+    budget_s = args.budget_s / len(transports)
+    with Client(meeting, f"{ECHO}.0") as client:
+
+        def round_trip(payload: Payload) -> Payload:
+            return client.call(arrays={"payload": payload}).arrays["payload"]
+
+        rows = measure(round_trip, budget_s) if "zeromq" in transports else []
+        here, there = _this_end(meeting, PING), End(**client.call({"stop": True}).header)
+    route = f"TCP from {here.host} to {there.host} at {client.address}"
+    measurements = [Measurement(transport="zeromq", route=route, rows=rows)] if rows else []
+    if "mpi" in transports:
+        route = f"shared memory between two ranks on {here.host}"
+        measurements.append(Measurement(transport="mpi", route=route, rows=mpi.measure_under_mpiexec(budget_s)))
+        if len(os.sched_getaffinity(0)) < 2:
+            warnings.append("the two MPI ranks took turns on one core, which inflates their times")
+    return Report(
+        layout=[here, there],
+        same_host=here.host == there.host,
+        measurements=measurements,
+        warnings=placement_warnings(here, there) + warnings,
+    )
+
+
+def _usable_transports(args: ProbeArgs) -> tuple[set[str], list[str]]:
+    """Decided here, because the submitting host may have other software."""
+    wanted: set[str] = set(args.transports or ("zeromq", "mpi"))
+    if "mpi" not in wanted or not (obstacle := mpi.obstacle()):
+        return wanted, []
+    if args.transports:
+        raise InputError(f"MPI cannot be measured: {obstacle}")
+    return {"zeromq"}, [f"MPI was not measured: {obstacle}"]
+
+
+def _this_end(meeting: Meeting, role: str) -> End:
+    return End(role=role, host=meeting.host_of(role, 0), address=meeting.address, pid=os.getpid())
