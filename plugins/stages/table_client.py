@@ -1,0 +1,176 @@
+"""Using tables whose shards are spread over the ranks of a run."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from submitter import SubmitError
+from submitter.stage import Meeting
+
+from .arrays import Floats, Int64s, Keys
+from .models import SERVER
+from .storage import FolderWriter
+from .table import KIND, MissingKey, as_gradients, as_keys, partition
+from .table_owner import TableOwner
+from .table_shard import copy_rows
+from .transport import TIMEOUT_S, Client, Closing, Message, RemoteError
+
+REPLY_MARGIN_S = 5
+"""An owner's time-out says who is late, so it must come before the client's own."""
+
+
+class TableError(SubmitError):
+    """A request was refused. The connections are still good."""
+
+
+class TableClient(Closing):
+    """Talks to every rank of the `server` role. For one thread at a time; a process may have several.
+
+    `client` numbers this participant in pass pulls. `local` has the owners in this process, by rank, which
+    are reached without the network. With no meeting, they are all there is.
+    """
+
+    def __init__(
+        self,
+        meeting: Meeting | None,
+        client: int = 0,
+        *,
+        local: Mapping[int, TableOwner] | None = None,
+        timeout_s: float = TIMEOUT_S,
+    ) -> None:
+        self._client, self._timeout_s = client, timeout_s
+        self._local = local or {}
+        self._remote: dict[int, Client] = {}
+        self._ranks = range(meeting.roles[SERVER] if meeting else len(self._local))
+        try:
+            for rank in self._ranks:
+                if meeting and rank not in self._local:
+                    self._remote[rank] = Client(meeting, f"{SERVER}.{rank}", timeout_s=timeout_s)
+            first, *others = (part.header for _, part in self._ask_alike(self._ranks, {"op": "describe"}))
+            if any(other != first for other in others):
+                raise TableError("the servers differ in their tables, or in their number of clients")
+        except BaseException:
+            self.close()
+            raise
+        self._tables: dict[str, dict[str, Any]] = first["tables"]
+        self._clients: int = first["clients"]
+
+    def table(self, name: str) -> ServedTable:
+        return ServedTable(self, name, self._facts(name)["width"])
+
+    def pull(self, table: str, keys: ArrayLike) -> Floats:
+        """One row per key, in the caller's order. Raises `MissingKey` for a table of features."""
+        wanted = as_keys(keys)
+        shares = self._split(table, wanted)
+        header = {"op": "pull", "table": table}
+        requests = {rank: Message(header, {"keys": wanted[share]}) for rank, share in shares.items() if len(share)}
+        pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
+        for rank, part in self._ask(requests):
+            rows = part.arrays["rows"]
+            positions = shares[rank][part.header["start"] :][: len(rows)]
+            if rows.shape != (len(positions), pulled.shape[1]):  # the kernel checks no bounds
+                raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
+            copy_rows(rows, np.arange(len(rows)), pulled, positions)
+        return pulled
+
+    def push(self, table: str, keys: ArrayLike, gradients: ArrayLike) -> None:
+        """Returns once every owner has applied its part."""
+        changed = as_keys(keys)
+        rows = as_gradients(gradients, len(changed), self._facts(table)["width"])
+        self._do(
+            {
+                rank: Message({"op": "push", "table": table}, {"keys": changed[share], "gradients": rows[share]})
+                for rank, share in self._split(table, changed).items()
+                if len(share)
+            }
+        )
+
+    def pass_pull(self, table: str, number: int, width: int, keys: ArrayLike) -> None:
+        """Tell every owner which of its keys this client needs in a pass. Returns once they are loaded."""
+        needed = np.unique(as_keys(keys))
+        header = {"op": "pass_pull", "client": self._client, **_pass_fields(table, number, width)}
+        shares = self._split(table, needed)
+        self._do({rank: Message(header, {"keys": needed[share]}) for rank, share in shares.items()})
+
+    def take(self, table: str, number: int, width: int) -> tuple[Keys, Floats]:
+        """Wait until every owner has loaded every client's keys, and take this client's share of the pass, once.
+
+        Client `c` gets the distinct keys of the owners `r` with `r % clients == c`, and the first `width`
+        columns of their rows as they are now. So a client that is also an owner gets its own.
+        """
+        fields = _pass_fields(table, number, width)
+        # Nothing is handed over until all is there, so a take that timed out can be repeated.
+        waiting = Message({"op": "await_pass", "timeout_s": self._timeout_s, **fields})
+        self._do(dict.fromkeys(self._ranks, waiting), self._timeout_s + REPLY_MARGIN_S)
+        owners = self._ranks[self._client :: self._clients]
+        parts = [part.arrays for _, part in self._ask_alike(owners, {"op": "take", **fields})]
+        keys = [as_keys([]), *(part["keys"] for part in parts if "keys" in part)]
+        rows = [np.empty((0, width), np.float32), *(part["rows"] for part in parts if "rows" in part)]
+        return np.concatenate(keys), np.concatenate(rows)
+
+    def save(self, table: str, folder: Path) -> None:
+        """All owners write at once, to a folder that they share. `Table.load` reads it under any rank count."""
+        facts = self._facts(table)
+        writer = FolderWriter(folder, KIND)
+        self._do(dict.fromkeys(self._ranks, Message({"op": "save", "table": table, "folder": str(folder.absolute())})))
+        writer.finish(**facts)
+
+    def stop_servers(self) -> None:
+        self._do(dict.fromkeys(self._remote, Message({"op": "stop"})))
+
+    def close(self) -> None:
+        for connection in self._remote.values():
+            connection.close()
+
+    def _facts(self, table: str) -> dict[str, Any]:
+        if table not in self._tables:
+            raise TableError(f"there is no table {table!r}, only {', '.join(self._tables)}")
+        return self._tables[table]
+
+    def _split(self, table: str, keys: Keys) -> dict[int, Int64s]:
+        return dict(enumerate(partition(keys, self._facts(table)["shards"], len(self._ranks))))
+
+    def _do(self, requests: Mapping[int, Message], timeout_s: float | None = None) -> None:
+        list(self._ask(requests, timeout_s))
+
+    def _ask_alike(self, ranks: Iterable[int], header: dict[str, Any]) -> Iterator[tuple[int, Message]]:
+        return self._ask(dict.fromkeys(ranks, Message(header)))
+
+    def _ask(self, requests: Mapping[int, Message], timeout_s: float | None = None) -> Iterator[tuple[int, Message]]:
+        """The parts of each rank's reply. The remote owners all work while the local ones do."""
+        replies = {rank: self._local[rank].answer(requests[rank]) for rank in requests if rank in self._local}
+        for rank, request in requests.items():
+            if rank in self._remote:
+                replies[rank] = self._remote[rank].request(request.header, request.arrays).parts(timeout_s)
+        for rank, parts in replies.items():
+            try:
+                for part in parts:
+                    if "missing_key" in part.header:
+                        raise MissingKey(part.header["missing_key"], part.header["detail"])
+                    if part.header or part.arrays:
+                        yield rank, part
+            except (RemoteError, ValueError) as error:
+                raise TableError(str(error)) from error
+
+
+@dataclass(frozen=True)
+class ServedTable:
+    """A `RowSource`."""
+
+    client: TableClient
+    name: str
+    width: int
+
+    def pull(self, keys: ArrayLike) -> Floats:
+        return self.client.pull(self.name, keys)
+
+
+def _pass_fields(table: str, number: int, width: int) -> dict[str, Any]:
+    return {"table": table, "pass": operator.index(number), "width": operator.index(width)}

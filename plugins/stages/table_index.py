@@ -1,0 +1,76 @@
+"""A hash index from uint64 keys to row numbers: (key, row) slots, open addressing, at most half full."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import types
+
+from .arrays import Int64s, Keys
+from .kernels import kernel, mix, readonly
+
+EMPTY = np.uint64(2**64 - 1)
+"""Marks a free slot in place of a row number, so that no key is reserved."""
+NOT_FOUND = -1
+
+
+def build_index(keys: Keys) -> Keys:
+    """Key `keys[n]` gets row `n`."""
+    slots = np.full((1 << (2 * len(keys)).bit_length(), 2), EMPTY, np.uint64)
+    repeated = _insert(slots, keys, 0)
+    if repeated != NOT_FOUND:
+        raise ValueError(f"key {keys[repeated]} is given twice")
+    return slots
+
+
+def extend_index(slots: Keys, count: int, new_keys: Keys) -> Keys:
+    """Number distinct new keys from `count`, the size so far. In place, if there is room."""
+    if slots.flags.writeable and 2 * (count + len(new_keys)) < len(slots):
+        _insert(slots, new_keys, count)
+        return slots
+    used = slots[slots[:, 1] != EMPTY]
+    old_keys = np.empty(count, np.uint64)
+    old_keys[used[:, 1]] = used[:, 0]
+    return build_index(np.concatenate([old_keys, new_keys]))
+
+
+@kernel(types.uint64, types.int64, types.int64)
+def _slot(key: np.uint64, probe: int, slot_count: int) -> np.uint64:
+    """Linear probing from the hash's low bits, since the high ones chose the shard."""
+    return (mix(key) + np.uint64(probe)) & np.uint64(slot_count - 1)
+
+
+@kernel(types.uint64[:, ::1], readonly(types.uint64), types.int64)
+def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
+    """Fill `slots`. Returns the position of the first repeated key, or NOT_FOUND."""
+    for row, key in enumerate(keys):
+        for probe in range(len(slots)):
+            slot = _slot(key, probe, len(slots))
+            if slots[slot, 1] == EMPTY:
+                slots[slot, 0] = key
+                slots[slot, 1] = first_row + row
+                break
+            if slots[slot, 0] == key:
+                return row
+    return NOT_FOUND
+
+
+@kernel(readonly(types.uint64, 2), readonly(types.uint64))
+def find_rows(slots: Keys, keys: Keys) -> Int64s:
+    """The row numbers of `keys`. EMPTY, read as signed, is NOT_FOUND."""
+    found = np.empty(len(keys), np.int64)
+    pending = np.arange(len(keys))
+    # Each round probes once for every pending key, without a branch, so that the cache misses overlap.
+    for probe in range(len(slots)):
+        collided = np.empty(len(pending), np.bool_)
+        for place, index in enumerate(pending):
+            slot = _slot(keys[index], probe, len(slots))
+            found[index] = np.int64(slots[slot, 1])
+            collided[place] = (slots[slot, 0] != keys[index]) & (slots[slot, 1] != EMPTY)
+        count = 0
+        for place, index in enumerate(pending):
+            pending[count] = index
+            count += collided[place]
+        if count == 0:
+            break
+        pending = pending[:count]
+    return found

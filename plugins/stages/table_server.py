@@ -1,0 +1,74 @@
+"""Serving one rank's shards of some tables to the other roles of a run."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from submitter.stage import Meeting
+
+from .log import log
+from .models import SERVER
+from .table import MissingKey, Table
+from .table_owner import TableOwner
+from .transport import Message, Request, Server
+
+
+def serve_tables(
+    meeting: Meeting, tables: Mapping[str, Table], rank: int, *, clients: int = 1, port: int = 0, threads: int = 1
+) -> None:
+    """Serve until SIGTERM or `TableClient.stop_servers`.
+
+    `tables` holds this rank's shards, as from `Table.load(folder, rank=rank, ranks=ranks)`.
+    `clients` is how many take part in each pass pull.
+    """
+    server = TableServer(meeting, TableOwner(tables, clients), rank, port=port, threads=threads)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+    contents = ", ".join(f"{name} ({len(table):,} rows)" for name, table in tables.items())
+    log(f"serving {contents} on {server.address}")
+    server.run()
+
+
+class TableServer:
+    """Listens from its creation, and answers during `run`, up to `threads` pulls and pushes at a time."""
+
+    def __init__(self, meeting: Meeting, owner: TableOwner, rank: int, *, port: int = 0, threads: int = 1) -> None:
+        self._owner = owner
+        self._threads = threads
+        self._stopping = threading.RLock()  # re-entrant, for a signal handler
+        self._server = Server(meeting, f"{SERVER}.{rank}", port=port)
+        self.address = f"{self._server.ip}:{self._server.port}"
+
+    def run(self) -> None:
+        with self._server, ThreadPoolExecutor(self._threads) as foreground, ThreadPoolExecutor(1) as background:
+            for request in self._server:
+                match request.header.get("op"):
+                    case "stop":
+                        request.reply()
+                        self.stop()
+                    case "await_pass":  # it only sleeps, and must hold up neither the loads nor the exit
+                        threading.Thread(target=self._answer, args=(request,), daemon=True).start()
+                    case "pass_pull" | "save":
+                        background.submit(self._answer, request)
+                    case _:
+                        foreground.submit(self._answer, request)
+            self.stop()  # waits for a `stop` on another thread, which must not find the server closed halfway
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler. Requests that have been received are still answered."""
+        with self._stopping:
+            self._server.stop()
+
+    def _answer(self, request: Request) -> None:
+        try:
+            for part in self._owner.answer(Message(request.header, request.arrays)):
+                if not request.reply(part.header, part.arrays, more=True):
+                    return
+            request.reply()
+        except MissingKey as error:
+            request.reply({"missing_key": error.key, "detail": error.detail})
+        except Exception as error:  # the caller hears of it, and the other callers are still served
+            request.fail(str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}")
