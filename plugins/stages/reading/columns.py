@@ -49,11 +49,16 @@ class Column:
 def read_columns(path: Path, schema: Schema) -> dict[str, Column]:
     lines = read_lines(path)
     layout = find_layout(lines, schema, path)
+    columns = parse_columns(lines, layout, path)
+    roles = ", ".join(f"{name} in column {index + 1}" for name, index in layout.positions.items())
+    log(f"{path.name}: {len(lines) - layout.skipped:,} rows from line {lines.numbers[layout.skipped]}; {roles}")
+    return columns
+
+
+def parse_columns(lines: Lines, layout: Layout, path: Path) -> dict[str, Column]:
     body = lines[layout.skipped :]
     if not len(body):
         raise InputError("the file has a header and no data", "Export it again, with its rows.", file=path)
-    roles = ", ".join(f"{name} in column {index + 1}" for name, index in layout.positions.items())
-    log(f"{path.name}: {len(body):,} rows from line {body.numbers[0]}; {roles}")
     table = _parse(_single_spaced(body) if layout.delimiter == SPACE else body, layout, path)
     columns = {}
     for name, index in layout.positions.items():

@@ -36,7 +36,7 @@ class Schema:
 
     def match(self, cells: list[str]) -> dict[str, int]:
         """The positions of the columns that these cells name."""
-        plain = [re.sub(r"[\W_]+", "", cell.lower()) for cell in cells]
+        plain = [plain_heading(cell) for cell in cells]
         positions = {}
         for name, headings in self.headings.items():
             if found := [plain.index(heading) for heading in (name, *headings) if heading in plain]:
@@ -53,6 +53,14 @@ class Layout:
     positions: dict[str, int]
 
 
+def plain_heading(cell: str) -> str:
+    return re.sub(r"[\W_]+", "", cell.lower())
+
+
+def sample_lines(lines: Lines) -> list[str]:
+    return [line[: csv.field_size_limit()] for line in lines[:SAMPLE_LINES].strings()]
+
+
 def split_line(line: str, delimiter: str) -> list[str]:
     if delimiter == SPACE:
         line = SPACE.join(line.split())
@@ -60,10 +68,10 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
-    sample = [line[: csv.field_size_limit()] for line in lines[:SAMPLE_LINES].strings()]
+    sample = sample_lines(lines)
     if not sample:
         raise InputError("the file has no data", f"Give it rows of {', '.join(schema.headings)}.", file=path)
-    delimiter = _find_delimiter(sample)
+    delimiter = find_delimiter(sample)
     if delimiter is None:
         remedy = f"Give it columns {', '.join(schema.headings)}, separated by commas, tabs or spaces."
         raise InputError("found only one column", remedy, file=path, place=f"line {lines.numbers[0]}")
@@ -82,7 +90,7 @@ def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
     return Layout(delimiter, start + 1, len(first), positions)
 
 
-def _find_delimiter(sample: list[str]) -> str | None:
+def find_delimiter(sample: list[str]) -> str | None:
     body = sample[len(sample) // 2 :]  # past any title
     for delimiter in DELIMITERS:
         if 2 * sum(len(split_line(line, delimiter)) > 1 for line in body) > len(body):

@@ -1,0 +1,1 @@
+"""Click prediction, with the embeddings in a table."""

@@ -1,0 +1,87 @@
+"""Impressions as arrays: one key per column, and whether there was a click."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..arrays import Array, Floats, Int64s, Keys
+from ..storage import FolderReader, FolderWriter
+
+KIND = "click log"
+SPLITS = ("train", "val", "test")
+HELD_OUT_SHARE = 0.1
+
+
+def keys_of(column: str, values: Iterable[str]) -> Keys:
+    """A key depends on nothing but the text, so a saved table applies to other files too."""
+    digests = (hashlib.blake2b(f"{column}\0{value}".encode(), digest_size=8).digest() for value in values)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+@dataclass(frozen=True)
+class Impressions:
+    keys: Keys
+    """(impression, column)"""
+    clicked: Floats
+
+    def __len__(self) -> int:
+        return len(self.clicked)
+
+    def __getitem__(self, share: slice | Int64s) -> Impressions:
+        return Impressions(self.keys[share], self.clicked[share])
+
+    def batches(self, size: int) -> Iterable[Impressions]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+
+@dataclass(frozen=True)
+class Clicks:
+    columns: list[str]
+    train: Impressions
+    val: Impressions
+    test: Impressions
+    identity: str
+    """A digest of the contents."""
+    best_possible_auc: float | None = None
+    """For generated data: what the true probabilities score on the test rows."""
+
+    @classmethod
+    def split(cls, columns: list[str], rows: Impressions, seed: int, truth: Array | None = None) -> Clicks:
+        """Clicks are rare, so each split gets its share of them. That takes three, and three rows without."""
+        random = np.random.default_rng(seed)
+        shares = []
+        for outcome in (0, 1):
+            alike = random.permutation(np.flatnonzero(rows.clicked == outcome))
+            held_out = max(1, round(HELD_OUT_SHARE * len(alike)))
+            shares.append(np.split(alike, [-2 * held_out, -held_out]))
+        train, val, test = (np.sort(np.concatenate(share)) for share in zip(*shares, strict=True))
+        digest = hashlib.sha256()
+        for array in (rows.keys, rows.clicked, val, test):
+            digest.update(array.data)
+        best = None if truth is None else area_under_curve(rows.clicked[test], truth[test])
+        return cls(columns, rows[train], rows[val], rows[test], digest.hexdigest(), best)
+
+    @classmethod
+    def load(cls, folder: Path) -> Clicks:
+        stored = FolderReader(folder, KIND)
+        train, val, test = (Impressions(stored[f"{name}-keys"], stored[f"{name}-clicked"]) for name in SPLITS)
+        return cls(train=train, val=val, test=test, **stored.facts)
+
+    def save(self, folder: Path) -> None:
+        writer = FolderWriter(folder, KIND)
+        for name in SPLITS:
+            writer.add(f"{name}-keys", getattr(self, name).keys)
+            writer.add(f"{name}-clicked", getattr(self, name).clicked)
+        writer.finish(columns=self.columns, identity=self.identity, best_possible_auc=self.best_possible_auc)
+
+
+def area_under_curve(clicked: Array, scores: Array) -> float:
+    """The chance that a click outscores a row without one. A tie counts half."""
+    _, level = np.unique(scores, return_inverse=True)
+    hits, misses = np.bincount(level, clicked), np.bincount(level, 1 - clicked)
+    return float(hits @ (misses.cumsum() - misses / 2) / (hits.sum() * misses.sum()))

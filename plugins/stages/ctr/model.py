@@ -1,0 +1,72 @@
+"""The model `ctr` of `submit train`, and the stage that prepares its data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from submitter.stage import Stage, Task
+
+from ..definitions import INSTALL_HINT
+from ..log import log
+from ..models import SERVER, WORKER, Model, Role
+from .settings import ClickSettings, DataSettings, FeedSettings
+
+PREPARE = "prepare"
+
+
+class PrepareClicks(Stage[DataSettings]):
+    """Hash a table of impressions into arrays that every worker memory-maps."""
+
+    args = DataSettings
+    uses = ()
+    requires = ("numpy", "pyarrow")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: DataSettings, task: Task) -> None:
+        from .generated import generate_clicks
+        from .reader import read_clicks
+
+        clicks = read_clicks(args) if args.data else generate_clicks(args.generated_rows, args.seed)
+        if not args.data:
+            log(f"no data given: generated {args.generated_rows:,} rows (seed {args.seed})")
+        clicks.save(task.out)
+
+
+class Ctr(Model[FeedSettings, ClickSettings]):
+    sampler_settings = FeedSettings
+    train_settings = ClickSettings
+    outputs = ("metrics.json", "network.npz", "embeddings/manifest.json")
+
+    def preparation(self) -> dict[str, dict[str, Any]]:
+        args = self.sampler.model_dump(mode="json", include=set(DataSettings.model_fields))
+        files = {"inputs": [self.sampler.data], "outputs": ["{{ out }}/manifest.json"]}
+        return {PREPARE: {"stage": "prepare-clicks", "args": args, **files}}
+
+    def roles(self) -> dict[str, Role]:
+        levels = self.train.model_dump(include={"cpu", "ram", "gpu"})
+        return {SERVER: Role(self.layout.server_num, service=True), WORKER: Role(self.layout.worker_num, levels=levels)}
+
+    def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        from ..table_server import serve_tables
+        from .state import TrainingState
+
+        assert task.meeting is not None
+        state = TrainingState(self.sampler, self.train, prepared[PREPARE], task.out)
+        if task.role == SERVER:
+            tables, port = state.tables(task.rank, task.ranks), self.layout.port_of(SERVER, task.rank)
+            workers = task.meeting.roles[WORKER]
+            serve_tables(task.meeting, tables, task.rank, clients=workers, port=port, threads=task.slots)
+        else:
+            from .worker import run_worker  # only workers pay for importing PyTorch
+
+            run_worker(state, task)
+
+    def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        from ..table_owner import TableOwner
+        from .state import TrainingState
+        from .worker import run_worker
+
+        state = TrainingState(self.sampler, self.train, prepared[PREPARE], task.out)
+        run_worker(state, task, local={0: TableOwner(state.tables())})

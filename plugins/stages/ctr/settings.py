@@ -1,0 +1,52 @@
+"""What a user can set for click prediction. Planning imports this, so it stays light."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from submitter.stage import StageArgs
+
+from ..models import Level, TrainSettings
+from ..settings import Seed
+
+
+class DataSettings(StageArgs):
+    data: str = Field("", description="A CSV file, or a folder that holds one; empty generates data")
+    label: str = Field("", description="The column that says whether there was a click; empty finds it")
+    columns: tuple[str, ...] = Field((), description="The categorical columns; empty finds them")
+    generated_rows: int = Field(200_000, ge=1000)
+    seed: Seed = 0
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _as_sequence(cls, value: object) -> object:
+        return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+class FeedSettings(DataSettings):
+    epochs: PositiveInt = 2
+    passes_per_epoch: PositiveInt = 3
+    batch_size: PositiveInt = 512
+
+    @property
+    def passes(self) -> int:
+        return self.epochs * self.passes_per_epoch
+
+
+class ClickSettings(TrainSettings):
+    factors: int = Field(8, ge=0, description="Numbers per value for interactions; 0 is logistic regression")
+    optimiser: Literal["adagrad", "sgd"] = "adagrad"
+    learning_rate: float = Field(0.1, gt=0, allow_inf_nan=False)
+    shards: int = Field(16, ge=1, le=1024)
+    test_batch_size: PositiveInt = 8192
+    timeout_s: float = Field(600, gt=0, allow_inf_nan=False, description="The longest wait for another role")
+    seed: Seed = 0
+    cpu: Level = Field("normal", description="For each worker, as are `ram` and `gpu`")
+    ram: Level = "normal"
+    gpu: Level = Field("none", description="The standard network is too small to gain from one")
+
+    @property
+    def width(self) -> int:
+        return 1 + self.factors

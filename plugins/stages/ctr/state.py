@@ -1,0 +1,70 @@
+"""What every role starts from: the data, the settings and the last complete checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..storage import MANIFEST, FolderReader, FolderWriter
+from ..table import Embedding, Table
+from ..table_client import TableClient
+from .clicks import Clicks
+from .settings import ClickSettings, FeedSettings
+
+EMBEDDINGS, DENSE = "embeddings", "dense"
+DENSE_WIDTH = 64
+KIND = "checkpoint"
+
+
+class TrainingState:
+    """All roles find the same checkpoint, since a new one needs a pass in which each has taken part."""
+
+    def __init__(self, feed: FeedSettings, settings: ClickSettings, prepared: Path, out: Path) -> None:
+        self.feed, self.settings = feed, settings
+        self.clicks = Clicks.load(prepared)
+        self.history: list[dict[str, Any]] = []
+        """A record of each finished pass."""
+        self._folder = out / "checkpoints"
+        self._definition = [self.clicks.identity, feed.model_dump_json(), settings.model_dump_json()]
+        for manifest in self._folder.glob(f"*/{MANIFEST}"):
+            facts = FolderReader(manifest.parent, KIND).facts
+            if facts["definition"] == self._definition:
+                self.history = max(self.history, facts["history"], key=len)
+        self.resumed_after = len(self.history)
+
+    def tables(self, rank: int = 0, ranks: int = 1) -> dict[str, Table]:
+        if self.resumed_after:
+            saved = self._folder / str(self.resumed_after)
+            return {name: Table.load(saved / name, rank=rank, ranks=ranks) for name in (EMBEDDINGS, DENSE)}
+        settings = self.settings
+        embedding = Embedding(settings.seed, optimiser=settings.optimiser, learning_rate=settings.learning_rate)
+        contents = {
+            EMBEDDINGS: (embedding, settings.width, settings.shards),
+            DENSE: (dataclasses.replace(embedding, scale=0), DENSE_WIDTH, 1),
+        }
+        return {name: Table.of_embeddings(*content, rank=rank, ranks=ranks) for name, content in contents.items()}
+
+    def save(self, client: TableClient, record: dict[str, Any]) -> None:
+        """Add a finished pass. Nobody may push meanwhile."""
+        self.history.append(record)
+        saved = self._folder / str(len(self.history))
+        writer = FolderWriter(saved, KIND)
+        for name in (EMBEDDINGS, DENSE):
+            client.save(name, saved / name)
+        writer.finish(definition=self._definition, history=self.history)
+        # The servers may still have the first one mapped, and NFS would not keep it for them.
+        for folder in set(self._folder.iterdir()) - {saved, self._folder / str(self.resumed_after)}:
+            _remove(folder)
+
+    def discard_checkpoints(self) -> None:
+        for folder in list(self._folder.iterdir()):
+            _remove(folder)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _remove(checkpoint: Path) -> None:
+    """The manifest goes first, so that an interrupted removal leaves nothing that counts."""
+    (checkpoint / MANIFEST).unlink(missing_ok=True)
+    shutil.rmtree(checkpoint, ignore_errors=True)

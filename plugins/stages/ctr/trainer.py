@@ -1,0 +1,76 @@
+"""The standard trainer for clicks. `train.trainer` may name a subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from ..arrays import Floats, Keys
+from ..table_client import TableClient
+from .clicks import Clicks, Impressions
+from .network import FactorisationMachine
+from .settings import ClickSettings
+from .state import DENSE, DENSE_WIDTH, EMBEDDINGS
+
+
+class ClickTrainer:
+    """Pulls, computes and pushes each batch without waiting for other workers, so their batch counts may differ.
+
+    The network's own parameters live on the servers too, as their distance from a seeded start.
+    """
+
+    def __init__(self, clicks: Clicks, settings: ClickSettings, tables: TableClient, device: torch.device) -> None:
+        self.clicks, self.settings, self.tables, self.device = clicks, settings, tables, device
+        torch.manual_seed(settings.seed)
+        self.network = self.build_network().to(device)
+        self._parameters = list(self.network.parameters())
+        self._start = parameters_to_vector(self._parameters).detach().clone()
+        self._dense_keys = np.arange(-(-len(self._start) // DENSE_WIDTH), dtype=np.uint64)
+
+    def build_network(self) -> torch.nn.Module:
+        """From rows of shape (impression, column, `settings.width`) to the log odds of a click."""
+        return FactorisationMachine(float(self.clicks.train.clicked.mean()))
+
+    def loss(self, log_odds: Tensor, clicked: Tensor) -> Tensor:
+        """A sum, so that the step for a rare key does not shrink as batches grow."""
+        return binary_cross_entropy_with_logits(log_odds, clicked, reduction="sum")
+
+    def train_pass(self, number: int, batches: Iterable[Impressions]) -> float:
+        """The summed loss over this worker's share of a pass. Passes count from 1."""
+        self.network.train()
+        return sum(map(self.train_batch, batches))
+
+    def train_batch(self, batch: Impressions) -> float:
+        self._pull_parameters()
+        keys, rows, places = self._pull_rows(batch)
+        loss = self.loss(self.network(torch.embedding(rows, places)), torch.tensor(batch.clicked, device=self.device))
+        of_rows, *of_parameters = torch.autograd.grad(loss, [rows, *self._parameters], materialize_grads=True)
+        dense = torch.cat([gradient.reshape(-1) for gradient in of_parameters]).cpu().numpy()
+        self.tables.push(EMBEDDINGS, keys, of_rows.cpu().numpy())
+        self.tables.push(
+            DENSE, self._dense_keys, np.pad(dense, (0, -len(dense) % DENSE_WIDTH)).reshape(-1, DENSE_WIDTH)
+        )
+        return loss.item()
+
+    def predict(self, impressions: Impressions) -> Floats:
+        """The log odds of a click."""
+        self.network.eval()
+        self._pull_parameters()
+        pulled = map(self._pull_rows, impressions.batches(self.settings.test_batch_size))
+        with torch.no_grad():
+            return torch.cat([self.network(torch.embedding(rows, places)) for _, rows, places in pulled]).cpu().numpy()
+
+    def _pull_rows(self, batch: Impressions) -> tuple[Keys, Tensor, Tensor]:
+        """The distinct keys, their rows, and the place among them of each cell's."""
+        keys, places = np.unique(batch.keys, return_inverse=True)
+        rows = torch.from_numpy(self.tables.pull(EMBEDDINGS, keys)).to(self.device).requires_grad_()
+        return keys, rows, torch.from_numpy(places.reshape(batch.keys.shape)).to(self.device)
+
+    def _pull_parameters(self) -> None:
+        moved = self.tables.pull(DENSE, self._dense_keys).ravel()[: len(self._start)]
+        vector_to_parameters(self._start + torch.from_numpy(moved).to(self.device), self._parameters)
