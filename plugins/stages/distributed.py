@@ -25,7 +25,7 @@ def worker_group(task: Task) -> Iterator[None]:
     # Gloo would listen on whatever the host's name stands for, even when all ranks share the host.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(task.meeting.address))
     # A file in the private folder, where a TCP store would be open to every user of the cluster.
-    store = distributed.FileStore(f"{task.meeting.folder}/{task.role}.store", task.ranks)
+    store = distributed.FileStore(f"{task.meeting.folder}/{task.role}.store", task.ranks)  # type: ignore[attr-defined]
     distributed.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks)
     yield
     # Not after a failure: the others must not see this rank leave before its own error is on record.
@@ -33,13 +33,18 @@ def worker_group(task: Task) -> Iterator[None]:
     distributed.destroy_process_group()
 
 
+def own_place() -> tuple[int, int]:
+    """This worker's rank, and how many there are. Outside a group it is the only one."""
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+
+
 def sum_over_workers(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the group, in one exchange. Outside a group they stay as they are."""
-    if not distributed.is_initialized() or distributed.get_world_size() == 1:
+    if own_place()[1] == 1:
         return
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
     distributed.all_reduce(flat)
-    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+    for tensor, total in zip(tensors, torch.split(flat, [tensor.numel() for tensor in tensors]), strict=True):
         tensor.copy_(total.view_as(tensor))
 
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -22,6 +22,7 @@ MODELS = {
 SERVER, WORKER, SAMPLER = "server", "worker", "sampler"
 HIGHEST_PORT = 65535
 
+Level = Literal["none", "normal", "intensive", "extreme"]
 Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]
 
 

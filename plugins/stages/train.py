@@ -34,8 +34,7 @@ def train(args: TrainArgs, task: Task) -> None:
         stored = StoredPass(args.batches, index)
         for record in trainer.fit(Pass(stored.epochs, stored.batches, Table.load(args.rows / str(index)))):
             checkpoint.save(if_older_than=args.checkpoint_seconds)
-            if record.epoch % max(1, sampling.epochs // PROGRESS_LINES) == 0:
-                log(_progress(record, sampling.epochs))
+            log_progress(record, sampling.epochs)
         checkpoint.save()
     write_results(task.out, graph, trainer, device=device.type, self_loops=sampling.self_loops)
 
@@ -49,6 +48,8 @@ def choose_device(gpus: int) -> torch.device:
     return torch.device("cpu")
 
 
-def _progress(record: EpochRecord, epochs: int) -> str:
+def log_progress(record: EpochRecord, epochs: int) -> None:
+    if record.epoch % max(1, epochs // PROGRESS_LINES):
+        return
     validation = "" if record.val_accuracy is None else f", validation accuracy {record.val_accuracy:.1%}"
-    return f"epoch {record.epoch}/{epochs}: loss {record.train_loss:.4f}{validation}"
+    log(f"epoch {record.epoch}/{epochs}: loss {record.train_loss:.4f}{validation}")

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from submitter.stage import InputError
 
 from .arrays import Array, Floats, Int32s
 from .batch import Batch
+from .distributed import own_place, sum_over_workers
 from .gcn import GCN, weigh
 from .graph import Graph, Split
 from .kernels import derive_key
@@ -29,7 +31,7 @@ WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4
 
 @dataclass(frozen=True)
 class Pass:
-    """A range of epochs, their batches, and at least the rows that those touch."""
+    """A range of epochs, this worker's batches of them, and at least the rows that those touch."""
 
     epochs: range
     batches: Callable[[int], Iterable[Batch]]
@@ -64,7 +66,11 @@ class FullNeighbourhoods:
 
 
 class Trainer:
-    """Trains a GCN and keeps the model of the best validation. `features` has the rows of all nodes."""
+    """Trains a GCN and keeps the model of the best validation. `features` has the rows of all nodes.
+
+    In a `torch.distributed` group of W workers, worker w takes the batches w, w + W, ... of each epoch, and
+    each step is one update from W batches. All workers hold the same state after every step.
+    """
 
     def __init__(
         self,
@@ -79,15 +85,23 @@ class Trainer:
         self._sampling = sampling
         self._settings = settings
         self._device = device
+        self._rank, self._workers = own_place()
+        self._seed_count = len(graph.nodes_in(Split.TRAIN))
         self.widths = [features.width, *[settings.hidden] * sampling.layers, len(graph.classes)]
         generator = torch.Generator().manual_seed(derive_key(settings.seed, WEIGHTS_STREAM))
         self.model = GCN(self.widths, settings.dropout, generator).to(device)
         self.best_model = copy.deepcopy(self.model)
         self.curve: list[EpochRecord] = []
         self.best: EpochRecord | None = None
-        self._optimiser = torch.optim.Adam(
-            self.model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay
-        )
+        self._optimiser = self.make_optimiser(settings)
+
+    def make_optimiser(self, settings: TrainingSettings) -> torch.optim.Optimizer:
+        """For a subclass to replace. The optimiser's state must consist of tensors, to be checkpointed."""
+        return torch.optim.Adam(self.model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For a subclass to replace: the mean training loss of a batch."""
+        return functional.cross_entropy(logits, labels)
 
     def fit(self, current: Pass) -> Iterator[EpochRecord]:
         """Train the epochs of a pass that are still to do. The state may be saved after each."""
@@ -134,29 +148,51 @@ class Trainer:
 
     def _train_epoch(self, epoch: int, current: Pass) -> float:
         generator = torch.Generator(self._device)
-        total, seeds = torch.zeros((), device=self._device), 0
-        for number, batch in enumerate(current.batches(epoch)):
-            generator.manual_seed(derive_key(self._settings.seed, DROPOUT_STREAM, epoch, number))
-            blocks = weigh(batch, self._graph.adjacency, self_loops=self._sampling.self_loops)
-            rows = torch.from_numpy(current.rows.pull(batch.nodes)).to(self._device)
-            loss = functional.cross_entropy(self.model(blocks, rows, generator), self._labels(batch.seeds))
+        total = torch.zeros((), device=self._device)
+        seeds_per_step = self._workers * self._sampling.batch_size
+        # Steps are counted from the seeds, so a worker that has run out of batches still joins every exchange.
+        steps = range(-(-self._seed_count // seeds_per_step))
+        for step, batch in zip_longest(steps, current.batches(epoch)):
             self._optimiser.zero_grad()
-            torch.autograd.backward(loss)
+            if batch is not None:
+                number = step * self._workers + self._rank
+                generator.manual_seed(derive_key(self._settings.seed, DROPOUT_STREAM, epoch, number))
+                blocks = weigh(batch, self._graph.adjacency, self_loops=self._sampling.self_loops)
+                rows = torch.from_numpy(current.rows.pull(batch.nodes)).to(self._device)
+                loss = self.loss(self.model(blocks, rows, generator), self._labels(batch.seeds))
+                share = len(batch.seeds) / min(seeds_per_step, self._seed_count - step * seeds_per_step)
+                torch.autograd.backward(loss * share)
+                total += loss.detach() * len(batch.seeds)
+            sum_over_workers(self._gradients())
             self._optimiser.step()
-            total += loss.detach() * len(batch.seeds)
-            seeds += len(batch.seeds)
-        return _finite(total.item() / seeds)
+        sum_over_workers([total])
+        return _finite(total.item() / self._seed_count)
+
+    def _gradients(self) -> list[Tensor]:
+        gradients = []
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                gradients.append(parameter.grad)
+        return gradients
 
     @cached_property
     def _validation(self) -> tuple[FullNeighbourhoods, Tensor]:
-        nodes = self._graph.nodes_in(Split.VAL)
+        """This worker's share."""
+        nodes = self._graph.nodes_in(Split.VAL)[self._rank :: self._workers]
         return FullNeighbourhoods(self._graph, nodes, self._sampling), self._labels(nodes)
 
     def _validate(self) -> tuple[float, float]:
         neighbourhoods, labels = self._validation
-        logits = neighbourhoods.logits(self.model, self._features, self._settings.test_batch_size)
-        correct = int((logits.argmax(dim=1) == labels).sum())
-        return _finite(functional.cross_entropy(logits, labels).item()), correct / len(labels)
+        sums = torch.tensor([0, 0, len(labels)], dtype=torch.float64)
+        if len(labels):
+            logits = neighbourhoods.logits(self.model, self._features, self._settings.test_batch_size)
+            sums[0] = functional.cross_entropy(logits, labels, reduction="sum").item()
+            sums[1] = (logits.argmax(dim=1) == labels).sum().item()
+        sum_over_workers([sums])
+        loss, correct, count = sums.tolist()
+        return _finite(loss / count), correct / count
 
     def _record(self, record: EpochRecord) -> bool:
         """Extend the curve, and say whether this is the best epoch so far."""

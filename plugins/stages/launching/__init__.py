@@ -1,0 +1,1 @@
+"""`submit train`: from a model file to a pipeline, and from its tasks to the model."""

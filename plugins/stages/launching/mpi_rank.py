@@ -1,0 +1,89 @@
+"""One rank under `mpiexec`: it takes the role that its number stands for."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from mpi4py import MPI
+
+from submitter import SubmitError
+from submitter.stage import Meeting, Task
+
+from .mpi_launcher import POLL_S, places
+from .stage import TrainModelArgs
+
+
+class _Dismissed(BaseException):
+    """Unwinds a service that does not handle SIGTERM itself."""
+
+
+def main() -> None:
+    folder, logs, args_json = sys.argv[1:]
+    meeting = Meeting(folder)
+    role, rank = places(meeting.roles)[MPI.COMM_WORLD.Get_rank()]
+    name = f"{role}.{rank}"
+    meeting.publish(f"{name}.pid", os.getpid())
+    with open(f"{logs}/{name}.log", "ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    try:
+        _play(
+            TrainModelArgs.model_validate_json(args_json),
+            replace(Task.from_environment(), role=role, rank=rank, ranks=meeting.roles[role], meeting=meeting),
+        )
+    except BaseException as error:
+        failed_at = time.monotonic()
+        expected = isinstance(error, SubmitError)
+        cause = str(error) if expected else f"{type(error).__name__}: {error}"
+        print(f"error: {cause}" if expected else traceback.format_exc(), flush=True)
+        meeting.publish(f"{name}.outcome", {"at": failed_at, "error": cause})
+        os._exit(1)  # an orderly exit would wait in MPI_Finalize for the ranks that are still at work
+    meeting.publish(f"{name}.outcome", {"error": None})
+
+
+def _play(args: TrainModelArgs, task: Task) -> None:
+    if (size := MPI.COMM_WORLD.Get_size()) == 1:
+        raise SubmitError(f"mpi4py sees {size} rank: it was built for another MPI than this mpiexec's")
+    model = args.build()
+    work = partial(model.run_role, task, args.prepared)
+    if model.roles()[task.role].service:
+        _serve(work)
+    else:
+        work()
+        _await_all_ranks()
+
+
+def _serve(work: Callable[[], None]) -> None:
+    """A service counts as finished from the start, so the barrier opens when the other roles are done."""
+    others_done = threading.Event()
+
+    def dismiss() -> None:
+        _await_all_ranks()
+        others_done.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def unwind(*_: object) -> None:
+        raise _Dismissed
+
+    signal.signal(signal.SIGTERM, unwind)
+    threading.Thread(target=dismiss, daemon=True).start()
+    with suppress(_Dismissed):
+        work()
+    if not others_done.is_set():
+        raise SubmitError("the service stopped before the other roles had finished")
+
+
+def _await_all_ranks() -> None:
+    # A blocking barrier spins, and would take a core from the ranks that are working.
+    request = MPI.COMM_WORLD.Ibarrier()
+    while not request.Test():
+        time.sleep(POLL_S)

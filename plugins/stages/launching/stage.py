@@ -1,0 +1,47 @@
+"""The stage behind every task of the `train` node."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from submitter.stage import Stage, StageArgs, Task
+
+from ..definitions import INSTALL_HINT
+from ..models import Layout, Model, load_model
+
+
+class TrainModelArgs(StageArgs):
+    model: str
+    sampler: dict[str, Any]
+    train: dict[str, Any]
+    layout: Layout
+    prepared: dict[str, Path] = Field(description="The folder of each preparation node")
+    mpi: bool = Field(False, description="Start the roles as ranks under mpiexec")
+
+    def build(self) -> Model[Any, Any]:
+        kind = load_model(self.model)
+        sampler, train = kind.sampler_settings(**self.sampler), kind.train_settings(**self.train)
+        return kind(sampler, train, self.layout)
+
+
+class TrainModel(Stage[TrainModelArgs]):
+    """Train a model of `submit train`: as one of its roles, under mpiexec, or in this process alone."""
+
+    args = TrainModelArgs
+    uses = ()
+    requires = ("numba", "numpy", "torch", "zmq")
+    install_hint = INSTALL_HINT
+
+    def run(self, args: TrainModelArgs, task: Task) -> None:
+        model = args.build()
+        if args.mpi:
+            from .mpi_launcher import run_under_mpiexec
+
+            run_under_mpiexec(model.roles(), args.model_dump_json(), task)
+        elif task.role:
+            model.run_role(task, args.prepared)
+        else:
+            model.run_single(task, args.prepared)

@@ -1,0 +1,50 @@
+"""The model `gcn` of `submit train`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from submitter.stage import Task
+
+from ..definitions import PrepareArgs
+from ..models import SAMPLER, SERVER, WORKER, Model, Role
+from .settings import GcnSamplerSettings, GcnTrainSettings
+
+PREPARE = "prepare"
+
+
+class Gcn(Model[GcnSamplerSettings, GcnTrainSettings]):
+    sampler_settings = GcnSamplerSettings
+    train_settings = GcnTrainSettings
+    outputs = ("metrics.json", "model.npz", "predictions.csv")
+
+    def preparation(self) -> dict[str, dict[str, Any]]:
+        # Without the sampler's seed: runs that differ in it are compared on one graph and one split.
+        args = self.sampler.model_dump(include=set(PrepareArgs.model_fields) - {"seed"})
+        outputs = ["{{ out }}/graph/manifest.json", "{{ out }}/features/manifest.json"]
+        return {PREPARE: {"stage": "prepare", "args": args, "inputs": [self.sampler.data], "outputs": outputs}}
+
+    def roles(self) -> dict[str, Role]:
+        return {
+            SERVER: Role(self.layout.server_num, service=True),
+            SAMPLER: Role(self.layout.sender_num),
+            WORKER: Role(self.layout.worker_num, levels=self.train.model_dump(include={"cpu", "ram", "gpu"})),
+        }
+
+    def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        # Only workers pay for importing PyTorch.
+        if task.role == WORKER:
+            from .worker import run_worker
+
+            run_worker(self, task, prepared[PREPARE])
+        else:
+            from .suppliers import run_sampler, run_server
+
+            {SAMPLER: run_sampler, SERVER: run_server}[task.role](self, task, prepared[PREPARE])
+
+    def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
+        from .worker import run_alone
+
+        run_alone(self, task, prepared[PREPARE])

@@ -1,0 +1,42 @@
+"""The roles that supply the workers with batches and rows. They run without PyTorch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from submitter.stage import Meeting, Task
+
+from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
+from ..log import log
+from ..models import SERVER
+from ..sampler import EpochSampler
+from ..settings import SamplingSettings
+from ..table import Table
+from ..table_server import serve_tables
+from .model import Gcn
+from .pool import send_batches
+
+FEATURES_TABLE = "features"
+
+
+def run_sampler(model: Gcn, task: Task, prepared: Path) -> None:
+    sampler = epoch_sampler(Graph.load(prepared / GRAPH_FOLDER), model.sampler)
+    log(f"sampler {task.rank} of {task.ranks}; batches per epoch: {sampler.batches_per_epoch:,}")
+    sent = send_batches(meeting_of(task), task.rank, sampler, model.sampler, task.slots)
+    log(f"sent {sent:,} batches")
+
+
+def run_server(model: Gcn, task: Task, prepared: Path) -> None:
+    tables = {FEATURES_TABLE: Table.load(prepared / FEATURES_FOLDER, rank=task.rank, ranks=task.ranks)}
+    port = model.layout.port_of(SERVER, task.rank)
+    serve_tables(meeting_of(task), tables, task.rank, port=port, threads=task.slots)
+
+
+def epoch_sampler(graph: Graph, settings: SamplingSettings) -> EpochSampler:
+    return EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), settings)
+
+
+def meeting_of(task: Task) -> Meeting:
+    if task.meeting is None:
+        raise ValueError("this task is not a role")
+    return task.meeting
