@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import textwrap
 from pathlib import Path
 
 import click
@@ -43,7 +44,7 @@ def probe(
     as_json: bool,
 ) -> None:
     """Measure latency and throughput between two tasks."""
-    from submitter import Status
+    from submitter import Run, RunFailed, Status
     from submitter.commands import warn
 
     from .definitions import NODE, ProbeArgs, probe_pipeline
@@ -58,8 +59,11 @@ def probe(
 
     args = ProbeArgs.model_validate({"budget_s": budget, "transports": [transport] if transport else []})
     pipeline = probe_pipeline(args, ping_wrapper, echo_wrapper)
-    status = pipeline.run(engine=engine, work=work, warn=warn, progress=show_each_state_once).check()
-    out = Path(status.nodes[NODE].out)
+    status = pipeline.run(engine=engine, work=work, warn=warn, progress=show_each_state_once)
+    for task in status.failures():
+        log = Run.open(status.run, work=work).log(NODE)
+        raise RunFailed(f"the probe failed: {task.detail or task.reason}\n{textwrap.indent(log, '  | ')}".rstrip())
+    out = Path(status.check().nodes[NODE].out)
     report = Report.model_validate_json((out / JSON_FILE).read_bytes())
     if as_json:
         click.echo(json.dumps({"run": status.run, **report.model_dump(), "plot": str(out / PLOT_FILE)}))

@@ -19,6 +19,7 @@ from .report import Row
 from .timing import SIZES, Payload, measure
 
 _ROWS = TypeAdapter(list[Row])
+_RESULT = "rows.json"
 _START_UP_S = 120
 _ECHO_TAG, _STOP_TAG = 0, 1
 _ON_THIS_HOST = ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1")
@@ -38,19 +39,21 @@ def measure_under_mpiexec(budget_s: float) -> list[Row]:
     is_mpich = "HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
     # Otherwise MPI joins the scheduler's job step, which has other ranks and hosts.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
-    with tempfile.NamedTemporaryFile(prefix="probe-") as result:
-        ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s), result.name]
+    # A folder of its own, because `-m` would import a user's `json.py` from the current one.
+    with tempfile.TemporaryDirectory(prefix="probe-") as folder:
+        ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s)]
         try:
             subprocess.run(
                 [mpiexec, *(_ON_THIS_HOST if is_mpich else ()), *ranks],
                 stdin=subprocess.DEVNULL,
+                cwd=folder,
                 env=env,
                 timeout=budget_s + _START_UP_S,
                 check=True,
             )
         except subprocess.SubprocessError as error:
             raise SubmitError(f"MPI failed; `--transport zeromq` leaves it out. {error}") from None
-        return _ROWS.validate_json(result.read())
+        return _ROWS.validate_json(Path(folder, _RESULT).read_bytes())
 
 
 def _mpiexec() -> str | None:
@@ -58,7 +61,7 @@ def _mpiexec() -> str | None:
     return shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 
 
-def _be_a_rank(budget_s: float, result: Path) -> None:
+def _be_a_rank(budget_s: float) -> None:
     from mpi4py import MPI
 
     world, status = MPI.COMM_WORLD, MPI.Status()
@@ -75,7 +78,7 @@ def _be_a_rank(budget_s: float, result: Path) -> None:
         return receive()
 
     if world.rank == 0:
-        result.write_bytes(_ROWS.dump_json(measure(round_trip, budget_s)))
+        Path(_RESULT).write_bytes(_ROWS.dump_json(measure(round_trip, budget_s)))
         world.Send(inbox[:0], 1, _STOP_TAG)
         return
     while True:
@@ -86,4 +89,4 @@ def _be_a_rank(budget_s: float, result: Path) -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(float(sys.argv[1]), Path(sys.argv[2]))
+    _be_a_rank(float(sys.argv[1]))

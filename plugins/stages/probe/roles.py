@@ -40,7 +40,7 @@ def echo(meeting: Meeting) -> None:
 
 
 def ping(args: ProbeArgs, meeting: Meeting) -> Report:
-    transports, warnings = _usable_transports(args)
+    transports, warnings = usable_transports(args)
     budget_s = args.budget_s / len(transports)
     with Client(meeting, f"{ECHO}.0") as client:
 
@@ -64,7 +64,7 @@ def ping(args: ProbeArgs, meeting: Meeting) -> Report:
     )
 
 
-def _usable_transports(args: ProbeArgs) -> tuple[set[str], list[str]]:
+def usable_transports(args: ProbeArgs) -> tuple[set[str], list[str]]:
     """Decided here, because the submitting host may have other software."""
     wanted: set[str] = set(args.transports or ("zeromq", "mpi"))
     if "mpi" not in wanted or not (obstacle := mpi.obstacle()):
