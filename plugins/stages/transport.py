@@ -36,7 +36,7 @@ from submitter import SubmitError
 from submitter.stage import Meeting
 
 from .transport_frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, decode, encode
-from .transport_sockets import open_socket, password, send_frames, start_doorkeeper, waiting_frames
+from .transport_sockets import has_input, open_socket, password, send_frames, start_doorkeeper, waiting_frames
 
 __all__ = [
     "BadMessage",
@@ -258,7 +258,7 @@ class Call:
 class Client(Closing):
     """A connection to one server, made before the constructor returns. For one thread at a time.
 
-    Requests arrive in order. A broken connection is never resumed, so none is lost unnoticed or served twice.
+    Requests arrive in order, and at most once. After the connection breaks, every new one is an error.
     """
 
     def __init__(
@@ -296,6 +296,9 @@ class Client(Closing):
         """Never blocks."""
         if self._broken:
             raise TransportError(self._broken)
+        # ZeroMQ would reconnect, perhaps to a successor. Replies that have arrived can still be collected.
+        if has_input(self._events):
+            raise TransportError(f"lost the connection to {self}")
         number = next(self._numbers)
         try:
             send_frames(self._socket, encode("request", number, header, arrays, self.max_bytes))

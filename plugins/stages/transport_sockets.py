@@ -66,9 +66,13 @@ def send_frames(socket: Socket, frames: Sequence[Any]) -> None:
     socket.send(frames[-1], copy=False)
 
 
+def has_input(socket: Socket) -> bool:
+    return bool(int(socket.get(_EVENTS)) & _READABLE)
+
+
 def waiting_frames(socket: Socket) -> list[memoryview] | None:
     """The frames of one message, if one has arrived. Until this gives None, the socket's `FD` stays silent."""
-    if not int(socket.get(_EVENTS)) & _READABLE:
+    if not has_input(socket):
         return None
     frames = [socket.recv(copy=False)]
     while frames[-1].more:

@@ -54,14 +54,14 @@ class Sender(Closing):
 
     def finish(self) -> None:
         """Returns once every message is taken. The receiver may close without waiting for this."""
-        end = self._client.request({"step": "finish", "sender": self._name})
-        self._wait_until_untaken(0)
         try:
+            end = self._client.request({"step": "finish", "sender": self._name})
+            self._wait_until_untaken(0)
             end.result()
         except (Timeout, RemoteError):
             raise
         except TransportError:
-            pass  # It has left with all the data.
+            self._wait_until_untaken(0)  # Raises again, unless the receiver left with all the data.
 
     def close(self) -> None:
         self._client.close()

@@ -160,6 +160,20 @@ def test_a_reply_outlives_its_server_whose_port_is_freed(meeting, pair):
     Server(meeting, "again", port=server.port).close()
 
 
+def test_a_client_does_not_carry_on_with_a_successor(meeting, pair):
+    server, client = pair
+    answered, unanswered = client.request(), client.request()
+    server.receive().reply({"n": 1})
+    server.receive()
+    server.close()
+    with Server(meeting, "server.0", port=server.port), Client(meeting, "server.0"):
+        with pytest.raises(TransportError, match="lost the connection"):
+            client.request()
+        assert answered.result().header == {"n": 1}
+        with pytest.raises(TransportError, match="lost the connection"):
+            unanswered.result()
+
+
 def test_a_killed_server_is_named(meeting, child):
     process = child("server = Server(meeting, 'server.0')")
     with Client(meeting, "server.0") as client:
@@ -338,6 +352,16 @@ def test_a_receiver_may_leave_with_its_last_message(meeting):
             sending = pool.submit(send_numbers, meeting, "a", 5)
             assert all(receiver.receive() for _ in range(5))
         sending.result()
+
+
+def test_a_receiver_that_leaves_early_is_named(meeting):
+    with Receiver(meeting, "trainer.0", ["a"]) as receiver, Sender(meeting, "trainer.0", "a") as sender:
+        sender.send()
+        sender.send()
+        receiver.receive()
+        receiver.close()
+        with pytest.raises(TransportError, match=r"lost the connection to trainer\.0"):
+            sender.finish()
 
 
 def test_a_sender_is_held_back_until_messages_are_taken(meeting):
