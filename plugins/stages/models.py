@@ -89,6 +89,9 @@ class Model(ABC, Generic[SamplerT, TrainT]):
     train_settings: ClassVar[type[TrainSettings]]
     outputs: ClassVar[tuple[str, ...]] = ("metrics.json",)
 
+    def highest_port(self) -> int:
+        return self.layout.port_of(WORKER, self.layout.worker_num - 1)
+
     @abstractmethod
     def preparation(self) -> dict[str, dict[str, Any]]:
         """The nodes that come before `train`, as a pipeline file would hold them."""

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, create_model, field_vali
 from submitter.commands import read_checked
 from submitter.stage import InputError, StageArgs
 
-from ..models import HIGHEST_PORT, MODELS, WORKER, Layout, Model, load_model
+from ..models import HIGHEST_PORT, MODELS, Layout, Model, load_model
 
 _PARAM = re.compile(r"\{\{\s*params\.([^{}\s]+)\s*\}\}")
 
@@ -55,7 +55,8 @@ def read_model_file(
 
     def resolver(settings: type[BaseModel], written: Mapping[str, Any]) -> Callable[[object], dict[str, Any]]:
         def resolve(_: object) -> dict[str, Any]:
-            values = _only(settings, params) | {key: _fill(value, params) for key, value in written.items()}
+            implied = {key: f"{{{{ params.{key} }}}}" for key in _only(settings, params)}
+            values = {key: _fill(value, params) for key, value in {**implied, **written}.items()}
             values |= _only(settings, site)
             for key, value in _only(settings, assignments).items():
                 # A parameter that the setting is built from has already had its effect.
@@ -73,12 +74,10 @@ def read_model_file(
     }
     checked: Any = read_checked(path, create_model("CheckedFile", __base__=ModelFile, **sections))
     layout = _part(Layout, checked.train)
-    if layout.port_of(WORKER, layout.worker_num - 1) > HIGHEST_PORT:
-        cause = f"the servers and workers would need ports above {HIGHEST_PORT}"
-        raise InputError(cause, "Choose a lower one.", file=path, place="train.start_port")
-    return file.model, kind(
-        _part(kind.sampler_settings, checked.sampler), _part(kind.train_settings, checked.train), layout
-    )
+    model = kind(_part(kind.sampler_settings, checked.sampler), _part(kind.train_settings, checked.train), layout)
+    if model.highest_port() > HIGHEST_PORT:
+        raise InputError(f"the roles would need ports above {HIGHEST_PORT}", "Start at a lower port.", file=path)
+    return file.model, model
 
 
 def _check_assignments(assignments: Mapping[str, str], known: set[str], path: Path) -> None:

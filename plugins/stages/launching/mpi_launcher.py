@@ -52,7 +52,9 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
     entry = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.mpi_rank import main; main()"
     command = [*_mpiexec(), "-n", str(len(names)), sys.executable, "-c", entry, str(folder), str(logs), args_json]
     threads = str(max(1, task.slots // len(names)))
-    env = os.environ | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    # Inside a scheduler's job, MPI would otherwise join its step, which has other ranks and hosts.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
+    env |= dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ class TrainModel(Stage[TrainModelArgs]):
     install_hint = INSTALL_HINT
 
     def run(self, args: TrainModelArgs, task: Task) -> None:
+        # Roles may share cores, and there OpenMP's idle threads would spin away the time of the working ones.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         model = args.build()
         if args.mpi:
             from .mpi_launcher import run_under_mpiexec

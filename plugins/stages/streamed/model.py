@@ -20,6 +20,9 @@ class Gcn(Model[GcnSamplerSettings, GcnTrainSettings]):
     train_settings = GcnTrainSettings
     outputs = ("metrics.json", "model.npz", "predictions.csv")
 
+    def highest_port(self) -> int:
+        return max(super().highest_port(), (self.sampler.port or 0) + self.layout.worker_num - 1)
+
     def preparation(self) -> dict[str, dict[str, Any]]:
         # Without the sampler's seed: runs that differ in it are compared on one graph and one split.
         args = self.sampler.model_dump(include=set(PrepareArgs.model_fields) - {"seed"})
