@@ -7,14 +7,14 @@ install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,mpi,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,mpi,dashboard,dev]'
 	touch $@
 
 demo: install
 	$(BIN)/submit examples/gnn/pipeline.json
 	@cat examples/gnn/.submit/latest/train/metrics.json
 
-# The schedulers are Debian packages and need root. Without them their tests are skipped, with the reason.
+# The schedulers, the browser and Prometheus are Debian packages and need root. Without them their tests are skipped, with the reason.
 clusters:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/clusters/install.sh; fi
 

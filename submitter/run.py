@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,11 @@ class Run:
             for folder, _ in lookup.runs_of(target, work)[1]:
                 if not (unfinished and has_ended(folder)):
                     yield cls._in(folder)
+
+    @classmethod
+    def numbered(cls, work: str, number: int) -> Run:
+        with storage_errors():
+            return cls._in(RunFolder.numbered(work, number))
 
     @classmethod
     def _in(cls, folder: RunFolder) -> Run:
@@ -175,6 +180,15 @@ class Run:
             self._driver.advance(state, attached=attach)
             self._observe(fresh=True)
 
+    def redo(self, node: str, chunks: Iterable[int] | None = None) -> Run:
+        """Starts a new run of the same frozen plan, in which these and all that depends on them run again."""
+        from .launch import start
+
+        state, redo = self._state, {self._locate(node, None): None if chunks is None else set(chunks)}
+        return start(
+            state.plan, state.folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False
+        )
+
     def _decide(self, entry: Callable[[], dict[str, object]], *, even_if_closed: bool = False) -> bool:
         while True:
             self._state.read_ledger()
@@ -199,7 +213,7 @@ class Run:
         """The latest attempt's, unless one is named. A task that printed nothing has no file."""
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
-            if time.monotonic() > self._read_at + SLOWEST_LOOK_S:
+            if time.monotonic() > self._read_at + SLOWEST_LOOK_S and not (self._state.closed and self._state.journals):
                 self._state.refresh()
                 self._read_at = time.monotonic()
         position = self._locate(node, chunk)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..run import Progress, Run
+from ..run import SLOWEST_LOOK_S, Progress, Run
 from ..runs.status import Status
 from .output import print_json, report, tally, warn
 
@@ -57,6 +57,13 @@ def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
         status, code = _interrupt(run), INTERRUPTED
     report(run, status, as_json)
     return code
+
+
+def look_on(run: Run) -> None:
+    with _progress() as progress:
+        while not (status := run.status()).is_final and status.state != "stalled":
+            progress(status)
+            time.sleep(SLOWEST_LOOK_S)
 
 
 def _interrupt(run: Run) -> Status:

@@ -11,7 +11,7 @@ import click
 
 from .. import __version__
 from ..errors import InputError, SubmitError
-from . import controlling, hosts, onboarding, starting, watching
+from . import controlling, hosts, onboarding, starting, viewing, watching
 
 INTERRUPTED = 130
 
@@ -47,7 +47,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*starting.COMMANDS, *watching.COMMANDS, *controlling.COMMANDS, *onboarding.COMMANDS, *hosts.COMMANDS],
+    commands=[
+        *starting.COMMANDS,
+        *watching.COMMANDS,
+        *viewing.COMMANDS,
+        *controlling.COMMANDS,
+        *onboarding.COMMANDS,
+        *hosts.COMMANDS,
+    ],
     subcommand_metavar="PIPELINE [FLAGS] | COMMAND [ARGS]...",
     options_metavar="",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

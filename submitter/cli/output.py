@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 MOST_FAILURES_SHOWN = 3
 LOG_LINES_SHOWN = 12
-STATE_ORDER = ("succeeded", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled")
 
 
 def print_json(value: object, indent: int | None = None) -> None:
@@ -31,6 +30,8 @@ def warn(message: str) -> None:
 
 
 def tally(counts: Counter[str], *, without: str = "") -> str:
+    from ..runs.status import STATE_ORDER
+
     return ", ".join(f"{counts[state]:,} {state}" for state in STATE_ORDER if counts[state] and state != without)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -15,6 +15,7 @@ from rich.text import Text
 from ..runs.status import NodeStatus, Status
 from ..spelling import some_of
 from ..units import format_memory, format_time
+from ..views.usage import Usage, advice
 from .output import tally
 
 _STYLES = {
@@ -63,11 +64,10 @@ def _title(status: Status) -> Text:
 
 
 def _node_row(node: NodeStatus) -> list[str | Text]:
-    done = f"{node.counts['succeeded']:,}/{'?' if node.total is None else format(node.total, ',')}"
     notes = [tally(node.counts, without="succeeded")] if len(node.counts) > 1 else []
     notes += [f"{node.reused:,} reused"] if node.reused else []
     duration = format_time(max(0.0, (node.span[1] or time.time()) - node.span[0])) if node.span else ""
-    return [node.name, _state(node.state), done, duration, ", ".join(notes)]
+    return [node.name, _state(node.state), node.progress, duration, ", ".join(notes)]
 
 
 def print_status(status: Status) -> None:
@@ -138,3 +138,24 @@ def print_runs(runs: list[dict[str, Any]]) -> None:
         for run in runs
     ]
     _print(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
+
+
+def _usage_row(used: Usage) -> list[str]:
+    def against(amount: float | None, limit: int | None, show: Callable[[float], str]) -> str:
+        return "" if amount is None else show(amount) + (f" of {show(limit)}" if limit else "")
+
+    return [
+        used.node,
+        f"{used.tasks:,}",
+        against(used.median_s, None, format_time),
+        against(used.longest_s, used.time_limit_s, format_time),
+        against(used.queued_s, None, format_time),
+        "" if used.cpu_efficiency is None else f"{used.cpu_efficiency:.0%} of {used.slots}",
+        against(used.peak_mb, used.memory_mb, format_memory),
+        advice(used.fits),
+    ]
+
+
+def print_usage(status: Status, usages: list[Usage]) -> None:
+    headings = ("NODE", "TASKS", "MEDIAN", "LONGEST", "QUEUED", "CPU USE", "PEAK MEMORY", "WOULD HAVE FITTED")
+    _print(_title(status), headings, [_usage_row(used) for used in usages])

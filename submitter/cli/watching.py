@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import TYPE_CHECKING
 
 import click
@@ -12,21 +11,24 @@ from ..errors import InputError
 from . import options
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from ..run import Run
 
 
 @click.command()
 @options.run_argument
+@click.option("--watch", is_flag=True, help="Keep it up to date until the run ends. Only looks, unlike `wait`.")
 @options.work
 @options.as_json
-def status(target: str | None, work: str | None, as_json: bool) -> None:
+def status(target: str | None, watch: bool, work: str | None, as_json: bool) -> None:
     """Show the state of a run's nodes and tasks."""
     from ..run import Run
     from .output import report
 
     found = Run.open(target, work=work)
+    if watch:
+        from .following import look_on
+
+        look_on(found)
     report(found, found.status(), as_json, failures_to_stdout=True)
 
 
@@ -47,35 +49,13 @@ def wait(target: str | None, timeout: float | None, work: str | None, as_json: b
 @options.task_arguments
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Default: the latest.")
 @click.option("--role", metavar="ROLE[.RANK]", help="Only these processes of a node with roles.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the tasks have ended.")
 @options.work
-def logs(words: tuple[str, ...], attempt: int | None, role: str | None, work: str | None) -> None:
+def logs(words: tuple[str, ...], attempt: int | None, role: str | None, follow: bool, work: str | None) -> None:
     """Print tasks' logs. Without a node: those of the failed tasks or, if none failed, of all."""
-    import shutil
+    from .logs import print_logs
 
-    found, node, chunk = open_task(words, work)
-    current = found.status()
-    if node is not None and (chunk is not None or node not in current.nodes):
-        tasks = [(node, chunk or 0)]
-    else:
-        nodes = current.nodes.values() if node is None else [current.nodes[node]]
-        chosen = (node is None and current.failures()) or [task for each in nodes for task in each.tasks]
-        tasks = [(task.node, task.chunk) for task in chosen if task.attempts >= (attempt or 1)]
-    paths: dict[str, Path] = {}
-    for name, index in tasks:
-        paths |= {} if role else {f"{name}[{index}]": found.log_path(name, index, attempt)}
-        members = found.role_logs(name, index, attempt)
-        paths |= {f"{name}[{index}] {m}": path for m, path in members.items() if role in (None, m, m.partition(".")[0])}
-    if role and not paths:
-        raise InputError(f"there is no role {role!r}", "Name a node with roles, and one such as worker or worker.0.")
-    has_headings = len(paths) > 1
-    paths = {heading: path for heading, path in paths.items() if path.exists()}
-    for heading, path in paths.items():
-        if has_headings:
-            click.echo(f"==> {heading} <==")
-        with path.open("rb") as log:
-            shutil.copyfileobj(log, sys.stdout.buffer)
-    if not paths:
-        click.echo("Nothing has been printed. `submit explain` says where each task stands.", err=True)
+    print_logs(*open_task(words, work), attempt, role, follow=follow)
 
 
 @click.command()

@@ -86,6 +86,8 @@ class Plan:
     ceiling_memory_mb: int | None = None
     ceiling_time_s: int | None = None
     final_argv: Sequence[Template] | None = None
+    levels: dict[str, dict[str, int | None]] = field(default_factory=dict)
+    """The most slots of each cpu level and the memory of each ram level, for the report's advice."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @cached_property

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..digest import digest
 from ..engine.base import engine_class, node_option_names
 from ..errors import InputError
+from ..pipeline.fields import LEVELS
 from ..pipeline.model import ChunkRule, Node
 from ..pipeline.profile import Ceiling, Profile
 from ..pipeline.reader import ValidPipeline
@@ -67,6 +68,10 @@ def make_plan(
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
         final_argv=_compile_finally(pipeline, builder.positions),
+        levels={
+            "cpu": {level: resolve(profile.file.levels, level, "none", "none").slots[1] for level in LEVELS},
+            "ram": {level: resolve(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
+        },
         metadata=pipeline.metadata,
     )
 

@@ -16,6 +16,7 @@ from .journal import INTERRUPTED
 LINGER_S = 2.0
 """How long helpers such as `>(gzip)` may go on after the command itself has exited."""
 FIRST_CHECK_S, SLOWEST_CHECK_S = 0.1, 1.0
+SLOWEST_SAMPLE_S = 15.0
 # Python ignores these, and a child would inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -148,6 +149,7 @@ class Supervisor:
         tally = _Tally(pid)
         verdict: tuple[str, str] | None = None
         elapsed, exited_at, interval = 0.0, None, FIRST_CHECK_S
+        used, next_sample = 0.0, SLOWEST_CHECK_S
         next_check, before = interval, time.monotonic()
         while verdict is None:
             self._wait(max(0.0, min(next_check, time_s or next_check) - elapsed), log)
@@ -170,8 +172,12 @@ class Supervisor:
             elif elapsed >= next_check:
                 interval = min(interval * 1.3, SLOWEST_CHECK_S)
                 next_check = elapsed + interval
-                if memory_mb and (used := processes.memory_in_use_mb(memory_mb)) > memory_mb:
+                # `wait4` tells only of the largest single process, so the tree is sampled too, ever more seldom.
+                if memory_mb or elapsed >= next_sample:
+                    next_sample = elapsed + min(elapsed, SLOWEST_SAMPLE_S)
+                    used = processes.memory_in_use_mb(memory_mb or tally.peak_mb)
                     tally.peak_mb = max(tally.peak_mb, used)
+                if memory_mb and used > memory_mb:
                     verdict = ("out_of_memory", f"it used {used:.0f} MB, over its limit of {memory_mb} MB")
         if any_left:
             over_memory = verdict is not None and verdict[0] == "out_of_memory"

@@ -13,6 +13,7 @@ from .outlook import NodeOutlook, final_state, look_ahead
 from .state import RunState
 
 FINAL_STATES = ("succeeded", "failed", "cancelled")
+STATE_ORDER = ("succeeded", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled")
 _NO_ATTEMPT = Attempt(0)
 _MOST_TELLING_FIRST = ("running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded")
 
@@ -61,7 +62,7 @@ class NodeStatus:
         self._node = node = run.nodes[position]
         self._placements = (activity.placements or {}).get(position, {})
         self._cancelled = run.cancelled
-        self._attempts = {**{chunk: node.latest(chunk) for chunk in node.tries}, **node.results}
+        self.latest_attempts = {chunk: tries[max(tries)] for chunk, tries in node.tries.items()} | node.results
         self.name = node.planned.name
         self.out = run.out(position)
         self.error = node.error
@@ -80,7 +81,7 @@ class NodeStatus:
         return next(state for state in _MOST_TELLING_FIRST if self.counts[state])
 
     def task(self, chunk: int) -> TaskStatus:
-        attempt, state = self._attempts.get(chunk) or _NO_ATTEMPT, self.states[chunk]
+        attempt, state = self.latest_attempts.get(chunk) or _NO_ATTEMPT, self.states[chunk]
         placement = self._placements.get(chunk)
         reason, detail = attempt.reason, attempt.detail
         if state == "cancelled" and reason in (None, INTERRUPTED):
@@ -113,10 +114,19 @@ class NodeStatus:
     def tasks(self) -> list[TaskStatus]:
         return [self.task(chunk) for chunk in range(len(self.states))]
 
+    @property
+    def progress(self) -> str:
+        return f"{self.counts['succeeded']:,}/{'?' if self.total is None else format(self.total, ',')}"
+
+    @cached_property
+    def own_attempts(self) -> dict[int, Attempt]:
+        """The latest attempts of the chunks that are not reused."""
+        return {chunk: attempt for chunk, attempt in self.latest_attempts.items() if chunk not in self._node.reused}
+
     @cached_property
     def span(self) -> tuple[float, float | None] | None:
         """First start and last end of the work that this run did."""
-        own = [a for chunk, a in self._attempts.items() if a and a.started and chunk not in self._node.reused]
+        own = [attempt for attempt in self.own_attempts.values() if attempt.started]
         if not own:
             return None
         end = None if self.counts["running"] else max(attempt.ended or attempt.started or 0 for attempt in own)
@@ -162,6 +172,7 @@ class Status:
         outlooks = look_ahead(run)
         self.run, self.label, self.engine = run.header.id, run.header.label, run.header.engine
         self.work, self.created = run.folder.work, run.header.created
+        self.plan = run.plan
         self.nodes = {
             planned.name: NodeStatus(run, position, outlooks, activity)
             for position, planned in enumerate(run.plan.nodes)
@@ -203,7 +214,7 @@ class Status:
     def check(self) -> Status:
         """Raises RunFailed unless the run has succeeded."""
         if self.state != "succeeded":
-            failed = [f"{task.node}[{task.chunk}] ({task.reason})" for task in self.failures()[:5]]
+            failed = [f"{task.node}[{task.chunk}] ({task.detail or task.reason})" for task in self.failures()[:5]]
             failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
             raise RunFailed(f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else ""))
         return self
@@ -211,6 +222,7 @@ class Status:
     def summary(self) -> dict[str, Any]:
         return {
             "run": self.run,
+            "name": self.plan.name,
             "label": self.label,
             "engine": self.engine,
             "state": self.state,

@@ -1,7 +1,7 @@
 #!/bin/bash
-# Installs every scheduler that the tests start. Needs root on Debian.
+# Installs every scheduler and other program that the tests start. Needs root on Debian.
 set -euo pipefail
 cd "$(dirname "$0")"
 . ./common.sh
 for script in slurm.sh sge.sh condor.sh; do "./$script" install; done
-install_packages task-spooler iproute2
+install_packages task-spooler iproute2 chromium fonts-dejavu-core prometheus graphviz

@@ -1,0 +1,87 @@
+"""The JSON API, under /api/runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flask import Blueprint, request
+
+from ..errors import InputError
+from ..run import Run
+from ..runs.status import NodeStatus, Status
+from .shelf import Shelf
+
+
+def number_argument(name: str, default: int | None = None) -> int | None:
+    text = request.args.get(name)
+    if text and not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise InputError(f"{name} must be a whole number, not {text!r}")
+    return int(text) if text else default
+
+
+def chosen_task(status: Status) -> tuple[NodeStatus, int]:
+    node, chunk = chosen_node(status, "node"), number_argument("chunk") or 0
+    if chunk >= len(node.states):
+        raise InputError(f"{node.name!r} has no chunk {chunk}")
+    return node, chunk
+
+
+def chosen_node(status: Status, argument: str) -> NodeStatus:
+    if (name := request.args.get(argument, "")) not in status.nodes:
+        raise InputError(f"run {status.run} has no node {name!r}")
+    return status.nodes[name]
+
+
+def api(shelf: Shelf) -> Blueprint:
+    routes = Blueprint("api", __name__, url_prefix="/api/runs")
+
+    @routes.get("")
+    def runs() -> dict[str, Any]:
+        return {"runs": shelf.summaries(limit=number_argument("limit"))}
+
+    @routes.get("/<run_id>")
+    def status(run_id: str) -> dict[str, Any]:
+        with shelf.look_at(run_id) as opened:
+            return opened.status.to_json()
+
+    @routes.get("/<run_id>/nodes")
+    def nodes(run_id: str) -> dict[str, Any]:
+        with shelf.look_at(run_id) as opened:
+            timeline, usages = opened.analysis()
+            rows = zip(opened.status.plan.summary()["nodes"], opened.status.nodes.values(), usages, strict=True)
+            return {
+                **opened.status.summary(),
+                "nodes": [
+                    {**plan, "state": n.state, "counts": n.counts, "usage": used._asdict()} for plan, n, used in rows
+                ],
+                "critical_path": [step._asdict() for step in timeline.critical_path],
+            }
+
+    @routes.get("/<run_id>/task")
+    def task(run_id: str) -> dict[str, Any]:
+        with shelf.look_at(run_id) as opened:
+            node, chunk = chosen_task(opened.status)
+            history = [attempt._asdict() for attempt in node.attempts(chunk)]
+            return {**node.task(chunk)._asdict(), "history": history, "explain": opened.run.explain(node.name, chunk)}
+
+    @routes.get("/<run_id>/log")
+    def log(run_id: str) -> dict[str, Any]:
+        with shelf.look_at(run_id) as opened:
+            node, chunk = chosen_task(opened.status)
+            role = request.args.get("role", "")
+            return opened.log(node.name, chunk, number_argument("attempt"), role, number_argument("offset"))._asdict()
+
+    @routes.post("/<run_id>/<any(pause, resume, cancel, redo):action>")
+    def act(run_id: str, action: str) -> dict[str, Any]:
+        with shelf.look_at(run_id) as opened:
+            node = chosen_node(opened.status, "node").name if action == "redo" else ""
+            # A handle of its own, so that viewers are not kept waiting.
+            run = Run.numbered(shelf.work, int(opened.run.id.partition("-")[0]))
+        if action == "redo":
+            chunk = number_argument("chunk")
+            run = run.redo(node, None if chunk is None else [chunk])
+        else:
+            getattr(run, action)()
+        return run.status().summary()
+
+    return routes

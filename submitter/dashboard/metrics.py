@@ -1,0 +1,74 @@
+"""Prometheus metrics. No label holds a run's id, a chunk or a host, so the number of series is bounded."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..runs.status import STATE_ORDER, Status
+from .shelf import Shelf
+
+MOST_PIPELINES, MOST_NODES = 20, 50
+OTHER_NODES = "(other)"
+_GAUGES = {
+    "runs": ("Runs in the work folder.", ("engine", "state")),
+    "run_state": ("1 for the state of each pipeline's latest run.", ("pipeline", "state")),
+    "run_created_timestamp_seconds": ("When the latest run was created.", ("pipeline",)),
+    "tasks": ("Tasks of the latest run.", ("pipeline", "node", "state")),
+    "failed_tasks": ("Tasks of the latest run that failed for good.", ("pipeline", "reason")),
+    "cpu_seconds": ("CPU time of the tasks that the latest run has ended.", ("pipeline", "node")),
+    "slot_seconds": ("Time, times slots, of the tasks that the latest run has ended.", ("pipeline", "node")),
+    "peak_memory_bytes": ("Highest peak memory of a task of the latest run.", ("pipeline", "node")),
+}
+Values = dict[str, dict[tuple[str, ...], float]]
+
+
+class _Runs(Collector):
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        summaries = self._shelf.summaries()
+        values: Values = {name: {} for name in _GAUGES}
+        values["runs"] = dict(Counter((run["engine"], run["state"]) for run in summaries))
+        latest: dict[str, str] = {}
+        for run in summaries:
+            latest.setdefault(run["name"], run["run"])
+        for pipeline, run_id in list(latest.items())[:MOST_PIPELINES]:
+            with self._shelf.look_at(run_id) as opened:
+                _add_run(values, pipeline, opened.status)
+        for name, (description, labels) in _GAUGES.items():
+            family = GaugeMetricFamily(f"submit_{name}", description, labels=labels)
+            for label_values, value in values[name].items():
+                family.add_metric([text.encode(errors="replace").decode() for text in label_values], value)
+            yield family
+
+
+def _add_run(values: Values, pipeline: str, status: Status) -> None:
+    def add(name: str, *labels: str, amount: float) -> None:
+        values[name][(pipeline, *labels)] = values[name].get((pipeline, *labels), 0) + amount
+
+    for state in (*STATE_ORDER, "stalled"):
+        add("run_state", state, amount=state == status.state)
+    add("run_created_timestamp_seconds", amount=status.created)
+    for task in status.failures():
+        add("failed_tasks", task.reason or "", amount=1)
+    for index, node in enumerate(status.nodes.values()):
+        name = node.name if index < MOST_NODES else OTHER_NODES
+        for state in STATE_ORDER:
+            add("tasks", name, state, amount=node.counts[state])
+        ended = [(a, a.ended - a.started) for a in node.own_attempts.values() if a.started and a.ended]
+        add("cpu_seconds", name, amount=sum(attempt.cpu_s or 0 for attempt, _ in ended))
+        add("slot_seconds", name, amount=sum(elapsed * (attempt.slots or 1) for attempt, elapsed in ended))
+        peaks = [values["peak_memory_bytes"].get((pipeline, name), 0), *((a.peak_mb or 0) * 2**20 for a, _ in ended)]
+        values["peak_memory_bytes"][pipeline, name] = max(peaks)
+
+
+def exposition(shelf: Shelf) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Runs(shelf))
+    return generate_latest(registry)

@@ -1,0 +1,1 @@
+"""Ways of looking at a run: graph, timeline, usage and report. They only read."""

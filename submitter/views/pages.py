@@ -1,0 +1,114 @@
+"""HTML and SVG. Everything that goes into a template is escaped."""
+
+from __future__ import annotations
+
+import base64
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..runs.status import STATE_ORDER
+from ..units import format_memory, format_time
+from . import graph
+from .usage import advice
+
+SIGNS = {
+    "succeeded": "✓",
+    "running": "▶",
+    "queued": "◔",
+    "waiting": "○",
+    "paused": "‖",
+    "failed": "✕",
+    "blocked": "⊘",
+    "cancelled": "■",
+    "stalled": "!",
+}
+"""So that no state is told by colour alone."""
+_IMAGES = {".svg": "image/svg+xml", ".png": "image/png"}
+MOST_PLOTS, MOST_PLOT_BYTES, MOST_ENTRIES_SEARCHED = 6, 1 << 20, 200
+MOST_NODES_DRAWN = 1500
+_MOST_ALARMING_FIRST = ("failed", "running", "cancelled", "blocked", "queued", "paused", "waiting", "succeeded")
+
+
+def asset(name: str) -> str:
+    return files("submitter_templates").joinpath(name).read_text(encoding="utf-8")
+
+
+def is_within(path: Path, folder: str) -> bool:
+    """A task can leave a link to anywhere."""
+    return path.resolve().is_relative_to(Path(folder).resolve())
+
+
+def plots(out: str, work: str) -> list[tuple[str, str]]:
+    """Images at the top of a node's folder, as data addresses. Shown as images, their scripts never run."""
+    found: list[tuple[str, str]] = []
+    try:
+        for _, path in zip(range(MOST_ENTRIES_SEARCHED), Path(out).iterdir(), strict=False):
+            kind = _IMAGES.get(path.suffix.lower())
+            if (
+                kind
+                and len(found) < MOST_PLOTS
+                and path.is_file()
+                and is_within(path, work)
+                and path.stat().st_size <= MOST_PLOT_BYTES
+            ):
+                found.append((path.name, f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"))
+    except OSError:
+        pass
+    return sorted(found)
+
+
+def _shares(counts: Counter[str] | dict[str, int]) -> Iterator[tuple[str, float, float]]:
+    """Each state's start and width in a bar of 100. One failure in 100,000 still shows."""
+    weights = {state: max(counts[state], sum(counts.values()) / 50) for state in STATE_ORDER if counts.get(state)}
+    start = 0.0
+    for state, weight in weights.items():
+        width = 100 * weight / sum(weights.values())
+        yield state, round(start, 2), round(width, 2)
+        start += width
+
+
+def _strip(states: list[str], cells: int = 250) -> Iterator[tuple[str, int, int]]:
+    """Runs of chunks in order: state, first chunk and length. A cell of many chunks shows the most alarming."""
+    size, first = -(-len(states) // cells), 0
+    worst = (min(set(states[i : i + size]), key=_MOST_ALARMING_FIRST.index) for i in range(0, len(states), size))
+    for state, same in groupby(worst):
+        length = min(size * len(list(same)), len(states) - first)
+        yield state, first, length
+        first += length
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("submitter_templates", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        duration=lambda seconds: "" if seconds is None else format_time(max(0, seconds)),
+        memory=lambda megabytes: "" if megabytes is None else format_memory(megabytes),
+        percent=lambda share: "" if share is None else f"{share:.0%}",
+        moment=lambda moment: time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment)) if moment else "",
+        number="{:,}".format,
+        advice=advice,
+        shares=_shares,
+        strip=_strip,
+    )
+    environment.globals.update(
+        SIGNS=SIGNS, STATE_ORDER=STATE_ORDER, MOST_NODES_DRAWN=MOST_NODES_DRAWN, graph=graph, asset=asset, plots=plots
+    )
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)

@@ -1,0 +1,86 @@
+"""What each node used against what it asked for, and what would have fitted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+from ..runs.status import Status
+from .timeline import Timeline
+
+MEMORY_MARGIN, TIME_MARGIN = 1.25, 1.5
+CORE_TOLERANCE = 0.2
+"""A task that kept 1.1 cores busy fits one slot."""
+
+
+class Usage(NamedTuple):
+    node: str
+    tasks: int
+    """Those that have ended, reused ones included."""
+    median_s: float | None = None
+    longest_s: float | None = None
+    time_limit_s: int | None = None
+    queued_s: float | None = None
+    """The median."""
+    slots: int | None = None
+    cpu_efficiency: float | None = None
+    peak_mb: float | None = None
+    memory_mb: int | None = None
+    fits: dict[str, Any] | None = None
+    """Node keys that would have been enough."""
+
+
+def usage_of(status: Status, timeline: Timeline) -> list[Usage]:
+    return [node_usage(status, timeline, position) for position in range(len(status.plan.nodes))]
+
+
+def node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
+    planned = status.plan.nodes[position]
+    node = status.nodes[planned.name]
+    ended = [(a, a.ended - a.started) for a in node.latest_attempts.values() if a.started and a.ended]
+    if not ended:
+        return Usage(planned.name, 0, time_limit_s=planned.resources.time_s, memory_mb=planned.resources.memory_mb)
+    queued, seconds = timeline.queued_s(position).values(), [elapsed for _, elapsed in ended]
+    # A runner sees only the processes of its own host.
+    is_measured = planned.resources.hosts == 1
+    held = sum(elapsed * (attempt.slots or 1) for attempt, elapsed in ended)
+    peak_mb = max(attempt.peak_mb or 0 for attempt, _ in ended)
+    # What a failed task used says nothing of what it needs.
+    sound = [(attempt, elapsed) for attempt, elapsed in ended if attempt.succeeded]
+    cores = max(((attempt.cpu_s or 0) / max(elapsed, 0.05) for attempt, elapsed in sound), default=0)
+    can_advise = len(sound) == len(ended) and not planned.program.roles
+    return Usage(
+        planned.name,
+        len(ended),
+        median(seconds),
+        max(seconds),
+        planned.resources.time_s,
+        median(queued) if queued else None,
+        max(attempt.slots or 1 for attempt, _ in ended),
+        sum(attempt.cpu_s or 0 for attempt, _ in ended) / held if held > 0 and is_measured else None,
+        peak_mb if is_measured else None,
+        planned.resources.memory_mb,
+        _fits(status.plan.levels, cores, peak_mb, max(seconds)) if can_advise else None,
+    )
+
+
+def _fits(
+    levels: Mapping[str, Mapping[str, int | None]], cores: float, peak_mb: float, longest_s: float
+) -> dict[str, Any]:
+    slots, memory_mb = max(1, math.ceil(cores - CORE_TOLERANCE)), 100 * max(1, math.ceil(peak_mb * MEMORY_MARGIN / 100))
+    fits: dict[str, Any] = {}
+    for axis, needed in (("cpu", slots), ("ram", memory_mb)):
+        if level := next((name for name, amount in levels.get(axis, {}).items() if amount and amount >= needed), None):
+            fits[axis] = level
+    minutes = max(1, math.ceil(longest_s * TIME_MARGIN / 60))
+    return {**fits, "resources": {"slots": slots, "memory": f"{memory_mb}M", "time": f"{minutes}m"}}
+
+
+def advice(fits: Mapping[str, Any] | None) -> str:
+    if not fits:
+        return ""
+    levels = ", ".join(f"{axis} {fits[axis]}" for axis in ("cpu", "ram") if axis in fits)
+    exact = ", ".join(f"{key} {value}" for key, value in fits["resources"].items())
+    return f"{levels}; or {exact}" if levels else exact

@@ -1,0 +1,62 @@
+import csv
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+from submitter.testing import after
+
+from .conftest import MARKUP, program
+
+
+def texts(svg):
+    return ["".join(element.itertext()) for element in ElementTree.fromstring(svg).iter()]
+
+
+def test_graphs_keep_names_as_text(project, failed_run):
+    drawn = subprocess.check_output(
+        [program("dot"), "-Tsvg"], input=project.cli("graph", "pipeline.json").stdout, text=True
+    )
+    assert {MARKUP, "2 tasks", "each"} <= set(texts(drawn))
+    assert f"{MARKUP}: 1 succeeded, 1 failed" in texts(project.cli("graph", failed_run, "--format", "svg").stdout)
+    mermaid = project.cli("graph", "--format", "mermaid").stdout
+    assert ('n1["#60;img src#61;x' in mermaid, "n0 --> n1" in mermaid, "n1 -. each .-> n2" in mermaid) == (True,) * 3
+
+
+def test_the_csv_has_a_row_per_task_and_no_formula(project, failed_run):
+    project.cli("report", "--csv", "tasks.csv")
+    rows = list(csv.DictReader(project.lines("tasks.csv")))
+    assert [row["item"] for row in rows] == ["", "'=1+1", "'@x", "'=1+1", "'@x"]
+    assert (rows[2]["attempts"], float(rows[0]["elapsed_s"]) >= 0.2) == ("2", True)
+    assert "cannot be written" in project.cli("report", "--csv", "absent/x.csv", code=2).stderr
+
+
+def test_the_report_says_what_would_have_fitted_and_finds_the_critical_path(project):
+    hog = [sys.executable, "-c", "bytearray(b'x') * (1000 << 20)"]
+    nodes = {
+        "idle": {"command": after("gate"), "cpu": "intensive", "ram": "extreme"},
+        "hog": {"command": hog, "ram": "none"},
+        "opener": {"command": "touch gate; exit 0", "needs": "hog", "ram": "none"},
+        "last": {"command": "true", "needs": ["idle", "opener"]},
+    }
+    nodes["idle"]["command"] += "; until grep -qs '^.2,0,.*,0,null' .submit/runs/1/journals/*; do sleep 0.05; done"
+    project.pipeline(nodes)
+    project.run("--slots", 8)
+    report = project.json("report")
+    fits = {node["node"]: node["fits"] for node in report["nodes"]}
+    assert (fits["idle"]["cpu"], fits["idle"]["ram"], fits["hog"]["ram"]) == ("none", "normal", "intensive")
+    assert fits["hog"]["resources"]["memory"] == "1300M"
+    assert [step["node"] for step in report["critical_path"]] == ["idle", "last"]
+    assert "of 16G cpu none, ram normal; or slots 1, memory 100M" in " ".join(project.cli("report").stdout.split())
+
+
+def test_following_logs_and_watching_status(project):
+    project.pipeline(
+        {"a": {"command": f"echo try $SUBMIT_ATTEMPT; {after('gate')}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}}
+    )
+    project.run("--detach")
+    logs, watch = project.start("logs", "-f", "a", "0"), project.start("status", "--watch")
+    assert logs.stdout.readline() == "try 1\n"
+    assert "1 running" in watch.stderr.readline()
+    project.write("gate", "")
+    assert (logs.stdout.read(), logs.wait()) == ("try 2\n", 0)
+    assert ("succeeded" in watch.stdout.read(), watch.wait()) == (True, 0)
