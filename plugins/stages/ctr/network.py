@@ -18,4 +18,5 @@ class FactorisationMachine(torch.nn.Module):
         """From (impression, column, width) to log odds."""
         weights, factors = rows[..., 0], rows[..., 1:]
         pairs = (factors.sum(dim=1).square() - factors.square().sum(dim=1)).sum(dim=1) / 2
-        return self.bias + weights.sum(dim=1) + pairs
+        # Pairs grow with the square of the columns, and would otherwise make the first steps overshoot.
+        return self.bias + weights.sum(dim=1) + pairs / rows.shape[1]

@@ -22,8 +22,8 @@ from .settings import DataSettings
 
 LABEL_HEADINGS = ("click", "clicked", "isclick", "clk", "label", "target", "y")
 OUTCOMES = {
-    **dict.fromkeys(("0", "-1", "false", "no", "f", "n"), 0),
-    **dict.fromkeys(("1", "true", "yes", "t", "y"), 1),
+    **dict.fromkeys(("0", "-1", "false", "no"), 0),
+    **dict.fromkeys(("1", "true", "yes"), 1),
 }
 UNKNOWN = -1
 FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
@@ -72,15 +72,19 @@ def _find_layout(lines: Lines, label: str, path: Path) -> tuple[Layout, str]:
     headings = [plain_heading(label)] if label else LABEL_HEADINGS
     numbered = [str(number + 1) for number in range(width)]
     position = label or "1"
+    first_full = next((start for start, row in enumerate(rows) if len(row) >= width and _is_filled(row)), None)
     for start, row in enumerate(rows):
-        if sum(map(bool, row)) < 2:
-            continue
-        if position in numbered[: len(row)] and _outcome(row[int(position) - 1]) != UNKNOWN and len(row) >= width:
+        if start == first_full and position in numbered and _outcome(row[int(position) - 1]) != UNKNOWN:
             return Layout(delimiter, start, width, _positions(numbered, path)), position
         plain = [plain_heading(cell) for cell in row]
-        if found := [row[plain.index(heading)] for heading in headings if heading in plain]:
+        if _is_filled(row) and (found := [row[plain.index(heading)] for heading in headings if heading in plain]):
             return Layout(delimiter, start + 1, len(row), _positions(row, path)), found[0]
     raise InputError(f"no column is called {label or 'click'!r}", NAME_THE_LABEL, file=path)
+
+
+def _is_filled(row: list[str]) -> bool:
+    """A title has one cell, even where a spreadsheet has padded it."""
+    return sum(map(bool, row)) > 1
 
 
 def _positions(header: list[str], path: Path) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class TrainingState:
         self._definition = [self.clicks.identity, feed.model_dump_json(), settings.model_dump_json()]
         for manifest in self._folder.glob(f"*/{MANIFEST}"):
             facts = FolderReader(manifest.parent, KIND).facts
-            if facts["definition"] == self._definition:
+            if facts["definition"] == [*self._definition, _digest(facts["trainer_file"])]:
                 self.history = max(self.history, facts["history"], key=len)
         self.resumed_after = len(self.history)
 
@@ -46,14 +47,15 @@ class TrainingState:
         }
         return {name: Table.of_embeddings(*content, rank=rank, ranks=ranks) for name, content in contents.items()}
 
-    def save(self, client: TableClient, record: dict[str, Any]) -> None:
+    def save(self, client: TableClient, record: dict[str, Any], trainer_file: str) -> None:
         """Add a finished pass. Nobody may push meanwhile."""
         self.history.append(record)
         saved = self._folder / str(len(self.history))
         writer = FolderWriter(saved, KIND)
         for name in (EMBEDDINGS, DENSE):
             client.save(name, saved / name)
-        writer.finish(definition=self._definition, history=self.history)
+        definition = [*self._definition, _digest(trainer_file)]
+        writer.finish(definition=definition, trainer_file=trainer_file, history=self.history)
         # The servers may still have the first one mapped, and NFS would not keep it for them.
         for folder in set(self._folder.iterdir()) - {saved, self._folder / str(self.resumed_after)}:
             _remove(folder)
@@ -62,6 +64,12 @@ class TrainingState:
         for folder in list(self._folder.iterdir()):
             _remove(folder)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _digest(source: str) -> str | None:
+    """An edited trainer may have another network, so it starts afresh."""
+    path = Path(source)
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def _remove(checkpoint: Path) -> None:

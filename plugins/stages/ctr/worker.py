@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,8 @@ def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner]
             log(f"pass {number}/{feed.passes}: trained on {len(share):,} rows")
             reports = gather(f"trained-{number}", [loss, len(share), len(keys)])
             if task.rank == 0:
-                state.save(tables, _record(trainer, number, *map(sum, zip(*reports, strict=True))))
+                record = _record(trainer, number, *map(sum, zip(*reports, strict=True)))
+                state.save(tables, record, inspect.getfile(trainer_class))
             gather(f"saved-{number}", [])
         # A retry that finds every pass done must not remove the checkpoint under a worker that is starting.
         gather("finished", [])

@@ -1,0 +1,98 @@
+import gzip
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from submitter import InputError
+from submitter_plugins.stages.ctr.clicks import area_under_curve, keys_of
+from submitter_plugins.stages.ctr.generated import generate_clicks
+from submitter_plugins.stages.ctr.reader import read_clicks
+from submitter_plugins.stages.ctr.settings import DataSettings
+
+ROWS = [(int(n % 4 == 0), ("café", "news", "0af3")[n % 3], n % 5) for n in range(200)]
+
+
+def table(header="click,site,slot", row="{0},{1},{2}"):
+    return "\n".join([header, *(row.format(*cells, n=n, word=bool(cells[0])) for n, cells in enumerate(ROWS))]) + "\n"
+
+
+def read(tmp_path, content, **chosen):
+    (tmp_path / "clicks.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_clicks(DataSettings(data=str(tmp_path), **chosen))
+
+
+def assert_holds_the_rows(clicks, site="site", slot="slot"):
+    assert clicks.columns == [site, slot]
+    splits = (clicks.train, clicks.val, clicks.test)
+    found = [(click, *keys) for rows in splits for click, keys in zip(rows.clicked, rows.keys, strict=True)]
+    assert sorted(found) == sorted((click, *keys_of(site, [a]), *keys_of(slot, [str(b)])) for click, a, b in ROWS)
+    assert [rows.clicked.sum() for rows in splits] == [40, 5, 5]
+
+
+SAVED_AS = {
+    "plain": table(),
+    "gzip": gzip.compress(table().encode(), mtime=0),
+    "utf-16 with tabs": table().replace(",", "\t").encode("utf-16"),
+    "windows": table().replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
+    "title and gaps": "Clicks, March\n\n# exported\n" + table().replace("\n", "\n,,\n"),
+    "quoted and padded": table('"Is Click", site, slot', '{word}, "{1}", {2}.0'),
+    "data frame": table(",id,site,score,clicked,slot,year", "{n},r{n},{1},0.{2}5,{0},{2},2019"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_table_is_read_as_people_save_it(tmp_path, form):
+    (tmp_path / "README.txt").write_text("About these data")
+    assert_holds_the_rows(read(tmp_path, SAVED_AS[form]))
+
+
+def test_without_a_header_the_clicks_come_first_or_are_numbered(tmp_path):
+    assert_holds_the_rows(read(tmp_path, table("")), "2", "3")
+    assert_holds_the_rows(read(tmp_path, table("", "{1},{2},{0}"), label=3), "1", "2")
+
+
+def test_the_columns_can_be_chosen(tmp_path):
+    content = table("site,slot,bought,other", "{1},{2},{0},{2}")
+    assert_holds_the_rows(read(tmp_path, content, label="Bought", columns="site, slot"))
+
+
+@pytest.mark.parametrize(
+    ("content", "chosen", "message"),
+    [
+        ("", {}, "found no table"),
+        ("click,site\n", {}, "a header and no data"),
+        (table("bought,site,slot"), {}, "no column is called 'click'"),
+        (table("click,site,site"), {}, "2 columns are called 'site'"),
+        (table() + "maybe,news,1\n", {}, "line 202: 'maybe' does not say"),
+        (table() + "-1,news,1\n", {}, "line 202: -1 beside 0"),
+        (table(row="0,{1},{2}"), {}, "0 rows have a click"),
+        (table("click,id", "{0},{n}"), {}, "no column holds categories"),
+        (table(), {"columns": "click"}, "'click' is not a column to learn from"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_data_is_refused_with_its_cause(tmp_path, content, chosen, message):
+    with pytest.raises(InputError, match=f"clicks.csv: .*{message}"):
+        read(tmp_path, content, **chosen)
+
+
+def test_a_folder_must_hold_one_table(tmp_path):
+    (tmp_path / "more.tsv").touch()
+    with pytest.raises(InputError, match=r"found clicks\.csv, more\.tsv"):
+        read(tmp_path, table())
+
+
+def test_generated_data_depends_on_the_seed_alone():
+    first, again, other = (generate_clicks(2000, seed).identity for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@settings(deadline=None)
+@given(*[st.lists(st.integers(0, 5), min_size=1, max_size=20)] * 2)
+def test_auc_counts_ordered_pairs(hits, misses):
+    expected = np.mean([(hit > miss) + (hit == miss) / 2 for hit, miss in itertools.product(hits, misses)])
+    clicked = np.float32([1] * len(hits) + [0] * len(misses))
+    assert area_under_curve(clicked, np.array(hits + misses)) == pytest.approx(expected)
