@@ -48,6 +48,8 @@ def format_memory(megabytes: float) -> str:
 
 
 def format_time(seconds: float) -> str:
+    if 0.0005 <= seconds < 0.0995:
+        return f"{seconds * 1000:.0f}ms"
     if seconds < 59.95:
         return f"{round(seconds, 1):g}s"
     minutes, rest = divmod(round(seconds), 60)

@@ -74,7 +74,7 @@ def read_element(folder: RunFolder, job: int, element: int) -> ElementHistory:
         if not reader.header:
             return history
         history.starts.append(reader.header["restart"])
-        history.attempts.update({record.chunk: record.attempt for record in records})
+        history.attempts.update({chunk: attempt for _, chunk, attempt in records})
         history = history._replace(finished=reader.end == FINISHED)
 
 

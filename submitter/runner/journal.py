@@ -35,10 +35,8 @@ class Attempt(NamedTuple):
         return self.ended is not None and self.reason is None
 
 
-class Record(NamedTuple):
-    node: int
-    chunk: int
-    attempt: Attempt
+Record = tuple[int, int, Attempt]
+"""Node, chunk and attempt."""
 
 
 class JournalWriter:
@@ -53,7 +51,8 @@ class JournalWriter:
         return cls(path, sync=sync) if files.create(path, files.encode(header) + "\n") else None
 
     def write(self, node: int, chunk: int, attempt: Attempt) -> None:
-        self._append([node, chunk, *(attempt if attempt.ended else attempt[:8])])
+        # A start is indented, so that a reader can pass over it unparsed.
+        self._append([node, chunk, *(attempt if attempt.ended else attempt[:8])], "" if attempt.ended else " ")
         if self._sync and attempt.ended:
             os.fsync(self._descriptor)
 
@@ -62,8 +61,8 @@ class JournalWriter:
         self._append({"end": STOPPED if stopped else FINISHED})
         os.close(self._descriptor)
 
-    def _append(self, row: object) -> None:
-        line = (files.encode(row) + "\n").encode()
+    def _append(self, row: object, indent: str = "") -> None:
+        line = (indent + files.encode(row) + "\n").encode()
         try:
             while line:
                 line = line[os.write(self._descriptor, line) :]
@@ -91,16 +90,17 @@ class JournalReader:
         data = data.partition(b"\0")[0]
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        rows = _parse_lines(data)
+        # A runner runs one task at a time, so every start but the last is repeated by its end.
+        lines = data.split(b"\n")[:-1]
+        rows = _parse([line for line in lines[:-1] if line[:1] != b" "] + lines[-1:])
         if rows and not self.header and isinstance(rows[0], dict):
             self.header = rows[0]
         if rows and isinstance(rows[-1], dict):
             self.end = rows[-1].get("end")
-        # A runner runs one task at a time, so every start but the last is repeated by its end.
         return [
-            Record(row[0], row[1], Attempt(*row[2:]))
+            (row[0], row[1], tuple.__new__(Attempt, row[2:]) if len(row) == _ENDED else Attempt(*row[2:]))
             for row in rows
-            if type(row) is list and (len(row) == _ENDED or (len(row) == _STARTED and row is rows[-1]))
+            if type(row) is list and len(row) in (_STARTED, _ENDED)
         ]
 
 
@@ -108,12 +108,12 @@ _STARTED = 10
 _ENDED = 2 + len(Attempt._fields)
 
 
-def _parse_lines(data: bytes) -> Sequence[Any]:
+def _parse(lines: list[bytes]) -> Sequence[Any]:
     try:
-        rows: list[Any] = json.loads(b"[" + data[:-1].replace(b"\n", b",") + b"]")
+        rows: list[Any] = json.loads(b"[" + b",".join(lines) + b"]")
     except ValueError:
         rows = []
-        for line in data.splitlines():
+        for line in lines:
             try:
                 rows.append(json.loads(line))
             except ValueError:

@@ -31,6 +31,11 @@ def remedy_for(reason: str | None) -> str:
     return _REMEDIES.get(reason or "", "")
 
 
+def _some_chunks(chunks: list[int]) -> str:
+    spans = format_ranges(chunks).split(",")
+    return ",".join(spans[:8] + ["..."] * (len(spans) > 8))
+
+
 class Explainer:
     def __init__(self, state: RunState, activity: Activity) -> None:
         self._state, self._activity = state, activity
@@ -53,7 +58,7 @@ class Explainer:
         groups: dict[str, list[int]] = {}
         for index in range(len(node.states)):
             groups.setdefault(self._task(position, index), []).append(index)
-        lines = [f"{node.name}[{format_ranges(chunks)[:60]}] {text}" for text, chunks in groups.items()]
+        lines = [f"{node.name}[{_some_chunks(chunks)}] {text}" for text, chunks in groups.items()]
         more = [f"... and more: name a chunk of {node.name} to see it."] if len(lines) > MOST_GROUPS else []
         return "\n".join(lines[:MOST_GROUPS] + more)
 
@@ -82,7 +87,7 @@ class Explainer:
             return f"is blocked: {self._culprit(position, chunk)}."
         if state == "failed" and latest:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
-            used = f" All {node.planned.retries} retries are used." if node.planned.retries else ""
+            used = " Its retries are used up." if node.planned.retries else ""
             advice = f"{remedy_for(latest.reason)} `submit resume` runs it again.".lstrip()
             return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":

@@ -6,7 +6,10 @@ decide from the same state only one is heard. The journals hold what the runners
 
 from __future__ import annotations
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .. import files
@@ -24,6 +27,18 @@ from .node_state import NodeState, Origin, Verdict
 
 class Conflict(Exception):
     """Someone else added to the ledger first. Read again, and decide again."""
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Records hold no cycles, and looking for some would take as long as reading them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def has_ended(folder: RunFolder) -> bool:
@@ -90,6 +105,7 @@ class RunState:
                 job.id = files.read_json(self.folder.job_binding(job.number))
         return self.entries > before
 
+    @_without_collection()
     def read_journals(self) -> None:
         # A requeued element's later journal sorts after its earlier one.
         for name in sorted(files.list_names(self.folder.journals), key=lambda name: (len(name), name)):

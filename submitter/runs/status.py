@@ -196,7 +196,7 @@ class Status:
             return "paused"
         if not driven:
             return "stalled"
-        return "running" if outcome or any(node.span for node in self.nodes.values()) else "queued"
+        return "running" if outcome or any(node.own_attempts for node in self.nodes.values()) else "queued"
 
     @property
     def is_final(self) -> bool:

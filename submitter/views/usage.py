@@ -50,7 +50,7 @@ def node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
     # What a failed task used says nothing of what it needs.
     sound = [(attempt, elapsed) for attempt, elapsed in ended if attempt.succeeded]
     cores = max(((attempt.cpu_s or 0) / max(elapsed, 0.05) for attempt, elapsed in sound), default=0)
-    can_advise = len(sound) == len(ended) and not planned.program.roles
+    can_advise = len(sound) == node.total and not planned.program.roles
     return Usage(
         planned.name,
         len(ended),

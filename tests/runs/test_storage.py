@@ -20,7 +20,7 @@ def test_a_journal_is_claimed_once_and_its_torn_line_is_ignored(tmp_path):
     (tmp_path / "journal").write_bytes(whole[:-5])
     assert reader.read() == []
     (tmp_path / "journal").write_bytes(whole + b"\0\0\0\n")
-    assert [(record.chunk, record.attempt.succeeded) for record in reader.read()] == [(5, True)]
+    assert [(chunk, attempt.succeeded) for _, chunk, attempt in reader.read()] == [(5, True)]
 
 
 def test_a_lease_is_exclusive_and_survives_a_killed_holder(tmp_path):
