@@ -24,6 +24,8 @@ GRACE_S = 3
 # Hydra would kill every rank as soon as one dies, and leave no trace of which was first.
 HYDRA_OPTIONS = ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1", "-disable-auto-cleanup")
 OPEN_MPI_OPTIONS = ("--oversubscribe", "--bind-to", "none")
+# Otherwise MPI's network layer listens on every interface, though all ranks share the host.
+SHARED_MEMORY_ONLY = {"UCX_TLS": "self,sm"}
 
 
 def find_mpiexec() -> str:
@@ -54,7 +56,7 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
     threads = str(max(1, task.slots // len(names)))
     # Inside a scheduler's job, MPI would otherwise join its step, which has other ranks and hosts.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
-    env |= dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    env = SHARED_MEMORY_ONLY | env | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

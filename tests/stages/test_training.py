@@ -1,0 +1,164 @@
+"""`submit train` from end to end."""
+
+import csv
+import json
+import os
+import re
+import signal
+import socket
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import psutil
+import pytest
+
+from submitter.testing import eventually
+from tests.clusters.cluster import free_ports
+from tests.helpers import REPOSITORY, processes_in
+from tests.stages.running import run_example
+
+pytestmark = pytest.mark.slow
+
+TWO_OF_EACH = ("--set", "server_num=2", "--set", "worker_num=2", "--set", "sender_num=2")
+RANKS = [f"{role}.{rank}" for role in ("sampler", "server", "worker") for rank in range(2)]
+PAUSING_TRAINER = """
+import os, signal
+from submitter_plugins.stages.trainer import Trainer
+
+class Pausing(Trainer):
+    def fit(self, current):
+        for record in super().fit(current):
+            yield record
+            if record.epoch == 3 and os.environ.get("PAUSE_IN_ATTEMPT") == os.environ["SUBMIT_ATTEMPT"]:
+                open("paused", "w").close()
+                signal.pause()
+"""
+PAUSING = ("--set", "trainer=own:Pausing", "--set", "epochs=30", "--set", "checkpoint_seconds=0", "--log-dir", "logs")
+
+
+@pytest.fixture
+def project(project):
+    project.write("model.yaml", (REPOSITORY / "examples/gnn/model.yaml").read_text())
+    project.write("own.py", PAUSING_TRAINER)
+    return project
+
+
+@pytest.fixture
+def cora(shared_data):
+    """Half the example's epochs, to save time."""
+    return ("--set", f"data={shared_data('cora')}", "--set", "epochs=100", "--set", "validate_every=5")
+
+
+def train(project, *arguments):
+    """The output folder."""
+    status = project.json("train", "--model", "model.yaml", "--wait", *arguments)
+    assert list(status["nodes"])[-1] == "train"
+    return Path(status["nodes"]["train"]["out"])
+
+
+def accuracy(out):
+    return json.loads((out / "metrics.json").read_text())["test_accuracy"]
+
+
+def curve(out):
+    with (out / "learning_curve.csv").open() as file:
+        return np.array([list(map(float, row.values())) for row in csv.DictReader(file)])
+
+
+def start_and_pause(project, monkeypatch, *arguments):
+    monkeypatch.setenv("PAUSE_IN_ATTEMPT", "1")
+    process = project.start("train", "--model", "model.yaml", "--json", *PAUSING, *arguments)
+    eventually(lambda: (project.folder / "paused").exists() or process.poll() is not None)
+    assert process.poll() is None, process.communicate()
+    return process
+
+
+def kill(project, name):
+    """The process that writes this rank's log."""
+    log = os.path.realpath(project.folder / "logs" / f"{name}.log")
+    pids = [int(line.split()[0]) for line in processes_in(project.folder)]
+    (pid,) = [pid for pid in pids if os.path.realpath(f"/proc/{pid}/fd/1") == log]
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_cora_in_one_process(project, cora):
+    assert mean(accuracy(train(project, *cora, "--set", f"seed={seed}")) for seed in range(3)) >= 0.805
+    assert project.json("status", "model.yaml")["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("engine", ["LocalCluster", "LocalMPI"])
+def test_cora_with_two_of_each_role(project, cora, engine):
+    port = free_ports(4)
+    out = train(project, "--engine", engine, *cora, *TWO_OF_EACH, "--start-port", port, "--log-dir", "logs")
+    assert accuracy(out) >= 0.805
+    logs = {path.stem: path.read_text() for path in (project.folder / "logs").iterdir()}
+    assert sorted(logs) == RANKS
+    assert all(f"127.0.0.1:{port + index}" in logs[name] for index, name in enumerate(RANKS[2:]))
+    assert all("sent 100 batches" in logs[name] for name in RANKS[:2])
+    assert processes_in(project.folder) == []
+
+
+@pytest.mark.cluster
+def test_cora_on_two_slurm_hosts(project, cora, slurm):
+    project.write("site.yaml", "engine: slurm\nworker_num: 2\nhosts: 2\noptions: {poll_s: 0.5}")
+    assert accuracy(train(project, "--engine", "site.yaml", *cora)) >= 0.805
+    assert len(set(re.findall(r"worker\.\d on (\w+)", project.latest().log("train")))) == 2
+
+
+def test_workers_with_unequal_batch_counts_learn_what_one_process_does(project):
+    """4,097 seeds in batches of 1,024: the second step has one seed, and three workers have no batch for it."""
+    random, nodes = np.random.default_rng(0), 4_200
+    splits = ["train"] * 4_097 + ["val"] * 3 + ["test"] * 100  # one worker has nothing to validate
+    project.write("data/labels.csv", "node,label,split\n" + "".join(f"{n},{n % 3},{s}\n" for n, s in enumerate(splits)))
+    np.savetxt(project.folder / "data/edges.csv", random.integers(nodes, size=(9_000, 2)), "%d", ",")
+    np.save(project.folder / "data/features.npy", random.normal(size=(nodes, 8)))
+    # With no random draws, four batches of 1,024 make the same step as one of 4,096.
+    settings = [f"--set={setting}" for setting in ("data=data", "epochs=3", "neighbours=-1", "dropout=0")]
+    together = train(project, *settings, "--set=batch_size=1024", "--engine=LocalCluster", "--worker-num=4")
+    alone = train(project, *settings, "--set=batch_size=4096")
+    np.testing.assert_allclose(curve(together), curve(alone), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("engine", "victim"),
+    [
+        ("LocalCluster", "server.0"),
+        ("LocalCluster", "sampler.0"),
+        ("LocalCluster", "worker.0"),
+        ("LocalMPI", "server.0"),
+    ],
+)
+def test_killing_a_role_ends_the_run_and_leaves_nothing(project, monkeypatch, engine, victim):
+    process = start_and_pause(project, monkeypatch, "--engine", engine)
+    ports = {
+        connection.laddr.port
+        for line in processes_in(project.folder)
+        for connection in psutil.Process(int(line.split()[0])).net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    kill(project, victim)
+    process.communicate()
+    assert process.returncode == 1
+    assert f"the role {victim} " in project.cli("status").stdout
+    assert processes_in(project.folder) == []
+    assert len(ports) >= 2
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_a_retry_resumes_and_ends_as_the_staged_form_does(project, monkeypatch, tmp_path):
+    process = start_and_pause(project, monkeypatch, "--engine", "LocalCluster", "--set", "retries=1")
+    kill(project, "server.0")
+    node = json.loads(process.communicate()[0])["nodes"]["train"]
+    assert (node["state"], node["tasks"][0]["attempts"]) == ("succeeded", 2)
+    assert "resuming from the checkpoint after epoch 3" in (project.folder / "logs/worker.0.log").read_text()
+    run_example(tmp_path / "staged", epochs=30, batch_size=70)
+    np.testing.assert_allclose(curve(Path(node["out"])), curve(tmp_path / "staged/train"), rtol=1e-4)
+
+
+def test_an_error_under_mpi_names_its_role(project):
+    project.write("own.py", "1 / 0")
+    done = project.cli("train", "--model", "model.yaml", "--engine", "LocalMPI", "--set", "trainer=own:Mine", code=1)
+    assert "the role worker.0 failed: ZeroDivisionError" in done.stdout + done.stderr
+    assert processes_in(project.folder) == []
