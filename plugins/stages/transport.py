@@ -22,6 +22,7 @@ import select
 import sys
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -132,6 +133,8 @@ class Server(Closing):
         self._context = zmq.Context()
         start_doorkeeper(self._context, meeting.secret)
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        # It outlives `close`, because another thread may call `stop` at any time.
+        weakref.finalize(self, os.close, self._wake)
         self._socket = open_socket(self._context, zmq.ROUTER, max_bytes)
         self._socket.plain_server = True
         self._socket.zap_domain = b"run"
@@ -172,8 +175,7 @@ class Server(Closing):
     def stop(self) -> None:
         self._stopped = True
         # No lock, so that a signal handler may call this.
-        if (wake := self._wake) >= 0:
-            os.eventfd_write(wake, 1)
+        os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
         """Frees the port, after a few seconds at most for replies that are still on their way."""
@@ -182,8 +184,6 @@ class Server(Closing):
                 return
             self._stopped = True
             self._socket.close(_FLUSH_MS)
-            wake, self._wake = self._wake, -1
-            os.close(wake)
         self._context.term()
 
     def _parse(self, frames: list[memoryview]) -> Request | None:
