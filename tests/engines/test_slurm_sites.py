@@ -10,6 +10,7 @@ from submitter import SchedulerError
 from submitter.testing import TRACE, Bench, after, eventually, states
 from submitter_plugins.engines.slurm import replies
 from tests.clusters.slurm import Slurm
+from tests.helpers import processes_in
 
 pytestmark = pytest.mark.cluster
 
@@ -222,7 +223,9 @@ def test_preemption_uses_no_retry_and_repeats_no_finished_chunk(on_slurm, slurm)
     job = run.status(fresh=True).nodes["a"].task(1).job
     slurm.run("scontrol", "requeue", job)
     eventually(lambda: f"{job} PENDING" in slurm.queue("%i %T"))
-    slurm.run("scontrol", "update", f"job={job}", "starttime=now")
+    # Slurm would wait two minutes. Started again before its old step is quite gone, the job takes on that step's exit.
+    eventually(lambda: not processes_in(on_slurm.folder))
+    slurm.run("scontrol", "update", f"job={job}", "starttime=now+5")
     assert on_slurm.finish(run).nodes["a"].task(1).attempts == 1
     assert on_slurm.lines() == ["a.0", "a.1", "a.1", "b.0"]
 
