@@ -39,6 +39,8 @@ def measure_under_mpiexec(budget_s: float) -> list[Row]:
     is_mpich = "HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
     # Otherwise MPI joins the scheduler's job step, which has other ranks and hosts.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
+    # Shared memory only, so that the ranks listen on no interface.
+    env.setdefault("UCX_TLS", "self,sm")
     # A folder of its own, because `-m` would import a user's `json.py` from the current one.
     with tempfile.TemporaryDirectory(prefix="probe-") as folder:
         ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s)]
