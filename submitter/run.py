@@ -184,6 +184,8 @@ class Run:
         """Starts a new run of the same frozen plan, in which these and all that depends on them run again."""
         from .launch import start
 
+        if self._state.plan.is_from_host:
+            raise InputError("the application that submitted this run decides what is done", "Clear the node there.")
         state, redo = self._state, {self._locate(node, None): None if chunks is None else set(chunks)}
         return start(
             state.plan, state.folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False

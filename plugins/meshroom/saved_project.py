@@ -36,8 +36,9 @@ def describe(path: Path, compute: list[str]) -> dict[str, Any]:
         raise InputError("this is not a Meshroom project with nodes in it", _SAVE_IT, file=path)
     if not any(node.get("parallelization") for node in nodes.values()):
         raise InputError("this is a template: it holds no chunk counts", _SAVE_IT, file=path)
+    header = data["header"] if isinstance(data.get("header"), dict) else {}
     # Before 2025 this node was not intensive.
-    is_old = str(data.get("header", {}).get("fileVersion", "1")).startswith(("0", "1"))
+    is_old = str(header.get("fileVersion", "1")).startswith(("0", "1"))
     levels = {name: entry for name, entry in LEVELS.items() if not (is_old and name == "StructureFromMotion")}
     described = {}
     for name, node in nodes.items():
@@ -58,9 +59,11 @@ def describe(path: Path, compute: list[str]) -> dict[str, Any]:
 def _describe_node(name: str, nodes: dict[str, Any], project: Path, compute: list[str]) -> dict[str, Any]:
     node = nodes[name]
     uid, split = node.get("uid") or (node.get("uids") or {}).get("0"), node["parallelization"]
-    count, is_split = int(split["split"]), bool(split.get("blockSize"))
+    count, is_split = int(split["split"]), int(split["blockSize"]) > 0
     if not 0 <= count <= 1_000_000 or (count and not uid):
         raise ValueError(f"{count} chunks, uid {uid}")
+    if name in (needs := sorted(_prerequisites(nodes, _inputs(node)))):
+        raise ValueError("it is linked to its own output")
     folder = project.parent / "MeshroomCache" / node["nodeType"] / str(uid)
     files = {str(index): folder / f"{index}.status" for index in range(count)} if is_split else {"": folder / "status"}
     chunks = [chunk for chunk, file in files.items() if count and status_of(file) != "SUCCESS"]
@@ -68,7 +71,7 @@ def _describe_node(name: str, nodes: dict[str, Any], project: Path, compute: lis
         "name": name,
         "uid": uid or name,
         "type": node["nodeType"],
-        "needs": sorted(_prerequisites(nodes, _inputs(node))),
+        "needs": needs,
         "command": [*compute, "--node", name, str(project), "--extern", *(["--iteration"] if is_split else [])],
         "chunks": chunks,
         "data": {"folder": str(folder), "status_files": {chunk: str(files[chunk]) for chunk in chunks}, "count": count},

@@ -20,8 +20,8 @@ _GAUGES = {
     "run_created_timestamp_seconds": ("When the latest run was created.", ("pipeline",)),
     "tasks": ("Tasks of the latest run.", ("pipeline", "node", "state")),
     "failed_tasks": ("Tasks of the latest run that failed for good.", ("pipeline", "reason")),
-    "cpu_seconds": ("CPU time of the tasks that the latest run has ended.", ("pipeline", "node")),
-    "slot_seconds": ("Time, times slots, of the tasks that the latest run has ended.", ("pipeline", "node")),
+    "cpu_seconds": ("CPU time of the latest run's ended attempts.", ("pipeline", "node")),
+    "slot_seconds": ("Time, times slots, of the latest run's ended attempts.", ("pipeline", "node")),
     "peak_memory_bytes": ("Highest peak memory of a task of the latest run.", ("pipeline", "node")),
 }
 Values = dict[str, dict[tuple[str, ...], float]]
@@ -61,7 +61,12 @@ def _add_run(values: Values, pipeline: str, status: Status) -> None:
         name = node.name if index < MOST_NODES else OTHER_NODES
         for state in STATE_ORDER:
             add("tasks", name, state, amount=node.counts[state])
-        ended = [(a, a.ended - a.started) for a in node.own_attempts.values() if a.started and a.ended]
+        attempts = (
+            a
+            for chunk, last in node.own_attempts.items()
+            for a in (node.attempts(chunk) if last.number > 1 else [last])
+        )
+        ended = [(a, a.ended - a.started) for a in attempts if a.started and a.ended]
         add("cpu_seconds", name, amount=sum(attempt.cpu_s or 0 for attempt, _ in ended))
         add("slot_seconds", name, amount=sum(elapsed * (attempt.slots or 1) for attempt, elapsed in ended))
         peaks = [values["peak_memory_bytes"].get((pipeline, name), 0), *((a.peak_mb or 0) * 2**20 for a, _ in ended)]

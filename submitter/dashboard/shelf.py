@@ -14,7 +14,7 @@ from .. import files
 from ..errors import InputError, SubmitError
 from ..layout import RunFolder
 from ..run import Run
-from ..runs.header import run_numbers
+from ..runs.header import read_header, run_numbers
 from ..runs.lookup import is_run_id
 from ..runs.status import Status
 from ..views.pages import is_within
@@ -77,7 +77,7 @@ class Shelf:
         self.work = work
         self._open: OrderedDict[int, OpenRun] = OrderedDict()
         self._lock = threading.Lock()
-        self._ended: dict[int, tuple[int, dict[str, Any]]] = {}
+        self._ended: dict[str, tuple[int, dict[str, Any]]] = {}
 
     @contextmanager
     def look_at(self, run_id: str) -> Iterator[OpenRun]:
@@ -86,7 +86,11 @@ class Shelf:
         with self._lock:
             if number is None or number not in run_numbers(self.work):
                 raise InputError(f"there is no run {run_id} here")
-            if number not in self._open:
+            # A work folder that was removed and made anew uses the numbers again.
+            if (
+                number not in self._open
+                or self._open[number].run.id != read_header(RunFolder.numbered(self.work, number)).id
+            ):
                 run = Run.numbered(self.work, number)
                 self._open[number] = OpenRun(run, RunFolder.numbered(self.work, number))
             self._open.move_to_end(number)
@@ -104,14 +108,15 @@ class Shelf:
         found = []
         for number in run_numbers(self.work)[skip:][:limit]:
             entries = _entries(RunFolder.numbered(self.work, number))
-            if number in self._ended and self._ended[number][0] == entries:
-                found.append(self._ended[number][1])
-                continue
             try:
+                run_id = read_header(RunFolder.numbered(self.work, number)).id
+                if run_id in self._ended and self._ended[run_id][0] == entries:
+                    found.append(self._ended[run_id][1])
+                    continue
                 with self.look_at(str(number)) as opened:
                     found.append(opened.status.summary())
                     if opened.status.is_final:
-                        self._ended[number] = entries, found[-1]
+                        self._ended[run_id] = entries, found[-1]
             except SubmitError:
                 continue
         return found

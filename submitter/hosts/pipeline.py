@@ -77,7 +77,7 @@ class HostPipeline(Pipeline):
             os.makedirs(work, exist_ok=True)
             with lease(f"{work}/host.lease"):
                 for run in Run.all(work=work, unfinished=True):
-                    if "host_nodes" in run.metadata and run.status(fresh=True).state == "stalled":
+                    if (status := run.status(fresh=True)).plan.is_from_host and status.state == "stalled":
                         run.cancel()
                 self._todo = self._what_is_left(work)
                 try:

@@ -90,6 +90,11 @@ class Plan:
     """The most slots of each cpu level and the memory of each ram level, for the report's advice."""
     metadata: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_from_host(self) -> bool:
+        """Its keys are its own, so they do not keep it apart from the host's other runs."""
+        return "host_nodes" in self.metadata
+
     @cached_property
     def positions(self) -> dict[str, int]:
         return {node.name: position for position, node in enumerate(self.nodes)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 
 from ..errors import InputError
@@ -25,6 +26,8 @@ def _obstacles(state: RunState) -> Iterator[str]:
     for _, later in newest_first(state.folder.work):
         if later.number <= state.header.number:
             break
+        if state.closed and state.plan.is_from_host and later.file == state.header.file:
+            yield f"the project has since been submitted as run {later.id}"
         yield from (
             f"run {later.id} has since taken over {node.name!r}"
             for node in state.plan.nodes
@@ -44,11 +47,11 @@ def resumption(state: RunState) -> dict[str, object]:
     """The ledger entry."""
     state.read_journals()
     if state.paused and not state.closed and not state.cancelled:
-        return {"paused": False}
+        return {"paused": False, "released_at": time.time()}
     forgiven = [
         [position, chunk, max(attempt.number for attempt in failures)]
         for position, node in enumerate(state.nodes)
         for chunk in node.tries
         if (failures := node.failures(chunk))
     ]
-    return {"resumed": forgiven}
+    return {"resumed": forgiven, "released_at": time.time()}

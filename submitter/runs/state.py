@@ -64,6 +64,8 @@ class RunState:
         self.learned_cap: int | None = None
         self.unfinished_follow_ups = 0
         self.note: str | None = None
+        self.releases: list[float] = []
+        """When it was resumed. For display only."""
 
     @classmethod
     def load(cls, folder: RunFolder, *, journals: bool = True) -> RunState:
@@ -154,6 +156,7 @@ class RunState:
             self._resume(entry["resumed"])
         for position, outcome in entry.get("expanded", {}).items():
             self.expand(int(position), outcome)
+        self.releases += [entry["released_at"]] if "released_at" in entry else []
         for key in _SETTINGS:
             if key in entry:
                 setattr(self, key, entry[key])

@@ -172,7 +172,7 @@ class Status:
         outlooks = look_ahead(run)
         self.run, self.label, self.engine = run.header.id, run.header.label, run.header.engine
         self.work, self.created = run.folder.work, run.header.created
-        self.plan = run.plan
+        self.plan, self.releases = run.plan, list(run.releases)
         self.nodes = {
             planned.name: NodeStatus(run, position, outlooks, activity)
             for position, planned in enumerate(run.plan.nodes)

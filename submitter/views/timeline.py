@@ -12,6 +12,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
+from ..runs.node_state import FREE_REASONS
 from ..runs.status import Status
 
 MOST_BARS = 1500
@@ -84,7 +85,11 @@ class Timeline:
         ready = before[0] if before else self.origin
         if node.own_attempts[chunk].number > 1:
             ready = max([ready, *(a.ended or a.started or 0 for a in node.attempts(chunk)[:-1])])
-        return min(ready, self._spans[position][chunk][0])
+        start = self._spans[position][chunk][0]
+        # Time spent paused, failed or cancelled is no wait in the queue.
+        for release in self._status.releases:
+            ready = release if ready < release <= start else ready
+        return min(ready, start)
 
     def queued_s(self, position: int) -> dict[int, float]:
         return {chunk: span[0] - self.ready_at(position, chunk) for chunk, span in self._spans[position].items()}
@@ -108,8 +113,9 @@ class Timeline:
                 by_host.setdefault(latest.host or "", []).append((start, end, node.states[chunk], node.name, chunk))
                 for a in node.attempts(chunk)[:-1] if latest.number > 1 else ():
                     if a.started:
+                        word = "cancelled" if a.reason in FREE_REASONS else "failed"
                         by_host.setdefault(a.host or "", []).append(
-                            (a.started, a.ended or a.started, "failed", node.name, chunk)
+                            (a.started, a.ended or a.started, word, node.name, chunk)
                         )
         # Past what a screen can show, neighbours in a lane become one bar.
         merge_within = self.length / 400 if sum(map(len, by_host.values())) > MOST_BARS else -1

@@ -85,3 +85,10 @@ def test_another_application_submits_through_the_same_door(project):
         ["write "],
     )
     assert "Did you mean 'twin'?" in project.cli("host", input=graph.replace('["twin"]', '["twn"]'), code=2).stderr
+
+
+def test_a_null_header_and_a_node_linked_to_itself(project):
+    node = {"nodeType": "X", "uid": "1", "outputs": {"out": ""}, "parallelization": {"blockSize": "0", "split": 1}}
+    assert project.json("plan", project.write("a.mg", {"header": None, "graph": {"A": node}}))["nodes"][0]["tasks"] == 1
+    looped = {"graph": {"A": {**node, "inputs": {"in": "{A.out}"}}}}
+    assert "its own output" in project.cli("plan", project.write("a.mg", looped), code=2).stderr

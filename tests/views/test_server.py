@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,3 +131,20 @@ def test_five_viewers_cause_one_scheduler_query(project, slurm, wrap):  # noqa: 
         assert set(viewers.map(view, ["/", "/runs/1", "/api/runs/1", "/metrics", "/api/runs"] * 5)) == {200}
     assert project.json("status")["state"] == "paused"
     assert (wrappers / "queries").read_text() == "\n"
+
+
+def test_a_work_folder_that_is_made_anew(app, project):
+    project.pipeline({"a": {"command": "true"}})
+    for _ in range(2):
+        run = project.run()["run"]
+        assert [found["run"] for found in app.test_client().get("/api/runs", headers=BEARER).json["runs"]] == [run]
+        shutil.rmtree(project.folder / ".submit")
+
+
+def test_a_hosts_run_is_neither_redone_nor_resumed_behind_a_later_one(app, project):
+    graph = json.dumps({"project": "comp", "nodes": [{"name": "a", "uid": "1", "command": ["false"]}]})
+    for _ in range(2):
+        project.cli("host", input=graph)
+        project.cli("wait", code=1)
+    for action, cause in (("redo?node=a", "decides what is done"), ("resume", "since been submitted")):
+        assert cause in app.test_client().post(f"/api/runs/1/{action}", headers=BEARER).json["error"]

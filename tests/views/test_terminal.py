@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 from submitter.testing import after
@@ -60,3 +61,11 @@ def test_following_logs_and_watching_status(project):
     project.write("gate", "")
     assert (logs.stdout.read(), logs.wait()) == ("try 2\n", 0)
     assert ("succeeded" in watch.stdout.read(), watch.wait()) == (True, 0)
+
+
+def test_the_time_before_a_resume_is_no_wait_in_the_queue(project):
+    project.pipeline({"a": {"command": "true"}})
+    created = project.run("--paused")["created"]
+    resumed = time.time()
+    project.cli("resume")
+    assert project.json("report")["critical_path"][0]["ready"] >= resumed - created
