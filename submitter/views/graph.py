@@ -41,11 +41,16 @@ def edges_of(plan: Plan) -> Iterator[Edge]:
         yield from (Edge(source, target, True) for source in node.needs_each if source not in node.needs)
 
 
+def _short_progress(node: NodeStatus) -> str:
+    """Long counts would not fit in a box."""
+    return f"{100 * node.counts['succeeded'] // node.total}%" if node.total and node.total >= 1000 else node.progress
+
+
 def _captions(plan: Plan, status: Status | None) -> list[str]:
     if status is None:
         totals = (node.chunks and node.chunks.total for node in plan.nodes)
         return ["tasks known at run time" if n is None else f"{n:,} task{'s' * (n != 1)}" for n in totals]
-    return [f"{node.state} {node.progress}" for node in status.nodes.values()]
+    return [f"{node.state} {_short_progress(node)}" for node in status.nodes.values()]
 
 
 def _without_shortcuts(plan: Plan) -> list[Edge]:
