@@ -9,14 +9,13 @@ from .errors import InputError, SchedulerError, SubmitError
 from .planning.plan import Plan
 from .ranges import parse_spans
 from .run import Run, driver_for, storage_errors, work_lease
+from .runner.chunks import MOST_CHUNKS
 from .runs import lookup
 from .runs.creation import Draft, draft_run, prepare_work_folder, write_run
 from .runs.driver import Warn
 from .runs.reuse import Redo
 from .runs.state import RunState
 from .spelling import suggest
-
-MOST_CHUNKS_REDONE = 10_000_000
 
 
 def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
@@ -30,7 +29,7 @@ def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
             spans = parse_spans(numbers)
         except ValueError:
             spans = []
-        if colon and not 0 < sum(span[-1] < MOST_CHUNKS_REDONE for span in spans) == len(spans):
+        if colon and not 0 < sum(span[-1] < MOST_CHUNKS for span in spans) == len(spans):
             raise InputError(f"{numbers!r} is not a list of chunks", f"Write it like {name}:3,7-9", place="--redo")
         before = redo.get(plan.positions[name], set())
         redo[plan.positions[name]] = before.union(*spans) if colon and before is not None else None

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
+from ..runner.chunks import MOST_CHUNKS
 from .fields import Count, Level, Model, Name, Positive, ResourceRequest, Text, Texts, as_count, as_text
 
 VERSION = 1
 MOST_RANKS = 10_000
-MOST_CHUNKS = 10_000_000
 _FRAMES = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*x\s*(\d{1,12}))?)?", re.ASCII)
 
 

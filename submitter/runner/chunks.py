@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ..layout import slug
 
+MOST_CHUNKS = 10_000_000
+
 
 class Chunks(NamedTuple):
     total: int

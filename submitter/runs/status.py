@@ -61,7 +61,6 @@ class NodeStatus:
     def __init__(self, run: RunState, position: int, outlooks: list[NodeOutlook], activity: Activity) -> None:
         self._node = node = run.nodes[position]
         self._placements = (activity.placements or {}).get(position, {})
-        self._cancelled = run.cancelled
         self.latest_attempts = {chunk: tries[max(tries)] for chunk, tries in node.tries.items()} | node.results
         self.name = node.planned.name
         self.out = run.out(position)

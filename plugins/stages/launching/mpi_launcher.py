@@ -17,20 +17,18 @@ from submitter import InputError, SubmitError
 from submitter.stage import Meeting, Task
 
 from ..models import Role
+from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
 
 ROLE_LOGS_VARIABLE = "SUBMIT_ROLE_LOGS"
 POLL_S = 0.05
 GRACE_S = 3
 # Hydra would kill every rank as soon as one dies, and leave no trace of which was first.
-HYDRA_OPTIONS = ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1", "-disable-auto-cleanup")
+HYDRA_OPTIONS = (*HYDRA_ON_THIS_HOST, "-disable-auto-cleanup")
 OPEN_MPI_OPTIONS = ("--oversubscribe", "--bind-to", "none")
-# Otherwise MPI's network layer listens on every interface, though all ranks share the host.
-SHARED_MEMORY_ONLY = {"UCX_TLS": "self,sm"}
 
 
 def find_mpiexec() -> str:
-    """The one beside this Python comes first, since it matches the library that mpi4py loads."""
-    found = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
+    found = locate_mpiexec()
     if found is None or find_spec("mpi4py") is None:
         missing = "mpiexec" if found is None else "mpi4py"
         raise InputError(f"LocalMPI needs {missing}", "Run `pip install mpi4py mpich`.", place="--engine")
@@ -54,9 +52,7 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
     entry = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.mpi_rank import main; main()"
     command = [*_mpiexec(), "-n", str(len(names)), sys.executable, "-c", entry, str(folder), str(logs), args_json]
     threads = str(max(1, task.slots // len(names)))
-    # Inside a scheduler's job, MPI would otherwise join its step, which has other ranks and hosts.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
-    env = SHARED_MEMORY_ONLY | env | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    env = rank_environment() | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -85,7 +81,7 @@ def _new_log(path: Path) -> BinaryIO:
 
 def _mpiexec() -> list[str]:
     program = find_mpiexec()
-    version = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    version = version_of(program)
     if "HYDRA" in version:
         return [program, *HYDRA_OPTIONS]
     return [program, *(OPEN_MPI_OPTIONS if "Open" in version else ())]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +13,7 @@ from pydantic import TypeAdapter
 
 from submitter import SubmitError
 
+from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
 from .report import Row
 from .timing import SIZES, Payload, measure
 
@@ -22,45 +21,35 @@ _ROWS = TypeAdapter(list[Row])
 _RESULT = "rows.json"
 _START_UP_S = 120
 _ECHO_TAG, _STOP_TAG = 0, 1
-_ON_THIS_HOST = ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1")
 
 
 def obstacle() -> str | None:
     """Why MPI cannot be used here."""
     if find_spec("mpi4py") is None:
         return "mpi4py is not installed; run `pip install mpi4py mpich`"
-    if _mpiexec() is None:
+    if locate_mpiexec() is None:
         return "there is no mpiexec; run `pip install mpich`"
     return None
 
 
 def measure_under_mpiexec(budget_s: float) -> list[Row]:
-    mpiexec = str(_mpiexec())
-    is_mpich = "HYDRA" in subprocess.run([mpiexec, "--version"], capture_output=True, text=True).stdout
-    # Otherwise MPI joins the scheduler's job step, which has other ranks and hosts.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI_", "PMIX_"))}
-    # Shared memory only, so that the ranks listen on no interface.
-    env.setdefault("UCX_TLS", "self,sm")
+    mpiexec = str(locate_mpiexec())
+    is_mpich = "HYDRA" in version_of(mpiexec)
     # A folder of its own, because `-m` would import a user's `json.py` from the current one.
     with tempfile.TemporaryDirectory(prefix="probe-") as folder:
         ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s)]
         try:
             subprocess.run(
-                [mpiexec, *(_ON_THIS_HOST if is_mpich else ()), *ranks],
+                [mpiexec, *(HYDRA_ON_THIS_HOST if is_mpich else ()), *ranks],
                 stdin=subprocess.DEVNULL,
                 cwd=folder,
-                env=env,
+                env=rank_environment(),
                 timeout=budget_s + _START_UP_S,
                 check=True,
             )
         except subprocess.SubprocessError as error:
             raise SubmitError(f"MPI failed; `--transport zeromq` leaves it out. {error}") from None
         return _ROWS.validate_json(Path(folder, _RESULT).read_bytes())
-
-
-def _mpiexec() -> str | None:
-    # The one beside Python matches its mpi4py, even if the environment is not activated.
-    return shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 
 
 def _be_a_rank(budget_s: float) -> None:
