@@ -1,0 +1,48 @@
+"""python -m benchmarks [GROUP]... [--only TEXT] [--rounds N]: prints Markdown tables."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from .measuring import Figure, Growth, Race
+
+GROUPS = ("local", "planning", "starting", "slurm", "growth", "file_calls", "stages", "first_paint")
+"""Modules here. Each has `measurements(scratch)`, which yields races, growths and figures."""
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    memory_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return f"{len(os.sched_getaffinity(0))} cores of {model}, {memory_gb:.0f} GB, Python {platform.python_version()}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; default: all")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose name holds this")
+    parser.add_argument("--rounds", type=int, metavar="N", help="instead of each row's own number")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"unknown group {min(unknown)!r}; choose from {', '.join(GROUPS)}")
+    tables: dict[type, list[list[str]]] = {Race: [], Growth: [], Figure: []}
+    try:
+        for group in arguments.groups or GROUPS:
+            with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+                for measurement in import_module(f".{group}", __package__).measurements(Path(scratch)):
+                    for row in measurement.rows(arguments.rounds) if arguments.only in measurement[0] else ():
+                        print(*filter(None, row), sep=" | ", file=sys.stderr)
+                        tables[type(measurement)].append(row)
+    finally:
+        print(f"\n{hardware()}")
+        for kind, rows in tables.items():
+            lines = [kind.HEADINGS, ["---"] * len(kind.HEADINGS), *rows] if rows else []
+            print("".join(f"\n| {' | '.join(line)} |" for line in lines))
+
+
+if __name__ == "__main__":
+    main()

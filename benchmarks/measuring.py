@@ -1,0 +1,132 @@
+"""Runs contenders in alternation, and puts their figures side by side."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+US = "dag-submitter"
+
+
+class Sample(NamedTuple):
+    seconds: float
+    """For the same work as the other contenders."""
+    peak_mb: float | None = None
+    output: str = ""
+
+
+Contender = Callable[[], Sample]
+"""Does the work once, and raises unless the result is right."""
+
+
+class Mark(NamedTuple):
+    peer: str
+    as_fast: float | None = None
+    """We must be this many times as fast,"""
+    at_most: float | None = None
+    """or take at most this many times its time."""
+
+    def judge(self, ours: float, theirs: float) -> tuple[str, str]:
+        if self.at_most:
+            verdict = "met" if ours / theirs <= self.at_most else "**missed**"
+            return f"{ours / theirs:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
+        verdict = "met" if theirs / ours >= (self.as_fast or 0) else "**missed**"
+        return f"{theirs / ours:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
+
+
+class Race(NamedTuple):
+    work: str
+    contenders: Mapping[str, Contender]
+    """Ours is under `US`."""
+    marks: Sequence[Mark]
+    rounds: int = 5
+    items: tuple[int, str] | None = None
+    """How much of what one round does, such as `(100_000, "keys")`, to show a rate."""
+
+    HEADINGS = ("Work", "Who", "Median", "Range", "Peak", "We are", "Mark")
+
+    def rows(self, rounds: int | None) -> Iterator[list[str]]:
+        samples = alternate(self.contenders, rounds or self.rounds)
+        marks = {mark.peer: mark for mark in self.marks}
+        for name in sorted(samples, key=lambda name: name != US):
+            seconds = [sample.seconds for sample in samples[name]]
+            middle, ours = statistics.median(seconds), median_s(samples[US])
+            rate = f" ({self.items[0] / middle / 1e6:.1f}M {self.items[1]}/s)" if self.items else ""
+            spread = f"{min(seconds) / middle - 1:+.0%} to {max(seconds) / middle - 1:+.0%}"
+            verdict = ("", "") if name == US else marks.get(name, Mark(name)).judge(ours, middle)
+            work = self.work if name == US else ""
+            yield [work, name, _duration(middle) + rate, spread, _peak(samples[name]), *verdict]
+
+
+class Growth(NamedTuple):
+    """One job at its usual size, and at ten times that."""
+
+    work: str
+    usual_size: str
+    usual: Contender
+    tenfold: Contender
+    rounds: int = 3
+
+    HEADINGS = ("Work", "Usual size", "Time", "At 10×", "Growth", "Peak", "At 10×")
+
+    def rows(self, rounds: int | None) -> Iterator[list[str]]:
+        usual, tenfold = alternate({"usual": self.usual, "tenfold": self.tenfold}, rounds or self.rounds).values()
+        times = _duration(median_s(usual)), _duration(median_s(tenfold)), f"{median_s(tenfold) / median_s(usual):.1f}×"
+        yield [self.work, self.usual_size, *times, _peak(usual), _peak(tenfold)]
+
+
+class Figure(NamedTuple):
+    """A measurement that has no peer."""
+
+    what: str
+    value: str
+
+    HEADINGS = ("Measure", "Value")
+
+    def rows(self, rounds: int | None) -> Iterator[list[str]]:
+        yield [self.what, self.value]
+
+
+def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Sample]]:
+    """Each round starts with another contender, so that none always follows the same one."""
+    names = list(contenders)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    for first in range(rounds):
+        for offset in range(len(names)):
+            name = names[(first + offset) % len(names)]
+            samples[name].append(contenders[name]())
+    return samples
+
+
+def median_s(samples: Sequence[Sample]) -> float:
+    return statistics.median(sample.seconds for sample in samples)
+
+
+def timed(argv: Sequence[object], cwd: object = None, env: Mapping[str, str] | None = None) -> Sample:
+    """A whole command's time, its output, and the peak memory of its largest process."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            [str(word) for word in argv], cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{argv} exited with {process.returncode}:\n{errors.read()[-3000:]}")
+        return Sample(seconds, usage.ru_maxrss / 1024, output.read())
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def _peak(samples: Sequence[Sample]) -> str:
+    peaks = [sample.peak_mb for sample in samples if sample.peak_mb]
+    return f"{max(peaks):,.0f} MB" if peaks else ""
