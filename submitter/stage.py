@@ -13,10 +13,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from .errors import InputError, SubmitError
+from .interpreter import module_command
 from .registry import load_plugin
 from .runner.meeting import Meeting
 
-__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task"]
+__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "module_command"]
 
 
 class StageArgs(BaseModel):

@@ -1,1 +1,1 @@
-"""The built-in stages that train a graph neural network: prepare, sample, pull and train."""
+"""Sampling, pulling and training, as stages and as `submit train`, and the network probe."""

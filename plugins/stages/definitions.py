@@ -85,6 +85,6 @@ class Train(Stage[TrainArgs]):
     install_hint = INSTALL_HINT
 
     def run(self, args: TrainArgs, task: Task) -> None:
-        from .train import train
+        from .gcn.staged import train
 
         train(args, task)

@@ -14,18 +14,19 @@ from torch import Tensor, distributed
 
 from submitter.stage import InputError, Task
 
+from .roles import meeting_of
+
 _GET_INTERFACE_ADDRESS = 0x8915
 
 
 @contextmanager
 def worker_group(task: Task) -> Iterator[None]:
     """Make the ranks of this task's role the default process group."""
-    if task.meeting is None:
-        raise ValueError("only a role can join a group")
+    meeting = meeting_of(task)
     # Gloo would listen on whatever the host's name stands for, even when all ranks share the host.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(task.meeting.address))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(meeting.address))
     # A file in the private folder, where a TCP store would be open to every user of the cluster.
-    store = distributed.FileStore(f"{task.meeting.folder}/{task.role}.store", task.ranks)  # type: ignore[attr-defined]
+    store = distributed.FileStore(f"{meeting.folder}/{task.role}.store", task.ranks)  # type: ignore[attr-defined]
     distributed.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks)
     yield
     # Not after a failure: the others must not see this rank leave before its own error is on record.

@@ -15,11 +15,12 @@ from pydantic import Field, PositiveInt, field_validator
 
 from submitter.stage import InputError, StageArgs, Task
 
+from .roles import SERVER, WORKER
+
 MODELS = {
-    "gcn": "submitter_plugins.stages.streamed.model:Gcn",
+    "gcn": "submitter_plugins.stages.gcn.model:Gcn",
     "ctr": "submitter_plugins.stages.ctr.model:Ctr",
 }
-SERVER, WORKER, SAMPLER = "server", "worker", "sampler"
 HIGHEST_PORT = 65535
 
 Level = Literal["none", "normal", "intensive", "extreme"]

@@ -81,7 +81,8 @@ def test_both_transports_on_one_host(project):
     report = json.loads(done.stdout)
     check_measurements(report, ["zeromq", "mpi"])
     assert report["same_host"]
-    assert done.stderr.count("warning: both ends ran on the same host") == 1
+    assert "warning: both ends ran on the same host" in done.stderr
+    assert done.stderr.count("one machine") == 1
     plot = Path(report["plot"])
     assert plot.is_relative_to(project.folder / "state")
     assert len(ElementTree.parse(plot).findall(".//{*}polyline")) == 6

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from submitter_plugins.stages import table as table_module
 from submitter_plugins.stages.table import MissingKey, Table, locate, write_table
+from submitter_plugins.stages.table import local as table_module
 
 LARGEST = 2**64 - 1
 any_key = st.integers(0, LARGEST) | st.sampled_from([0, 2**63, LARGEST])

@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
-from submitter_plugins.stages import table_owner
 from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate
-from submitter_plugins.stages.table_client import TableClient, TableError
-from submitter_plugins.stages.table_owner import TableOwner
-from submitter_plugins.stages.table_server import TableServer
+from submitter_plugins.stages.table import owner as table_owner
+from submitter_plugins.stages.table.client import TableClient, TableError
+from submitter_plugins.stages.table.owner import TableOwner
+from submitter_plugins.stages.table.server import TableServer
 from submitter_plugins.stages.transport import Client, RemoteError, TransportError
 
 LARGEST = 2**64 - 1
@@ -246,7 +246,7 @@ SERVE = """
 import sys
 from submitter.stage import Meeting
 from submitter_plugins.stages.table import Embedding, Table
-from submitter_plugins.stages.table_server import serve_tables
+from submitter_plugins.stages.table.server import serve_tables
 serve_tables(Meeting(sys.argv[1]), {"rows": Table.of_embeddings(Embedding(), 2)}, 0)
 """
 

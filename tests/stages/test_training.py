@@ -24,7 +24,7 @@ TWO_OF_EACH = ("--set", "server_num=2", "--set", "worker_num=2", "--set", "sende
 RANKS = [f"{role}.{rank}" for role in ("sampler", "server", "worker") for rank in range(2)]
 PAUSING_TRAINER = """
 import os, signal
-from submitter_plugins.stages.trainer import Trainer
+from submitter_plugins.stages.gcn.trainer import Trainer
 
 class Pausing(Trainer):
     def fit(self, current):

@@ -14,10 +14,18 @@ import zmq
 from submitter import SubmitError
 from submitter.stage import Meeting
 from submitter.testing import eventually
-from submitter_plugins.stages.transport import BadMessage, Client, RemoteError, Server, Timeout, TransportError
-from submitter_plugins.stages.transport_frames import decode, encode
-from submitter_plugins.stages.transport_sockets import password
-from submitter_plugins.stages.transport_streams import Receiver, Sender
+from submitter_plugins.stages.transport import (
+    BadMessage,
+    Client,
+    Receiver,
+    RemoteError,
+    Sender,
+    Server,
+    Timeout,
+    TransportError,
+)
+from submitter_plugins.stages.transport.frames import decode, encode
+from submitter_plugins.stages.transport.sockets import password
 
 LIMIT = 1 << 20
 
@@ -58,7 +66,7 @@ def child(meeting):
         def start(*lines):
             prelude = (
                 "import sys; from submitter.stage import Meeting; meeting = Meeting(sys.argv[1])",
-                "from submitter_plugins.stages.transport_streams import Sender, Server",
+                "from submitter_plugins.stages.transport import Sender, Server",
             )
             argv = [sys.executable, "-c", "\n".join([*prelude, *lines, "input()"]), meeting.folder]
             process = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE))

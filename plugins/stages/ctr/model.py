@@ -10,7 +10,8 @@ from submitter.stage import Stage, Task
 
 from ..definitions import INSTALL_HINT
 from ..log import log
-from ..models import SERVER, WORKER, Model, Role
+from ..models import Model, Role
+from ..roles import SERVER, WORKER, meeting_of
 from .settings import ClickSettings, DataSettings, FeedSettings
 
 PREPARE = "prepare"
@@ -21,7 +22,7 @@ class PrepareClicks(Stage[DataSettings]):
 
     args = DataSettings
     uses = ()
-    requires = ("numpy", "pyarrow")
+    requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = INSTALL_HINT
 
     def run(self, args: DataSettings, task: Task) -> None:
@@ -49,22 +50,21 @@ class Ctr(Model[FeedSettings, ClickSettings]):
         return {SERVER: Role(self.layout.server_num, service=True), WORKER: Role(self.layout.worker_num, levels=levels)}
 
     def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
-        from ..table_server import serve_tables
+        from ..table.server import serve_tables
         from .state import TrainingState
 
-        assert task.meeting is not None
         state = TrainingState(self.sampler, self.train, prepared[PREPARE], task.out)
         if task.role == SERVER:
             tables, port = state.tables(task.rank, task.ranks), self.layout.port_of(SERVER, task.rank)
-            workers = task.meeting.roles[WORKER]
-            serve_tables(task.meeting, tables, task.rank, clients=workers, port=port, threads=task.slots)
+            meeting = meeting_of(task)
+            serve_tables(meeting, tables, task.rank, clients=meeting.roles[WORKER], port=port, threads=task.slots)
         else:
             from .worker import run_worker  # only workers pay for importing PyTorch
 
             run_worker(state, task)
 
     def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
-        from ..table_owner import TableOwner
+        from ..table.owner import TableOwner
         from .state import TrainingState
         from .worker import run_worker
 

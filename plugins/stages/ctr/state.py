@@ -10,7 +10,7 @@ from typing import Any
 
 from ..storage import MANIFEST, FolderReader, FolderWriter
 from ..table import Embedding, Table
-from ..table_client import TableClient
+from ..table.client import TableClient
 from .clicks import Clicks
 from .settings import ClickSettings, FeedSettings
 

@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from ..arrays import Floats, Keys
-from ..table_client import TableClient
+from ..table.client import TableClient
 from .clicks import Clicks, Impressions
 from .network import FactorisationMachine
 from .settings import ClickSettings

@@ -15,12 +15,13 @@ import torch
 
 from submitter.stage import Task
 
+from ..devices import take_device
 from ..log import log
-from ..models import WORKER, load_trainer
+from ..models import load_trainer
+from ..roles import WORKER
 from ..storage import save_archive, write_text
-from ..table_client import TableClient
-from ..table_owner import TableOwner
-from ..train import choose_device
+from ..table.client import TableClient
+from ..table.owner import TableOwner
 from .clicks import Impressions, area_under_curve
 from .settings import FeedSettings
 from .state import EMBEDDINGS, TrainingState
@@ -32,14 +33,13 @@ KEYS_ONLY = 0
 
 def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner] | None = None) -> None:
     settings, feed = state.settings, state.feed
-    torch.set_num_threads(task.slots)
     trainer_class = load_trainer(settings.trainer, ClickTrainer)
     connect = partial(TableClient, task.meeting, task.rank, local=local, timeout_s=settings.timeout_s)
     gather = partial(_gather, task, timeout_s=settings.timeout_s)
     if state.resumed_after:
         log(f"resuming from the checkpoint after pass {state.resumed_after}")
     with connect() as tables, connect() as loader, closing(_loaded_passes(state, task, loader)) as passes:
-        trainer = trainer_class(state.clicks, settings, tables, choose_device(task.gpus))
+        trainer = trainer_class(state.clicks, settings, tables, take_device(task))
         for number, share in passes:
             keys, _ = tables.take(EMBEDDINGS, number, KEYS_ONLY)
             seed = np.random.SeedSequence([settings.seed, number, task.rank]).generate_state(1)

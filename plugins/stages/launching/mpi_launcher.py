@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from submitter import InputError, SubmitError
-from submitter.stage import Meeting, Task
+from submitter.stage import Meeting, Task, module_command
 
 from ..models import Role
 from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
@@ -48,9 +48,8 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
     folder = task.out / ".meeting"
     shutil.rmtree(folder, ignore_errors=True)  # a killed attempt leaves it
     meeting = Meeting.create(folder, counts)
-    # Not `python -m`, which would let a user's `json.py` in the current folder be imported.
-    entry = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.mpi_rank import main; main()"
-    command = [*_mpiexec(), "-n", str(len(names)), sys.executable, "-c", entry, str(folder), str(logs), args_json]
+    rank_command = module_command(sys.executable, f"{__package__}.mpi_rank")
+    command = [*_mpiexec(), "-n", str(len(names)), *rank_command, str(folder), str(logs), args_json]
     threads = str(max(1, task.slots // len(names)))
     env = rank_environment() | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..models import SAMPLER, Model
+from ..models import Model
+from ..roles import SAMPLER
 from .engines import TrainingEngine
 
 

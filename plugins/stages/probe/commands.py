@@ -57,9 +57,13 @@ def probe(
             shown.add(state)
             click.echo(f"run {status.run}: {state}", err=True)
 
+    def warn_unless_of_placement(message: str) -> None:
+        if "one machine" not in message:  # the report says so too, and what it means for the figures
+            warn(message)
+
     args = ProbeArgs.model_validate({"budget_s": budget, "transports": [transport] if transport else []})
     pipeline = probe_pipeline(args, ping_wrapper, echo_wrapper)
-    status = pipeline.run(engine=engine, work=work, warn=warn, progress=show_each_state_once)
+    status = pipeline.run(engine=engine, work=work, warn=warn_unless_of_placement, progress=show_each_state_once)
     for task in status.failures():
         log = Run.open(status.run, work=work).log(NODE)
         raise RunFailed(f"the probe failed: {task.detail or task.reason}\n{textwrap.indent(log, '  | ')}".rstrip())

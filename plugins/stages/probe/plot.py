@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from html import escape
 
+from ..svg import BLUE, ORANGE, svg_document
 from .report import Measurement
 
 PANEL_WIDTH, HEIGHT = 440, 350
 LEFT, RIGHT, TOP, BOTTOM = 64, 420, 36, 256
-COLOURS = {"zeromq": "#0072b2", "mpi": "#d55e00"}
+COLOURS = {"zeromq": BLUE, "mpi": ORANGE}
 SOLID, DASHED = "none", "4"
 
 
@@ -20,18 +21,9 @@ def probe_svg(measurements: Sequence[Measurement]) -> str:
         f'<text x="{LEFT}" y="{BOTTOM + 60 + 18 * index}" fill="{COLOURS[each.transport]}">{escape(each.title)}</text>'
         for index, each in enumerate(measurements)
     ]
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * PANEL_WIDTH}" height="{HEIGHT}" '
-            'font-family="sans-serif" font-size="12">',
-            "<title>Latency and throughput</title>",
-            '<rect width="100%" height="100%" fill="white"/>',
-            *_panel(0, "One-way time in µs: median, and 99th percentile (dashed)", measurements, times),
-            *_panel(PANEL_WIDTH, "Throughput in MB/s", measurements, {"megabytes_per_s": SOLID}),
-            *legend,
-            "</svg>\n",
-        ]
-    )
+    left = _panel(0, "One-way time in µs: median, and 99th percentile (dashed)", measurements, times)
+    right = _panel(PANEL_WIDTH, "Throughput in MB/s", measurements, {"megabytes_per_s": SOLID})
+    return svg_document("Latency and throughput", 2 * PANEL_WIDTH, HEIGHT, [*left, *right, *legend])
 
 
 def _panel(shift: int, title: str, measurements: Sequence[Measurement], dashes: dict[str, str]) -> Iterator[str]:

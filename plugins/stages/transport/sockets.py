@@ -10,11 +10,13 @@ from typing import Any
 
 import zmq
 
-from .transport_frames import MAX_ENVELOPE_BYTES
+from .frames import MAX_ENVELOPE_BYTES
 
 Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
 
+TIMEOUT_S = 300.0
+"""For any wait, unless its caller gives another."""
 _HANDSHAKE_MS = 30_000
 _SILENT_HOST_S = 30
 # Plain integers: arithmetic on pyzmq's enums costs as much as sending a small frame.

@@ -9,7 +9,8 @@ from typing import Any
 from submitter.stage import Task
 
 from ..definitions import PrepareArgs
-from ..models import SAMPLER, SERVER, WORKER, Model, Role
+from ..models import Model, Role
+from ..roles import SAMPLER, SERVER, WORKER
 from .settings import GcnSamplerSettings, GcnTrainSettings
 
 PREPARE = "prepare"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numba import types
 
-from .arrays import Int64s, Keys
-from .kernels import kernel, mix, readonly
+from ..arrays import Int64s, Keys
+from ..kernels import kernel, mix, readonly
 
 EMPTY = np.uint64(2**64 - 1)
 """Marks a free slot in place of a row number, so that no key is reserved."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import Keys
+from ..arrays import Keys
 
 
 class PassName(NamedTuple):

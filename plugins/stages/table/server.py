@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from submitter.stage import Meeting
 
-from .log import log
-from .models import SERVER
-from .table import MissingKey, Table
-from .table_owner import TableOwner
-from .transport import Message, Request, Server
+from ..log import log
+from ..roles import SERVER
+from ..transport import Message, Request, Server
+from .local import Table
+from .owner import TableOwner
+from .shard import MissingKey
 
 
 def serve_tables(

@@ -14,13 +14,14 @@ from numpy.typing import ArrayLike
 from submitter import SubmitError
 from submitter.stage import Meeting
 
-from .arrays import Floats, Int64s, Keys
-from .models import SERVER
-from .storage import FolderWriter
-from .table import KIND, MissingKey, as_gradients, as_keys, partition
-from .table_owner import TableOwner
-from .table_shard import copy_rows
-from .transport import TIMEOUT_S, Client, Closing, Message, RemoteError
+from ..arrays import Floats, Int64s, Keys
+from ..roles import SERVER
+from ..storage import FolderWriter
+from ..transport import TIMEOUT_S, Client, Closing, Message, RemoteError
+from .keys import as_keys, partition
+from .local import KIND, as_gradients
+from .owner import TableOwner
+from .shard import MissingKey, copy_rows
 
 REPLY_MARGIN_S = 5
 """An owner's time-out says who is late, so it must come before the client's own."""

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .arrays import Keys
-from .table import Table, as_keys
-from .table_passes import PassLedger, PassName
-from .transport import Message
+from ..arrays import Keys
+from ..transport import Message
+from .keys import as_keys
+from .local import Table
+from .passes import PassLedger, PassName
 
 PIECE_VALUES = 1 << 18
 """Rows go out in pieces of 1 MB, so that one travels while the next is gathered."""

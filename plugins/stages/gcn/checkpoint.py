@@ -7,8 +7,8 @@ import time
 from dataclasses import astuple
 from pathlib import Path
 
-from .log import log
-from .storage import load_archive, save_archive
+from ..log import log
+from ..storage import load_archive, save_archive
 from .trainer import EpochRecord, Trainer
 
 KIND = "checkpoint"

@@ -14,10 +14,9 @@ from submitter import SubmitError
 from submitter.stage import Meeting
 
 from ..batch import Batch
-from ..models import SAMPLER, WORKER
+from ..roles import SAMPLER, WORKER
 from ..sampler import EpochSampler
-from ..transport import Closing, Peer
-from ..transport_streams import Receiver, Sender
+from ..transport import Closing, Peer, Receiver, Sender
 from .settings import PoolSettings
 
 FIRST_EPOCH = "first-epoch"

@@ -1,16 +1,16 @@
-"""The learning curve as a small SVG. Two line charts do not justify a plotting library on every worker."""
+"""The learning curve as a small SVG."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 
+from ..svg import BLUE, ORANGE, svg_document
 from .trainer import EpochRecord
 
 PANEL_WIDTH, HEIGHT = 360, 260
 LEFT, RIGHT, TOP, BOTTOM = 48, 340, 36, 216
 TICKS = 4
-BLUE, ORANGE = "#0072b2", "#d55e00"
 
 Line = tuple[str, str, list[tuple[int, float]]]
 
@@ -23,17 +23,9 @@ def learning_curve_svg(curve: Sequence[EpochRecord], best_epoch: int) -> str:
     losses = [line("training loss", BLUE, "train_loss"), line("validation loss", ORANGE, "val_loss")]
     accuracy = [line("validation accuracy", ORANGE, "val_accuracy")]
     highest_loss = math.ceil(max(value for _, _, points in losses for _, value in points)) or 1
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * PANEL_WIDTH}" height="{HEIGHT}" '
-            'font-family="sans-serif" font-size="12">',
-            "<title>Learning curve</title>",
-            '<rect width="100%" height="100%" fill="white"/>',
-            *_panel(0, losses, highest_loss, len(curve), best_epoch),
-            *_panel(PANEL_WIDTH, accuracy, 1, len(curve), best_epoch),
-            "</svg>\n",
-        ]
-    )
+    left = _panel(0, losses, highest_loss, len(curve), best_epoch)
+    right = _panel(PANEL_WIDTH, accuracy, 1, len(curve), best_epoch)
+    return svg_document("Learning curve", 2 * PANEL_WIDTH, HEIGHT, [*left, *right])
 
 
 def _panel(shift: int, lines: list[Line], top: float, epochs: int, best_epoch: int) -> Iterator[str]:

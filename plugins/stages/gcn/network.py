@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .batch import Batch
-from .graph import Adjacency
+from ..batch import Batch
+from ..graph import Adjacency
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a finished training leaves: model, predictions, learning curve and metrics."""
+"""What a training reports: its progress, and then model, predictions, learning curve and metrics."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, fields
 from pathlib import Path
 
-from .arrays import Floats
-from .graph import NO_LABEL, Graph, Split
-from .log import log
+from ..arrays import Floats
+from ..graph import NO_LABEL, Graph, Split
+from ..log import log
+from ..storage import replacing, save_archive, write_text
 from .plot import learning_curve_svg
-from .storage import replacing, save_archive, write_text
 from .trainer import EpochRecord, Trainer
+
+PROGRESS_LINES = 20
+
+
+def log_progress(record: EpochRecord, epochs: int) -> None:
+    if record.epoch % max(1, epochs // PROGRESS_LINES):
+        return
+    validation = "" if record.val_accuracy is None else f", validation accuracy {record.val_accuracy:.1%}"
+    log(f"epoch {record.epoch}/{epochs}: loss {record.train_loss:.4f}{validation}")
 
 
 def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str, self_loops: bool) -> None:

@@ -9,7 +9,7 @@
         for message in receiver:                                # anyone's, until all have finished
             use(message.header, message.arrays)
 
-Each message is a request that is answered when it is taken, so a stream has the guards and errors of `transport`.
+Each message is a request that is answered when it is taken, so a stream has the guards and errors of any request.
 """
 
 from __future__ import annotations
@@ -21,8 +21,12 @@ from dataclasses import dataclass, field
 
 from submitter.stage import Meeting
 
-from .transport import TIMEOUT_S, Call, Client, Closing, Peer, RemoteError, Request, Server, Timeout, TransportError
-from .transport_frames import MAX_MESSAGE_BYTES, Arrays, Header, Message
+from .client import Call, Client, Peer
+from .closing import Closing
+from .errors import RemoteError, Timeout, TransportError
+from .frames import MAX_MESSAGE_BYTES, Arrays, Header, Message
+from .server import Request, Server
+from .sockets import TIMEOUT_S
 
 _LIVENESS_CHECK_S = 0.5
 

@@ -5,25 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
-
 from submitter.stage import Task
 
 from ..batch import Batch
-from ..checkpoint import Checkpoint
+from ..devices import take_device
 from ..distributed import worker_group
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..log import log
-from ..models import WORKER, load_trainer
-from ..results import write_results
+from ..models import load_trainer
+from ..roles import WORKER, meeting_of
 from ..settings import SamplingSettings, TrainingSettings
 from ..table import RowSource, Table
-from ..table_client import TableClient
-from ..train import choose_device, log_progress
-from ..trainer import Pass, Trainer
+from ..table.client import TableClient
+from .checkpoint import Checkpoint
 from .model import Gcn
 from .pool import BatchReceiver
-from .suppliers import FEATURES_TABLE, epoch_sampler, meeting_of
+from .results import log_progress, write_results
+from .suppliers import FEATURES_TABLE, epoch_sampler
+from .trainer import Pass, Trainer
 
 
 def run_alone(model: Gcn, task: Task, prepared: Path) -> None:
@@ -58,12 +57,11 @@ class _Training:
     """A trainer, resumed from the checkpoint. All workers hold the same state, so the first one saves it."""
 
     def __init__(self, model: Gcn, task: Task, graph: Graph, features: RowSource) -> None:
-        torch.set_num_threads(task.slots)
         self._task, self._graph, self._features = task, graph, features
         self._sampling, self._settings = model.sampler, model.train
         if size := model.sampler.test_batch_size:
             self._settings = model.train.model_copy(update={"test_batch_size": size})
-        self._device = choose_device(task.gpus)
+        self._device = take_device(task)
         kind = load_trainer(model.train.trainer, Trainer)
         self.trainer = kind(graph, features, self._sampling, self._settings, self._device)
         definition = [

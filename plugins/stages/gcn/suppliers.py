@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from submitter.stage import Meeting, Task
+from submitter.stage import Task
 
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from ..log import log
-from ..models import SERVER
+from ..roles import SERVER, meeting_of
 from ..sampler import EpochSampler
 from ..settings import SamplingSettings
 from ..table import Table
-from ..table_server import serve_tables
+from ..table.server import serve_tables
 from .model import Gcn
 from .pool import send_batches
 
@@ -34,9 +34,3 @@ def run_server(model: Gcn, task: Task, prepared: Path) -> None:
 
 def epoch_sampler(graph: Graph, settings: SamplingSettings) -> EpochSampler:
     return EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), settings)
-
-
-def meeting_of(task: Task) -> Meeting:
-    if task.meeting is None:
-        raise ValueError("this task is not a role")
-    return task.meeting

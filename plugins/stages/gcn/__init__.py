@@ -1,0 +1,1 @@
+"""Node classification with a graph convolutional network: staged through files, or streamed between roles."""

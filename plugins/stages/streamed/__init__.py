@@ -1,1 +1,0 @@
-"""The GCN in its streamed form: samplers feed workers, which pull rows from table servers."""

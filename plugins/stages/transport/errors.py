@@ -1,0 +1,15 @@
+"""What can go wrong with a peer."""
+
+from submitter import SubmitError
+
+
+class TransportError(SubmitError):
+    """A peer is dead, unreachable or refuses us. The text names it and its address."""
+
+
+class Timeout(TransportError):
+    """Nothing arrived in time. The wait may be repeated."""
+
+
+class RemoteError(TransportError):
+    """The server answered with `Request.fail`. The connection is still good."""
