@@ -13,7 +13,10 @@ HOME = REPOSITORY / ".bench"
 
 
 def _run(*argv: object, **variables: str) -> None:
-    subprocess.run([str(word) for word in argv], env=os.environ | variables, stdout=sys.stderr, check=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run([str(word) for word in argv], env=os.environ | variables, text=True, **pipes)
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stdout}")
 
 
 def _is_installed(folder: Path, packages: Sequence[str]) -> bool:
@@ -59,6 +62,10 @@ def from_debian(program: str, package: str) -> str:
 @cache
 def ours() -> Path:
     """The working tree, installed as a user would. An editable installation slows every start of Python."""
-    folder = from_pypi("ours", str(REPOSITORY))
-    _run(folder / "pip", "install", "--quiet", "--no-deps", "--force-reinstall", REPOSITORY)
+    # From a copy, because a build leaves files behind that would get into the next.
+    source = HOME / "source"
+    shutil.rmtree(source, ignore_errors=True)
+    shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    folder = from_pypi("ours", str(source))
+    _run(folder / "pip", "install", "--quiet", "--no-deps", "--force-reinstall", source)
     return folder

@@ -1,12 +1,13 @@
 """Runs contenders in alternation, and puts their figures side by side."""
 
-import os
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from .environments import from_debian
 
 US = "dag-submitter"
 
@@ -105,21 +106,22 @@ def median_s(samples: Sequence[Sample]) -> float:
     return statistics.median(sample.seconds for sample in samples)
 
 
-def timed(argv: Sequence[object], cwd: object = None, env: Mapping[str, str] | None = None) -> Sample:
+def timed(
+    argv: Sequence[object], cwd: object = None, env: Mapping[str, str] | None = None, *, peak: bool = True
+) -> Sample:
     """A whole command's time, its output, and the peak memory of its largest process."""
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+    with tempfile.TemporaryFile("w+") as output:
+        # A process inherits its parent's peak, so a small parent must take the measure. It costs a millisecond.
+        command = [from_debian("time", "time"), "--format=\\n%M"] * peak + [str(word) for word in argv]
         began = time.perf_counter()
-        process = subprocess.Popen(
-            [str(word) for word in argv], cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+        done = subprocess.run(
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE, text=True
         )
-        _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
-        process.returncode = os.waitstatus_to_exitcode(status)
+        if done.returncode:
+            raise RuntimeError(f"{argv} exited with {done.returncode}:\n{done.stderr[-3000:]}")
         output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise RuntimeError(f"{argv} exited with {process.returncode}:\n{errors.read()[-3000:]}")
-        return Sample(seconds, usage.ru_maxrss / 1024, output.read())
+        return Sample(seconds, int(done.stderr.split()[-1]) / 1024 if peak else None, output.read())
 
 
 def _duration(seconds: float) -> str:
