@@ -16,7 +16,8 @@ from .errors import InputError
 from .pipeline.documents import Document, read_document
 from .pipeline.fields import as_list, as_name
 from .pipeline.profile import find_profile
-from .pipeline.reader import cause_and_remedy, read_pipeline
+from .pipeline.reader import read_pipeline
+from .pipeline.validation import cause_and_remedy
 from .planning.plan import Plan
 from .planning.planner import make_plan, shortcomings
 from .registry import installed, load_plugin

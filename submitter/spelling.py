@@ -1,21 +1,32 @@
 """Names in messages."""
 
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from heapq import nlargest
+from itertools import takewhile
+from operator import eq
 
 MOST_LISTED = 24
+MOST_COMPARED = 200
+_LONGEST = 80
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The nearest right spelling or, failing that, the choices."""
-    names = list(known)
-    by_lower_case = {name.lower(): name for name in names}
-    nearest = get_close_matches(word.lower()[:200], by_lower_case, n=1)
-    if nearest:
+    from difflib import get_close_matches
+
+    names, word = list(known), word.lower()[:_LONGEST]
+    by_lower_case = {name.lower()[:_LONGEST]: name for name in names}
+    # A full comparison is slow, so among many names only those that start or end most like the word get one.
+    likely = nlargest(MOST_COMPARED, by_lower_case, key=lambda name: _shared_ends(word, name))
+    if nearest := get_close_matches(word, likely, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     if not names:
         return "None is defined."
     return f"Choose from: {', '.join(names[:MOST_LISTED])}{', ...' if len(names) > MOST_LISTED else '.'}"
+
+
+def _shared_ends(one: str, other: str) -> int:
+    return sum(sum(takewhile(bool, map(eq, one[::way], other[::way]))) for way in (1, -1))
 
 
 def some_of(names: Sequence[str], most: int = 5) -> str:

@@ -3,39 +3,25 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import yaml
+from typing import Any, Protocol
 
 from ..errors import InputError
-from ..text import read_text
+from ..text import NotUnicode, read_text
+from . import json_syntax
+from .values import Place, check_depth, collector_paused
 
-Place = Sequence[str | int]
+__all__ = ["Document", "Place", "read_document"]
 
-MOST_DEPTH = 64
-MOST_ALIASED_VALUES = 2_000_000
-_INTEGER = re.compile(r"-?\d{1,30}", re.ASCII)
-_DECIMAL = re.compile(r"-?\d{1,30}\.\d{1,30}", re.ASCII)
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+YAML_SUFFIXES = (".yaml", ".yml")
+_LONGEST_SHOWN = 600
 
 
-def plain_value(text: str) -> Any:
-    """Unquoted text becomes a number only if it would be written back the same.
+class Syntax(Protocol):
+    def parse(self, text: str, name: str) -> Any: ...
 
-    So `no`, `010` and `1.10` stay as typed, and a field that wants a number converts them itself.
-    """
-    if text in _WORDS:
-        return _WORDS[text]
-    if _INTEGER.fullmatch(text) and str(int(text)) == text:
-        return int(text)
-    if _DECIMAL.fullmatch(text) and repr(float(text)) == text:
-        return float(text)
-    return text
+    def line_of(self, text: str, route: Place) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -43,146 +29,62 @@ class Document:
     data: Any
     name: str
     text: str = ""
+    is_json: bool = True
 
     def error(self, place: Place, cause: str, remedy: str = "") -> InputError:
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).removeprefix(".")
-        line = self._line_of(place) if place else None
-        return InputError(cause, remedy, file=f"{self.name}:{line}" if line else self.name, place=path)
+        line = _syntax(self.is_json).line_of(self.text, self._route(place)) if self.text and place else None
+        file = f"{self.name}:{line}" if line else self.name
+        return InputError(_shortened(cause), _shortened(remedy), file=file, place=_shortened(path))
 
-    def _line_of(self, place: Place) -> int | None:
-        try:
-            # JSON is YAML too, but for its tabs.
-            node, line = yaml.compose(self.text.replace("\t", " "), _Loader), None
-        except yaml.YAMLError:
-            return None
+    def _route(self, place: Place) -> Place:
+        """The keys and indices that lead to a place, in which a list of named entries is entered by name."""
+        route, value = [], self.data
         for step in place:
-            if not (found := _child(node, step)):
+            if isinstance(value, list) and isinstance(step, str):
+                names = [str(entry.get("name")) if isinstance(entry, dict) else None for entry in value]
+                step = names.index(step) if step in names else step
+            route.append(step)
+            try:
+                value = value[step]
+            except (LookupError, TypeError):
                 break
-            line, node = found[0].start_mark.line + 1, found[1]
-        return line
-
-
-def _child(node: yaml.Node | None, step: str | int) -> tuple[yaml.Node, yaml.Node] | None:
-    """The node that marks the step's line, and its value. A list of named entries is entered by name."""
-    if isinstance(node, yaml.MappingNode):
-        return next((pair for pair in node.value if pair[0].value == step), None)
-    if isinstance(node, yaml.SequenceNode):
-        for index, entry in enumerate(node.value):
-            if index == step or ((name := _child(entry, "name")) and name[1].value == step):
-                return entry, entry
-    return None
+        return route
 
 
 def read_document(path: Path) -> Document:
-    text, name = read_text(path), str(path)
-    if not text.strip():
+    try:
+        return _parse(read_text(path), path)
+    except NotUnicode as refusal:
+        # Bytes of another encoding do no harm in comments.
+        try:
+            document = _parse(refusal.legible, path)
+        except InputError:
+            raise refusal from None
+        if "\ufffd" in json.dumps(document.data, ensure_ascii=False):
+            raise
+        return document
+
+
+@collector_paused()
+def _parse(text: str, path: Path) -> Document:
+    name, suffix = str(path), path.suffix.lower()
+    if not text or text.isspace():
         raise InputError("the file is empty", "Write the document into it.", file=name)
-    suffix = path.suffix.lower()
-    is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith("{"))
-    return Document(_parse_json(text, name) if is_json else _parse_yaml(text, name), name, text)
-
-
-def _too_deep(name: str) -> InputError:
-    return InputError(f"values are nested more than {MOST_DEPTH} deep", "Flatten them.", file=name)
-
-
-def _parse_json(text: str, name: str) -> Any:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        mapping = dict(pairs)
-        if len(mapping) < len(pairs):
-            _parse_yaml(text.replace("\t", " "), name)  # raises the same complaint, with its line
-            raise InputError("a key is given twice", "Remove or rename one.", file=name)
-        return mapping
-
-    try:
-        data = json.loads(
-            text,
-            object_pairs_hook=without_duplicates,
-            parse_float=plain_value,
-            parse_int=plain_value,
-            parse_constant=str,
-        )
-    except RecursionError:
-        raise _too_deep(name) from None
-    except json.JSONDecodeError as error:
-        here, before = text[error.pos :].lstrip(), text[: error.pos + 1].rstrip("]} \n\t")
-        if here.startswith(("//", "/*", "#")):
-            remedy = "JSON has no comments. Remove this one, or write the file as YAML."
-        elif before.endswith(",") and here.lstrip(", \n\t").startswith(("}", "]")):
-            remedy = "Remove the comma before the closing bracket."
-        else:
-            remedy = "Check the quotes, commas and brackets there."
-        place = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"not valid JSON: {error.msg}", remedy, file=name, place=place) from None
+    is_json = suffix == ".json" or (suffix not in YAML_SUFFIXES and text.lstrip().startswith("{"))
+    data = _syntax(is_json).parse(text, name)
     check_depth(data, name)
-    return data
+    return Document(data, name, text, is_json)
 
 
-def check_depth(data: Any, name: str) -> None:
-    level = [data]
-    for _ in range(MOST_DEPTH):
-        containers = [value for value in level if isinstance(value, (dict, list))]
-        level = [entry for value in containers for entry in (value.values() if isinstance(value, dict) else value)]
-    if level:
-        raise _too_deep(name)
+def _syntax(is_json: bool) -> Syntax:
+    if is_json:
+        return json_syntax
+    from . import yaml_syntax
+
+    return yaml_syntax
 
 
-def _parse_yaml(text: str, name: str) -> Any:
-    try:
-        # The event stream is flat, so depth is checked before anything recurses.
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
-                raise _too_deep(name)
-        root = yaml.compose(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        remedy = "Check the indentation. Put quotes around text that starts with '{{' or holds ': '."
-        raise InputError(f"not valid YAML: {error.problem}", remedy, file=name, place=place) from None
-    except yaml.YAMLError as error:
-        raise InputError(f"not valid YAML: {error}", "Remove the character.", file=name) from None
-    return None if root is None else _YamlValues(name, len(text) + MOST_ALIASED_VALUES).build(root, 0)
-
-
-class _YamlValues:
-    """Builds plain values only: no tag can reach a Python object."""
-
-    def __init__(self, name: str, budget: int) -> None:
-        self._name, self._budget = name, budget
-
-    def _error(self, node: yaml.Node, cause: str, remedy: str) -> InputError:
-        return InputError(cause, remedy, file=self._name, place=f"line {node.start_mark.line + 1}")
-
-    def build(self, node: yaml.Node, depth: int) -> Any:
-        self._budget -= 1
-        if self._budget < 0:
-            raise self._error(node, f"aliases expand to over {MOST_ALIASED_VALUES:,} values", "Use fewer.")
-        if depth > MOST_DEPTH:
-            raise _too_deep(self._name)
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
-            raise self._error(node, f"the tag {node.tag!r} is not supported", "Put the value in quotes.")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else plain_value(node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(entry, depth + 1) for entry in node.value]
-        return self._mapping(node, depth)
-
-    def _mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value_node in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self._error(key, "YAML reads '{{' as nested mappings", "Put quotes around the placeholder.")
-            value = self.build(value_node, depth + 1)
-            if key.value == "<<" and not key.style:
-                for source in value if isinstance(value, list) else [value]:
-                    if not isinstance(source, dict):
-                        raise self._error(key, "'<<' merges mappings only", "Point the alias at a mapping.")
-                    merged = {**source, **merged}
-            elif key.value in own:
-                raise self._error(key, f"the key {key.value!r} is given twice", "Remove or rename one.")
-            else:
-                own[key.value] = value
-        return {**merged, **own}
+def _shortened(text: str) -> str:
+    half = _LONGEST_SHOWN // 2
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} ... {text[-half:]}"

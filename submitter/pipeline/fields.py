@@ -11,6 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 from ..spelling import suggest
 from ..units import parse_memory, parse_time
 
+VERSION = 1
+"""Of the pipeline and profile formats."""
 LEVELS = ("none", "normal", "intensive", "extreme")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _WORD = re.compile(r"[\w.:+@/=,|*?\[\]!-]+", re.ASCII)
@@ -21,12 +23,16 @@ class Model(BaseModel):
 
 
 def as_text(value: Any) -> str:
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if value is None:
+        raise ValueError("expected text, not nothing. Put quotes around it, even if it is empty, ~ or null.")
     if not isinstance(value, (str, int, float)):
-        kind = "nothing" if value is None else "a list" if isinstance(value, list) else "a mapping"
+        kind = "a list" if isinstance(value, list) else "a mapping"
         raise ValueError(f"expected text, not {kind}. In YAML, put quotes around text that holds ': '.")
     text = str(value)
     if "\0" in text:
@@ -72,10 +78,10 @@ def as_count(value: Any) -> Any:
 
 
 def _as_range(value: Any) -> tuple[int, int]:
-    ends = [str(end) for end in (value if isinstance(value, (list, tuple)) else [value, value])]
-    if len(ends) != 2 or not all(re.fullmatch(r"[0-9]{1,6}", end) for end in ends):
+    ends = [str(end) for end in as_list(value)]
+    if len(ends) not in (1, 2) or not all(re.fullmatch(r"[0-9]{1,6}", end) for end in ends):
         raise ValueError(f"{value!r} is not a count or a range. Give a whole number, or [min, max].")
-    low, high = map(int, ends)
+    low, high = int(ends[0]), int(ends[-1])
     if low > high:
         raise ValueError(f"the minimum {low} is above the maximum {high}. Write [{high}, {low}].")
     return low, high
@@ -98,8 +104,8 @@ _SPELLINGS = [spelling for level in LEVELS for spelling in (level, level.upper()
 Text = Annotated[str, BeforeValidator(as_text), WithJsonSchema(_SCALAR)]
 Name = Annotated[str, BeforeValidator(as_name)]
 Word = Annotated[str, BeforeValidator(_as_word)]
-Texts = Annotated[list[Text], BeforeValidator(as_list), _ONE_OR_MANY]
-Words = Annotated[list[Word], BeforeValidator(as_list), _ONE_OR_MANY]
+Texts = Annotated[list[Text], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
+Words = Annotated[list[Word], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
 Count = Annotated[int, Field(ge=0), BeforeValidator(as_count)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(as_count)]
 Level = Annotated[

@@ -8,26 +8,37 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from ..runner.chunks import MOST_CHUNKS
-from .fields import Count, Level, Model, Name, Positive, ResourceRequest, Text, Texts, as_count, as_text
+from ..text import MOST_ITEMS
+from .fields import (
+    VERSION,
+    Count,
+    Level,
+    Model,
+    Name,
+    Positive,
+    ResourceRequest,
+    Text,
+    Texts,
+    as_count,
+    as_list,
+    as_text,
+)
+from .frames import Frames
 
-VERSION = 1
 MOST_RANKS = 10_000
-_FRAMES = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*x\s*(\d{1,12}))?)?", re.ASCII)
 
 
-def parse_frames(text: str) -> list[str]:
-    """`1001-1100x2,1200`. Both ends are included, and `0001-0100` keeps its padding."""
-    spans = []
-    for part in text.split(","):
-        if not (match := _FRAMES.fullmatch(part.strip())):
-            raise ValueError(f"{part.strip()!r} is not a frame range. Write it like 1001-1100, 1-99x2 or 5,7,20-30.")
-        first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-        if last < first or step < 1:
-            raise ValueError(f"{part.strip()!r} holds no frames. Put the lower end first, with a step of 1 or more.")
-        spans.append((range(first, last + 1, step), len(match[1]) if match[1].startswith("0") else 0))
-    if sum(len(span) for span, _ in spans) > MOST_CHUNKS:
-        raise ValueError(f"that is over the limit of {MOST_CHUNKS:,} chunks. Use size and block.")
-    return list(dict.fromkeys(str(frame).zfill(width) for span, width in spans for frame in span))
+def _as_frames(value: Any) -> Frames:
+    return Frames.parse(",".join(map(as_text, as_list(value))))
+
+
+def _as_arguments(value: Any) -> Any:
+    """No key or text may hold what a command line cannot."""
+    if isinstance(value, dict):
+        return {as_text(key): _as_arguments(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_as_arguments(entry) for entry in value]
+    return as_text(value) if isinstance(value, str) else value
 
 
 def _as_command(value: Any) -> str | list[str]:
@@ -74,19 +85,36 @@ class ChunkRule(Model):
     """With `block`: divides 0..size into ranges."""
     block: Positive | None = None
     items: Texts | None = None
-    frames: (
-        Annotated[list[str], PlainValidator(lambda v: parse_frames(as_text(v)), json_schema_input_type=str)] | None
-    ) = None
+    frame_ranges: Annotated[Frames, PlainValidator(_as_frames, json_schema_input_type=Texts)] | None = Field(
+        None, alias="frames"
+    )
     """Such as `1001-1100x2`, ends included."""
     source: Text | None = Field(None, alias="from")
     """A file with one item a line, read when the prerequisites have finished."""
 
+    @property
+    def frames(self) -> list[str] | None:
+        return self.frame_ranges.items() if self.frame_ranges else None
+
+    @property
+    def total(self) -> int:
+        """At most this many chunks, or one where that is known only at run time."""
+        if self.size is not None and self.block:
+            return -(-self.size // self.block)
+        if self.frame_ranges:
+            return self.frame_ranges.count()
+        if self.items is not None:
+            return len(self.items)
+        return 1 if self.count is None else self.count
+
     @model_validator(mode="after")
     def _one_form(self) -> ChunkRule:
-        forms = (self.count, self.size, self.items, self.frames, self.source)
+        forms = (self.count, self.size, self.items, self.frame_ranges, self.source)
         if sum(form is not None for form in forms) != 1 or (self.size is None) != (self.block is None):
             raise ValueError("chunks take one form. Give a count, size with block, items, frames or from.")
-        if (self.count or -(-(self.size or 0) // (self.block or 1))) > MOST_CHUNKS:
+        if len(self.items or ()) > MOST_ITEMS:
+            raise ValueError(f"that is over the limit of {MOST_ITEMS:,} items. Give each chunk several of them.")
+        if self.total > MOST_CHUNKS:
             raise ValueError(f"that is over the limit of {MOST_CHUNKS:,} chunks. Use larger blocks.")
         return self
 
@@ -104,7 +132,7 @@ class Work(Model):
     """A list is run directly. A string is run by bash with errexit and pipefail."""
     stage: Name | None = None
     """Instead of `command`: a registered Python stage."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: Annotated[dict[str, Any], AfterValidator(_as_arguments)] = Field(default_factory=dict)
     """The stage's arguments."""
     cpu: Level = "normal"
     ram: Level = "normal"
@@ -161,13 +189,14 @@ class Node(Work):
 
     def over(self, defaults: Node) -> Node:
         """This node, with the defaults for what it leaves out. Mappings are merged key by key."""
-        inherited = {key: getattr(defaults, key) for key in defaults.model_fields_set - self.model_fields_set}
+        left_out = defaults.model_fields_set - self.model_fields_set
         if self.command is not None or self.stage is not None or self.roles:
-            inherited.pop("command", None)
-            inherited.pop("stage", None)
-            inherited.pop("roles", None)
-        for key in ("env", "options"):
-            inherited[key] = {**getattr(defaults, key), **getattr(self, key)}
+            left_out -= {"command", "stage", "roles"}
+        inherited = {key: getattr(defaults, key) for key in left_out}
+        if defaults.env:
+            inherited["env"] = defaults.env | self.env
+        if defaults.options:
+            inherited["options"] = defaults.options | self.options
         if self.resources and defaults.resources:
             inherited["resources"] = defaults.resources.model_copy(update=self.resources.given())
         return self.model_copy(update=inherited)
@@ -189,7 +218,7 @@ class PipelineFile(Model):
     defaults: Node | None = None
     """Node keys applied to every node."""
     nodes: dict[Name, Node]
-    edges: list[Edge] = Field(default_factory=list)
+    edges: Annotated[list[Edge], Field(fail_fast=True), BeforeValidator(as_list)] = Field(default_factory=list)
     metadata: dict[str, Any] = Field(default_factory=dict)
     """Anything. It is kept with the run."""
     final_command: Command | None = Field(None, alias="finally")

@@ -12,7 +12,7 @@ from .fields import as_text
 LITERAL_BRACES = "For literal braces, write {{ '{{' }}."
 _OPENING = re.compile(r"\{\{(?!\{)")
 _QUOTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)")\s*\}\}""")
-_WHOLE_PARAM = re.compile(r"\{\{\s*params\.([^{}]*?)\s*\}\}")
+_WHOLE_PARAM = re.compile(r"\{\{\s*params\.([^{}]*)\}\}")
 
 
 class Placeholder(NamedTuple):
@@ -30,7 +30,9 @@ def scan(text: str) -> Iterator[str | Placeholder]:
             continue
         end = text.find("}}", opening.end())
         if end < 0:
-            raise ValueError(f"{text[opening.start() :][:40]!r} is never closed with '}}}}'. {LITERAL_BRACES}")
+            raise ValueError(
+                f"{text[opening.start() : opening.start() + 40]!r} is never closed with '}}}}'. {LITERAL_BRACES}"
+            )
         yield Placeholder(text[opening.end() : end].strip())
         position = end + 2
     yield text[position:]
@@ -56,8 +58,8 @@ def param_text(name: str, params: Mapping[str, Any]) -> str:
 
 def whole_param(text: Any) -> str | None:
     """The parameter's name, if the text is that placeholder and nothing else."""
-    match = _WHOLE_PARAM.fullmatch(text) if isinstance(text, str) and len(text) < 1000 else None
-    return match[1] if match else None
+    match = _WHOLE_PARAM.fullmatch(text) if isinstance(text, str) else None
+    return match[1].rstrip() if match else None
 
 
 def fill_params(text: str, params: Mapping[str, Any]) -> Any:

@@ -7,25 +7,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ..engine.base import engine_class
 from ..errors import InputError
 from ..registry import installed
 from ..spelling import suggest
-from .documents import Document, read_document
-from .fields import Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
-from .model import VERSION
-from .validation import validate
+from .documents import YAML_SUFFIXES, Document, read_document
+from .fields import VERSION, Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
+from .validation import refuse_newer, validate
 
-_SUFFIXES = (".yaml", ".yml", ".json")
+_SUFFIXES = (*YAML_SUFFIXES, ".json")
+
+
+def _one_spelling_each(entries: Any) -> Any:
+    spellings: dict[str, str] = {}
+    for level in entries if isinstance(entries, dict) else ():
+        if (first := spellings.setdefault(level.lower(), level)) != level:
+            raise ValueError(f"the level {first!r} is given twice, the second time as {level!r}. Remove one.")
+    return entries
+
+
+ByLevel = Annotated[dict[Level, ResourceRequest], BeforeValidator(_one_spelling_each)]
 
 
 class Levels(Model):
     all: ResourceRequest | None = None
-    cpu: dict[Level, ResourceRequest] = Field(default_factory=dict)
-    ram: dict[Level, ResourceRequest] = Field(default_factory=dict)
-    gpu: dict[Level, ResourceRequest] = Field(default_factory=dict)
+    cpu: ByLevel = Field(default_factory=dict)
+    ram: ByLevel = Field(default_factory=dict)
+    gpu: ByLevel = Field(default_factory=dict)
 
 
 class Ceiling(Model):
@@ -78,17 +88,27 @@ def find_profile(choice: str | os.PathLike[str] | None) -> Profile:
     origin = "--engine" if choice else "SUBMIT_ENGINE"
     name = os.fspath(choice or os.environ.get("SUBMIT_ENGINE", ""))
     if not name:
-        default = config_folder() / "profile.yaml"
-        return read_profile(default) if os.path.exists(default) else _plain("local")
+        return _read_saved("profile") or _plain("local")
     if name.lower() in installed("engine"):
         return _plain(name.lower())
     if os.sep in name or name.lower().endswith(_SUFFIXES) or os.path.isfile(name):
         return read_profile(Path(name))
-    saved = {path.stem: path for path in config_folder().glob("*.yaml")}
-    if name not in saved:
-        remedy = suggest(name, [*installed("engine"), *saved])
-        raise InputError(f"{name!r} is neither an engine nor a profile", remedy, place=origin)
-    return read_profile(saved[name])
+    if saved := _read_saved(name):
+        return saved
+    remedy = suggest(name, [*installed("engine"), *(path.stem for path in _saved_profiles())])
+    raise InputError(f"{name!r} is neither an engine nor a profile", remedy, place=origin)
+
+
+def _saved_profiles() -> list[Path]:
+    return sorted(path for path in config_folder().glob("*") if path.suffix.lower() in _SUFFIXES)
+
+
+def _read_saved(name: str) -> Profile | None:
+    found = [path for path in _saved_profiles() if path.stem.lower() == name.lower()]
+    if len(found) > 1:
+        cause = f"both {found[0].name} and {found[1].name} could be the profile {name!r}"
+        raise InputError(cause, "Keep one of them, or give its path.", file=config_folder())
+    return read_profile(found[0]) if found else None
 
 
 def _plain(engine: str) -> Profile:
@@ -97,10 +117,8 @@ def _plain(engine: str) -> Profile:
 
 def read_profile(path: Path) -> Profile:
     document = read_document(path)
+    refuse_newer(document)
     file = validate(ProfileFile, document.data, document)
-    if file.version > VERSION:
-        cause = f"version {file.version} is newer than this dag-submitter reads ({VERSION})"
-        raise document.error(["version"], cause, "Upgrade dag-submitter.")
     engine = file.engine.lower()
     if engine not in installed("engine"):
         raise document.error(["engine"], f"unknown engine {file.engine!r}", suggest(engine, installed("engine")))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from .model import PipelineFile
-from .reader import SETTINGS
+from .params import SETTINGS
 
 _PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
 
@@ -23,7 +24,7 @@ def pipeline_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "dag-submitter pipeline"}
 
 
-def _allow_parameters(properties: dict[str, Any], keys: tuple[str, ...]) -> None:
+def _allow_parameters(properties: dict[str, Any], keys: Iterable[str]) -> None:
     for key in keys:
         notes = {name: properties[key].pop(name) for name in ("description", "default") if name in properties[key]}
         properties[key] = {**notes, "anyOf": [properties[key], _PARAMETER]}

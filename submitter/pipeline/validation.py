@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -11,7 +12,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from ..errors import InputError
 from ..spelling import suggest
 from .documents import Document, Place
-from .fields import ResourceRequest
+from .fields import VERSION, ResourceRequest
+from .leniency import leniently
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -20,7 +22,9 @@ _EXPECTED = {
     "model_type": "a mapping of keys to values",
     "list_type": "a list",
     "tuple_type": "a list",
+    "sequence_str": "a list",
     "string_type": "text",
+    "path_type": "a path",
     "int_type": "a whole number",
     "int_parsing": "a whole number",
     "int_from_float": "a whole number",
@@ -31,6 +35,20 @@ _EXPECTED = {
 }
 
 
+def cause_and_remedy(error: ValueError | str) -> tuple[str, str]:
+    """Our parsers and validators raise a ValueError whose last sentence is the remedy."""
+    cause, _, remedy = str(error).rpartition(". ")
+    return (cause, remedy) if cause else (remedy, "")
+
+
+def refuse_newer(document: Document) -> None:
+    """Comes before any other check, since a newer format may hold anything."""
+    version = str(document.data.get("version")) if isinstance(document.data, dict) else ""
+    if version.replace(".", "", 1).isdecimal() and float(version) > VERSION:
+        cause = f"version {version} is newer than this dag-submitter reads ({VERSION})"
+        raise document.error(["version"], cause, "Upgrade dag-submitter.")
+
+
 def validate(model: type[ModelT], data: Any, document: Document, place: Place = ()) -> ModelT:
     try:
         return model.model_validate(data)
@@ -38,21 +56,28 @@ def validate(model: type[ModelT], data: Any, document: Document, place: Place = 
         raise _explain(error, model, document, place) from None
 
 
-def validate_options(kind: type[Any], data: Mapping[str, Any], document: Document, place: Place) -> dict[str, Any]:
+def validate_options(kind: Any, data: Mapping[str, Any], document: Document, place: Place) -> dict[str, Any]:
     """Check options against a dataclass. Engines use those because they load without pydantic."""
     known = [field.name for field in dataclasses.fields(kind)]
-    for key in data.keys() - known:
+    for key in (key for key in data if key not in known):
         raise document.error([*place, key], f"unknown option {key!r}", suggest(key, known))
     try:
-        options = TypeAdapter(kind).validate_python(data)
+        options = leniently(_adapter(kind).validate_python, data)
     except ValidationError as error:
         raise _explain(error, None, document, place) from None
     return {key: getattr(options, key) for key in data}
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def _explain(error: ValidationError, model: type[BaseModel] | None, document: Document, place: Place) -> InputError:
     # A misspelt key often causes the other complaints.
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    problem = min(
+        error.errors(include_url=False, include_context=False), key=lambda problem: problem["type"] != "extra_forbidden"
+    )
     steps = [step for step in problem["loc"] if step != "[key]"]
     kind, value = problem["type"], problem["input"]
     if kind == "extra_forbidden" and model is not None:
@@ -62,8 +87,7 @@ def _explain(error: ValidationError, model: type[BaseModel] | None, document: Do
     elif kind == "missing":
         cause, remedy = f"the key {steps.pop()!r} is missing", "Add it."
     elif kind == "value_error":
-        message = problem["msg"].removeprefix("Value error, ")
-        cause, _, remedy = message.rpartition(". ") if ". " in message else (message, "", "")
+        cause, remedy = cause_and_remedy(problem["msg"].removeprefix("Value error, "))
     elif kind in _EXPECTED:
         cause, remedy = f"expected {_EXPECTED[kind]}, not {_shown(value)}", f"Write {_EXPECTED[kind]} here."
     else:
@@ -87,8 +111,9 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 def _keys_at(model: type[BaseModel], steps: Place) -> list[str]:
     fields = {field.alias or name: field for name, field in model.model_fields.items()}
-    if not steps:
+    if not steps or steps[0] not in fields:
         return list(fields)
     annotation = fields[str(steps[0])].annotation
     is_container = getattr(annotation, "__origin__", None) in (dict, list)
-    return _keys_at(next(_models_in(annotation)), steps[2 if is_container else 1 :])
+    inner = next(_models_in(annotation), None)
+    return _keys_at(inner, steps[2 if is_container else 1 :]) if inner else []

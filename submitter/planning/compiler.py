@@ -13,12 +13,13 @@ from ..pipeline.documents import Place
 from ..pipeline.fields import as_text
 from ..pipeline.model import Node
 from ..pipeline.placeholders import LITERAL_BRACES, Placeholder, param_text, param_value, scan, whole_param
-from ..pipeline.reader import ValidPipeline, cause_and_remedy
-from ..pipeline.validation import validate
+from ..pipeline.reader import ValidPipeline
+from ..pipeline.validation import cause_and_remedy, validate
 from ..runner.program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Template, render_args
 from ..runner.roles import Role
 from ..spelling import suggest
 from . import shell
+from .plain_command import plain_words
 
 BASH = ("bash", "-e", "-o", "pipefail", "-c")
 _NAMES_BY_VARIABLE = {variable: name for name, variable in VARIABLES.items()}
@@ -60,7 +61,19 @@ class Compiler:
             argv = [*self._bash([*(("setup", line) for line in node.setup), ("setup", 'exec "$@"')]), *argv]
         env = {name: self.template(text, ["env", name]) for name, text in node.env.items()}
         outputs = [self.template(text, "outputs") for text in node.outputs]
-        return Program(argv, env, outputs, sorted(self.placeholders | self._read_otherwise), stage_args)
+        is_bare_line = isinstance(node.command, str) and not node.setup and not node.wrapper
+        shortcut = self._shortcut(str(node.command)) if is_bare_line else []
+        return Program(argv, env, outputs, self._uses, stage_args, shortcut=shortcut)
+
+    @property
+    def _uses(self) -> list[str]:
+        return sorted(self.placeholders | self._read_otherwise)
+
+    def _shortcut(self, line: str) -> list[Template]:
+        parts = self._scan(line, "command")
+        values = iter([self._value(part, "command") for part in parts if isinstance(part, Placeholder)])
+        words = plain_words("".join(shell.HOLE if isinstance(part, Placeholder) else part for part in parts))
+        return [[first, *(part for text in rest for part in (next(values), text))] for first, *rest in words or ()]
 
     def _with_roles(self, node: Node) -> Program:
         roles, versions = [], []
@@ -72,7 +85,7 @@ class Compiler:
             versions.append(compiler.stage_version or "")
         self.stage_version = ",".join(versions)
         outputs = [self.template(text, "outputs") for text in node.outputs]
-        return Program([], {}, outputs, sorted(self.placeholders | self._read_otherwise), roles=roles)
+        return Program([], {}, outputs, self._uses, roles=roles)
 
     def command(self, command: str | list[str], key: str | Place) -> list[Template]:
         if isinstance(command, str):
@@ -94,9 +107,10 @@ class Compiler:
         return [part for part in parts if part != ""]
 
     def _scan(self, text: str, key: str | Place) -> list[str | Placeholder]:
-        self._read_otherwise.update(
-            _NAMES_BY_VARIABLE[name] for name in _VARIABLE.findall(text) if name in _NAMES_BY_VARIABLE
-        )
+        if "SUBMIT_" in text:
+            self._read_otherwise.update(filter(None, map(_NAMES_BY_VARIABLE.get, _VARIABLE.findall(text))))
+        if "{{" not in text:
+            return [text]
         try:
             return list(scan(text))
         except ValueError as error:

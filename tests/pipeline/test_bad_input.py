@@ -78,7 +78,7 @@ FILE_FAULTS = [
     ("p.yaml", "nodes:\n  a:\n    command: {{ out }}\n", "quotes around the placeholder"),
     ("p.yaml", "nodes:\n  a:\n   command: x\n    cpu: none\n", "line 4"),
     ("p.yaml", "nodes: !!python/object/apply:os.system [x]", "tag"),
-    ("p.yaml", "nodes: &loop [*loop]", "nested"),
+    ("p.yaml", "nodes: &loop [*loop]", "names no finished value"),
     ("p.yaml", "[" * 100_000, "nest"),
     ("p.yaml", BOMB, "aliases"),
 ]

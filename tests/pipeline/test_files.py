@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from submitter import InputError, Pipeline
-from submitter.pipeline.model import parse_frames
+from submitter.pipeline.frames import Frames
 from submitter.units import parse_memory, parse_time
 from tests.helpers import REPOSITORY
 
@@ -44,7 +44,7 @@ def test_a_node_list_with_edges_equals_a_mapping_with_needs():
     [("1001-1006x2", ["1001", "1003", "1005"]), ("-1-1", ["-1", "0", "1"]), ("009-010, 7,7", ["009", "010", "7"])],
 )
 def test_frames(text, frames):
-    assert parse_frames(text) == frames
+    assert Frames.parse(text).items() == frames
 
 
 def test_units():

@@ -1,0 +1,66 @@
+"""The plain values that JSON and YAML are both read into, and their limits."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import InputError
+
+Place = Sequence[str | int]
+
+MOST_DEPTH = 64
+MOST_VALUES = 2_000_000
+_NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+def plain_value(text: str) -> Any:
+    """Unquoted text becomes a number only if it would be written back the same.
+
+    So `no`, `010` and `1.10` stay as typed, and a field that wants a number converts them itself.
+    """
+    if text in _WORDS:
+        return _WORDS[text]
+    if match := _NUMBER.fullmatch(text):
+        number = float(text) if match[1] else int(text)
+        if repr(number) == text:
+            return number
+    return text
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Reading makes many objects and no cycles, so searching them for garbage would only double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def check_depth(data: Any, name: str) -> None:
+    level = [data]
+    for _ in range(MOST_DEPTH):
+        containers = [value for value in level if isinstance(value, (dict, list))]
+        level = [entry for value in containers for entry in (value.values() if isinstance(value, dict) else value)]
+    if level:
+        raise too_deep(name)
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(f"values are nested past the limit of {MOST_DEPTH} levels", "Flatten them.", file=name)
+
+
+def too_many_values(name: str) -> InputError:
+    remedy = "Use chunks in place of similar nodes, or split the file."
+    return InputError(f"it is over the limit of {MOST_VALUES:,} values", remedy, file=name)
+
+
+def duplicate_key(name: str, key: str, line: int) -> InputError:
+    return InputError(f"the key {key!r} is given twice", "Remove or rename one.", file=name, place=f"line {line}")
