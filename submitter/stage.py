@@ -13,11 +13,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from .errors import InputError, SubmitError
+from .extras import install_hint
 from .interpreter import module_command
 from .registry import load_plugin
 from .runner.meeting import Meeting
 
-__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "module_command"]
+__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "install_hint", "module_command"]
 
 
 class StageArgs(BaseModel):

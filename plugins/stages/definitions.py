@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from submitter.stage import Stage, StageArgs, Task
+from submitter.stage import Stage, StageArgs, Task, install_hint
 
 from .settings import SamplingSettings, Scaling, Seed, TrainingSettings
 
-INSTALL_HINT = "run `pip install '.[gnn]'` in a clone of dag-submitter"
+INSTALL_HINT = install_hint("gnn")
 
 
 class PrepareArgs(StageArgs):

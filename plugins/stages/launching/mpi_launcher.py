@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from submitter import InputError, SubmitError
-from submitter.stage import Meeting, Task, module_command
+from submitter.stage import Meeting, Task, install_hint, module_command
 
 from ..models import Role
 from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
@@ -31,7 +31,7 @@ def find_mpiexec() -> str:
     found = locate_mpiexec()
     if found is None or find_spec("mpi4py") is None:
         missing = "mpiexec" if found is None else "mpi4py"
-        raise InputError(f"LocalMPI needs {missing}", "Run `pip install mpi4py mpich`.", place="--engine")
+        raise InputError(f"LocalMPI needs {missing}", install_hint("mpi"), place="--engine")
     return found
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from submitter import SubmitError
+from submitter.stage import install_hint
 
 from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
 from .report import Row
@@ -26,9 +27,9 @@ _ECHO_TAG, _STOP_TAG = 0, 1
 def obstacle() -> str | None:
     """Why MPI cannot be used here."""
     if find_spec("mpi4py") is None:
-        return "mpi4py is not installed; run `pip install mpi4py mpich`"
+        return f"mpi4py is not installed. {install_hint('mpi')}"
     if locate_mpiexec() is None:
-        return "there is no mpiexec; run `pip install mpich`"
+        return f"there is no mpiexec. {install_hint('mpi')}"
     return None
 
 
