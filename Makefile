@@ -1,13 +1,15 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
-.PHONY: install demo clusters test quick lint
+.PHONY: install demo clusters test quick lint check-wheel check-install check-pythons
 
 install: .venv/installed
 
 .venv/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,mpi,dashboard,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[gnn,mpi,dashboard,test,dev]'
 	touch $@
 
 demo: install
@@ -28,3 +30,14 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# These install into fresh environments, so they need a package index and are no part of `make test`.
+check-wheel: install
+	$(BIN)/pytest tests/installation/check_wheel.py
+
+check-install: install
+	$(BIN)/pytest --timeout 1800 tests/installation/check_*.py
+
+check-pythons:
+	tests/installation/core_tests.sh $(OLDEST_PYTHON) lowest
+	tests/installation/core_tests.sh $(NEWEST_PYTHON)
