@@ -10,109 +10,19 @@ The tests only look at runs, so whatever finishes has finished with no process o
 from __future__ import annotations
 
 import json
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
-from .api import Pipeline
-from .errors import InputError
-from .onboarding.doctor import examine
-from .onboarding.starters import write_profile
-from .pipeline.profile import find_profile
-from .run import Run
-from .runs.status import Status
+from ..errors import InputError
+from ..onboarding.doctor import examine
+from ..onboarding.starters import write_profile
+from ..pipeline.profile import find_profile
+from .bench import TRACE, Bench, SiteUnderTest, after, eventually, states
 
-T = TypeVar("T")
 AWKWARD = """a b'c"d $HOME `id` \\ & ( %j ; * é {x} #"""
-
-
-def eventually(condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180) -> T:
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            pytest.fail(f"waited {timeout_s:g} s for {what}")
-        time.sleep(0.05)
-    return value
-
-
-def after(gate: str) -> str:
-    """A shell line that waits for a file."""
-    return f"until [ -e {gate} ]; do sleep 0.05; done"
-
-
-@dataclass
-class SiteUnderTest:
-    engine: str
-    queue: Callable[[], Sequence[str]]
-    """A line for each live job or process, asked of the scheduler itself. The run's id is in the lines of its own."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    hosts: Sequence[str] = ()
-    """At least two, or none if the engine has no hosts to choose from."""
-    gpu_hosts: Sequence[str] | None = None
-    """None if there is no GPU."""
-    enforces_memory: bool = True
-    grants_slot_ranges: bool = True
-    python: str = sys.executable
-    """An interpreter that tasks can run."""
-
-
-class Bench:
-    """Runs pipelines in one folder, on one site."""
-
-    def __init__(self, site: SiteUnderTest, folder: Path) -> None:
-        self.site, self.folder = site, folder
-        self.runs: list[Run] = []
-
-    def profile(self, **options: Any) -> Path:
-        path = self.folder / "profile.json"
-        path.write_text(json.dumps({"engine": self.site.engine, "options": {**self.site.options, **options}}))
-        return path
-
-    def submit(self, nodes: Mapping[str, Any], top: Mapping[str, Any] | None = None, **options: Any) -> Run:
-        options = {"engine": options.get("engine") or self.profile(), "warn": lambda _: None, **options}
-        self.runs.append(Pipeline.from_dict({"nodes": nodes, **(top or {})}, folder=self.folder).submit(**options))
-        return self.runs[-1]
-
-    def until(self, run: Run, condition: Callable[[Status], object], what: str = "a state") -> Status:
-        def reached() -> Status | None:
-            status = run.status()
-            if not condition(status) and status.is_final:
-                pytest.fail(f"the run ended before {what}:\n{run.explain()}")
-            return status if condition(status) else None
-
-        return eventually(reached, what) or run.status()
-
-    def left_in_queue(self, run: Run) -> list[str]:
-        return [line for line in self.site.queue() if run.id in line]
-
-    def finish(self, run: Run, state: str = "succeeded") -> Status:
-        status = self.until(run, lambda status: status.is_final, "the run's end")
-        assert status.state == state, run.explain()
-        eventually(lambda: not self.left_in_queue(run), "an empty queue", timeout_s=60)
-        return run.status()
-
-    def lines(self, name: str = "trace") -> list[str]:
-        path = self.folder / name
-        return path.read_text().splitlines() if path.exists() else []
-
-    def open(self, gate: str = "gate") -> None:
-        (self.folder / gate).touch()
-
-    def cancel_all(self) -> None:
-        for run in self.runs:
-            run.cancel()
-
-
-def states(status: Status) -> dict[str, list[str]]:
-    return {name: node.states for name, node in status.nodes.items()}
-
-
-TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
 
 
 class EngineConformance:
@@ -280,7 +190,7 @@ class EngineConformance:
         assert len({task.job for task in status.nodes["a"].tasks}) <= 2
 
     def test_roles_meet_fail_together_and_restart_together(self, bench: Bench) -> None:
-        note = "echo $SUBMIT_ROLE.$SUBMIT_RANK/$SUBMIT_RANKS.$SUBMIT_ATTEMPT >> trace; echo $SUBMIT_ADDRESS"
+        note = "echo $SUBMIT_ADDRESS; echo $SUBMIT_ROLE.$SUBMIT_RANK/$SUBMIT_RANKS.$SUBMIT_ATTEMPT >> trace"
         together = 'until [ "$(grep -c "[.]$SUBMIT_ATTEMPT$" trace)" = 3 ]; do sleep 0.05; done'
         work = 'test -s "$SUBMIT_MEETING/server.0.address"; [ $SUBMIT_ATTEMPT$SUBMIT_RANK != 11 ] || kill -9 $$'
         roles = {
