@@ -8,7 +8,7 @@ from functools import cached_property
 
 from .. import files
 from ..engine.scheduler import JobRequest, SchedulerEngine
-from ..engine.site import Site
+from ..engine.site import MOST_ELEMENTS, Site
 from ..interpreter import module_command
 from ..layout import FORMAT, slug
 from ..planning.plan import Resources
@@ -62,7 +62,8 @@ class Orders:
 
     def limits(self, learned_cap: int | None) -> Limits:
         def most_elements() -> int:
-            return lowest(self._engine.options.max_array, self.site.most_elements if self.site else None) or 1000
+            allowed = lowest(self._engine.options.max_array, self.site.most_elements if self.site else None)
+            return min(allowed or 1000, MOST_ELEMENTS)
 
         return Limits(
             most_elements,

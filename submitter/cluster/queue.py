@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..engine.scheduler import Seen, Target
+from ..errors import SchedulerUnreachable
 from ..runs.jobs import Job
 from ..runs.state import RunState
 
@@ -22,6 +23,8 @@ class Queue:
             if job is None or job.id is None:
                 continue
             if row.id == job.id:
+                if max(row.elements, default=0) >= max(1, len(job.elements)):
+                    raise SchedulerUnreachable(f"The scheduler lists elements that job {job.id} does not have.")
                 self._by_job.setdefault(row.job, {}).update(dict.fromkeys(row.elements, row))
             if row.phase != "ended" and row.id != job.id:
                 self.strays.append(Target(row.id))
@@ -36,6 +39,10 @@ class Queue:
 
     def pending(self, job: Job) -> dict[int, Seen]:
         return {element: row for element, row in self.live(job).items() if row.phase != "running"}
+
+    def startable(self, job: Job) -> list[int]:
+        """Pending, and neither held nor given up by the scheduler."""
+        return [element for element, row in self.live(job).items() if row.phase in ("waiting", "queued")]
 
     def assume_pending(self, job: Job, job_id: str) -> None:
         """For a job that was accepted after the scheduler was asked."""

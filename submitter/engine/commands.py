@@ -7,11 +7,14 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..errors import SchedulerError, SchedulerUnreachable
+
+T = TypeVar("T")
+MOST_OUTPUT_MB = 256
 
 
 class Reply(NamedTuple):
@@ -21,8 +24,18 @@ class Reply(NamedTuple):
     stderr: str
 
     def describe(self) -> str:
-        output = "\n".join(f"  {line}" for line in f"{self.stderr}\n{self.stdout}".splitlines()[-20:] if line.strip())
+        lines = f"{self.stderr}\n{self.stdout}".splitlines()[-20:]
+        output = "\n".join(f"  {line[:500]}" for line in lines if line.strip())
         return f"`{shlex.join(self.argv)[:300]}` exited with {self.code}" + (f":\n{output}" if output else ".")
+
+    def read(self, parse: Callable[[str], T]) -> T:
+        """Parses the output. A failure, or a ValueError from `parse`, is no evidence: raises SchedulerUnreachable."""
+        if self.code:
+            raise SchedulerUnreachable(self.describe())
+        try:
+            return parse(self.stdout)
+        except ValueError as error:
+            raise SchedulerUnreachable(f"A reply cannot be read: {str(error)[:300]}\n{self.describe()}") from None
 
 
 def run_command(
@@ -50,6 +63,8 @@ def run_command(
                     stdout, stderr = process.communicate(timeout=0.25)
                     return Reply(argv, process.returncode, _text(stdout), _text(stderr))
                 except subprocess.TimeoutExpired as so_far:
+                    if len(so_far.stdout or b"") + len(so_far.stderr or b"") > MOST_OUTPUT_MB << 20:
+                        raise SchedulerUnreachable(f"{argv[0]} printed over {MOST_OUTPUT_MB} MB.") from None
                     if give_up_on and give_up_on in _text(so_far.stderr):
                         return Reply(argv, -signal.SIGKILL, _text(so_far.stdout), _text(so_far.stderr))
                     if time.monotonic() > deadline:

@@ -11,9 +11,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from .. import files
 from ..layout import RunFolder
 from ..planning.plan import PlannedNode, Resources
+from ..ranges import parse_spans
 from ..runs.jobs import Link
 from .base import Engine
-from .site import Site
+from .site import MOST_ELEMENTS, Site
 
 Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ended"]
 """`waiting`: for a dependency, or not yet considered. `queued`: considered, and there was no room.
@@ -129,6 +130,15 @@ class Seen(NamedTuple):
     host: str | None = None
     time_s: int | None = None
 
+    @staticmethod
+    def parse_elements(text: str, first: int = 0) -> list[int]:
+        """Reads `1-9:2,12`, of an array that starts at `first`. Raises ValueError for what no array of ours holds."""
+        spans = parse_spans(text) if re.fullmatch(r"[0-9,:-]+", text) else []
+        in_bounds = all(first <= span.start and span.stop <= first + MOST_ELEMENTS for span in spans)
+        if not in_bounds or not 0 < sum(map(len, spans)) <= MOST_ELEMENTS:
+            raise ValueError(f"{text!r} is not a list of array elements")
+        return [index - first for span in spans for index in span]
+
 
 class Target(NamedTuple):
     id: str
@@ -137,12 +147,15 @@ class Target(NamedTuple):
 
 
 def job_number(run_id: str, *texts: str) -> int | None:
-    """Which job of the run a scheduler's name or comment belongs to. An id alone is never trusted."""
-    for text in texts:
-        _, found, rest = text.rpartition(f"{run_id}.")
-        if found and (digits := re.match(r"[0-9]{1,9}", rest)):
-            return int(digits[0])
-    return None
+    """Which job of the run a scheduler's name or comment belongs to. An id alone is never trusted.
+
+    Raises ValueError if they disagree.
+    """
+    rests = (rest for _, found, rest in (text.rpartition(f"{run_id}.") for text in texts) if found)
+    numbers = {int(digits[0]) for rest in rests if (digits := re.match(r"[0-9]{1,9}", rest))}
+    if len(numbers) > 1:
+        raise ValueError(f"{texts} name different jobs")
+    return min(numbers, default=None)
 
 
 class SchedulerEngine(Engine, ABC):

@@ -10,6 +10,9 @@ from ..planning.plan import Resources
 from ..spelling import suggest
 from ..units import format_memory, format_time
 
+MOST_ELEMENTS = 100_000
+"""In one array, whatever the scheduler allows."""
+
 
 @dataclass(frozen=True)
 class Host:
@@ -33,7 +36,7 @@ class Host:
 @dataclass(frozen=True)
 class Site:
     hosts: Sequence[Host]
-    most_elements: int = 100_000
+    most_elements: int = MOST_ELEMENTS
     """In one array."""
     limits: Mapping[str, str] = field(default_factory=dict)
     """Other limits that the scheduler tells of, by its own names, for `submit doctor`."""

@@ -18,7 +18,7 @@ from submitter import Pipeline, SchedulerError, files
 from submitter import run as run_module
 from submitter.cluster import advance as advancing
 from submitter.cluster import driver as driving
-from submitter.cluster import snapshot
+from submitter.cluster import patience, settling, snapshot
 from submitter.run import Run
 from submitter.runner import element as elements
 from submitter.runner.journal import INTERRUPTED, Attempt, JournalReader
@@ -91,7 +91,7 @@ class World:
 
     def _patch(self, patch):
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
-        for module in (advancing, driving):
+        for module in (advancing, driving, patience, settling):
             patch.setattr(module, "time", clock)
         # With no lease at all, callers overlap as they would after a lease was wrongly broken.
         for module in (advancing, snapshot, run_module):
