@@ -39,6 +39,9 @@ def make_environment(folder):
     own, ours = folder / "lib" / version / "site-packages", Path(sysconfig.get_path("purelib"))
     for name, source in PACKAGES.items():
         shutil.copytree(REPOSITORY / source, own / name)
+    # Jobs keep their compiled code here. Otherwise each compiles it anew.
+    for package, _, _ in os.walk(own):
+        os.chmod(package, 0o777)
     if not is_open_to_all(ours):
         ours = shutil.copytree(ours, folder / "dependencies", copy_function=link_or_copy)
     (own / "dependencies.pth").write_text(f"{ours}\n")

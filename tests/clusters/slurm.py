@@ -20,7 +20,8 @@ class Slurm(Cluster):
         return super().run(self.programs[program], *arguments)
 
     def queue(self, columns="%i %j %T"):
-        return self.run("squeue", "--noheader", "--array", f"--format={columns}").splitlines()
+        """A line for each element, sorted: how Slurm groups and orders them changes with its scheduling passes."""
+        return sorted(self.run("squeue", "--noheader", "--array", f"--format={columns}").splitlines())
 
     def history(self, run, columns="%j"):
         """A line for each array element that the run ever had."""
@@ -29,7 +30,12 @@ class Slurm(Cluster):
 
     def drain(self):
         self.run("scancel", "--partition=main")
-        eventually(lambda: not self.queue(), "the test cluster to drain")
+        self.wait_until_empty()
+        eventually(lambda: set(self.run("sinfo", "--noheader", "--format=%T").split()) <= {"idle", "planned"}, "hosts")
+
+    def wait_until_empty(self):
+        """A cancelled job stays listed while its host cleans up."""
+        eventually(lambda: not self.queue(), "an empty queue")
 
     def site(self, **options):
         return SiteUnderTest("slurm", self.queue, {"grace_s": 1, "poll_s": 0.5, **options}, HOSTS, ("gpu01", "gpu02"))

@@ -5,6 +5,10 @@ import shutil
 import pytest
 
 from submitter.testing import Bench
+from tests.clusters.condor import condor, condor_folder, condor_pool  # noqa: F401
+from tests.clusters.sge import on_sge, sge, sge_cluster  # noqa: F401
+
+pytest.register_assert_rewrite("tests.engines.site_faults")
 
 
 @pytest.fixture

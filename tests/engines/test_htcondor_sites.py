@@ -1,27 +1,27 @@
 """What is HTCondor's own, and what goes wrong at its sites."""
 
 import os
-import signal
 
 import pytest
 
 from submitter import SchedulerError
 from submitter.testing import TRACE, Bench, after, eventually, states
-from tests.clusters.condor import Condor, condor, condor_folder, condor_pool, shared_folder  # noqa: F401
-from tests.helpers import Project
-
-# ruff: noqa: F811
+from tests.clusters.condor import Condor, shared_folder
+from tests.engines.site_faults import CHAIN, EACH_ONCE, FAILS_ONCE, SubmissionFaults
 
 pytestmark = pytest.mark.cluster
 
-CHAIN = {"a": {"command": TRACE, "chunks": 2}, "b": {"command": TRACE, "needs_each": "a"}}
-EACH_ONCE = ["a.0", "a.1", "b.0", "b.1"]
 GATED = {"a": {"command": f"{TRACE}; {after('gate')}"}, "b": {"command": TRACE, "needs": "a"}}
 
 
 @pytest.fixture
 def bench(condor, condor_folder):
     return Bench(condor.site(), condor_folder)
+
+
+class TestHTCondorSite(SubmissionFaults):
+    submit_program, is_work = "condor_submit_dag", "true"
+    no_answer = "ERROR: Failed to connect to local queue manager"
 
 
 def running_job(bench, condor):
@@ -46,7 +46,7 @@ def test_a_request_reaches_the_job_ad(bench, condor):
 def test_a_folder_that_looks_like_macros(bench):
     bench.folder /= "$(cluster) $ENV(HOME) a\\b"
     bench.folder.mkdir()
-    bench.finish(bench.submit({"a": {"command": f"{TRACE}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}}))
+    bench.finish(bench.submit(FAILS_ONCE))
 
 
 def test_a_surrounding_job_does_not_leak(bench, monkeypatch):
@@ -60,14 +60,6 @@ def test_a_surrounding_job_does_not_leak(bench, monkeypatch):
 def test_noisy_replies(bench, wrap):
     for program in ("condor_submit_dag", "condor_submit", "condor_q", "condor_status"):
         wrap(program, 'printf "7\\t8 jobs submitted to cluster 99.\\n"; real "$@" || exit; echo 2031; exit')
-    bench.finish(bench.submit(CHAIN))
-    assert sorted(bench.lines()) == EACH_ONCE
-
-
-@pytest.mark.parametrize("queued", ['real "$@"', ":"], ids=["queued", "not queued"])
-def test_unknown_outcome(bench, wrap, queued):
-    complaint = "echo 'ERROR: Failed to connect to local queue manager' >&2; exit 1"
-    wrap("condor_submit_dag", f"if mkdir $here/once 2> /dev/null; then {queued} > /dev/null; {complaint}; fi")
     bench.finish(bench.submit(CHAIN))
     assert sorted(bench.lines()) == EACH_ONCE
 
@@ -89,14 +81,6 @@ def test_a_follow_up_that_is_queued_after_its_trigger_still_starts(bench, wrap):
     jobs = bench.folder / ".submit/runs/1/jobs"
     wrap("condor_submit", f'[ "$1" = 1.sub ] || {after(jobs / "2.final")}')
     bench.finish(bench.submit({"a": {"command": TRACE}}))
-
-
-def test_the_guard_carries_on_for_a_killed_submitter(bench, wrap):
-    wrap("condor_submit_dag", 'real "$@"; kill -9 $PPID; exit')
-    project = Project(bench.folder)
-    project.cli(project.pipeline(CHAIN), "--engine", bench.profile(), code=-signal.SIGKILL)
-    bench.finish(project.latest())
-    assert sorted(bench.lines()) == EACH_ONCE
 
 
 def test_eviction_uses_no_retry(bench, condor):
@@ -161,6 +145,7 @@ def test_a_queue_that_others_fill_uses_no_retry(monkeypatch):
         bench = Bench(pool.site(), folder)
         run = bench.submit({"a": GATED["a"], "b": {"command": after("room"), "needs": "a", "chunks": 2}})
         running_job(bench, pool)
+        eventually(lambda: len(pool.queue()) == 3, "only DAGMan, the task and the follow-up to be left")
         (folder / "other.sub").write_text("executable = /bin/true\nhold = true\n+Other = true\nqueue 5\n")
         pool.run("condor_submit", folder / "other.sub")
         bench.open()

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from submitter.engine import QueueFull, RunFolder, SchedulerError, SchedulerUnreachable
@@ -20,6 +20,7 @@ def ad(role="work", job=2, element=0, status=2, code=0, reason=""):
     return replies.Ad(7 if role == "dagman" else 8, job, element, 7, status, code, role, "1-abc", "/jobs", reason)
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.sampled_from(["a", "1", ".", "-", "*", "?", "[a1]", "[!a]", "[0-9]", "[.a]", "$(x)", '"', "\\"])),
     st.text("ab1.-", min_size=1, max_size=4),
@@ -53,7 +54,7 @@ def test_no_job_in_the_queue_counts_as_ended(status):
 def test_queue_lines():
     line = "dag|\t8\t2\t0\t7\t5\t13\twork\t1-abc\t/jobs\tone\ttwo"
     assert replies.parse_queue(f"-- Schedd 1\n{line}\n") == [ad(status=5, code=13, reason="one two")]
-    with pytest.raises(SchedulerUnreachable):
+    with pytest.raises(ValueError, match="undefined"):
         replies.parse_queue("dag|\t8\tundefined\n")
 
 

@@ -1,30 +1,39 @@
 """What goes wrong at real Grid Engine sites: a test for each kind of fault."""
-# ruff: noqa: F811
 
 import os
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
 from submitter import InputError, SchedulerError
-from submitter.testing import TRACE, Bench, after, eventually, states
-from tests.clusters.sge import Grid, on_sge, sge, sge_cluster  # noqa: F401
+from submitter.testing import TRACE, Bench, after, eventually
+from tests.clusters.sge import Grid
+from tests.engines.site_faults import (
+    CHAIN,
+    EACH_ONCE,
+    FAILS_ONCE,
+    QueryFaults,
+    SubmissionFaults,
+    check_a_partial_resume,
+    running_task,
+    wait_until_stopped,
+)
 from tests.helpers import processes_in
 
 pytestmark = pytest.mark.cluster
 
-CHAIN = {"a": {"command": TRACE, "chunks": 2}, "b": {"command": TRACE, "needs_each": "a"}}
-EACH_ONCE = ["a.0", "a.1", "b.0", "b.1"]
 IS_WORK = 'grep -q "^#. -t " "${@: -1}"'
-FAILS_ONCE = {"a": {"command": f"{TRACE}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}}
 
 
-def running_task(bench, run):
-    return bench.until(run, lambda status: status.nodes["a"].state == "running").nodes["a"].task(0)
+class TestGridEngineSite(SubmissionFaults, QueryFaults):
+    submit_program, query_program, is_work = "qsub", "qstat", IS_WORK
+    no_answer = "Unable to run job: failed receiving gdi request response for mid=1"
+
+    @pytest.fixture
+    def bench(self, on_sge):
+        return on_sge
 
 
 def details(sge, run, node):
@@ -40,26 +49,9 @@ def test_noisy_replies(on_sge, wrap):
     assert sorted(on_sge.lines()) == EACH_ONCE
 
 
-@pytest.mark.parametrize("queued", ['real "$@"', ":"], ids=["queued", "not queued"])
-def test_unknown_outcome(on_sge, wrap, queued):
-    complaint = "echo 'Unable to run job: failed receiving gdi request response for mid=1' >&2; exit 1"
-    wrap("qsub", f"if {IS_WORK} && mkdir $here/once 2> /dev/null; then {queued} > /dev/null; {complaint}; fi")
-    on_sge.finish(on_sge.submit(CHAIN))
-    assert sorted(on_sge.lines()) == EACH_ONCE
-
-
 def test_array_limit_with_a_partial_resume(on_sge, sge):
-    nodes = {
-        "a": {"command": "[ $((SUBMIT_CHUNK % 2)) = 0 -o -e gate ]; touch {{ out }}/$SUBMIT_CHUNK", "chunks": 6},
-        "b": {"command": f"test -e {{{{ nodes.a.out }}}}/$SUBMIT_CHUNK; {TRACE}", "needs_each": "a"},
-    }
     with sge.configured("conf", "^max_aj_tasks.*", "max_aj_tasks 2"):
-        run = on_sge.submit(nodes)
-        assert states(on_sge.finish(run, "failed"))["b"] == ["succeeded", "blocked"] * 3
-        on_sge.open()
-        run.resume()
-        on_sge.finish(run)
-    assert sorted(on_sge.lines()) == [f"b.{chunk}" for chunk in range(6)]
+        check_a_partial_resume(on_sge, chunks=6)
 
 
 def test_submit_cap(on_sge, sge):
@@ -79,7 +71,7 @@ def test_submit_cap(on_sge, sge):
 def test_a_permanent_refusal_takes_everything_back(on_sge, sge, node, message):
     with pytest.raises(SchedulerError, match=message):
         on_sge.submit({"a": {"command": after("gate")}, "b": {"command": "true", **node}})
-    assert sge.queue() == []
+    eventually(lambda: not sge.queue(), "an empty queue")
 
 
 def test_a_folder_that_grid_engine_would_misread(on_sge):
@@ -171,27 +163,6 @@ def test_site_spellings(on_sge, sge):
         assert (on_sge.finish(run).nodes["a"].task(0).slots, run.log("a")) == (3, f"{3 << 20}\n")
 
 
-def test_a_failing_qstat_is_not_a_failed_task(on_sge, wrap):
-    wrappers = wrap("qstat", "if [ -e $here/down ]; then echo >> $here/down; echo 'commlib error' >&2; exit 1; fi")
-    run = on_sge.submit({"a": {"command": f"{after('gate')}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}})
-    running_task(on_sge, run)
-    (wrappers / "down").touch()
-    status = run.status(fresh=True)
-    assert (status.state, "could not be asked" in status.notes[0]) == ("running", True)
-    on_sge.open()
-    eventually(lambda: len((wrappers / "down").read_text()) > 3, "the follow-up to ask again")
-    (wrappers / "down").unlink()
-    on_sge.finish(run)
-
-
-def test_five_viewers_of_1000_tasks_cause_one_query(on_sge, project, wrap):
-    on_sge.submit({"a": {"command": "true", "chunks": 1000}}, paused=True, engine=on_sge.profile(poll_s=600))
-    wrappers = wrap("qstat", "echo >> $here/queries")
-    with ThreadPoolExecutor(5) as viewers:
-        assert set(viewers.map(lambda _: project.json("status")["state"], range(5))) == {"paused"}
-    assert (wrappers / "queries").read_text() == "\n"
-
-
 def test_rescheduling_uses_no_retry_and_repeats_no_finished_chunk(on_sge, sge):
     command = f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $(wc -l < trace) = 4 ] || sleep 600"
     run = on_sge.submit({"a": {"command": command, "chunks": 2, "pack": 2}, "b": {"command": TRACE, "needs": "a"}})
@@ -201,23 +172,14 @@ def test_rescheduling_uses_no_retry_and_repeats_no_finished_chunk(on_sge, sge):
         eventually(lambda: any(re.search(r"\.a\..* R?r$", line) for line in sge.queue()))
         sge.run("qmod", "-rj", job)
     assert on_sge.finish(run).nodes["a"].task(1).attempts == 1
-    assert (on_sge.lines(), processes_in(on_sge.folder)) == (["a.0", "a.1", "a.1", "a.1", "b.0"], [])
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_a_kill_in_mid_submission_is_made_good_by_the_guard(on_sge, project, wrap):
-    """The guard runs on another host, so it has to wait for the dead submitter's lease to fall silent."""
-    wrap("qsub", f'if {IS_WORK} && mkdir $here/once 2> /dev/null; then real "$@" > /dev/null; kill -9 $PPID; exit; fi')
-    project.pipeline(CHAIN)
-    project.cli("pipeline.json", "--engine", "sge", code=-9)
-    on_sge.finish(project.latest())
-    assert sorted(project.lines()) == EACH_ONCE
+    assert on_sge.lines() == ["a.0", "a.1", "a.1", "a.1", "b.0"]
+    eventually(lambda: not processes_in(on_sge.folder), "the last process to end")
 
 
 def test_pause_and_cancel_reach_scattered_elements(on_sge, sge):
     first = {"command": f"[ $((SUBMIT_CHUNK % 2)) = 1 ] || {after('gate')}", "chunks": 5}
     run = on_sge.submit({"a": first, "b": {"command": TRACE, "needs_each": "a"}})
+    on_sge.until(run, lambda status: status.nodes["a"].counts["running"] == 3 and status.counts["succeeded"] == 4)
     eventually(lambda: sum(".b." in line for line in sge.queue()) == 3)
     run.pause()
     assert sge.run("qstat", "-s", "hu", "-g", "d").count("hqw") == 3
@@ -250,11 +212,11 @@ def test_a_suspended_task_stops_and_stays_live(on_sge, sge):
     node = {"command": f"echo $$ > pid; {TRACE}; {after('gate')}", "options": {"directives": ["-notify"]}}
     with sge.configured("queue", "^notify.*", "notify 00:00:01"):
         run = on_sge.submit({"a": node})
-        stat = Path(f"/proc/{eventually(lambda: on_sge.lines('pid'))[0]}/stat")
+        eventually(on_sge.lines, "the task")
         job = running_task(on_sge, run).job
-        eventually(lambda: any(line.endswith(" r") for line in sge.queue()))
+        eventually(lambda: any(".a." in line and line.endswith(" r") for line in sge.queue()))
         sge.run("qmod", "-sj", job)
-        eventually(lambda: ") T " in stat.read_text(), "the task to stop")
+        wait_until_stopped(on_sge)
         run.resume()
         assert run.status(fresh=True).nodes["a"].state == "running"
         on_sge.open()
@@ -298,4 +260,4 @@ def test_the_queues_own_time_limit(on_sge, sge):
         assert on_sge.finish(run, "failed").nodes["a"].task(0).reason == "timeout"
         assert "Raise `resources.time`" in run.explain()
         on_sge.finish(on_sge.submit({"a": {"command": "true", "resources": {"time": "12s"}}}))
-    assert processes_in(on_sge.folder) == []
+    eventually(lambda: not processes_in(on_sge.folder), "the last process to end")

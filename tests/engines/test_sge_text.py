@@ -48,7 +48,7 @@ def test_elements_count_from_0_and_other_jobs_are_left_out():
 @pytest.mark.parametrize("output", ["", "maintenance", listing("r")[:-5], listing("qw", "1-...")])
 def test_an_unreadable_reply_is_not_an_empty_queue(output):
     with pytest.raises(SchedulerUnreachable):
-        replies.parse_queue(output, RUN)
+        Reply(["qstat"], 0, output, "").read(lambda text: replies.parse_queue(text, RUN))
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,17 @@ import itertools
 import os
 import signal
 import sys
+from collections import Counter
+from contextlib import suppress
+from subprocess import CalledProcessError
 
 import pytest
 
+from submitter.engine import RunFolder, Target
 from submitter.testing import TRACE, Bench, after, eventually
+from submitter_plugins.engines.slurm import SlurmEngine
 from tests.clusters.slurm import Slurm
+from tests.engines.site_faults import running_task
 from tests.helpers import STUDIO, processes_in
 
 pytestmark = pytest.mark.cluster
@@ -14,20 +20,17 @@ pytestmark = pytest.mark.cluster
 
 def test_where_the_studio_profile_puts_tasks(on_slurm, slurm):
     levels = ("none", "normal", "intensive")
-    # Enough at once that the hosts which are allowed fill up.
-    command = 'echo "$SLURMD_NODENAME $SLURM_CPUS_ON_NODE ${CUDA_VISIBLE_DEVICES:-}"; sleep 1'
+    command = 'echo "$SLURMD_NODENAME $SLURM_CPUS_ON_NODE ${CUDA_VISIBLE_DEVICES:-}"'
     nodes = {
         f"{cpu}-{ram}-{gpu}": {
             "command": command,
             "cpu": cpu,
             "ram": ram,
             "gpu": gpu,
-            "chunks": 4 if gpu == "none" else 1,
         }
         for cpu, ram, gpu in itertools.product(levels, repeat=3)
     }
     run = on_slurm.submit(nodes, engine=STUDIO)
-    hosts = set()
     for name, node in on_slurm.finish(run).nodes.items():
         cpu, ram, gpu = name.split("-")
         least, most = (2, 4) if "intensive" in (cpu, ram) else (1, 2) if "normal" in (cpu, ram) else (1, 1)
@@ -38,8 +41,10 @@ def test_where_the_studio_profile_puts_tasks(on_slurm, slurm):
             assert host in allowed | ({"rr01"} if name == "none-none-none" else set())
             assert least <= int(slots) == task.slots <= most
             assert len(device) == (gpu != "none")
-            hosts.add(host)
-    assert "gpu01" in hosts
+    # Where a task lands depends on what is free at that moment. What it was barred from does not.
+    barred = {line.split(".")[1]: line.split()[1] for line in slurm.history(run, "%j %x")}
+    assert {name for name in nodes if barred[name] != "rr01,rs01,ws01"} == {"none-none-none"}
+    assert barred["none-none-none"] == "rs01,ws01"
     assert not {"rs01", "ws01"} & set(slurm.history(run, "%N"))
 
 
@@ -69,7 +74,8 @@ def test_a_request_that_no_host_can_meet_queues_nothing(project, slurm, resource
 def test_a_refusal_in_mid_submission_takes_everything_back(project, slurm):
     project.pipeline({"a": {"command": after("gate")}, "b": {"command": "true", "resources": {"licenses": "nuke"}}})
     assert "Invalid license" in project.cli("pipeline.json", "--engine", "slurm", code=3).stderr
-    assert (slurm.queue(), project.json("status")["state"]) == ([], "cancelled")
+    slurm.wait_until_empty()
+    assert project.json("status")["state"] == "cancelled"
 
 
 def test_one_array_per_node_joined_natively(on_slurm, slurm):
@@ -79,11 +85,24 @@ def test_one_array_per_node_joined_natively(on_slurm, slurm):
         "c": {"command": "true", "needs": "b", "options": {"directives": ["--mail-type=NONE"], "account": "film x"}},
     }
     on_slurm.submit(nodes, paused=True)
-    rows = slurm.run("squeue", "--noheader", "--format=%j|%F|%K|%E|%y|%a", "--sort=i").splitlines()
-    jobs = {row.split(".")[1]: row.split("|")[1:] for row in rows}
-    assert sorted(jobs) == ["a", "b", "c", "follow-up"]
-    assert jobs["b"][1:4] == ["0-2", f"aftercorr:{jobs['a'][0]}_*(unfulfilled)", "5"]
-    assert jobs["c"][2:] == [f"afterok:{jobs['b'][0]}_*(unfulfilled)", "5", "film x"]
+    jobs = {}
+    for name, *columns in (line.split("|") for line in slurm.queue("%j|%F|%K|%E|%y|%a")):
+        jobs.setdefault(name.split(".")[1], []).append(columns)
+    assert jobs.keys() - {"guard"} == {"a", "b", "c", "follow-up"}
+    a, b = jobs["a"][0][0], jobs["b"][0][0]
+    assert [row[:4] for row in jobs["b"]] == [[b, index, f"aftercorr:{a}_*(unfulfilled)", "5"] for index in "012"]
+    assert [row[2:] for row in jobs["c"]] == [[f"afterok:{b}_*(unfulfilled)", "5", "film x"]]
+
+
+def test_pending_elements_are_told_apart(slurm, tmp_path):
+    flags = ["--array=0-3", "--begin=now+3600", "--job-name=apart.1", "--output=/dev/null"]
+    job = slurm.run("sbatch", "--parsable", *flags, "--wrap=true").strip()
+    engine = SlurmEngine({})
+    engine.resize(Target(job, [0]), 3)
+    engine.hold([Target(job, [1])])
+    rows = engine.query("apart", RunFolder(str(tmp_path)))
+    seen = sorted((index, row.phase == "held", row.slots) for row in rows if row.id == job for index in row.elements)
+    assert seen == [(0, False, 3), (1, True, 1), (2, False, 1), (3, False, 1)]
 
 
 def occupy(slurm, host, leave):
@@ -123,7 +142,8 @@ def test_a_deep_node_is_sized_when_it_becomes_ready(on_slurm, slurm, link, busy_
     assert on_slurm.finish(run).nodes["deep"].task(0).slots == (4 if busy_at_first else 2)
 
 
-def test_a_job_that_was_grown_in_vain_is_shrunk(on_slurm, slurm, wrap):
+def test_a_job_that_was_grown_in_vain_is_shrunk(on_slurm, slurm, wrap, monkeypatch):
+    monkeypatch.setattr("submitter.cluster.desk.GUARD_DELAY_S", 3)
     occupy(slurm, "gpu01", leave=2)
     wrap("sinfo", r"""real "$@" | sed 's#|6/2/0/8|#|0/8/0/8|#'; exit""")
     assert on_slurm.finish(on_slurm.submit({"a": ELASTIC})).nodes["a"].task(0).slots == 2
@@ -136,18 +156,20 @@ def test_2500_chunks_in_packs_take_few_jobs(on_slurm, slurm):
     assert len(slurm.history(run)) <= 20
 
 
-def test_2500_unpacked_chunks_are_split_at_the_array_limit(on_slurm, slurm):
-    run = on_slurm.submit(
-        {"a": {"command": TRACE, "chunks": 2500}, "b": {"command": TRACE, "needs_each": "a"}}, paused=True
-    )
-    rows = slurm.run("squeue", "--noheader", "--format=%K", "--sort=i").split()
-    assert [row for row in rows if row != "N/A"] == ["0-1000", "0-1000", "0-497"] * 2
-    chunks, nodes = (0, 1000, 1001, 2002, 2499), run.status().nodes
-    slurm.run("scontrol", "release", *(node.task(chunk).job for node in nodes.values() for chunk in chunks))
-    on_slurm.until(run, lambda status: status.counts["succeeded"] == 10)
-    assert sorted(on_slurm.lines()) == sorted(f"{name}.{chunk}" for name in "ab" for chunk in chunks)
-    run.cancel()
-    assert slurm.queue() == []
+def test_2500_unpacked_chunks_are_split_at_the_array_limit(project, monkeypatch):
+    nodes = {"a": {"command": TRACE, "chunks": 2500}, "b": {"command": TRACE, "needs_each": "a"}}
+    # In the shared cluster, these jobs' records would slow every later query.
+    with Slurm() as slurm:
+        bench = Bench(slurm.use(monkeypatch).site(), project.folder)
+        run = bench.submit(nodes, paused=True)
+        arrays = Counter(int(line.split()[0]) for line in slurm.queue("%F %K") if "N/A" not in line)
+        assert [size for _, size in sorted(arrays.items())] == [1001, 1001, 498] * 2
+        chunks, nodes = (0, 1000, 1001, 2002, 2499), run.status().nodes
+        slurm.run("scontrol", "release", *(node.task(chunk).job for node in nodes.values() for chunk in chunks))
+        bench.until(run, lambda status: status.counts["succeeded"] == 10)
+        assert sorted(bench.lines()) == sorted(f"{name}.{chunk}" for name in "ab" for chunk in chunks)
+        run.cancel()
+        assert slurm.queue() == []
 
 
 def test_one_run_survives_everything_with_submit_gone(project, monkeypatch):
@@ -187,7 +209,7 @@ def test_one_run_survives_everything_with_submit_gone(project, monkeypatch):
             "list.0",
         ]
         assert [status.nodes[name].attempts(0)[0].reason for name in ("killed", "hog")] == ["lost", "out_of_memory"]
-        assert (slurm.queue(), processes_in(project.folder)) == ([], [])
+        eventually(lambda: not processes_in(project.folder), "the last process to end")
 
 
 def test_a_lost_host_is_retried(on_slurm, slurm):
@@ -196,21 +218,22 @@ def test_a_lost_host_is_retried(on_slurm, slurm):
             "a": {
                 "command": f"[ $SUBMIT_ATTEMPT = 2 ] || {after('gate')}",
                 "retries": 1,
+                # A range would leave a guard in the queue, which could go down with the host.
+                "resources": {"slots": 1},
                 "options": {"directives": ["--no-requeue"]},
             }
         }
     )
-    host = on_slurm.until(run, lambda status: status.nodes["a"].state == "running").nodes["a"].task(0).host
+    host = running_task(on_slurm, run).host
     slurm.run("scontrol", "update", f"node={host}", "state=down", "reason=test")
-    slurm.run("scontrol", "update", f"node={host}", "state=resume")
+    # Refused if the host has answered the controller meanwhile, which puts it back in service.
+    with suppress(CalledProcessError):
+        slurm.run("scontrol", "update", f"node={host}", "state=resume")
     assert on_slurm.finish(run).nodes["a"].attempts(0)[0].reason == "lost"
-    eventually(lambda: set(slurm.run("sinfo", "--noheader", "--format=%t").split()) == {"idle"})
 
 
 def test_a_job_cancelled_by_hand_stays_cancelled(on_slurm, slurm):
     run = on_slurm.submit({"a": {"command": after("gate"), "retries": 3}, "b": {"command": "true", "needs": "a"}})
-    slurm.run(
-        "scancel", on_slurm.until(run, lambda status: status.nodes["a"].state == "running").nodes["a"].task(0).job
-    )
+    slurm.run("scancel", running_task(on_slurm, run).job)
     status = on_slurm.finish(run, "cancelled")
     assert (status.nodes["a"].task(0).attempts, status.nodes["b"].state) == (1, "blocked")

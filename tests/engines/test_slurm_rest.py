@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -17,12 +18,13 @@ from submitter.testing import TRACE, Bench, EngineConformance, after, eventually
 from submitter_plugins.engines.slurm import SlurmEngine
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
 from tests.clusters.slurm import Slurm
-from tests.gnn_example import check_cora
+from tests.engines.cora import accuracy_on_cora
+from tests.engines.site_faults import FAILS_ONCE
 
 pytestmark = pytest.mark.cluster
 
 VERSIONS = ("v0.0.36", "v0.0.37", "v0.0.38")
-FLAKY = {"command": f"{TRACE}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}
+FLAKY = FAILS_ONCE["a"]
 
 
 def new_token(slurm, lifespan_s=3600):
@@ -133,14 +135,14 @@ def test_each_version_carries_a_run_from_workers_too(on_rest, slurm, token_file,
 @pytest.mark.parametrize("version", VERSIONS)
 def test_elements_are_resized_and_cancelled_apart(rest_site, slurm, tmp_path, version):
     job = slurm.run("sbatch", "--parsable", "--hold", "--array=0-5", "-Jr.1", "-o/dev/null", "--wrap=true").strip()
-    # This splits them off the array, which v0.0.36 cannot do itself.
-    slurm.run("scontrol", "update", f"job={job}_[0,1,3]", "nice=1")
+    # This splits them off the array, which v0.0.36 cannot do itself. A change of priority would lift the hold.
+    slurm.run("scontrol", "update", f"job={job}_[0,1,3]", "comment=apart")
     engine = engine_for(rest_site, api_version=version)
     engine.resize(Target(job, [0]), 3)
     engine.cancel([Target(job, [1, 2, 4, 5])])
     # v0.0.36 cannot cancel part of an array, and must not cancel more than was asked.
     left = [(index, 3 if index == 0 else 1) for index in (range(6) if version == "v0.0.36" else (0, 3))]
-    assert sorted(slurm.queue("%K %C")) == [f"{index} {slots}" for index, slots in left]
+    assert slurm.queue("%K %C") == [f"{index} {slots}" for index, slots in left]
     seen = [row for row in engine.query("r", RunFolder(str(tmp_path))) if row.id == job and row.phase == "held"]
     assert sorted((index, row.slots) for row in seen for index in row.elements) == left
     for _ in range(2):
@@ -158,12 +160,11 @@ def test_a_list_of_elements_that_the_server_cuts_short_loses_none(rest_site, slu
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_hosts_are_those_that_sinfo_shows(rest_site, slurm, monkeypatch, version):
-    hosts = engine_for(rest_site, api_version=version).site().hosts
+    rest = engine_for(rest_site, api_version=version)
     monkeypatch.setenv("PATH", os.environ["PATH"].partition(":")[2])
     slurm.use(monkeypatch)
-    site = SlurmEngine({}).site()
-    assert set(hosts) == set(site.hosts)
-    assert site.limits == {"MaxArraySize": "1001", "MaxJobCount": "10000"}
+    eventually(lambda: set(rest.site().hosts) == set(SlurmEngine({}).site().hosts), "both to agree", timeout_s=30)
+    assert SlurmEngine({}).site().limits == {"MaxArraySize": "1001", "MaxJobCount": "10000"}
 
 
 def test_the_newest_version_on_offer_is_used(rest_site, proxy):
@@ -215,7 +216,8 @@ def test_the_token_reaches_no_file_and_no_job(on_rest, slurm, project, monkeypat
     # Slurm's own folder holds the environment of every job.
     places = [project.folder, slurm.folder / "state", slurm.folder / "log"]
     stored = []
-    for path in (path for place in places for path in place.rglob("*") if path.is_file()):
+    # Unlike rglob, os.walk passes over the folder of a job that Slurm purges meanwhile.
+    for path in (Path(folder, name) for place in places for folder, _, names in os.walk(place) for name in names):
         with suppress(FileNotFoundError):
             stored.append(path.read_bytes())
     said += [project.cli("status"), project.cli("cancel")]
@@ -242,7 +244,7 @@ def test_a_bad_or_expired_token_is_named(rest_site, slurm, monkeypatch):
 
 def test_workers_with_neither_commands_nor_token_leave_it_to_wait(on_rest):
     run = on_rest.submit({"a": FLAKY}, engine=on_rest.profile(worker_commands=False))
-    eventually(lambda: "needs `submit wait`" in run.explain(), "the note")
+    eventually(lambda: on_rest.lines() and "needs `submit wait`" in run.explain(), "the note")
     assert on_rest.lines() == ["a.0"]
     assert run.wait().state == "succeeded"
     on_rest.finish(run)
@@ -331,7 +333,7 @@ def test_a_failed_query_is_not_an_empty_queue(rest_site, proxy, tmp_path):
 def test_a_refusal_is_given_in_slurms_words(on_rest, slurm):
     with pytest.raises(SchedulerError, match=r"(?s)refused the node 'a'.*Invalid feature"):
         on_rest.submit({"a": {"command": "true", "options": {"directives": ["-C absent"]}}})
-    eventually(lambda: not slurm.queue(), "an empty queue")
+    slurm.wait_until_empty()
 
 
 def test_an_array_over_the_sites_limit_says_what_to_set(on_rest):
@@ -348,6 +350,5 @@ def test_a_full_queue_is_served_in_waves(project, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 def test_the_gnn_example_reaches_its_accuracy(on_rest, project, shared_data):
-    check_cora(project, shared_data("cora"), on_rest.profile())
+    assert accuracy_on_cora(project, shared_data("cora"), on_rest.profile()) >= 0.8

@@ -47,7 +47,7 @@ def job(**fields):
 
 
 def queue(*jobs):
-    return rest_replies.parse_queue({"jobs": jobs}, "run", 1000, "ada")
+    return rest_replies.parse_queue({"jobs": list(jobs)}, "run", 1000, "ada")
 
 
 def dry_run(project, options, /, code=0, **node):
@@ -177,6 +177,11 @@ def test_jobs_in_the_newer_shapes():
 )
 def test_states_with_flags(state, phase):
     assert queue(job(job_state=state))[0].phase == phase
+
+
+def test_a_hold_is_told_by_the_priority():
+    jobs = job(priority=given(0), state_reason="Dependency"), job(priority=2, state_reason="JobHeldUser")
+    assert [row.phase for row in queue(*jobs)] == ["held", "waiting"]
 
 
 @pytest.mark.parametrize(

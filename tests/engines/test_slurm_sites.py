@@ -2,26 +2,37 @@
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from submitter import SchedulerError
-from submitter.testing import TRACE, Bench, after, eventually, states
-from submitter_plugins.engines.slurm import replies
+from submitter.testing import TRACE, Bench, after, eventually
 from tests.clusters.slurm import Slurm
+from tests.engines.site_faults import (
+    CHAIN,
+    EACH_ONCE,
+    FAILS_ONCE,
+    QueryFaults,
+    SubmissionFaults,
+    check_a_partial_resume,
+    running_task,
+    wait_for_calls,
+    wait_until_stopped,
+)
 from tests.helpers import processes_in
 
 pytestmark = pytest.mark.cluster
 
-CHAIN = {"a": {"command": TRACE, "chunks": 2}, "b": {"command": TRACE, "needs_each": "a"}}
-EACH_ONCE = ["a.0", "a.1", "b.0", "b.1"]
 IS_WORK = 'grep -q -e --array "${@: -1}"'
-FAILS_ONCE = {"a": {"command": f"{TRACE}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}}
 
 
-def running_task(bench, run):
-    return bench.until(run, lambda status: status.nodes["a"].state == "running").nodes["a"].task(0)
+class TestSlurmSite(SubmissionFaults, QueryFaults):
+    submit_program, query_program, is_work = "sbatch", "squeue", IS_WORK
+    no_answer = "error: Socket timed out on send/recv operation"
+
+    @pytest.fixture
+    def bench(self, on_slurm):
+        return on_slurm
 
 
 @pytest.mark.parametrize(
@@ -47,37 +58,13 @@ def test_a_job_sent_to_a_cluster_that_we_cannot_see_is_a_clear_error(on_slurm, w
         on_slurm.submit(CHAIN)
 
 
-@pytest.mark.parametrize("queued", ['real "$@"', ":"], ids=["queued", "not queued"])
-def test_unknown_outcome(on_slurm, slurm, wrap, queued):
-    complaint = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
-    wrap("sbatch", f"if {IS_WORK} && mkdir $here/once 2> /dev/null; then {queued} > /dev/null; {complaint}; fi")
-    run = on_slurm.submit(CHAIN)
-    on_slurm.finish(run)
-    assert sorted(on_slurm.lines()) == EACH_ONCE
-    assert sum(".a." in name for name in slurm.history(run)) == 2
-
-
 def test_array_limit_with_a_partial_resume(project, monkeypatch):
     with Slurm(EXTRA_CONF="MaxArraySize=3") as slurm:
-        bench = Bench(slurm.use(monkeypatch).site(), project.folder)
-        run = bench.submit(
-            {
-                "a": {
-                    "command": "[ $((SUBMIT_CHUNK % 2)) = 0 -o -e gate ]; touch {{ out }}/$SUBMIT_CHUNK",
-                    "chunks": 8,
-                },
-                "b": {"command": f"test -e {{{{ nodes.a.out }}}}/$SUBMIT_CHUNK; {TRACE}", "needs_each": "a"},
-            }
-        )
-        assert states(bench.finish(run, "failed"))["b"] == ["succeeded", "blocked"] * 4
-        bench.open()
-        run.resume()
-        bench.finish(run)
-        assert sorted(bench.lines()) == [f"b.{chunk}" for chunk in range(8)]
+        check_a_partial_resume(Bench(slurm.use(monkeypatch).site(), project.folder), chunks=8)
 
 
 CAP = """size=$(sed -n 's/^#SBATCH --array=0-\\([0-9]*\\).*/\\1/p' "${@: -1}")
-if (( $(squeue -h -r | wc -l) + ${size:-0} + 1 > 12 )); then
+if (( $(squeue -h -r -t pending,running | wc -l) + ${size:-0} + 1 > 12 )); then
   echo refused >> $here/refusals
   echo 'sbatch: error: AssocMaxSubmitJobLimit' >&2
   echo 'sbatch: error: Batch job submission failed: Job violates accounting/QOS policy' >&2; exit 1
@@ -112,7 +99,8 @@ def test_a_permanent_policy_refusal_is_not_retried(on_slurm, slurm, wrap):
     wrappers = wrap("sbatch", f"if {IS_WORK}; then echo >> $here/refusals; {complaint}; exit 1; fi")
     with pytest.raises(SchedulerError, match="QOSMaxWallDurationPerJobLimit"):
         on_slurm.submit(CHAIN)
-    assert ((wrappers / "refusals").read_text(), slurm.queue()) == ("\n", [])
+    slurm.wait_until_empty()
+    assert (wrappers / "refusals").read_text() == "\n"
 
 
 def test_a_backslash_in_the_folder(on_slurm):
@@ -140,7 +128,7 @@ def test_units_and_no_limit_that_the_plan_does_not_show(on_slurm, slurm):
     }
     nodes |= {"none": {"command": "true"}, "packed": {**nodes["short"], "chunks": 5, "pack": 5}}
     on_slurm.submit(nodes, paused=True)
-    limits = {line.split(".")[1]: line.split()[1] for line in slurm.queue("%j %l")}
+    limits = {line.split(".")[1]: line.split()[1] for line in slurm.queue("%j %l") if ".guard." not in line}
     assert limits == {
         "long": "2-00:00:00",
         "short": "1:00",
@@ -162,40 +150,15 @@ def test_site_spellings(on_slurm, wrap):
     assert (on_slurm.finish(run, "failed").nodes["b"].state, run.log("a")) == ("blocked", "512 0\n")
 
 
-def test_a_failing_squeue_is_not_a_failed_task(on_slurm, wrap):
-    wrappers = wrap(
-        "squeue",
-        "if [ -e $here/down ]; then echo >> $here/down; echo 'Unable to contact slurm controller' >&2; exit 1; fi",
-    )
-    run = on_slurm.submit({"a": {"command": f"{after('gate')}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}})
-    running_task(on_slurm, run)
-    (wrappers / "down").touch()
-    status = run.status(fresh=True)
-    assert (status.state, "could not be asked" in status.notes[0]) == ("running", True)
-    on_slurm.open()
-    eventually(lambda: len((wrappers / "down").read_text()) > 3, "the follow-up to ask again")
-    (wrappers / "down").unlink()
-    on_slurm.finish(run)
-
-
 def test_a_result_that_appears_late(on_slurm, wrap):
     wrappers = wrap("squeue", "echo >> $here/queries")
     command = f"{TRACE}; mv .submit/runs/1/journals/2.0.0 hidden"
     run = on_slurm.submit({"a": {"command": command, "retries": 1}}, engine=on_slurm.profile(grace_s=120))
-    eventually(
-        lambda: (wrappers / "queries").exists() and len((wrappers / "queries").read_text()) > 3, "the follow-up's doubt"
-    )
+    eventually((on_slurm.folder / "hidden").exists, "the task")
+    wait_for_calls(wrappers / "queries", 3)
     (on_slurm.folder / "hidden").rename(on_slurm.folder / ".submit/runs/1/journals/2.0.0")
     on_slurm.finish(run)
     assert on_slurm.lines() == ["a.0"]
-
-
-def test_five_viewers_of_1000_tasks_cause_one_query(on_slurm, project, wrap):
-    on_slurm.submit({"a": {"command": "true", "chunks": 1000}}, paused=True, engine=on_slurm.profile(poll_s=600))
-    wrappers = wrap("squeue", "echo >> $here/queries")
-    with ThreadPoolExecutor(5) as viewers:
-        assert set(viewers.map(lambda _: project.json("status")["state"], range(10))) == {"paused"}
-    assert (wrappers / "queries").read_text() == "\n"
 
 
 @pytest.mark.parametrize("code", [2, 137])
@@ -209,11 +172,6 @@ def test_out_of_memory_known_only_to_the_scheduler_and_its_raise_survives_a_resu
     on_slurm.open()
     run.resume()
     assert [attempt.memory_mb for attempt in on_slurm.finish(run).nodes["a"].attempts(0)] == [200, 400, 700]
-
-
-def test_out_of_memory_with_exit_code_0():
-    line = "dag|7|0|OUT_OF_MEMORY|1|ws01|1:00|OutOfMemory|x.a.1-abcdef.2|"
-    assert replies.parse_queue(line, "1-abcdef")[0].reason == "out_of_memory"
 
 
 def test_preemption_uses_no_retry_and_repeats_no_finished_chunk(on_slurm, slurm):
@@ -234,22 +192,13 @@ def test_ctrl_c_in_mid_submission_takes_every_job_back(project, slurm, wrap):
     wrap("sbatch", 'if grep -q "node=b" "${@: -1}"; then real "$@" > /dev/null; kill -INT $PPID; exec sleep 600; fi')
     project.pipeline({"a": {"command": after("gate")}, "b": {"command": after("gate")}})
     project.cli("pipeline.json", "--engine", "slurm", code=130)
-    assert (slurm.queue(), project.json("status")["state"]) == ([], "cancelled")
-
-
-def test_a_kill_in_mid_submission_is_made_good_by_the_guard(on_slurm, project, wrap):
-    wrap(
-        "sbatch", f'if {IS_WORK} && mkdir $here/once 2> /dev/null; then real "$@" > /dev/null; kill -9 $PPID; exit; fi'
-    )
-    project.pipeline(CHAIN)
-    project.cli("pipeline.json", "--engine", "slurm", code=-9)
-    on_slurm.finish(project.latest())
-    assert sorted(project.lines()) == EACH_ONCE
+    slurm.wait_until_empty()
+    assert project.json("status")["state"] == "cancelled"
 
 
 def test_cancel_is_batched_and_lists_survivors(on_slurm, wrap, monkeypatch):
     run = on_slurm.submit({f"n{index}": {"command": "true", "chunks": 3} for index in range(20)}, paused=True)
-    monkeypatch.setattr("submitter.cluster.advance.CANCEL_PATIENCE_S", 0)
+    monkeypatch.setattr("submitter.cluster.settling.CANCEL_PATIENCE_S", 0)
     wrappers = wrap("scancel", "echo $# >> $here/calls; [ -e $here/obey ] || { shift; [ $# != 0 ] || exit 0; }")
     with pytest.raises(SchedulerError, match=f"job {run.status().nodes['n19'].task(0).job[:-2]}"):
         run.cancel()
@@ -264,7 +213,8 @@ def test_recycled_ids(project, monkeypatch):
         ours = set(before.queue("%F"))
     with Slurm() as slurm:
         slurm.use(monkeypatch)
-        for _ in range(4):
+        # Ours have gaps: each element that the controller splits off an array takes an id.
+        for _ in range(max(map(int, ours))):
             slurm.run("sbatch", "--hold", "--array=0-1", "--wrap", "true")
         theirs = slurm.queue()
         assert ours <= set(slurm.queue("%F"))
@@ -283,9 +233,11 @@ def test_no_submission_from_workers(on_slurm, project, wrap):
 
 
 def test_a_suspended_task_stays_live(on_slurm, slurm):
-    run = on_slurm.submit({"a": {"command": f"kill -USR1 $PPID; {TRACE}; {after('gate')}"}})
+    run = on_slurm.submit({"a": {"command": f"kill -USR1 $PPID; {TRACE}; echo $$ > pid; {after('gate')}"}})
+    eventually(lambda: on_slurm.lines("pid"), "the task")
     job = running_task(on_slurm, run).job
     slurm.run("scontrol", "suspend", job)
+    wait_until_stopped(on_slurm)
     run.resume()
     assert run.status(fresh=True).nodes["a"].state == "running"
     on_slurm.open()
@@ -333,6 +285,9 @@ def test_the_sites_own_tmpdir_and_time_limit(project, monkeypatch):
         slurm.run("scontrol", "update", "partition=main", "DefaultTime=1")
         bench = Bench(slurm.use(monkeypatch).site(), project.folder)
         run = bench.submit({"a": {"command": "echo $TMPDIR /tmp/job$SLURM_JOB_ID; sleep 600"}})
+        eventually(lambda: run.status().nodes["a"].state == "running" and run.log("a"), "the task's line")
+        # This spares the minute. The controller still looks for jobs past their end only twice a minute.
+        slurm.run("scontrol", "update", f"job={running_task(bench, run).job}", "EndTime=now+10")
         assert bench.finish(run, "failed").nodes["a"].task(0).reason == "timeout"
         assert len(set(run.log("a").split())) == 1
         assert "Raise `resources.time`" in run.explain()
@@ -344,7 +299,7 @@ def test_a_removed_environment_fails_clearly_and_resumes(on_slurm, project):
     python = project.write("python", f'#!/bin/sh\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
     nodes = {"a": {"command": f"mv python removed; {TRACE}"}, "b": {"command": TRACE, "needs": "a"}}
-    run = on_slurm.submit(nodes, engine=on_slurm.profile(python=str(python)))
+    run = on_slurm.submit(nodes, engine=on_slurm.profile(python=str(python), elastic=False))
     assert "python: No such file" in on_slurm.until(run, lambda status: status.state == "stalled").notes[0]
     (project.folder / "removed").rename(python)
     assert project.json("resume", "--wait")["state"] == "succeeded"

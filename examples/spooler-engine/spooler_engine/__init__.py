@@ -33,14 +33,13 @@ class SpoolerEngine(SchedulerEngine):
     def _run(self, *argv: str) -> Reply:
         return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s)
 
-    def _ask(self, *argv: str) -> str:
-        if (reply := self._run(*argv)).code:
-            raise SchedulerUnreachable(reply.describe())
-        return reply.stdout
+    def _jobs(self) -> list[tuple[str, str, str]]:
+        """Each one's id, state and label."""
+        return self._run("tsp", "-l").read(_JOB.findall)
 
     def site(self) -> Site:
         memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-        return Site([Host(os.uname().nodename, int(self._ask("tsp", "-S")), memory_mb)], most_elements=1)
+        return Site([Host(os.uname().nodename, self._run("tsp", "-S").read(int), memory_mb)], most_elements=1)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         slots = request.resources.slots[0]
@@ -48,15 +47,15 @@ class SpoolerEngine(SchedulerEngine):
         return Submission({request.script: script}, ["tsp", "-n", "-L", request.name, "-N", str(slots), request.script])
 
     def send(self, request: JobRequest, submission: Submission) -> str:
-        self._ask(*submission.command)
-        for job_id, _, label in _JOB.findall(self._ask("tsp", "-l")):
+        self._run(*submission.command).read(str)
+        for job_id, _, label in self._jobs():
             if label == request.name:
-                return str(job_id)
+                return job_id
         raise SchedulerUnreachable("tsp does not list the job that it took.")
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
         seen = []
-        for job_id, state, label in _JOB.findall(self._ask("tsp", "-l")):
+        for job_id, state, label in self._jobs():
             if (number := job_number(run_id, label)) is not None:
                 asleep = state == "running" and not os.path.exists(f"{folder.job_script(number)}.awake")
                 seen.append(Seen(number, job_id, [0], "waiting" if asleep else _PHASES.get(state, "running")))

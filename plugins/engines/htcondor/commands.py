@@ -64,15 +64,9 @@ class HTCondorEngine(SchedulerEngine):
     def _run(self, *argv: str) -> Reply:
         return run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
 
-    def _ask(self, *argv: str) -> str:
-        reply = self._run(*argv)
-        if reply.code:
-            raise SchedulerUnreachable(reply.describe())
-        return reply.stdout
-
     def _ads(self, constraint: str) -> list[replies.Ad]:
         columns = replies.autoformat(replies.QUEUE_COLUMNS)
-        return replies.parse_queue(self._ask("condor_q", "-allusers", "-constraint", constraint, *columns))
+        return self._run("condor_q", "-allusers", "-constraint", constraint, *columns).read(replies.parse_queue)
 
     def _ads_of_run(self, run_id: str) -> list[replies.Ad]:
         return self._ads(f'DagSubmitterRun == "{run_id}"')
@@ -92,7 +86,7 @@ class HTCondorEngine(SchedulerEngine):
     @cached_property
     def _limits(self) -> dict[str, str]:
         said = self._run("condor_config_val", "-schedd", "-verbose", *CAPS).stdout
-        values = dict(re.findall(r"^(\w+) = ([0-9]+)$", said, re.MULTILINE))
+        values = dict(re.findall(r"^(\w+) = ([0-9]{1,10})$", said, re.MULTILINE))
         return {name: values[name] for name in CAPS if int(values.get(name, 2**31)) < 2**31 - 1}
 
     def site(self) -> Site:
@@ -100,8 +94,8 @@ class HTCondorEngine(SchedulerEngine):
         # Here the machine is the only ad.
         tests = [re.sub(r"(?i)\bTARGET\.", "", f"({expression}) =?= true") for expression in features.values()]
         columns = replies.autoformat([*replies.HOST_COLUMNS, *tests])
-        output = self._ask("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
-        return Site(replies.parse_hosts(output, list(features)), MOST_ELEMENTS, self._limits)
+        reply = self._run("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
+        return Site(reply.read(lambda output: replies.parse_hosts(output, list(features))), MOST_ELEMENTS, self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         if request.size is not None:

@@ -9,10 +9,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import starmap
+from typing import NamedTuple, TypeVar
 
-from submitter.engine import JobRequest, Phase, RunFolder, SchedulerError, Seen, replace_file
+from submitter.engine import JobRequest, Phase, RunFolder, SchedulerError, SchedulerUnreachable, Seen, replace_file
 
 from .replies import HELD, REMOVED, Ad, refusal
 
@@ -20,6 +21,7 @@ NOT_SUBMITTED, JOB_REMOVED, PRE_FAILED = -1001, -1002, -1004
 """DAGMan's return values for a node whose job did not exit."""
 DAG_REMOVED = "4"
 
+T = TypeVar("T")
 State = tuple[Phase, str | None, str | None]
 _NEVER: State = ("ended", "never", None)
 _CANCELLED: State = ("ended", "cancelled", None)
@@ -61,13 +63,29 @@ def _text(path: str) -> str:
         return ""
 
 
-def _lines(path: str) -> list[str]:
+def _read(path: str, parse: Callable[[str], T]) -> T:
+    text = _text(path)
+    try:
+        return parse(text)
+    except (ValueError, TypeError, RecursionError):
+        raise SchedulerUnreachable(f"{path} cannot be read: {text[-300:]!r}") from None
+
+
+def _whole_lines(text: str) -> list[str]:
     """Less a last one that is still being written."""
-    return _text(path).split("\n")[:-1]
+    return text.split("\n")[:-1]
+
+
+def _parse_graph(text: str) -> dict[int, Array]:
+    return {array.number: array for array in starmap(Array, json.loads(text))}
+
+
+def _parse_ends(text: str) -> dict[int, int]:
+    return {int(element): int(code) for element, code in map(str.split, _whole_lines(text))}
 
 
 def _dropped(folder: RunFolder, job: int) -> set[int]:
-    return set(map(int, _lines(f"{folder.jobs}/{job}.dropped")))
+    return _read(f"{folder.jobs}/{job}.dropped", lambda text: set(map(int, _whole_lines(text))))
 
 
 def drop(folder: RunFolder, job: int, elements: Collection[int]) -> None:
@@ -81,7 +99,7 @@ class Dag:
 
     def __init__(self, folder: RunFolder, first: int, ads: Sequence[Ad]) -> None:
         self.folder, self._stem = folder, f"{folder.jobs}/{first}"
-        self.arrays = {row[0]: Array(*row) for row in json.loads(_text(f"{self._stem}.graph"))}
+        self.arrays = _read(f"{self._stem}.graph", _parse_graph)
         self._queued = {(ad.job, ad.element): ad for ad in ads if ad.role == "work" and ad.job in self.arrays}
         self.manager = next((ad for ad in ads if ad.role == "dagman" and ad.job == first), None)
 
@@ -146,8 +164,7 @@ class Dag:
         return len(self._ends(job).keys() | _dropped(self.folder, job)) == self.arrays[job].size
 
     def _ends(self, job: int) -> dict[int, int]:
-        lines = map(str.split, _lines(f"{self.folder.jobs}/{job}.ends"))
-        return {int(element): int(code) for element, code in lines}
+        return _read(f"{self.folder.jobs}/{job}.ends", _parse_ends)
 
     def _started(self, job: int, element: int) -> bool:
         return os.path.exists(self.folder.element_journal(job, element, 0))

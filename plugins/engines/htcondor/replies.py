@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ MARK = "dag|"
 QUEUE_COLUMNS = (
     "ClusterId",
     "DagSubmitterJob",
-    "DagSubmitterElement ?: -1",
+    "DagSubmitterElement ?: 0",
     "DAGManJobId ?: 0",
     "JobStatus",
     "HoldReasonCode ?: 0",
@@ -81,8 +81,24 @@ def autoformat(columns: Sequence[str]) -> list[str]:
     return ["-af:t", f'"{MARK}"', *columns]
 
 
-def _rows(output: str) -> list[list[str]]:
-    return [line.split("\t")[1:] for line in output.split("\n") if line.startswith(f"{MARK}\t")]
+def _rows(output: str, columns: int) -> Iterator[list[str]]:
+    """A line that is lost would pass for a job that has ended, so damage is an error."""
+    *lines, unfinished = output.split("\n")
+    if unfinished and (MARK in unfinished or MARK.startswith(unfinished)):
+        raise ValueError(f"it stops short in {unfinished!r}")
+    for line in lines:
+        # A banner may lack its line end.
+        _, marked, rest = line.partition(f"{MARK}\t")
+        if marked and marked not in rest and len(row := rest.split("\t")) >= columns:
+            yield row
+        elif marked or line.count("\t") >= columns - 1:
+            raise ValueError(f"{line!r} is damaged")
+
+
+def _number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        raise ValueError(f"{text!r} is not a number")
+    return int(text)
 
 
 def refusal(message: str, said: str) -> SchedulerError:
@@ -98,24 +114,20 @@ def accepted_cluster(output: str) -> str | None:
 
 def parse_queue(output: str) -> list[Ad]:
     ads = []
-    for row in _rows(output):
-        try:
-            cluster, job, element, dagman, status, hold_code = map(int, row[:6])
-            ads.append(Ad(cluster, job, element, dagman, status, hold_code, row[6], row[7], row[8], " ".join(row[9:])))
-        except (ValueError, IndexError):
-            raise SchedulerUnreachable(f"condor_q's line cannot be read: {row}") from None
+    for row in _rows(output, len(QUEUE_COLUMNS)):
+        cluster, job, element, dagman, status, hold_code = map(_number, row[:6])
+        if row[6] not in ("work", "follow-up", "dagman"):
+            raise ValueError(f"{row[6]!r} is not a role")
+        ads.append(Ad(cluster, job, element, dagman, status, hold_code, row[6], row[7], row[8], " ".join(row[9:])))
     return ads
 
 
 def parse_hosts(output: str, features: Sequence[str]) -> list[Host]:
     """A machine is as large as its largest slot. After the usual columns, each row says which `features` it has."""
     hosts: dict[str, Host] = {}
-    for row in _rows(output):
-        try:
-            slots, memory_mb, gpus, free = map(int, row[1:5])
-            offered = [name for name, has in zip(features, row[6:], strict=True) if has == "true"]
-        except ValueError:
-            raise SchedulerError(f"condor_status's line cannot be read: {row}") from None
+    for row in _rows(output, len(HOST_COLUMNS) + len(features)):
+        slots, memory_mb, gpus, free = map(int, row[1:5])
+        offered = [name for name, has in zip(features, row[6:], strict=True) if has == "true"]
         offered += sorted(name for name in row[5].split(",") if name.startswith("Has"))
         host = hosts.get(row[0], Host(row[0], 0, memory_mb))
         hosts[row[0]] = replace(

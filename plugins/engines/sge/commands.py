@@ -52,13 +52,11 @@ class GridEngine(SchedulerEngine):
     def _run(self, *argv: str) -> Reply:
         return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s)
 
-    def _ask(self, *argv: str) -> str:
-        reply = self._run(*argv)
+    def _qstat(self, *arguments: str) -> Reply:
+        reply = self._run("qstat", "-xml", *arguments)
         if reply.code and _DENIED.search(reply.stderr + reply.stdout):
             raise replies.refusal(reply)
-        if reply.code:
-            raise SchedulerUnreachable(reply.describe())
-        return reply.stdout
+        return reply
 
     def _ask_if_allowed(self, *argv: str) -> str:
         """For what we can do without, unless the scheduler is merely out of reach."""
@@ -76,13 +74,13 @@ class GridEngine(SchedulerEngine):
         gpus: dict[str, int] = {}
         for count in range(1, MOST_GPUS_OF_A_HOST + 1):
             output = self._ask_if_allowed("qselect", "-l", f"{self.options.gpu_resource}={count}")
-            if not (instances := re.findall(r"^\S+@\S+$", output, re.MULTILINE)):
+            if not (instances := re.findall(r"^[^\s@]+@\S+$", output, re.MULTILINE)):
                 break
             gpus.update(dict.fromkeys(instances, count))
         return gpus
 
     def site(self) -> Site:
-        hosts = replies.parse_hosts(self._ask("qstat", "-xml", "-F"), self._complexes, self._gpus())
+        hosts = self._qstat("-F").read(lambda output: replies.parse_hosts(output, self._complexes, self._gpus()))
         limits = replies.parse_limits(self._ask_if_allowed("qconf", "-sconf"))
         return Site(hosts, int(limits.get("max_aj_tasks", 75_000)), limits)
 
@@ -110,7 +108,8 @@ class GridEngine(SchedulerEngine):
         return job_id
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        rows = replies.parse_queue(self._ask("qstat", "-xml", "-r", "-s", "a", "-u", _owner(folder)), run_id)
+        reply = self._qstat("-r", "-s", "a", "-u", _owner(folder))
+        rows = reply.read(lambda output: replies.parse_queue(output, run_id))
         if not (parked := sorted({row.id for row in rows if row.phase == "parked"})):
             return rows
         reasons = replies.parse_error_reasons(self._run("qstat", "-j", ",".join(parked[:TARGETS_PER_CALL])).stdout)

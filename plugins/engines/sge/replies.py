@@ -16,7 +16,6 @@ from submitter.engine import (
     SchedulerUnreachable,
     Seen,
     job_number,
-    parse_ranges,
 )
 
 _FULL = re.compile(r"jobs are allowed per (user|cluster)", re.IGNORECASE)
@@ -26,7 +25,7 @@ _PASSING = re.compile(
     re.IGNORECASE,
 )
 _ID_LINE = re.compile(r"([0-9]+)(?:\.[0-9]+-[0-9]+:[0-9]+)?")
-_MEMORY = re.compile(r"([0-9.]+)([KMGT]?)")
+_MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([KMGT]?)")
 _MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 _RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")
 _BUILT_IN_TEXTS = ("qname", "hostname", "tmpdir", "calendar", "rerun", "m_topology", "m_topology_inuse")
@@ -64,15 +63,18 @@ def accepted_id(output: str) -> str | None:
 
 def _document(output: str) -> ElementTree.Element:
     """Less a site's banners. A reply that was cut short must not pass for an empty queue."""
-    match = re.search(r"<job_info\b.*</job_info>", output, re.DOTALL)
+    start, end = output.find("<job_info"), output.rfind("</job_info>")
+    if not 0 <= start < end:
+        raise ValueError("it holds no whole list of jobs")
+    document = f"{output[start:end]}</job_info>"
     try:
-        return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f]", "", match[0] if match else ""))
+        return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f]", "", document))
     except ElementTree.ParseError as error:
-        raise SchedulerUnreachable(f"qstat's reply cannot be read ({error}): {output[:200]!r}") from None
+        raise ValueError(error) from None
 
 
 def phase(state: str, has_predecessors: bool) -> Phase:
-    if "E" in state:
+    if "E" in state and re.fullmatch(r"[EhRqwdtrsST]+", state):
         return "parked"
     # Suspended jobs, those being deleted, and states that we do not know are all still live.
     if not re.fullmatch(r"h?R?(qw?|w)", state):
@@ -88,10 +90,9 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
         if (number := job_number(run_id, job.findtext("full_job_name", ""), job.findtext("JB_name", ""))) is None:
             continue
         job_id, state, tasks = job.findtext("JB_job_number", ""), job.findtext("state", ""), job.findtext("tasks", "1")
-        try:
-            elements, slots = [task - 1 for task in parse_ranges(tasks)], int(job.findtext("slots", "1"))
-        except ValueError:
-            raise SchedulerUnreachable(f"qstat's entry for job {job_id} cannot be read: {tasks!r}") from None
+        if not re.fullmatch(r"[0-9]{1,10}", job_id):
+            raise ValueError(f"{job_id!r} is not a job id")
+        elements, slots = Seen.parse_elements(tasks, first=1), int(job.findtext("slots", "1"))
         now = phase(state, any(child.tag in ("predecessor_jobs", "ad_predecessor_jobs") for child in job))
         host = job.findtext("queue_name", "").partition("@")[2] or None
         reason = "parked" if now == "parked" else None
@@ -114,12 +115,12 @@ def parse_complexes(output: str) -> dict[str, Complex]:
 
 def parse_limits(output: str) -> dict[str, str]:
     """From `qconf -sconf`, where 0 means no limit."""
-    return dict(re.findall(r"^(max_aj_tasks|max_aj_instances|max_u_jobs|max_jobs)\s+([1-9][0-9]*)", output, re.M))
+    return dict(re.findall(r"^(max_aj_tasks|max_aj_instances|max_u_jobs|max_jobs)\s+([1-9][0-9]{0,9})\b", output, re.M))
 
 
 def seconds(duration: str) -> int | None:
     """Reads `[days:]hours:minutes:seconds`."""
-    if not re.fullmatch(r"[0-9]+(:[0-9]+){0,3}", duration):
+    if not re.fullmatch(r"[0-9]{1,10}(:[0-9]{1,10}){0,3}", duration):
         return None
     return sum(int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False))
 
@@ -141,10 +142,7 @@ def parse_hosts(output: str, complexes: Mapping[str, Complex], gpus: Mapping[str
     for instance in _document(output).iter("Queue-List"):
         name = instance.findtext("name", "")
         values = {resource.get("name", ""): resource.text or "" for resource in instance.iter("resource")}
-        try:
-            slots, used = (int(instance.findtext(tag, "")) for tag in ("slots_total", "slots_used"))
-        except ValueError:
-            raise SchedulerError(f"qstat's entry for {name} has no count of slots.") from None
+        slots, used = (int(instance.findtext(tag, "")) for tag in ("slots_total", "slots_used"))
         queue, _, host = name.partition("@")
         hosts.append(
             Host(

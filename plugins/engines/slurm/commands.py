@@ -26,7 +26,6 @@ from .base import SCRIPT_TEMPLATE, SlurmBase
 from .request import SlurmNodeOptions, SlurmOptions, job_flags, output_pattern, scrubbed_environment
 
 TARGETS_PER_CALL = 500
-_HARMLESS = re.compile(r"invalid job id|already (finished|completing|completed)|no longer pending", re.IGNORECASE)
 
 
 class SlurmEngine(SlurmBase):
@@ -45,19 +44,13 @@ class SlurmEngine(SlurmBase):
         env = scrubbed_environment() | {"SLURM_BITSTR_LEN": "0"}
         return run_command(argv, env=env, timeout_s=self.options.timeout_s)
 
-    def _ask(self, program: str, *arguments: str) -> str:
-        reply = self._run(program, *arguments)
-        if reply.code:
-            raise SchedulerUnreachable(reply.describe())
-        return reply.stdout
-
     @cached_property
     def _limits(self) -> dict[str, str]:
         return replies.parse_limits(self._run("scontrol", "show", "config").stdout)
 
     def site(self) -> Site:
-        output = self._ask("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
-        return Site(replies.parse_hosts(output), replies.most_elements(self._limits), self._limits)
+        reply = self._run("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
+        return Site(reply.read(replies.parse_hosts), replies.most_elements(self._limits), self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
@@ -84,7 +77,7 @@ class SlurmEngine(SlurmBase):
 
     def _check_visible(self, job_id: str, cluster: str, request: JobRequest) -> None:
         """A federation shows all its jobs everywhere. A job that went elsewhere could not be tracked."""
-        if request.name not in self._jobs(request.folder):
+        if request.name not in self._jobs(request.folder).read(str):
             argv = [self._path("scancel"), f"--clusters={cluster}", f"--name={request.name}"]
             run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
             raise SchedulerError(
@@ -92,33 +85,30 @@ class SlurmEngine(SlurmBase):
                 f"  Set `cluster: {cluster}` in the profile's options."
             )
 
-    def _jobs(self, folder: RunFolder) -> str:
-        owner = os.stat(folder.path).st_uid
-        arguments = ["--noheader", "--all", "--states=all", f"--user={owner}", f"--format={replies.QUEUE_FORMAT}"]
-        return self._ask("squeue", *arguments, *([] if self.options.cluster else ["--federation"]))
+    def _jobs(self, folder: RunFolder) -> Reply:
+        # Without --array, squeue merges an array's pending elements, and gives one size and priority for all.
+        arguments = ["--noheader", "--all", "--array", "--states=all", f"--user={os.stat(folder.path).st_uid}"]
+        arguments += [] if self.options.cluster else ["--federation"]
+        return self._run("squeue", *arguments, f"--format={replies.QUEUE_FORMAT}")
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        return replies.parse_queue(self._jobs(folder), run_id)
+        return self._jobs(folder).read(lambda output: replies.parse_queue(output, run_id))
 
-    def _apply(self, program: str, arguments: Sequence[str]) -> None:
-        reply = self._run(program, *arguments)
-        complaints = [line for line in reply.stderr.splitlines() if line.strip() and not _HARMLESS.search(line)]
-        if reply.code and (complaints or not reply.stderr):
-            raise replies.refusal(reply.describe(), reply.stderr)
+    def _apply(self, targets: Sequence[Target], *command: str) -> None:
+        for start in range(0, len(targets), TARGETS_PER_CALL):
+            reply = self._run(*command, *map(_spelt, targets[start : start + TARGETS_PER_CALL]))
+            complaints = [line for line in reply.stderr.splitlines() if line.strip()]
+            if reply.code and not replies.are_harmless(complaints):
+                raise replies.refusal(reply.describe(), reply.stderr)
 
     def cancel(self, targets: Sequence[Target]) -> None:
-        for start in range(0, len(targets), TARGETS_PER_CALL):
-            self._apply("scancel", [_spelt(target) for target in targets[start : start + TARGETS_PER_CALL]])
-
-    def _control(self, verb: str, targets: Sequence[Target]) -> None:
-        for start in range(0, len(targets), TARGETS_PER_CALL):
-            self._apply("scontrol", [verb, *map(_spelt, targets[start : start + TARGETS_PER_CALL])])
+        self._apply(targets, "scancel")
 
     def hold(self, targets: Sequence[Target]) -> None:
-        self._control("uhold", targets)
+        self._apply(targets, "scontrol", "uhold")
 
     def release(self, targets: Sequence[Target]) -> None:
-        self._control("release", targets)
+        self._apply(targets, "scontrol", "release")
 
     def resize(self, target: Target, slots: int) -> None:
         # Best effort: a site may forbid it, and the job may have started meanwhile.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from submitter.engine import (
     Host,
@@ -13,12 +13,11 @@ from submitter.engine import (
     SchedulerUnreachable,
     Seen,
     job_number,
-    parse_ranges,
 )
 
 MARK = "dag|"
 """Starts each line that we asked for, which tells it from a site's banners."""
-QUEUE_FORMAT = f"{MARK}%F|%K|%T|%c|%N|%l|%r|%j|%k"
+QUEUE_FORMAT = f"{MARK}%K|%F|%T|%Q|%c|%N|%l|%r|%j|%k"
 HOST_FORMAT = f"{MARK}%N|%P|%c|%m|%C|%T|%l|%G|%f"
 SLEEPS_WHEN_FULL = "sleeping and retrying"
 DEFAULT_ARRAY_SIZE = 1001
@@ -42,15 +41,24 @@ _PASSING = re.compile(
     r"|try again|in standby|job dependency problem|communication|unexpected message|transport endpoint",
     re.IGNORECASE,
 )
+_HARMLESS = re.compile(
+    r"invalid job id|unknown job|already (finished|completing|completed)|no longer pending", re.IGNORECASE
+)
 _ID_LINE = re.compile(r"(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )([\w.-]+))?")
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?:([0-9]+)(?=$|[,(])")
-_DURATION = re.compile(r"(?:([0-9]+)-)?(?:([0-9]+):)?([0-9]+):([0-9]+)")
+_DURATION = re.compile(r"(?:([0-9]{1,5})-)?(?:([0-9]{1,2}):)?([0-9]{1,2}):([0-9]{2})")
+_NUMBER = re.compile(r"[0-9]{1,10}")
 
 
 def refusal(message: str, said: str) -> SchedulerError:
     if _FULL.search(said):
         return QueueFull(message)
     return SchedulerUnreachable(message) if _PASSING.search(said) else SchedulerError(message)
+
+
+def are_harmless(complaints: Sequence[str]) -> bool:
+    """Whether they say only that a job has moved on since we looked."""
+    return bool(complaints) and all(map(_HARMLESS.search, complaints))
 
 
 def accepted_id(output: str) -> tuple[str, str | None] | None:
@@ -66,20 +74,24 @@ def seconds(duration: str) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + rest
 
 
-def phase_and_reason(state: str, why: str) -> tuple[Phase, str | None]:
+def has_ended(state: str) -> bool:
+    return state in _ENDINGS
+
+
+def _phase_and_reason(state: str, why: str, priority: int | None) -> tuple[Phase, str | None]:
     never = why == "DependencyNeverSatisfied"
-    if state in _ENDINGS:
+    if has_ended(state):
         return "ended", "never" if never else _ENDINGS[state]
     # A state that we do not know is never taken for an end.
     if state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
         return "running", None
     if never:
         return "never", None
-    if "failed" in why.lower() and "held" in why.lower():
-        return "parked", "parked"
-    if why.startswith("JobHeld") or "held" in why.lower():
-        return "held", None
-    return ("waiting" if why in ("Dependency", "None", "BeginTime", "") else "queued"), None
+    # A hold is a priority of 0. The reason lags: it changes only when a scheduling pass looks at the job.
+    says_held = "held" in why.lower()
+    if priority == 0 or (priority is None and says_held):
+        return ("parked", "parked") if says_held and "failed" in why.lower() else ("held", None)
+    return ("waiting" if says_held or why in ("Dependency", "None", "BeginTime", "") else "queued"), None
 
 
 def gpu_count(gres: str) -> int:
@@ -87,7 +99,7 @@ def gpu_count(gres: str) -> int:
 
 
 def parse_limits(config: str) -> dict[str, str]:
-    return dict(re.findall(r"\b(MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*([0-9]+)", config))
+    return dict(re.findall(r"\b(MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*([0-9]{1,10})\b", config))
 
 
 def most_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_SIZE) -> int:
@@ -95,50 +107,71 @@ def most_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_SIZE) 
     return max(1, min(sizes, default=default))
 
 
-def seen_as(state: str, why: str) -> tuple[Phase, str | None, str]:
+def seen_as(state: str, why: str, priority: int | None) -> tuple[Phase, str | None, str]:
     """The phase, reason and detail of `Seen`."""
-    return *phase_and_reason(state, why), f"Slurm says {state}" + (f" ({why})" if why != "None" else "")
+    return *_phase_and_reason(state, why, priority), f"Slurm says {state}" + (f" ({why})" if why != "None" else "")
 
 
-def _rows(output: str, columns: int) -> list[list[str]]:
-    rows = [line[len(MARK) :].split("|", columns - 1) for line in output.splitlines() if line.startswith(MARK)]
-    return [row for row in rows if len(row) == columns]
+def _number(text: str) -> int | None:
+    return int(text) if _NUMBER.fullmatch(text) else None
+
+
+def _marked_lines(output: str, token: str | None = None) -> Iterator[str]:
+    """What follows the mark. A line that is lost would pass for a job that has ended, so damage is an error."""
+    *lines, unfinished = output.split("\n")
+    if unfinished and (MARK in unfinished or MARK.startswith(unfinished)):
+        raise ValueError(f"it stops short in {unfinished!r}")
+    for line in lines:
+        # A banner may lack its line end.
+        _, marked, rest = line.partition(MARK)
+        if marked:
+            yield rest
+        elif token and token in line:
+            raise ValueError(f"{line!r} is part of a job's line")
+
+
+def _columns(line: str, count: int) -> list[str]:
+    if len(columns := line.split("|", count - 1)) < count:
+        raise ValueError(f"{line!r} lacks columns")
+    return columns
 
 
 def parse_queue(output: str, run_id: str) -> list[Seen]:
+    """From `squeue --array`. Elements of which it says the same become one `Seen`."""
+    alike: dict[str, list[str]] = {}
+    for line in _marked_lines(output, f"{run_id}."):
+        index, _, rest = line.partition("|")
+        alike.setdefault(rest, []).append("0" if index == "N/A" else index.partition("%")[0])
     found = []
-    for job_id, indices, state, cpus, host, limit, why, name, comment in _rows(output, 9):
-        if (number := job_number(run_id, name, comment)) is None:
+    for line, indices in alike.items():
+        # The name of one of the user's other jobs may hold a line end.
+        job_id, state, priority, cpus, host, limit, why, names = _columns(line, 8)
+        name, _, comment = names.partition("|")
+        if (number := job_number(run_id, name, comment)) is None or (has_ended(state) and not any(indices)):
             continue
-        try:
-            elements = [0] if indices == "N/A" else parse_ranges(indices.partition("%")[0].strip("[]"))
-            slots = int(cpus)
-        except ValueError:
-            raise SchedulerUnreachable(
-                f"squeue's line for job {job_id} cannot be read: {indices!r}, {cpus!r}"
-            ) from None
-        found.append(Seen(number, job_id, elements, *seen_as(state, why), slots, host or None, seconds(limit)))
+        if not _NUMBER.fullmatch(job_id) or MARK in comment:
+            raise ValueError(f"{line!r} is damaged")
+        elements, verdict = Seen.parse_elements(",".join(indices)), seen_as(state, why, _number(priority))
+        found.append(Seen(number, job_id, sorted(elements), *verdict, _number(cpus), host or None, seconds(limit)))
     return found
 
 
 def parse_hosts(output: str) -> list[Host]:
     hosts = []
-    for name, queue, cpus, memory, usage, state, limit, gres, features in _rows(output, 9):
-        try:
-            slots, memory_mb, idle = int(cpus.rstrip("+")), int(memory.rstrip("+")), int(usage.split("/")[1])
-        except (ValueError, IndexError):
-            raise SchedulerError(f"sinfo's line for {name} cannot be read: {cpus!r}, {memory!r}, {usage!r}") from None
+    for line in _marked_lines(output):
+        name, queue, cpus, memory, usage, state, limit, gres, features = _columns(line, 9)
+        _, idle, _, _ = map(int, usage.split("/"))
         hosts.append(
             Host(
                 name,
-                slots,
-                memory_mb,
+                int(cpus.rstrip("+")),
+                int(memory.rstrip("+")),
                 gpu_count(gres),
                 () if features == "(null)" else tuple(features.split(",")),
                 queue.rstrip("*"),
                 in_default_queue=queue.endswith("*"),
                 most_time_s=seconds(limit),
-                free_slots=idle if state in ("idle", "mixed", "completing") else 0,
+                free_slots=idle if state.rstrip("-") in ("idle", "mixed", "completing", "planned") else 0,
             )
         )
     return hosts

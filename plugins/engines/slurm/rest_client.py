@@ -34,21 +34,24 @@ class Answer(NamedTuple):
     body: Mapping[str, Any]
     """Empty if it was not JSON."""
     complaints: list[str]
+    excerpt: str = ""
 
     @property
     def failed(self) -> bool:
         return self.status != 200 or bool(self.complaints) or not self.body
 
     def describe(self) -> str:
-        said = "".join(f"\n  {complaint}" for complaint in self.complaints[:20])
+        said = "".join(f"\n  {complaint[:500]}" for complaint in self.complaints[:20])
         return f"`{self.request}` gave HTTP {self.status}" + (f":{said}" if said else ", and no answer from Slurm.")
 
     def read(self, parse: Callable[[Mapping[str, Any]], T]) -> T:
         """A reply in an unknown shape is no evidence of anything."""
         try:
             return parse(self.body)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise SchedulerUnreachable(f"The reply to `{self.request}` cannot be read: {error!r}") from None
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+            raise SchedulerUnreachable(
+                f"The reply to `{self.request}` cannot be read: {error!r:.300}\n  {self.excerpt}"
+            ) from None
 
     def refusal(self) -> SchedulerError:
         """Only a clear word from Slurm, or a gateway's refusal to pass it on, shows that nothing was done."""
@@ -84,7 +87,7 @@ class Client:
                 continue
             if answer.failed:
                 raise answer.refusal()
-            return Api(version, rest_replies.release(answer.body) or api.release)
+            return Api(version, answer.read(rest_replies.release) or api.release)
         wanted = f"v0.0.{pinned}" if pinned else f"any version from v0.0.{OLDEST} to v0.0.{NEWEST}"
         raise SchedulerError(f"{self.url} does not serve Slurm's API in {wanted}.\n  Check `url` and `api_version`.")
 
@@ -97,11 +100,11 @@ class Client:
                 f"{address} redirects to {target}, and the token is not sent on.\n  If you trust it, put it in `url`."
             )
         text = token.redact(response.content.decode(errors="replace"))
-        parsed = _json_object(text)
-        complaints = rest_replies.complaints(parsed) if parsed else [" ".join(text.split())[:300]] * bool(text.strip())
-        if response.status_code in (401, 511) or any(map(_NOT_AUTHENTICATED.search, complaints)):
+        answer = Answer(f"{method} {address}", response.status_code, _json_object(text), [], _excerpt(text))
+        complaints = answer.read(rest_replies.complaints) if answer.body else [answer.excerpt] * bool(answer.excerpt)
+        if answer.status in (401, 511) or any(map(_NOT_AUTHENTICATED.search, complaints)):
             raise token.refused(self.url)
-        answer = Answer(f"{method} {address}", response.status_code, parsed, complaints)
+        answer = answer._replace(complaints=complaints)
         if answer.status == 500 and (not complaints or _UNEXPLAINED.search(complaints[0])):
             if token.expired_at:
                 raise token.refused(self.url)
@@ -145,10 +148,14 @@ class Client:
             raise SchedulerUnreachable(f"{self.url} gave no answer: {said}") from None
 
 
+def _excerpt(text: str) -> str:
+    return " ".join(text[:5000].split())[:300]
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text, strict=False)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return parsed if isinstance(parsed, dict) else {}
 

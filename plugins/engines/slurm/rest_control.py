@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from submitter.engine import Target, format_ranges
 
+from .replies import are_harmless
 from .rest_client import Answer, Client
 from .rest_replies import Record, parse_live_records
 from .rest_versions import Api
 
 ELEMENTS_PER_ADDRESS = 200
 """Keeps an address within what servers and gateways take."""
-_HARMLESS = re.compile(
-    r"invalid job id|unknown job|already (finished|completing|completed)|no longer pending", re.IGNORECASE
-)
 
 
 class Control:
@@ -66,7 +63,7 @@ class Control:
 
     def _call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Answer:
         answer = self._client.call(method, self._api, path, body)
-        if answer.failed and not (answer.complaints and all(map(_HARMLESS.search, answer.complaints))):
+        if answer.failed and not are_harmless(answer.complaints):
             raise answer.refusal()
         return answer
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from submitter.engine import Host, JobRequest, Seen, job_number
@@ -12,6 +13,7 @@ from . import replies
 
 Json = Mapping[str, Any]
 
+MOST_HOSTS = 100_000
 _NO_VALUE = 0xFFFFFFFE
 _PASSING_STATES = ("COMPLETING", "CONFIGURING", "STAGE_OUT", "RESIZING", "SIGNALING")
 """Flags beside the base state, with which a job still has its host. squeue shows them instead of it."""
@@ -40,8 +42,23 @@ def number(value: Any) -> int | None:
     return int(value) if isinstance(value, (int, float)) and 0 <= value < _NO_VALUE else None
 
 
+def _identifier(value: Any) -> int | None:
+    """Unlike a size, it must not pass for unset when it is damaged: its job would seem to have ended."""
+    if isinstance(value, Mapping):
+        value = value["number"] if value["set"] else None
+    if value is not None and (type(value) is not int or not 0 <= value < 2**32):
+        raise ValueError(f"{value!r} is not an id")
+    return number(value)
+
+
+def _listed(body: Json, key: str) -> list[Json]:
+    if not isinstance(entries := body[key], list):
+        raise ValueError(f"{key!r} is not a list")
+    return entries
+
+
 def _words(value: str | Sequence[str] | None) -> list[str]:
-    return [word for word in (value.split(",") if isinstance(value, str) else value or ()) if word]
+    return [str(word) for word in (value.split(",") if isinstance(value, str) else value or ()) if word]
 
 
 def _seconds(minutes: Any) -> int | None:
@@ -65,7 +82,7 @@ def complaints(body: Json) -> list[str]:
     # A bulk cancel reports on each job apart.
     if isinstance(status := body.get("status"), list):
         errors = [entry.get("error") or {} for entry in status]
-        found += [error.get("string") or str(error) for error in errors if error.get("code")]
+        found += [str(error.get("string") or error) for error in errors if error.get("code")]
     return found
 
 
@@ -81,41 +98,39 @@ def _state(job: Json) -> str:
 
 
 def _array_id(job: Json) -> int:
-    return number(job.get("array_job_id")) or int(job["job_id"])
+    if not (found := _identifier(job["array_job_id"]) or _identifier(job["job_id"])):
+        raise ValueError("a job has no id")
+    return found
 
 
 def _unsplit(job: Json, split_off: set[int]) -> list[int]:
     """The server cuts a long list short with `...`. What may lie beyond the cut must not be taken for ended."""
     text = job["array_task_string"].partition("%")[0].strip("[]")
-    parts = text.split(",")
-    elements: list[int] = []
-    for part in parts[:-1] if text.endswith("...") else parts:
-        span, _, step = part.partition(":")
-        first, _, last = span.partition("-")
-        elements += range(int(first), int(last or first) + 1, int(step or 1))
-    if text.endswith("..."):
-        size = int(job["comment"].rpartition(_SIZE)[2].partition(":")[0])
-        elements += [index for index in range(elements[-1] + 1, size) if index not in split_off]
-    return elements
+    if not text.endswith("..."):
+        return Seen.parse_elements(text)
+    elements = Seen.parse_elements(text.rpartition(",")[0])
+    size = int(job["comment"].rpartition(_SIZE)[2].partition(":")[0])
+    beyond = Seen.parse_elements(f"{elements[-1]}-{size - 1}")[1:]
+    return elements + [index for index in beyond if index not in split_off]
 
 
 def _with_elements(jobs: Sequence[Json]) -> Iterator[tuple[Json, list[int]]]:
     split_off: dict[int, set[int]] = {}
     for job in jobs:
-        if (index := number(job.get("array_task_id"))) is not None:
+        if (index := _identifier(job["array_task_id"])) is not None:
             split_off.setdefault(_array_id(job), set()).add(index)
     for job in jobs:
-        if job.get("array_task_string"):
+        if job["array_task_string"]:
             yield job, _unsplit(job, split_off.get(_array_id(job), set()))
         else:
-            yield job, [number(job.get("array_task_id")) or 0]
+            yield job, [_identifier(job["array_task_id"]) or 0]
 
 
 def parse_live_records(body: Json) -> list[Record]:
     return [
-        Record(str(job["job_id"]), job["name"], elements, _state(job) == "PENDING")
-        for job, elements in _with_elements(body["jobs"])
-        if replies.phase_and_reason(_state(job), "")[0] != "ended"
+        Record(str(int(job["job_id"])), job["name"], elements, _state(job) == "PENDING")
+        for job, elements in _with_elements(_listed(body, "jobs"))
+        if not replies.has_ended(_state(job))
     ]
 
 
@@ -124,37 +139,37 @@ def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
 
     def number_in_run(job: Json) -> int | None:
         is_ours = job.get("user_id") == uid or (job.get("user_name") or user) == user
-        return job_number(run_id, str(job.get("name")), str(job.get("comment"))) if is_ours else None
+        return job_number(run_id, str(job["name"]), str(job.get("comment"))) if is_ours else None
 
     return [
         Seen(
             number_in_run(job) or 0,
             str(_array_id(job)),
             elements,
-            *replies.seen_as(_state(job), job.get("state_reason") or "None"),
+            *replies.seen_as(_state(job), str(job.get("state_reason") or "None"), number(job.get("priority"))),
             slots=number(job.get("cpus")),
-            host=job.get("nodes") or None,
+            host=str(job.get("nodes") or "") or None,
             time_s=_seconds(job.get("time_limit")),
         )
-        for job, elements in _with_elements([job for job in body["jobs"] if number_in_run(job) is not None])
+        for job, elements in _with_elements([job for job in _listed(body, "jobs") if number_in_run(job) is not None])
     ]
 
 
 def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
-    queues = {queue["name"]: queue for queue in partitions["partitions"]}
+    queues = {queue["name"]: queue for queue in _listed(partitions, "partitions")}
     defaults = {name for name, queue in queues.items() if "DEFAULT" in map(str.upper, _words(queue.get("flags")))}
     # v0.0.36 does not say which partitions a node is in.
-    members = {name: set(expand_hosts(q["nodes"])) for name, q in queues.items() if isinstance(q.get("nodes"), str)}
+    members = {name: _host_names(q["nodes"]) for name, q in queues.items() if isinstance(q.get("nodes"), str)}
     hosts = []
-    for node in nodes["nodes"]:
+    for node in _listed(nodes, "nodes"):
         listed = _words(node.get("partitions")) or [name for name in members if node["name"] in members[name]]
         for name in filter(queues.__contains__, listed):
             queue = queues[name]
             hosts.append(
                 Host(
-                    node["name"],
-                    node["cpus"],
-                    node["real_memory"],
+                    str(node["name"]),
+                    int(node["cpus"]),
+                    int(node["real_memory"]),
                     replies.gpu_count(node.get("gres") or ""),
                     tuple(_words(node.get("features"))),
                     name,
@@ -175,10 +190,16 @@ def _free_slots(node: Json) -> int:
     return max(0, int(node["cpus"]) - (allocated or 0))
 
 
+def _host_names(hostlist: str) -> set[str]:
+    if len(names := list(islice(expand_hosts(hostlist), MOST_HOSTS + 1))) > MOST_HOSTS:
+        raise ValueError(f"{hostlist!r} is too many hosts")
+    return set(names)
+
+
 def expand_hosts(hostlist: str) -> Iterator[str]:
     """`gpu[01-02],ws1` is gpu01, gpu02 and ws1."""
-    for entry in re.findall(r"(?:\[[^\]]*\]|[^,\[])+", hostlist):
-        if not (match := re.fullmatch(r"(.*?)\[(.*?)\](.*)", entry)):
+    for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\[])+", hostlist):
+        if not (match := re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", entry)):
             yield entry
             continue
         for span in match[2].split(","):

@@ -1,0 +1,48 @@
+"""What is read from Slurm's commands, with no scheduler."""
+
+import pytest
+
+from submitter_plugins.engines.slurm import replies
+
+RUN = "1-abcdef"
+
+
+def line(index=0, state="PENDING", priority=9, why="None", name=f"x.a.{RUN}.2"):
+    return f"dag|{index}|7|{state}|{priority}|1||1:00|{why}|{name}|\n"
+
+
+@pytest.mark.parametrize(
+    ("priority", "why", "phase"),
+    [
+        (0, "JobHeldUser", "held"),
+        (0, "Dependency", "held"),
+        (0, "launch failed requeued held", "parked"),
+        (2, "JobHeldUser", "waiting"),
+        (2, "Resources", "queued"),
+        (2, "DependencyNeverSatisfied", "never"),
+        ("N/A", "JobHeldAdmin", "held"),
+    ],
+)
+def test_a_hold_is_told_by_the_priority(priority, why, phase):
+    assert replies.parse_queue(line(priority=priority, why=why), RUN)[0].phase == phase
+
+
+def test_out_of_memory_with_exit_code_0():
+    assert replies.parse_queue(line(state="OUT_OF_MEMORY"), RUN)[0].reason == "out_of_memory"
+
+
+def test_like_elements_share_a_row_and_other_jobs_do_no_harm():
+    output = f"Welcome{line(2)}{line(1, 'RUNNING')}{line(name='my|dag')}{line(0)}quota: 17"
+    assert [(row.elements, row.phase) for row in replies.parse_queue(output, RUN)] == [
+        ([0, 2], "waiting"),
+        ([1], "running"),
+    ]
+
+
+def test_another_jobs_name_may_hold_a_line_end():
+    assert [row.job for row in replies.parse_queue(line(name="two\nlines") + line(), RUN)] == [2]
+
+
+@pytest.mark.parametrize(("state", "free"), [("mixed", 5), ("mixed-", 5), ("planned", 5), ("idle*", 0), ("drained", 0)])
+def test_free_slots(state, free):
+    assert replies.parse_hosts(f"dag|n1|main*|8|900|3/5/0/8|{state}|infinite|(null)|(null)\n")[0].free_slots == free
