@@ -12,9 +12,14 @@ from collections.abc import Sequence
 HOLE = "\0"
 """Marks a placeholder. Validated text never holds this character."""
 
-_HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\\0])+)""")
+_HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+)""")
 _CASE_WORD = re.compile(r"(case|esac)(?![^\s;&|)])")
-_BEFORE_A_WORD = " \t\n;&|("
+_PARAMETER = re.compile(r"\$\{[#!]?(?:\w+|[@*#?$!-])")
+_ORDINARY = re.compile(r"[\w./=,+-]+")
+_BEFORE_A_WORD = tuple(" \t\n;&|")
+_BARE, _QUOTED = '"${V}"', "${V}"
+# Arithmetic evaluates its operands as code, so anything but a number is made a syntax error.
+_NUMBER = "${V//[!0-9+-]/@}"
 _OWN_DELIMITER = "_SUBMIT_END_OF_TEXT"
 
 
@@ -53,43 +58,50 @@ class _Rewriter:
         self.output.append(spelling.replace("V", variable(self.numbers.pop())))
         self.position += length
 
+    def copy_ordinary(self) -> None:
+        run = _ORDINARY.match(self.text, self.position)
+        self.copy(len(run[0]) if run else 1)
+
     def code(self, closer: str) -> None:
-        open_cases = 0
+        open_cases, starts_word = 0, True
         # Inside `case`, a closing parenthesis ends a pattern.
-        while self.more("" if open_cases and closer == ")" else closer):
-            starts_word = self.position == 0 or self.text[self.position - 1] in _BEFORE_A_WORD
+        while self.more("" if open_cases else closer):
+            ends_word = self.at((*_BEFORE_A_WORD, ")")) or (starts_word and self.at(("(", "\\\n")))
             if starts_word and self.at("#"):
                 self.comment()
             elif starts_word and (word := _CASE_WORD.match(self.text, self.position)) and self.starts_command():
                 open_cases = max(0, open_cases + (1 if word[1] == "case" else -1))
                 self.copy(4)
-            elif self.at(("'", "$'")):
-                self.single_quoted()
-            elif self.at('"'):
-                self.copy()
-                self.expanding('"')
-            elif self.at("<<<"):
-                self.copy(3)
-            elif self.at("<<") and (heredoc := _HEREDOC.match(self.text, self.position)):
-                self.heredocs.append((len(self.output), heredoc))
-                self.copy(len(heredoc[0]))
+            elif self.at("<<"):
+                self.redirection()
             elif self.at("\n"):
                 self.copy()
-                while self.heredocs:
-                    self.heredoc_body(*self.heredocs.pop(0))
+                heredocs, self.heredocs = self.heredocs, []
+                for heredoc in heredocs:
+                    self.heredoc_body(*heredoc)
             elif self.at("("):
                 self.parenthesis()
             else:
-                self.expansion('"${V}"', backslash="")
+                self.word_part()
+            starts_word = ends_word
         self.copy(len(closer))
+
+    def word_part(self) -> None:
+        if self.at(("'", "$'")):
+            self.single_quoted()
+        elif self.at('"'):
+            self.copy()
+            self.expanding('"')
+        else:
+            self.expansion(_BARE)
 
     def starts_command(self) -> bool:
         before = self.text[max(0, self.position - 200) : self.position].rstrip(" \t")
-        return not before or before.endswith((*"\n;&|({)", "then", "do", "else"))
+        return not before or before.endswith((*"\n;&|({)", "then", "do", "else", "if", "while", "until", "!"))
 
     def comment(self) -> None:
         while self.more("\n"):
-            self.fill("V") if self.at(HOLE) else self.copy()
+            self.fill("V") if self.at(HOLE) else self.copy_ordinary()
 
     def single_quoted(self) -> None:
         has_escapes = self.at("$")
@@ -107,14 +119,15 @@ class _Rewriter:
     def expanding(self, closer: str) -> None:
         """Within double quotes, or the body of a here-document."""
         while self.more(closer):
-            self.expansion("${V}", backslash="\\\\")
+            self.expansion(_QUOTED, quote=closer or "<<")
         self.copy(len(closer))
 
-    def expansion(self, spelling: str, backslash: str) -> None:
+    def expansion(self, spelling: str, quote: str = "") -> None:
+        """`quote` is what makes the surrounding text literal, if anything does."""
         if self.at(HOLE):
             self.fill(spelling)
         elif self.at("\\" + HOLE):
-            self.fill(backslash + spelling, 2)
+            self.fill(("\\\\" if quote else "") + spelling, 2)
         elif self.at("$" + HOLE):
             self.fill("\\$" + spelling, 2)
         elif self.at(("\\", "$$")):
@@ -122,11 +135,51 @@ class _Rewriter:
         elif self.at("$("):
             self.copy()
             self.parenthesis()
+        elif self.at("$["):
+            self.copy(2)
+            self.operands("]")
+        elif parameter := _PARAMETER.match(self.text, self.position):
+            self.copy(len(parameter[0]))
+            self.parameter_operation(quote)
         elif self.at("`"):
-            self.copy()
-            self.code("`")
+            self.backquoted(quote)
         else:
+            self.copy_ordinary()
+
+    def parameter_operation(self, quote: str) -> None:
+        """What follows the name in `${name#pattern}` and its kin, where a value needs quotes of its own."""
+        if self.at("["):
+            while self.more("]"):
+                self.word_part()
             self.copy()
+        is_alternative = self.at((":-", ":+", ":=", ":?", "-", "+", "=", "?"))
+        if self.at(":") and not is_alternative:
+            self.operands("}")
+        while self.more("}"):
+            if quote and is_alternative and not self.at('"'):
+                self.expansion(_QUOTED, quote)
+            else:
+                self.word_part()
+        self.copy()
+
+    def backquoted(self, quote: str) -> None:
+        """Bash removes one layer of backslashes before it reads the command, so that is undone and done again."""
+        self.copy()
+        start = self.position
+        while self.more("`"):
+            self.position += 2 if self.at("\\") else 1
+        body = self.text[start : self.position]
+        if HOLE in body:
+            escaped = r'[\\`"]' if quote == '"' else r"[\\`]"
+            inner = _Rewriter(re.sub(rf"\\({escaped}|\$)", r"\1", body), self.numbers)
+            inner.code("")
+            body = re.sub(escaped, r"\\\g<0>", "".join(inner.output))
+        self.output.append(body)
+        self.copy()
+
+    def operands(self, closer: str) -> None:
+        while self.more(closer):
+            self.expansion(_NUMBER)
 
     def parenthesis(self) -> None:
         end = self.arithmetic_end()
@@ -135,8 +188,7 @@ class _Rewriter:
             self.code(")")
             return
         while self.position < end:
-            # Arithmetic evaluates its operands as code, so anything but a number is made a syntax error.
-            self.fill("${V//[!0-9+-]/@}") if self.at(HOLE) else self.copy()
+            self.expansion(_NUMBER)
 
     def arithmetic_end(self) -> int | None:
         if not self.at("(("):
@@ -147,6 +199,15 @@ class _Rewriter:
             if depth == 0:
                 return index + 2 if self.text.startswith("))", index) else None
         return None
+
+    def redirection(self) -> None:
+        if self.at("<<<") or not (heredoc := _HEREDOC.match(self.text, self.position)):
+            self.copy(3 if self.at("<<<") else 2)
+        elif HOLE in heredoc[0]:
+            raise ValueError("a placeholder cannot end a here-document. Use a fixed word, such as END.")
+        else:
+            self.heredocs.append((len(self.output), heredoc))
+            self.copy(len(heredoc[0]))
 
     def heredoc_body(self, operator_index: int, operator: re.Match[str]) -> None:
         dash, word = operator.groups()
