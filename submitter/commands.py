@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from .cli.options import run_flags
 from .cli.output import warn
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
-
     from .api import Pipeline
+    from .pipeline.settings_file import SettingsFile
 
-ModelT = TypeVar("ModelT", bound="BaseModel")
-
-__all__ = ["read_checked", "run_flags", "submit_and_follow", "training_settings", "warn"]
+__all__ = ["read_settings", "run_flags", "submit_and_follow", "training_settings", "warn"]
 
 
 def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
@@ -26,13 +23,12 @@ def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
     return following.submit_and_follow(pipeline, **flags)
 
 
-def read_checked(path: str | os.PathLike[str], model: type[ModelT]) -> ModelT:
-    """A JSON or YAML file. A fault is an InputError with file, line, cause and remedy."""
+def read_settings(path: str | os.PathLike[str]) -> SettingsFile:
+    """A JSON or YAML file, to be checked against the plugin's pydantic models."""
     from .pipeline.documents import read_document
-    from .pipeline.validation import validate
+    from .pipeline.settings_file import SettingsFile
 
-    document = read_document(Path(path))
-    return validate(model, document.data, document)
+    return SettingsFile(read_document(Path(path)))
 
 
 def training_settings(engine: str | os.PathLike[str] | None) -> dict[str, Any]:

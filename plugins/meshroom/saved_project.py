@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,47 +22,70 @@ LEVELS = {
     "Texturing": {"cpu": "intensive", "ram": "intensive"},
 }
 """Other node types have the default levels."""
+MOST_NODES, MOST_CHUNKS = 2_000, 1_000_000
 _LINK = re.compile(r"\{([^.{}]+)\.([^{}]+)\}")
 _SAVE_IT = "Open it in Meshroom, add your images, and save it as a project."
 
 
 def describe(path: Path, compute: list[str]) -> dict[str, Any]:
     data = read_data(path)
-    nodes = data.get("graph", data) if isinstance(data, dict) else None
-    if (
-        not isinstance(nodes, dict)
-        or not nodes
-        or not all(isinstance(n, dict) and "nodeType" in n for n in nodes.values())
-    ):
-        raise InputError("this is not a Meshroom project with nodes in it", _SAVE_IT, file=path)
-    if not any(node.get("parallelization") for node in nodes.values()):
-        raise InputError("this is a template: it holds no chunk counts", _SAVE_IT, file=path)
+    nodes = _nodes_of(data, path)
     header = data["header"] if isinstance(data.get("header"), dict) else {}
     # Before 2025 this node was not intensive.
     is_old = str(header.get("fileVersion", "1")).startswith(("0", "1"))
     levels = {name: entry for name, entry in LEVELS.items() if not (is_old and name == "StructureFromMotion")}
-    described = {}
+    project, described = Path(os.path.abspath(path)), {}
     for name, node in nodes.items():
-        try:
-            described[name] = _describe_node(name, nodes, Path(os.path.abspath(path)), compute) | levels.get(
-                node["nodeType"], {}
-            )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            cause = f"the node's saved uid, chunk count or links cannot be read ({error})"
-            raise InputError(cause, "Open the project in Meshroom, and save it again.", file=path, place=name) from None
+        with _reading(name, path):
+            described[name] = _describe_node(name, nodes, project, compute) | levels.get(node["nodeType"], {})
     wanted = _wanted(described)
     return {
-        "project": os.path.abspath(path),
+        "project": str(project),
         "nodes": [node if name in wanted else {**node, "chunks": []} for name, node in described.items()],
     }
 
 
+def _nodes_of(data: Any, path: Path) -> dict[str, Any]:
+    nodes = data.get("graph", data) if isinstance(data, dict) else None
+    if (
+        not isinstance(nodes, dict)
+        or not nodes
+        or not all(isinstance(node, dict) and "nodeType" in node for node in nodes.values())
+    ):
+        raise InputError("this is not a Meshroom project with nodes in it", _SAVE_IT, file=path)
+    if not any(node.get("parallelization") for node in nodes.values()):
+        raise InputError("this is a template: it holds no chunk counts", _SAVE_IT, file=path)
+    chunks = 0
+    for name, node in nodes.items():
+        with _reading(name, path):
+            chunks += _chunk_count(node)
+    if len(nodes) > MOST_NODES or chunks > MOST_CHUNKS:
+        cause = f"it is over the limit of {MOST_NODES:,} nodes or {MOST_CHUNKS:,} chunks"
+        raise InputError(cause, "Split the project.", file=path)
+    return nodes
+
+
+@contextmanager
+def _reading(name: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"the node's saved uid, chunk count or links cannot be read ({error})"
+        raise InputError(cause, "Open the project in Meshroom, and save it again.", file=path, place=name) from None
+
+
+def _chunk_count(node: dict[str, Any]) -> int:
+    if (count := int(node["parallelization"]["split"])) < 0:
+        raise ValueError(f"{count} chunks")
+    return count
+
+
 def _describe_node(name: str, nodes: dict[str, Any], project: Path, compute: list[str]) -> dict[str, Any]:
     node = nodes[name]
-    uid, split = node.get("uid") or (node.get("uids") or {}).get("0"), node["parallelization"]
-    count, is_split = int(split["split"]), int(split["blockSize"]) > 0
-    if not 0 <= count <= 1_000_000 or (count and not uid):
-        raise ValueError(f"{count} chunks, uid {uid}")
+    uid = node.get("uid") or (node.get("uids") or {}).get("0")
+    count, is_split = _chunk_count(node), int(node["parallelization"]["blockSize"]) > 0
+    if count and not uid:
+        raise ValueError(f"{count} chunks and no uid")
     if name in (needs := sorted(_prerequisites(nodes, _inputs(node)))):
         raise ValueError("it is linked to its own output")
     folder = project.parent / "MeshroomCache" / node["nodeType"] / str(uid)
@@ -92,15 +116,16 @@ def _links(value: Any) -> Iterator[tuple[str, str]]:
 
 def _prerequisites(nodes: dict[str, Any], inputs: Any) -> set[str]:
     """Only a chain of links that ends at an output is a dependency."""
-    found, links = set(), list(dict.fromkeys(_links(inputs)))
+    found, followed, links = set(), set(), list(_links(inputs))
     for name, attribute in links:
-        if name not in nodes:
-            continue
         root = re.split(r"[.\[]", attribute)[0]
+        if name not in nodes or (name, root) in followed:
+            continue
+        followed.add((name, root))
         if root in nodes[name].get("outputs", {root}):
             found.add(name)
         else:
-            links += [link for link in _links(_inputs(nodes[name]).get(root)) if link not in links]
+            links += _links(_inputs(nodes[name]).get(root))
     return found
 
 

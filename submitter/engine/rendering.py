@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from jinja2 import ChoiceLoader, DictLoader, PackageLoader, PrefixLoader, StrictUndefined, TemplateError
-from jinja2.sandbox import SandboxedEnvironment
+from jinja2 import ChoiceLoader, DictLoader, Environment, PackageLoader, PrefixLoader, StrictUndefined
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import InputError
 
@@ -24,10 +24,10 @@ def _directive_value(text: str) -> str:
 
 
 @cache
-def environment(package: str = BUILT_IN, overrides: tuple[tuple[str, str], ...] = ()) -> SandboxedEnvironment:
+def environment(package: str = BUILT_IN, overrides: tuple[tuple[str, str], ...] = ()) -> Environment:
     """An override reaches the template that it replaces as `default/NAME`."""
     shipped = ChoiceLoader([PackageLoader(name, ".") for name in dict.fromkeys((package, BUILT_IN))])
-    made = SandboxedEnvironment(
+    made = ImmutableSandboxedEnvironment(
         loader=ChoiceLoader([DictLoader(dict(overrides)), shipped, PrefixLoader({"default": shipped})]),
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -41,7 +41,7 @@ def environment(package: str = BUILT_IN, overrides: tuple[tuple[str, str], ...] 
 def render_template(package: str, overrides: Mapping[str, str], name: str, /, **values: Any) -> str:
     try:
         return environment(package, tuple(overrides.items())).get_template(name).render(**values)
-    except (TemplateError, TypeError) as error:
+    except Exception as error:  # a site's expressions can raise anything
         if not overrides:
             raise
         raise InputError(f"{name} cannot be rendered: {error}", "Correct the profile's template.") from None

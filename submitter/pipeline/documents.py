@@ -71,7 +71,7 @@ def _parse(text: str, path: Path) -> Document:
     name, suffix = str(path), path.suffix.lower()
     if not text or text.isspace():
         raise InputError("the file is empty", "Write the document into it.", file=name)
-    is_json = suffix == ".json" or (suffix not in YAML_SUFFIXES and text.lstrip().startswith("{"))
+    is_json = suffix == ".json" or (suffix not in YAML_SUFFIXES and text.lstrip().startswith(("{", "//", "/*")))
     data = _syntax(is_json).parse(text, name)
     check_depth(data, name)
     return Document(data, name, text, is_json)

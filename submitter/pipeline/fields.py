@@ -19,7 +19,7 @@ _WORD = re.compile(r"[\w.:+@/=,|*?\[\]!-]+", re.ASCII)
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def as_text(value: Any) -> str:

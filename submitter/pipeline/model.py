@@ -26,6 +26,7 @@ from .fields import (
 from .frames import Frames
 
 MOST_RANKS = 10_000
+MOST_CHARACTERS_IN_AN_ARGUMENT = 128 << 10
 
 
 def _as_frames(value: Any) -> Frames:
@@ -45,6 +46,8 @@ def _as_command(value: Any) -> str | list[str]:
     command = [as_text(word) for word in value] if isinstance(value, (list, tuple)) else as_text(value)
     if not (command.strip() if isinstance(command, str) else command and command[0]):
         raise ValueError("the command is empty. Give a shell line, or a list of arguments.")
+    if max(map(len, as_list(command))) > MOST_CHARACTERS_IN_AN_ARGUMENT:
+        raise ValueError("the command is over the system's limit of 128 KB for one argument. Move it into a script.")
     return command
 
 

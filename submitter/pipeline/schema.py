@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
-from .model import PipelineFile
+from .fields import Model, ResourceRequest
+from .model import ChunkRule, Node, PipelineFile, RoleEntry
 from .params import SETTINGS
 
 _PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
@@ -14,6 +18,9 @@ _PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
 def pipeline_schema() -> dict[str, Any]:
     schema = PipelineFile.model_json_schema(by_alias=True)
     definitions = schema["$defs"]
+    _describe(schema["properties"], PipelineFile)
+    for model in (Node, RoleEntry, ChunkRule, ResourceRequest):
+        _describe(definitions[model.__name__]["properties"], model)
     node = definitions["Node"]
     _allow_parameters(node["properties"], SETTINGS)
     _allow_parameters(definitions["RoleEntry"]["properties"], ("cpu", "ram", "gpu", "resources", "count"))
@@ -22,6 +29,16 @@ def pipeline_schema() -> dict[str, Any]:
     named = {**node, "properties": {"name": {"type": "string"}, **node["properties"]}, "required": ["name"]}
     schema["properties"]["nodes"] = {"anyOf": [schema["properties"]["nodes"], {"type": "array", "items": named}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "dag-submitter pipeline"}
+
+
+def _describe(properties: dict[str, Any], model: type[Model]) -> None:
+    """From the fields' docstrings. Pydantic can do this too, but then every start of the program would pay for it."""
+    for owner in model.__mro__[: model.__mro__.index(Model)]:
+        definition: Any = ast.parse(inspect.getsource(owner)).body[0]
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    properties[model.model_fields[name].alias or name]["description"] = text
 
 
 def _allow_parameters(properties: dict[str, Any], keys: Iterable[str]) -> None:

@@ -49,9 +49,9 @@ def refuse_newer(document: Document) -> None:
         raise document.error(["version"], cause, "Upgrade dag-submitter.")
 
 
-def validate(model: type[ModelT], data: Any, document: Document, place: Place = ()) -> ModelT:
+def validate(model: type[ModelT], data: Any, document: Document, place: Place = (), *, lenient: bool = False) -> ModelT:
     try:
-        return model.model_validate(data)
+        return leniently(model.model_validate, data) if lenient else model.model_validate(data)
     except ValidationError as error:
         raise _explain(error, model, document, place) from None
 

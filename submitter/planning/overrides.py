@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import Environment, TemplateSyntaxError
+from jinja2.nodes import Filter
 
 from ..engine.rendering import environment
 from ..errors import InputError
@@ -20,12 +22,22 @@ def read_overrides(files: Mapping[str, str], package: str, profile: Document) ->
     for name, file in files.items():
         if name not in shipped:
             raise profile.error(["options", "templates", name], f"unknown template {name!r}", suggest(name, shipped))
-        path = Path(profile.name).parent / Path(file).expanduser()
+        path = Path(profile.name).parent / os.path.expanduser(file)
         texts[name] = read_text(path)
-        try:
-            environment(package).compile(texts[name])
-        except TemplateSyntaxError as error:
-            raise InputError(
-                str(error.message), "Correct the Jinja2 syntax.", file=path, place=f"line {error.lineno}"
-            ) from None
+        _check_syntax(environment(package), texts[name], path)
     return texts
+
+
+def _check_syntax(jinja: Environment, text: str, path: Path) -> None:
+    """Only parses, since compiling would work out the template's constant expressions."""
+    try:
+        filters = list(jinja.parse(text).find_all(Filter))
+    except TemplateSyntaxError as error:
+        cause, place = str(error.message), f"line {error.lineno}"
+        raise InputError(cause, "Correct the Jinja2 syntax.", file=path, place=place) from None
+    except RecursionError:
+        raise InputError("the template is nested too deeply", "Flatten it.", file=path) from None
+    for use in filters:
+        if use.name not in jinja.filters:
+            remedy = suggest(use.name, jinja.filters)
+            raise InputError(f"unknown filter {use.name!r}", remedy, file=path, place=f"line {use.lineno}")

@@ -113,8 +113,8 @@ def test_a_trainer_must_extend_the_standard_one(monkeypatch, name, message):
     ("modules", "unwanted"),
     [
         (["launching.command"], "pydantic"),
-        (["launching.model_file", "launching.pipeline", "launching.stage", "streamed.model"], "numpy"),
-        (["streamed.suppliers"], "torch"),
+        (["launching.model_file", "launching.pipeline", "launching.stage", "gcn.model"], "numpy"),
+        (["gcn.suppliers"], "torch"),
     ],
 )
 def test_slow_imports_wait_until_they_are_needed(modules, unwanted):
