@@ -21,7 +21,7 @@ from ..spelling import suggest
 from . import shell
 from .plain_command import plain_words
 
-BASH = ("bash", "-e", "-o", "pipefail", "-c")
+BASH: Sequence[Template] = [["bash"], ["-e"], ["-o"], ["pipefail"], ["-c"]]
 _NAMES_BY_VARIABLE = {variable: name for name, variable in VARIABLES.items()}
 _VARIABLE = re.compile(r"\bSUBMIT_[A-Z_]+")
 
@@ -70,10 +70,13 @@ class Compiler:
         return sorted(self.placeholders | self._read_otherwise)
 
     def _shortcut(self, line: str) -> list[Template]:
+        if "{{" not in line:
+            return [[word] for word in plain_words(line)]
         parts = self._scan(line, "command")
         values = iter([self._value(part, "command") for part in parts if isinstance(part, Placeholder)])
         words = plain_words("".join(shell.HOLE if isinstance(part, Placeholder) else part for part in parts))
-        return [[first, *(part for text in rest for part in (next(values), text))] for first, *rest in words or ()]
+        pieces = (word.split(shell.HOLE) for word in words)
+        return [[first, *(part for text in rest for part in (next(values), text))] for first, *rest in pieces]
 
     def _with_roles(self, node: Node) -> Program:
         roles, versions = [], []
@@ -149,7 +152,7 @@ class Compiler:
                 script = f"{assignments}; shift {len(values)}; {shell.reference_values(script, numbers)}"
             except ValueError as error:
                 raise self.error(lines[-1][0], *cause_and_remedy(error)) from None
-        return [*([word] for word in (*BASH, script, "bash")), *(template for _, template in values.values())]
+        return [*BASH, [script], ["bash"], *[template for _, template in values.values()]]
 
     def _wrapper(self, wrapper: str | list[str]) -> list[Template]:
         if isinstance(wrapper, list):

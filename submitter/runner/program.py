@@ -49,6 +49,8 @@ class Program(NamedTuple):
     stage_args: Any = None
     roles: Sequence[Any] = ()
     """Instead of `argv`: rows of `Role`."""
+    shortcut: Sequence[Template] = ()
+    """Where `argv` is a shell that only starts one program: that program's own words."""
 
 
 class NodeOrder(NamedTuple):

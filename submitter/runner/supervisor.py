@@ -29,6 +29,10 @@ class Outcome(NamedTuple):
     cpu_s: float | None = None
 
 
+class CannotStart(OSError):
+    """Nothing of the command has run."""
+
+
 class LazyLog:
     """A log that exists only once there is something in it."""
 
@@ -39,13 +43,20 @@ class LazyLog:
     def write(self, data: bytes) -> None:
         try:
             if self._descriptor is None:
-                os.makedirs(os.path.dirname(self.path), exist_ok=True)
-                self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+                self._descriptor = self._open()
             while data:
                 data = data[os.write(self._descriptor, data) :]
         except OSError:
             # A log that cannot be kept is no reason to throw the task's work away.
             return
+
+    def _open(self) -> int:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        try:
+            return os.open(self.path, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            return os.open(self.path, flags, 0o666)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -87,11 +98,12 @@ class Supervisor:
         time_s: float | None,
         memory_mb: int | None,
     ) -> Outcome:
-        """Raises OSError if the command cannot be started."""
         output, writer = os.pipe2(os.O_CLOEXEC)
         try:
             try:
                 pid = self._spawn(argv, env, writer)
+            except OSError as error:
+                raise CannotStart(error.errno, error.strerror, argv[0]) from None
             finally:
                 os.close(writer)
             os.set_blocking(output, False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import time
@@ -12,8 +13,8 @@ from ..files import to_bytes
 from ..layout import RunFolder
 from .journal import INTERRUPTED, Attempt, JournalWriter
 from .processes import KillCounter
-from .program import VARIABLES, NodeOrder, command_line, render, task_variables
-from .supervisor import LazyLog, Outcome, Supervisor
+from .program import VARIABLES, NodeOrder, Program, command_line, render, task_variables
+from .supervisor import CannotStart, LazyLog, Outcome, Supervisor
 
 _KILLED, _TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM
 OWN_SIGNAL_DELAY_S = 0.5
@@ -87,20 +88,37 @@ class TaskRunner:
                 outcome = self._supervisor.run(gathering.argv, env, log, grant.time_s, memory_limit)
                 outcome = gathering.conclude(outcome, log)
             else:
-                argv = command_line(order.program, values)
-                outcome = self._supervisor.run(argv, env, log, grant.time_s, memory_limit)
+                outcome = self._run_command(order.program, values, env, log, grant.time_s, memory_limit)
         except (OSError, ValueError) as error:
             detail = f"it could not be started: {error}"
             log.write(f"{detail}\n".encode(errors="replace"))
-            return Outcome(127 if isinstance(error, FileNotFoundError) else 126, "cannot_start", detail)
+            return Outcome(127 if getattr(error, "errno", None) == errno.ENOENT else 126, "cannot_start", detail)
         finally:
             log.close()
         return self._judge(outcome, order, values)
 
+    def _run_command(
+        self,
+        program: Program,
+        values: Mapping[str, str],
+        env: Mapping[bytes, bytes],
+        log: LazyLog,
+        time_s: int | None,
+        memory_mb: int | None,
+    ) -> Outcome:
+        if program.shortcut and not _shell_is_customised(env, name := render(program.shortcut[0], values)):
+            try:
+                argv = [name, *(render(word, values) for word in program.shortcut[1:])]
+                return self._supervisor.run(argv, env, log, time_s, memory_mb)
+            except CannotStart:
+                pass  # The shell runs a script that has no `#!`, and words every other complaint.
+        return self._supervisor.run(command_line(program, values), env, log, time_s, memory_mb)
+
     def _prepare_folders(self, node: int, values: Mapping[str, str]) -> None:
         if node not in self._prepared:
             os.chdir(self._cwd)
-            os.makedirs(values["out"], exist_ok=True)
+            if not os.path.isdir(values["out"]):
+                os.makedirs(values["out"], exist_ok=True)
             self._prepared.add(node)
         if own := values.get("chunk.out"):
             try:
@@ -129,6 +147,11 @@ class TaskRunner:
         elif _is_full(values["out"]):
             return outcome._replace(detail=f"the disk that holds {values['out']} is full")
         return outcome
+
+
+def _shell_is_customised(env: Mapping[bytes, bytes], program: str) -> bool:
+    """Environment modules, for one, are shell functions that are inherited in these ways."""
+    return b"BASH_ENV" in env or b"SHELLOPTS" in env or b"BASH_FUNC_%s%%%%" % to_bytes(program) in env
 
 
 def _now() -> float:

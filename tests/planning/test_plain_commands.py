@@ -1,0 +1,66 @@
+import os
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from submitter import Pipeline
+from submitter.pipeline.documents import Document
+from submitter.pipeline.reader import read_pipeline
+from submitter.planning.compiler import Compiler
+from submitter.planning.plain_command import SHELL_WORDS
+from submitter.runner.program import command_line, render
+from submitter.testing import AWKWARD
+
+
+def compiled(line, value="", **keys):
+    document = Document({"params": {"v": value}, "nodes": {"a": {"command": line, **keys}}}, "p")
+    pipeline = read_pipeline(document, {})
+    return Compiler(pipeline, []).program(pipeline.nodes["a"])
+
+
+def test_every_word_of_the_shell_is_left_to_it():
+    words = subprocess.check_output(["bash", "-c", "compgen -b -k"], text=True).split()
+    assert {word for word in words if word.isalpha() or word == "."} == SHELL_WORDS
+
+
+@pytest.mark.parametrize(
+    "line", ["a $B", 'a "$B"', "a *", "a ~", "A=1 a", "a > b", "a | b", "a\nb", "a \\b", "a #b", "a {b,c}", "time a"]
+)
+def test_what_the_shell_would_act_on_gets_a_shell(line):
+    assert not compiled(line).shortcut
+
+
+def test_set_up_lines_and_wrappers_get_a_shell():
+    assert [bool(compiled("a b", **keys).shortcut) for keys in ({}, {"setup": "c"}, {"wrapper": "c"})] == [1, 0, 0]
+
+
+PIECES = [*"aé-=%,:\t  ", "''", "'$b \"*'", '"it\'s"', '"{{ params.v }}"', "{{ params.v }}"]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=12), st.sampled_from(["", "a b", AWKWARD]))
+def test_a_program_gets_the_same_words_without_the_shell(pieces, value):
+    program = compiled(f"/usr/bin/printf '<%s>' {''.join(pieces)}", value)
+    directly = subprocess.check_output([render(word, {}) for word in program.shortcut])
+    assert directly == subprocess.check_output(command_line(program, {}))
+
+
+def outcome(project, line):
+    run = Pipeline.from_dict({"nodes": {"a": {"command": line}}}, folder=project.folder).submit()
+    return run.wait().nodes["a"].task(0).exit_code, run.log("a")
+
+
+def test_the_shell_takes_over_what_cannot_be_started(project):
+    project.write("old.sh", "echo no first line\n").chmod(0o755)
+    assert outcome(project, "./old.sh") == (0, "no first line\n")
+    code, log = outcome(project, "no-such-program x")
+    assert (code, "no-such-program: command not found" in log) == (127, True)
+
+
+def test_inherited_shell_functions_win_over_programs(project, monkeypatch):
+    monkeypatch.setitem(os.environ, "BASH_FUNC_uname%%", "() { echo exported; }")
+    assert outcome(project, "uname") == (0, "exported\n")
+    monkeypatch.setenv("BASH_ENV", str(project.write("functions", "id() { echo sourced; }")))
+    assert outcome(project, "id") == (0, "sourced\n")
