@@ -7,8 +7,9 @@ import shutil
 from dataclasses import dataclass, field
 
 from . import files
+from .errors import storage_errors
 from .layout import RunFolder
-from .run import Run, storage_errors, work_lease
+from .run import Run, work_lease
 from .runs import lookup
 from .runs.header import Header, newest_first
 from .runs.reuse import trace

@@ -1,6 +1,8 @@
 """The exceptions that callers catch. Each carries the exit code that the command line gives it."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class SubmitError(Exception):
@@ -46,6 +48,16 @@ class StorageError(SubmitError):
 
 class RunFailed(SubmitError):
     """A run ended in a state other than `succeeded`."""
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TimeoutError, BrokenPipeError):
+        raise
+    except OSError as error:
+        raise storage_error(error) from error
 
 
 def storage_error(error: OSError) -> StorageError:

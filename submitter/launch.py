@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .errors import InputError, SchedulerError, SubmitError
+from .errors import InputError, SchedulerError, SubmitError, storage_errors
 from .planning.plan import Plan
 from .ranges import parse_spans
-from .run import Run, driver_for, storage_errors, work_lease
+from .run import Run, driver_for, work_lease
 from .runner.chunks import MOST_CHUNKS
 from .runs import lookup
 from .runs.creation import Draft, draft_run, prepare_work_folder, write_run

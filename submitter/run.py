@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, SchedulerError, storage_error
+from .errors import InputError, SchedulerError, storage_errors
 from .layout import RunFolder, member_log
 from .planning.plan import Plan
 from .runs import lookup
@@ -21,16 +21,6 @@ from .spelling import suggest
 
 Progress = Callable[[Status], None]
 SLOWEST_LOOK_S = 0.5
-
-
-@contextmanager
-def storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (TimeoutError, BrokenPipeError):
-        raise
-    except OSError as error:
-        raise storage_error(error) from error
 
 
 def work_lease(work: str) -> AbstractContextManager[None]:
@@ -113,7 +103,8 @@ class Run:
         self._state.read_ledger()
         if not self._state.closed:
             return self._driver.observe(self._state, fresh=fresh)
-        self._state.read_journals()
+        if self._state.closed != "succeeded":
+            self._state.read_journals()
         return Activity(driven=False, placements={})
 
     def status(self, *, fresh: bool = False) -> Status:
@@ -215,7 +206,7 @@ class Run:
         """The latest attempt's, unless one is named. A task that printed nothing has no file."""
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
-            if time.monotonic() > self._read_at + SLOWEST_LOOK_S and not (self._state.closed and self._state.journals):
+            if time.monotonic() > self._read_at + SLOWEST_LOOK_S:
                 self._state.refresh()
                 self._read_at = time.monotonic()
         position = self._locate(node, chunk)
@@ -244,5 +235,8 @@ class Run:
         from .runs.explain import Explainer
 
         with storage_errors():
-            explainer = Explainer(self._state, self._observe())
+            activity = self._observe()
+            if self._state.closed:
+                self._state.read_journals()
+            explainer = Explainer(self._state, activity)
         return explainer.run() if node is None else explainer.node(self._locate(node, chunk), chunk)

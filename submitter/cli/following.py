@@ -5,15 +5,15 @@ from __future__ import annotations
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..run import SLOWEST_LOOK_S, Progress, Run
 from ..runs.status import Status
-from .output import print_json, report, tally, warn
+from .output import print_json, report, warn
+from .tables import tally
 
 if TYPE_CHECKING:
     from ..api import Pipeline
@@ -77,19 +77,12 @@ def _interrupt(run: Run) -> Status:
     return run.status()
 
 
-@contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> AbstractContextManager[Progress]:
     if not sys.stderr.isatty():
-        yield _PlainProgress()
-        return
-    from rich.console import Console
-    from rich.live import Live
+        return nullcontext(_PlainProgress())
+    from .terminal import live_progress
 
-    from .tables import progress_view
-
-    console = Console(stderr=True)
-    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda status: live.update(progress_view(status, console.height), refresh=True)
+    return live_progress()
 
 
 class _PlainProgress:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -11,7 +13,7 @@ import click
 
 from .. import __version__
 from ..errors import InputError, SubmitError
-from . import controlling, hosts, onboarding, starting, viewing, watching
+from . import completion, controlling, hosts, onboarding, starting, viewing, watching
 
 INTERRUPTED = 130
 
@@ -54,6 +56,7 @@ class _Commands(click.Group):
         *controlling.COMMANDS,
         *onboarding.COMMANDS,
         *hosts.COMMANDS,
+        *completion.COMMANDS,
     ],
     subcommand_metavar="PIPELINE [FLAGS] | COMMAND [ARGS]...",
     options_metavar="",
@@ -73,12 +76,17 @@ def commands() -> None:
 
 
 def main() -> None:
+    # Most commands build many objects and free none, so frequent searches for cycles would be a third of their time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
+        if request := os.environ.get(completion.VARIABLE):
+            return completion.answer(commands, request)
         sys.exit(commands.main(prog_name="submit", standalone_mode=False))
     except click.ClickException as error:
         error.show()

@@ -24,12 +24,13 @@ def init(folder: str, example: str | None, profile: bool, engine: str | None) ->
     from pathlib import Path
 
     from ..onboarding import starters
+    from ..onboarding.site_profile import detect_engine
     from ..pipeline.profile import find_profile
 
     if (example and profile) or (engine and not profile):
         raise InputError("--engine goes with --profile, and --example without it", "Run `submit init` once for each.")
     if profile:
-        chosen = find_profile(engine or os.environ.get("SUBMIT_ENGINE") or starters.detect_engine())
+        chosen = find_profile(engine or os.environ.get("SUBMIT_ENGINE") or detect_engine())
         path = starters.write_profile(Path(folder), chosen)
     else:
         path = starters.write_pipeline(Path(folder), example or "basic")

@@ -31,14 +31,11 @@ def run(pipeline: str, **flags: Any) -> int:
 def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
     """Show the order, task counts and resources. Runs and writes nothing."""
     from ..api import Pipeline
-    from .output import print_json, warn
+    from .output import print_json, print_table, warn
+    from .tables import plan_table
 
     summary = Pipeline.load(pipeline).plan(warn=warn, **flags)
-    if as_json:
-        return print_json(summary)
-    from .tables import print_plan
-
-    return print_plan(summary)
+    print_json(summary) if as_json else print_table(plan_table(summary))
 
 
 @click.command()

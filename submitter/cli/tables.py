@@ -1,93 +1,61 @@
-"""Tables for people. Users' text is wrapped in `Text`, so it is never read as markup."""
+"""What the tables for people hold."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rich.console import Console, Group, RenderableType
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
-
-from ..runs.status import NodeStatus, Status
+from ..runs.status import STATE_ORDER, NodeStatus, Status
 from ..spelling import some_of
 from ..units import format_memory, format_time
-from ..views.usage import Usage, advice
-from .output import tally
 
-_STYLES = {
-    "succeeded": "green",
-    "running": "cyan",
-    "failed": "bold red",
-    "stalled": "bold yellow",
-    "blocked": "yellow",
-    "cancelled": "yellow",
-    "paused": "magenta",
-    "waiting": "dim",
-}
-MOST_RICH_ROWS = 300
-"""Past this, rich's layout takes longer than the planning did."""
+if TYPE_CHECKING:
+    from ..views.usage import Usage
 
 
-def _state(state: str) -> Text:
-    return Text(state, style=_STYLES.get(state, ""))
+class Title(NamedTuple):
+    name: str
+    facts: str
+    state: str = ""
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
-    return table
+class Table(NamedTuple):
+    title: Title | None
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def without_empty_columns(self) -> Table:
+        used = [column for column in range(len(self.headings)) if any(row[column] for row in self.rows)]
+        headings, *rows = ([row[column] for column in used] for row in (self.headings, *self.rows))
+        return Table(self.title, headings, rows)
+
+    def __str__(self) -> str:
+        cells = [self.headings, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [self.title] if self.title else []
+        return "\n".join("  ".join(line).rstrip() for line in (*lines, *(map(str.ljust, row, widths) for row in cells)))
 
 
-def _print(title: Text | None, headings: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> None:
-    used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
-    headings, rows = [headings[column] for column in used], [[row[column] for column in used] for row in rows]
-    console = Console()
-    if title:
-        console.print(title, soft_wrap=True)
-    if console.is_terminal and len(rows) <= MOST_RICH_ROWS:
-        console.print(_table(headings, rows))
-        return
-    cells = [list(headings), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), flush=True)
+def tally(counts: Counter[str], *, without: str = "") -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATE_ORDER if counts[state] and state != without)
 
 
-def _title(status: Status) -> Text:
-    return Text.assemble((status.label, "bold"), f"  run {status.run} on {status.engine}  ", _state(status.state))
+def status_title(status: Status) -> Title:
+    return Title(status.label, f"run {status.run} on {status.engine}", status.state)
 
 
-def _node_row(node: NodeStatus) -> list[str | Text]:
+def node_row(node: NodeStatus) -> list[str]:
     notes = [tally(node.counts, without="succeeded")] if len(node.counts) > 1 else []
     notes += [f"{node.reused:,} reused"] if node.reused else []
     duration = format_time(max(0.0, (node.span[1] or time.time()) - node.span[0])) if node.span else ""
-    return [node.name, _state(node.state), node.progress, duration, ", ".join(notes)]
+    return [node.name, node.state, node.progress, duration, ", ".join(notes)]
 
 
-def print_status(status: Status) -> None:
-    _print(_title(status), ("NODE", "STATE", "DONE", "TIME", "TASKS"), [_node_row(n) for n in status.nodes.values()])
-
-
-def progress_view(status: Status, height: int) -> RenderableType:
-    """As many nodes as fit, the busiest first to be kept."""
-    nodes = list(status.nodes.values())
-    rank = {"running": 0, "failed": 1, "queued": 2, "waiting": 3}
-    shown = {node.name for node in sorted(nodes, key=lambda node: rank.get(node.state, 4))[: max(1, height - 4)]}
-    rows: list[list[RenderableType]] = []
-    for node in nodes:
-        if node.name in shown:
-            name, state, *rest = _node_row(node)
-            bar = ProgressBar(node.total or 1, node.counts["succeeded"], width=16, complete_style="cyan")
-            rows.append([name, state, bar, *rest])
-    return Group(
-        _title(status), _table(("NODE", "STATE", "", "DONE", "TIME", ""), rows), Text(tally(status.counts), "dim")
-    )
+def status_table(status: Status) -> Table:
+    rows = [node_row(node) for node in status.nodes.values()]
+    return Table(status_title(status), ("NODE", "STATE", "DONE", "TIME", "TASKS"), rows)
 
 
 def _span(ends: Sequence[int]) -> str:
@@ -114,33 +82,30 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     ]
 
 
-def print_plan(plan: dict[str, Any]) -> None:
+def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
     tasks = f"{sum(node['tasks'] or 0 for node in nodes):,}{'+' * any(node['tasks'] is None for node in nodes)}"
-    title = Text.assemble((plan["name"], "bold"), f"  {len(nodes):,} nodes, {tasks} tasks, on {plan['engine']}")
+    title = Title(plan["name"], f"{len(nodes):,} nodes, {tasks} tasks, on {plan['engine']}")
     headings = ("NODE", "TASKS", "PACK", "SLOTS", "GPUS", "MEMORY", "TIME", "HOSTS", "LICENSES", "AFTER")
-    _print(title, headings, [_plan_row(node) for node in nodes])
+    return Table(title, headings, [_plan_row(node) for node in nodes])
 
 
-def print_runs(runs: list[dict[str, Any]]) -> None:
-    if not runs:
-        Console(stderr=True).print("There are no runs here.")
-        return
+def runs_table(runs: list[dict[str, Any]]) -> Table:
     rows = [
         [
             run["run"],
             run["label"],
             run["engine"],
-            _state(run["state"]),
+            run["state"],
             time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"])),
             tally(Counter(run["counts"])),
         ]
         for run in runs
     ]
-    _print(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
+    return Table(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
 
 
-def _usage_row(used: Usage) -> list[str]:
+def _usage_row(used: Usage, advice: str) -> list[str]:
     def against(amount: float | None, limit: int | None, show: Callable[[float], str]) -> str:
         return "" if amount is None else show(amount) + (f" of {show(limit)}" if limit else "")
 
@@ -152,10 +117,12 @@ def _usage_row(used: Usage) -> list[str]:
         against(used.queued_s, None, format_time),
         "" if used.cpu_efficiency is None else f"{used.cpu_efficiency:.0%} of {used.slots}",
         against(used.peak_mb, used.memory_mb, format_memory),
-        advice(used.fits),
+        advice,
     ]
 
 
-def print_usage(status: Status, usages: list[Usage]) -> None:
+def usage_table(status: Status, usages: list[Usage]) -> Table:
+    from ..views.usage import advice
+
     headings = ("NODE", "TASKS", "MEDIAN", "LONGEST", "QUEUED", "CPU USE", "PEAK MEMORY", "WOULD HAVE FITTED")
-    _print(_title(status), headings, [_usage_row(used) for used in usages])
+    return Table(status_title(status), headings, [_usage_row(used, advice(used.fits)) for used in usages])

@@ -35,8 +35,8 @@ def report(target: str | None, html: str | None, csv: str | None, work: str | No
     from ..run import Run
     from ..views.timeline import Timeline
     from ..views.usage import usage_of
-    from .output import print_json
-    from .tables import print_usage
+    from .output import print_json, print_table
+    from .tables import usage_table
 
     run = Run.open(target, work=work)
     status = run.status()
@@ -60,7 +60,7 @@ def report(target: str | None, html: str | None, csv: str | None, work: str | No
         path = [step._asdict() for step in timeline.critical_path]
         print_json({**status.summary(), "nodes": [used._asdict() for used in usages], "critical_path": path})
     else:
-        print_usage(status, usages)
+        print_table(usage_table(status, usages))
 
 
 @click.command()
@@ -121,7 +121,9 @@ def dashboard(
         from ..dashboard.app import make_app, serve
         from ..dashboard.guards import LOOPBACK_NAMES, read_token
     except ModuleNotFoundError as error:
-        raise InputError(f"the dashboard needs {error.name}", "In a clone, run: pip install '.[dashboard]'") from None
+        from ..extras import install_hint
+
+        raise InputError(f"the dashboard needs {error.name}", install_hint("dashboard")) from None
     token = read_token(token_file)
     name = os.uname().nodename if host in ("0.0.0.0", "::") else host
     app = make_app(runs_of(pipeline, work)[0], token, (name, *allow_host))

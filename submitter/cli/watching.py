@@ -77,14 +77,16 @@ def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: boo
     from itertools import islice
 
     from ..run import Run
-    from .output import print_json
+    from .output import print_json, print_table
+    from .tables import runs_table
 
     summaries = [found.status().summary() for found in islice(Run.all(pipeline, work=work), limit)]
     if as_json:
-        return print_json({"runs": summaries})
-    from .tables import print_runs
-
-    return print_runs(summaries)
+        print_json({"runs": summaries})
+    elif summaries:
+        print_table(runs_table(summaries))
+    else:
+        click.echo("There are no runs here.", err=True)
 
 
 def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:

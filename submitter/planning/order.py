@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import networkx as nx
-
 from ..errors import InputError
 from ..pipeline.documents import Document
 from ..spelling import suggest
@@ -13,10 +11,15 @@ from ..spelling import suggest
 
 def sort_nodes(prerequisites: Mapping[str, Iterable[str]], targets: Sequence[str], document: Document) -> list[str]:
     """Topological, and otherwise as written. With targets, only those and what they need."""
+    written = {name: position for position, name in enumerate(prerequisites)}
+    # Most files are written in order, and importing networkx would take longer than all the rest of planning.
+    if not targets and all(written[other] < written[name] for name in written for other in prerequisites[name]):
+        return list(written)
+    import networkx as nx
+
     graph: nx.DiGraph[str] = nx.DiGraph()
     graph.add_nodes_from(prerequisites)
     graph.add_edges_from((other, name) for name, others in prerequisites.items() for other in others)
-    written = {name: position for position, name in enumerate(prerequisites)}
     try:
         order = list(nx.lexicographical_topological_sort(graph, key=written.__getitem__))
     except nx.NetworkXUnfeasible:

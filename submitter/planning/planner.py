@@ -149,7 +149,6 @@ class _NodeBuilder:
                 options=self._options(name, node.options) if node.options else {},
             )
         )
-
         if node.roles:
             self.nodes[-1] = self._with_roles(self.nodes[-1], node)
 
@@ -198,6 +197,8 @@ class _NodeBuilder:
 
     def _inputs(self, name: str, node: Node, chunks: Chunks | None) -> tuple[list[Stamp], list[str]]:
         """Stamps of the inputs that all chunks share, and a digest for each chunk of its own."""
+        if not node.inputs:
+            return [], []
         compiler = Compiler(self._pipeline, ["nodes", name])
         templates = [template for text in node.inputs for template in compiler.words(text, "inputs")]
         own = [template for template in templates if not all(isinstance(part, str) for part in template)]

@@ -7,13 +7,11 @@ import os
 import sys
 
 from .. import files
+from ..interpreter import runner_command
 from ..runner import processes
 from ..runner.journal import Attempt, JournalReader
 from ..runs.state import RunState
 from .dispatch import Assignment
-
-_PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_START = "import sys; sys.path.append(sys.argv.pop(1)); from submitter.runner.worker import main; main()"
 
 
 class Worker:
@@ -27,20 +25,11 @@ class Worker:
         self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
         its_input, self._tasks = os.pipe()
         self.replies, its_output = os.pipe()
-        argv = [
-            sys.executable,
-            "-I",
-            "-S",
-            "-c",
-            _START,
-            _PACKAGE_ROOT,
-            state.folder.path,
-            state.header.id,
-            state.plan.cwd,
-            self._journal,
-        ]
+        argv = runner_command(sys.executable, "submitter.runner.worker")
+        argv += [state.folder.path, state.header.id, state.plan.cwd, self._journal]
         redirects = [(os.POSIX_SPAWN_DUP2, its_input, 0), (os.POSIX_SPAWN_DUP2, its_output, 1)]
-        self.pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=redirects, setsid=True)
+        # Not `setsid`, which conda's builds of Python lack.
+        self.pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=redirects, setpgroup=0)
         os.close(its_input)
         os.close(its_output)
 

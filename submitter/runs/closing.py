@@ -18,11 +18,13 @@ from .status import Activity, Status
 def close(state: RunState, outcome: str, give_up: Callable[[], bool] = lambda: False, **also: object) -> None:
     """Raises Conflict. A kill between the two steps repeats the command, which is why it must be idempotent."""
     exit_code = _run_finally(state, outcome, give_up) if state.plan.final_argv else None
-    state.commit(closed=outcome, final_exit_code=exit_code, **also)
+    spans = [node.span() for node in state.nodes] if outcome == "succeeded" else []
+    state.commit(closed=outcome, final_exit_code=exit_code, spans=spans, **also)
 
 
 def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> int:
     import subprocess
+    import tempfile
 
     paths = state.paths(list(range(len(state.nodes))))
     argv = [render(word, paths) for word in state.plan.final_argv or ()]
@@ -30,7 +32,7 @@ def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> 
     secrets = engine_class(state.plan.engine).secret_variables
     env = {name: value for name, value in os.environ.items() if name not in secrets}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
-    with open(state.folder.finally_log, "ab") as log, open(os.memfd_create("status"), "w+b") as status:
+    with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile() as status:
         status.write(report)
         status.seek(0)
         try:

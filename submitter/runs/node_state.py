@@ -58,6 +58,10 @@ class NodeState:
     def total(self) -> int:
         return self.chunks.total if self.chunks else 0
 
+    @property
+    def is_done(self) -> bool:
+        return self.chunks is not None and self.error is None and len(self.results) == self.chunks.total
+
     def record(self, chunk: int, attempt: Attempt) -> None:
         if attempt.reason is None and attempt.ended is not None:
             self.results[chunk] = attempt
@@ -87,6 +91,15 @@ class NodeState:
         if chunk in self.results or chunk not in self.tries:
             return self.results.get(chunk)
         return self.tries[chunk][max(self.tries[chunk])]
+
+    def latest_attempts(self) -> dict[int, Attempt]:
+        return {chunk: tries[max(tries)] for chunk, tries in self.tries.items()} | self.results
+
+    def span(self) -> tuple[float, float] | None:
+        """First start and last end of the latest attempts that this run made."""
+        own = [attempt for chunk, attempt in self.latest_attempts().items() if chunk not in self.reused]
+        starts = [attempt.started for attempt in own if attempt.started]
+        return (min(starts), max(attempt.ended or attempt.started or 0 for attempt in own)) if starts else None
 
     def failures(self, chunk: int) -> list[Attempt]:
         """Those that count against the retries."""

@@ -19,11 +19,19 @@ class NodeOutlook(NamedTuple):
     has_work: bool
 
 
+_COMPLETE = NodeOutlook(True, True, set(), (), False, False)
+
+
 def look_ahead(state: RunState) -> list[NodeOutlook]:
+    if state.closed == "succeeded":
+        return [_COMPLETE] * len(state.nodes)
     outlooks: list[NodeOutlook] = []
     for position, node in enumerate(state.nodes):
         needs = [outlooks[other] for other in state.whole_needs(position)]
         needs_met = all(need.complete for need in needs)
+        if needs_met and not node.tries and not node.planned.needs_each and node.is_done:
+            outlooks.append(_COMPLETE)
+            continue
         cut_off = node.error is not None or any(need.doomed for need in needs)
         blocked: Collection[int] = range(node.total)
         if not cut_off:

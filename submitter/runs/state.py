@@ -64,6 +64,9 @@ class RunState:
         self.learned_cap: int | None = None
         self.unfinished_follow_ups = 0
         self.note: str | None = None
+        self.spans: list[tuple[float, float] | None] = []
+        """Once it has succeeded: each node's first start and last end, so that its status needs no journal."""
+        self._has_all_records = False
         self.releases: list[float] = []
         """When it was resumed. For display only."""
 
@@ -109,6 +112,8 @@ class RunState:
 
     @_without_collection()
     def read_journals(self) -> None:
+        if self._has_all_records:
+            return
         # A requeued element's later journal sorts after its earlier one.
         for name in sorted(files.list_names(self.folder.journals), key=lambda name: (len(name), name)):
             if name not in self.journals:
@@ -117,6 +122,7 @@ class RunState:
                 nodes = self.nodes
                 for node, chunk, attempt in reader.read():
                     nodes[node].record(chunk, attempt)
+        self._has_all_records = self.closed == "succeeded"
 
     def element_end(self, job: int, element: int) -> str | None:
         """How the element's latest journal ends."""
@@ -229,6 +235,7 @@ _SETTINGS = (
     "cancelled",
     "closed",
     "final_exit_code",
+    "spans",
     "driver",
     "learned_cap",
     "unfinished_follow_ups",

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from ..errors import RunFailed
+from ..errors import RunFailed, storage_errors
 from ..runner.journal import INTERRUPTED, Attempt
+from .node_state import NodeState
 from .outlook import NodeOutlook, final_state, look_ahead
 from .state import RunState
 
@@ -59,9 +61,12 @@ class TaskStatus(NamedTuple):
 
 class NodeStatus:
     def __init__(self, run: RunState, position: int, outlooks: list[NodeOutlook], activity: Activity) -> None:
-        self._node = node = run.nodes[position]
+        node = run.nodes[position]
+        self._run, self._position = run, position
         self._placements = (activity.placements or {}).get(position, {})
-        self.latest_attempts = {chunk: tries[max(tries)] for chunk, tries in node.tries.items()} | node.results
+        # Only a run that has succeeded cannot change under this snapshot, so only its attempts can be read later.
+        if run.closed != "succeeded":
+            self.latest_attempts = node.latest_attempts()
         self.name = node.planned.name
         self.out = run.out(position)
         self.error = node.error
@@ -71,6 +76,17 @@ class NodeStatus:
         self.states = _chunk_states(run, position, outlooks[position], activity)
         self.counts = Counter(self.states)
         self.state = self._overall(outlooks[position], "cancelled" if run.cancelled else "waiting")
+
+    @cached_property
+    def _node(self) -> NodeState:
+        if self._run.closed == "succeeded":
+            with storage_errors():
+                self._run.read_journals()
+        return self._run.nodes[self._position]
+
+    @cached_property
+    def latest_attempts(self) -> dict[int, Attempt]:
+        return self._node.latest_attempts()
 
     def _overall(self, outlook: NodeOutlook, idle: str) -> str:
         if self.error:
@@ -125,11 +141,8 @@ class NodeStatus:
     @cached_property
     def span(self) -> tuple[float, float | None] | None:
         """First start and last end of the work that this run did."""
-        own = [attempt for attempt in self.own_attempts.values() if attempt.started]
-        if not own:
-            return None
-        end = None if self.counts["running"] else max(attempt.ended or attempt.started or 0 for attempt in own)
-        return min(attempt.started or 0 for attempt in own), end
+        span = self._run.spans[self._position] if self._run.spans else self._node.span()
+        return span and (span[0], None if self.counts["running"] else span[1])
 
     def to_json(self) -> dict[str, Any]:
         keys = TaskStatus._fields[1:]
@@ -176,9 +189,7 @@ class Status:
             planned.name: NodeStatus(run, position, outlooks, activity)
             for position, planned in enumerate(run.plan.nodes)
         }
-        self.counts: Counter[str] = Counter()
-        for node in self.nodes.values():
-            self.counts.update(node.counts)
+        self.counts = Counter(chain.from_iterable(node.states for node in self.nodes.values()))
         outcome = final_state(run, outlooks)
         self.has_work_left = outcome is None or self.counts["running"] > 0
         self.state = self._overall(run, outcome, activity.driven)

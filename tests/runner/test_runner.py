@@ -23,7 +23,10 @@ def test_the_runner_and_help_and_status_load_no_heavy_library(project):
     assert runner - sys.stdlib_module_names == {"submitter"}
     for argument in ("--help", "status"):
         modules = loaded(f"sys.argv[1:] = [{argument!r}]; from submitter.cli import main; main()")
-        assert not modules & {"networkx", "pydantic", "torch", "numpy", "jinja2", "yaml", "requests"}
+        assert not modules & {"networkx", "pydantic", "torch", "numpy", "jinja2", "yaml", "requests", "rich"}
+    project.pipeline({"a": {"command": "true"}, "b": {"command": "true", "needs": "a"}})
+    modules = loaded("sys.argv[1:] = ['pipeline.json']; from submitter.cli import main; main()")
+    assert not modules & {"networkx", "jinja2", "yaml", "requests", "rich"}
 
 
 def test_what_a_task_leaves_running_is_ended(project):

@@ -74,3 +74,15 @@ def test_automatic_packs_follow_earlier_run_times_and_are_shared_along_needs_eac
     state = RunState.load(run._state.folder)
     assert [node.pack for node in choose_packs(state.plan, str(project.folder / "new"), None).nodes] == [3, 3]
     assert [node.pack for node in choose_packs(state.plan, state.folder.work, 600).nodes] == [60, 60]
+
+
+def test_a_succeeded_runs_journals_are_read_only_for_its_tasks(project):
+    project.pipeline({"a": {"command": "true", "chunks": 3}})
+    tasks = project.run()["nodes"]["a"]["tasks"]
+    journals = project.folder / ".submit/runs/1/journals"
+    hidden = journals.rename(project.folder / "hidden")
+    node = project.latest().status().nodes["a"]
+    assert node.counts == {"succeeded": 3}
+    assert node.span == (min(task["started"] for task in tasks), max(task["ended"] for task in tasks))
+    hidden.rename(journals)
+    assert [task.ended for task in node.tasks] == [task["ended"] for task in tasks]

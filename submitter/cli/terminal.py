@@ -1,0 +1,71 @@
+"""Draws in colour, for a terminal. Users' text is wrapped in `Text`, so it is never read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table as Grid
+from rich.text import Text
+
+from ..runs.status import Status
+from .tables import Table, Title, node_row, status_title, tally
+
+_STYLES = {
+    "succeeded": "green",
+    "running": "cyan",
+    "failed": "bold red",
+    "stalled": "bold yellow",
+    "blocked": "yellow",
+    "cancelled": "yellow",
+    "paused": "magenta",
+    "waiting": "dim",
+}
+
+
+def draw(table: Table) -> None:
+    console = Console()
+    if table.title:
+        console.print(_title(table.title), soft_wrap=True)
+    console.print(_grid(table.headings, table.rows))
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[[Status], None]]:
+    console = Console(stderr=True)
+    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
+        yield lambda status: live.update(_progress(status, console.height), refresh=True)
+
+
+def _title(title: Title) -> Text:
+    return Text.assemble((title.name, "bold"), f"  {title.facts}  ", (title.state, _STYLES.get(title.state, "")))
+
+
+def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> Grid:
+    def styled(heading: str, cell: RenderableType) -> RenderableType:
+        return Text(cell, _STYLES.get(cell, "") if heading == "STATE" else "") if isinstance(cell, str) else cell
+
+    grid = Grid(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(styled, headings, row))
+    return grid
+
+
+def _progress(status: Status, height: int) -> RenderableType:
+    """As many nodes as fit, the busiest first to be kept."""
+    nodes = list(status.nodes.values())
+    rank = {"running": 0, "failed": 1, "queued": 2, "waiting": 3}
+    shown = {node.name for node in sorted(nodes, key=lambda node: rank.get(node.state, 4))[: max(1, height - 4)]}
+    rows: list[list[RenderableType]] = []
+    for node in nodes:
+        if node.name in shown:
+            name, state, *rest = node_row(node)
+            bar = ProgressBar(node.total or 1, node.counts["succeeded"], width=16, complete_style="cyan")
+            rows.append([name, state, bar, *rest])
+    grid = _grid(("NODE", "STATE", "", "DONE", "TIME", ""), rows)
+    return Group(_title(status_title(status)), grid, Text(tally(status.counts), "dim"))
