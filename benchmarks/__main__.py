@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .measuring import Figure, Growth, Race
 
-GROUPS = ("local", "planning", "starting", "slurm", "growth", "file_calls", "stages", "first_paint")
+GROUPS = ("local", "planning", "growth", "starting", "first_paint", "file_calls", "slurm", "stages")
 """Modules here. Each has `measurements(scratch)`, which yields races, growths and figures."""
 
 

@@ -34,6 +34,8 @@ class Mark(NamedTuple):
         if self.at_most:
             verdict = "met" if ours / theirs <= self.at_most else "**missed**"
             return f"{ours / theirs:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
+        if not self.as_fast and ours > theirs:
+            return f"{ours / theirs:.2f}× its time", ""
         verdict = "met" if theirs / ours >= (self.as_fast or 0) else "**missed**"
         return f"{theirs / ours:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
 

@@ -1,0 +1,37 @@
+"""What must answer at once, beside a Python that does nothing."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from .environments import ours
+from .finished_runs import status
+from .measuring import US, Mark, Race, Sample, timed
+from .runner_job import RunnerJob
+
+BARE = "python -c pass"
+
+
+def _bare() -> Sample:
+    return timed([ours() / "python", "-c", "pass"], peak=False)
+
+
+def _help() -> Sample:
+    sample = timed([ours() / "submit", "--help"], peak=False)
+    assert "status" in sample.output and "train" in sample.output
+    return sample
+
+
+def measurements(scratch: Path) -> Iterator[Race]:
+    def runner() -> Sample:
+        job = RunnerJob(scratch, chunks=1)
+        began = time.time()
+        timed(job.argv, peak=False)
+        return Sample(job.attempts()[0].started - began)
+
+    for work, contender, at_most in (
+        ("`status` of 100,000 finished chunks", status(100_000, peak=False), 40),
+        ("`--help`", _help, 8),
+        ("A cluster's runner, until its first task starts", runner, 3),
+    ):
+        yield Race(work, {US: contender, BARE: _bare}, [Mark(BARE, at_most=at_most)], rounds=31)
