@@ -17,5 +17,6 @@ if [ "${2:-}" = lowest ]; then sed -nE 's/^ +([a-z0-9-]+)>=/\1==/p' setup.cfg; f
 "$scratch/venv/bin/pip" install --quiet --constraint "$scratch/bounds.txt" --editable '.[dashboard,test]'
 "$scratch/venv/bin/pip" freeze --exclude-editable | xargs
 
-"$scratch/venv/bin/pytest" -m 'not cluster and not slow' \
-  --ignore tests/stages --ignore tests/views/test_browser.py
+# Left out: whatever needs a cluster, a browser, or a stage of the gnn extra.
+"$scratch/venv/bin/pytest" -m 'not cluster' -k 'not (bad_input and prepare)' \
+  --ignore tests/stages --ignore tests/test_gnn_example.py --ignore tests/views/test_browser.py
