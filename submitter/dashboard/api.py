@@ -6,30 +6,9 @@ from typing import Any
 
 from flask import Blueprint, request
 
-from ..errors import InputError
 from ..run import Run
-from ..runs.status import NodeStatus, Status
+from .arguments import chosen_node, chosen_task, number_argument
 from .shelf import Shelf
-
-
-def number_argument(name: str, default: int | None = None) -> int | None:
-    text = request.args.get(name)
-    if text and not (text.isascii() and text.isdigit() and len(text) < 16):
-        raise InputError(f"{name} must be a whole number, not {text!r}")
-    return int(text) if text else default
-
-
-def chosen_task(status: Status) -> tuple[NodeStatus, int]:
-    node, chunk = chosen_node(status, "node"), number_argument("chunk") or 0
-    if chunk >= len(node.states):
-        raise InputError(f"{node.name!r} has no chunk {chunk}")
-    return node, chunk
-
-
-def chosen_node(status: Status, argument: str) -> NodeStatus:
-    if (name := request.args.get(argument, "")) not in status.nodes:
-        raise InputError(f"run {status.run} has no node {name!r}")
-    return status.nodes[name]
 
 
 def api(shelf: Shelf) -> Blueprint:

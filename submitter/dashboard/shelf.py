@@ -17,7 +17,7 @@ from ..run import Run
 from ..runs.header import read_header, run_numbers
 from ..runs.lookup import is_run_id
 from ..runs.status import Status
-from ..views.pages import is_within
+from ..views.task_files import is_within
 from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
 
@@ -86,13 +86,10 @@ class Shelf:
         with self._lock:
             if number is None or number not in run_numbers(self.work):
                 raise InputError(f"there is no run {run_id} here")
+            folder = RunFolder.numbered(self.work, number)
             # A work folder that was removed and made anew uses the numbers again.
-            if (
-                number not in self._open
-                or self._open[number].run.id != read_header(RunFolder.numbered(self.work, number)).id
-            ):
-                run = Run.numbered(self.work, number)
-                self._open[number] = OpenRun(run, RunFolder.numbered(self.work, number))
+            if number not in self._open or self._open[number].run.id != read_header(folder).id:
+                self._open[number] = OpenRun(Run.numbered(self.work, number), folder)
             self._open.move_to_end(number)
             opened = self._open[number]
             if len(self._open) > MOST_KEPT_OPEN:
@@ -107,9 +104,10 @@ class Shelf:
         """From the newest. A run that cannot be read must not hide the others."""
         found = []
         for number in run_numbers(self.work)[skip:][:limit]:
-            entries = _entries(RunFolder.numbered(self.work, number))
+            folder = RunFolder.numbered(self.work, number)
+            entries = _entries(folder)
             try:
-                run_id = read_header(RunFolder.numbered(self.work, number)).id
+                run_id = read_header(folder).id
                 if run_id in self._ended and self._ended[run_id][0] == entries:
                     found.append(self._ended[run_id][1])
                     continue

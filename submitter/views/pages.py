@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import base64
 import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..runs.status import STATE_ORDER
 from ..units import format_memory, format_time
-from . import graph
+from . import drawing
+from .task_files import plots
 from .usage import advice
 
 SIGNS = {
@@ -31,38 +30,12 @@ SIGNS = {
     "stalled": "!",
 }
 """So that no state is told by colour alone."""
-_IMAGES = {".svg": "image/svg+xml", ".png": "image/png"}
-MOST_PLOTS, MOST_PLOT_BYTES, MOST_ENTRIES_SEARCHED = 6, 1 << 20, 200
 MOST_NODES_DRAWN = 1500
 _MOST_ALARMING_FIRST = ("failed", "running", "cancelled", "blocked", "queued", "paused", "waiting", "succeeded")
 
 
 def asset(name: str) -> str:
     return files("submitter_templates").joinpath(name).read_text(encoding="utf-8")
-
-
-def is_within(path: Path, folder: str) -> bool:
-    """A task can leave a link to anywhere."""
-    return path.resolve().is_relative_to(Path(folder).resolve())
-
-
-def plots(out: str, work: str) -> list[tuple[str, str]]:
-    """Images at the top of a node's folder, as data addresses. Shown as images, their scripts never run."""
-    found: list[tuple[str, str]] = []
-    try:
-        for _, path in zip(range(MOST_ENTRIES_SEARCHED), Path(out).iterdir(), strict=False):
-            kind = _IMAGES.get(path.suffix.lower())
-            if (
-                kind
-                and len(found) < MOST_PLOTS
-                and path.is_file()
-                and is_within(path, work)
-                and path.stat().st_size <= MOST_PLOT_BYTES
-            ):
-                found.append((path.name, f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"))
-    except OSError:
-        pass
-    return sorted(found)
 
 
 def _shares(counts: Counter[str] | dict[str, int]) -> Iterator[tuple[str, float, float]]:
@@ -105,7 +78,12 @@ def _environment() -> Environment:
         strip=_strip,
     )
     environment.globals.update(
-        SIGNS=SIGNS, STATE_ORDER=STATE_ORDER, MOST_NODES_DRAWN=MOST_NODES_DRAWN, graph=graph, asset=asset, plots=plots
+        SIGNS=SIGNS,
+        STATE_ORDER=STATE_ORDER,
+        MOST_NODES_DRAWN=MOST_NODES_DRAWN,
+        layout=drawing,
+        asset=asset,
+        plots=plots,
     )
     return environment
 

@@ -5,37 +5,15 @@ Hosts' clocks are put side by side here, for display only.
 
 from __future__ import annotations
 
-import heapq
 import time
-from dataclasses import dataclass, field
 from functools import cached_property
-from operator import itemgetter
 from typing import NamedTuple
 
 from ..runs.node_state import FREE_REASONS
 from ..runs.status import Status
-
-MOST_BARS = 1500
-MOST_LANES_PER_HOST = 16
-MOST_HOSTS = 60
+from .lanes import HostLanes, Row, host_lanes
 
 TaskKey = tuple[int, int]
-
-
-@dataclass(slots=True)
-class Bar:
-    start: float
-    end: float
-    state: str
-    node: str
-    chunk: int
-    tasks: int = 1
-
-
-@dataclass
-class HostLanes:
-    name: str
-    lanes: list[list[Bar]] = field(default_factory=list)
 
 
 class Step(NamedTuple):
@@ -106,7 +84,7 @@ class Timeline:
 
     @cached_property
     def hosts(self) -> list[HostLanes]:
-        by_host: dict[str, list[tuple[float, float, str, str, int]]] = {}
+        by_host: dict[str, list[Row]] = {}
         for node, spans in zip(self._nodes, self._spans, strict=True):
             for chunk, (start, end) in spans.items():
                 latest = node.own_attempts[chunk]
@@ -117,36 +95,7 @@ class Timeline:
                         by_host.setdefault(a.host or "", []).append(
                             (a.started, a.ended or a.started, word, node.name, chunk)
                         )
-        # Past what a screen can show, neighbours in a lane become one bar.
-        merge_within = self.length / 400 if sum(map(len, by_host.values())) > MOST_BARS else -1
-        names = sorted(by_host)
-        if rest := names[MOST_HOSTS:]:
-            by_host[f"{len(rest)} more hosts"] = [row for name in rest for row in by_host[name]]
-            names[MOST_HOSTS:] = [f"{len(rest)} more hosts"]
-        return [HostLanes(name, self._lanes(by_host[name], merge_within)) for name in names]
-
-    def _lanes(self, rows: list[tuple[float, float, str, str, int]], merge_within: float) -> list[list[Bar]]:
-        lanes: list[list[Bar]] = []
-        free_at: list[tuple[float, int]] = []
-        for start, end, state, node, chunk in sorted(rows, key=itemgetter(0)):
-            start, end = start - self.origin, end - self.origin
-            if free_at and (free_at[0][0] <= start or len(lanes) == MOST_LANES_PER_HOST):
-                index = free_at[0][1]
-                heapq.heapreplace(free_at, (end, index))
-            else:
-                heapq.heappush(free_at, (end, index := len(lanes)))
-                lanes.append([])
-            last = lanes[index][-1] if lanes[index] else None
-            if (
-                last
-                and merge_within >= 0
-                and start - last.end <= merge_within
-                and (last.state, last.node) == (state, node)
-            ):
-                last.end, last.tasks = max(last.end, end), last.tasks + 1
-            else:
-                lanes[index].append(Bar(start, end, state, node, chunk))
-        return lanes
+        return host_lanes(by_host, self.origin, self.length)
 
     @property
     def ticks(self) -> list[float]:

@@ -33,10 +33,10 @@ class Usage(NamedTuple):
 
 
 def usage_of(status: Status, timeline: Timeline) -> list[Usage]:
-    return [node_usage(status, timeline, position) for position in range(len(status.plan.nodes))]
+    return [_node_usage(status, timeline, position) for position in range(len(status.plan.nodes))]
 
 
-def node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
+def _node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
     planned = status.plan.nodes[position]
     node = status.nodes[planned.name]
     ended = [(a, a.ended - a.started) for a in node.latest_attempts.values() if a.started and a.ended]
