@@ -63,6 +63,12 @@ class Meshroom:
     def runs(self):
         return list(Run.all(self.project.folder))
 
+    def open_the_gate_ahead_of(self, node):
+        """While the first task stands at the gate, this node must be waiting for it."""
+        eventually(self.project.lines, "the first task")
+        assert self.runs()[0].status().nodes[node].state == "waiting"
+        self.project.write("gate", "")
+
     def finish(self, *states):
         """Only looks. The states are those of all the runs, from the oldest."""
         eventually(lambda: all(run.status().is_final for run in self.runs()), "the runs to end")

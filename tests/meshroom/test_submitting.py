@@ -28,18 +28,19 @@ def test_a_chunked_graph(meshroom):
 
 def test_a_zero_block_node_passes_the_order_on(meshroom):
     meshroom.build(
-        A={"script": "sleep 1; touch made"},
+        A={"script": f"{after('gate')}; touch made"},
         Empty={"type": "Chunked", "count": 0, "needs": ["A"]},
         C={"script": "test -e made", "needs": ["Empty"]},
     )
     meshroom.press_submit()
+    meshroom.open_the_gate_ahead_of("C")
     meshroom.finish("succeeded")
     assert meshroom.statuses() == {"A": OK, "Empty": [], "C": OK}
 
 
 def test_a_partly_computed_graph(meshroom):
     meshroom.build(
-        A={"type": "Chunked", "count": 3, "script": "sleep 0.5; touch made$CHUNK"},
+        A={"type": "Chunked", "count": 3, "script": f"[ $CHUNK = 1 ] || {after('gate')}; touch made$CHUNK"},
         B={"needs": ["A"]},
         C={"script": "test -e made0 -a -e made2", "needs": ["B", "A"]},
     )
@@ -47,6 +48,7 @@ def test_a_partly_computed_graph(meshroom):
     meshroom.compute("B")
     meshroom.project.take_trace()
     meshroom.press_submit()
+    meshroom.open_the_gate_ahead_of("C")
     meshroom.finish("succeeded")
     assert meshroom.project.take_trace() == ["A.0", "A.2", "C.0"]
     meshroom.clear("C")

@@ -28,7 +28,7 @@ def failed_run(project):
     command = """echo "$SUBMIT_NODE"; echo "<svg xmlns='http://www.w3.org/2000/svg'/>" > {{ out }}/plot.svg
         [ $SUBMIT_CHUNK = 0 ]"""
     nodes = {
-        "first": {"command": "sleep 0.2", "cpu": "intensive"},
+        "first": {"command": "true", "cpu": "intensive"},
         MARKUP: {"command": command, "needs": "first", "chunks": ["=1+1", "@x"], "retries": 1},
         "last": {"command": "true", "needs_each": MARKUP},
     }

@@ -29,7 +29,7 @@ def page(dashboard):
 def test_watch_a_run_fail_read_its_log_resume_and_redo(project, dashboard, page):
     page.goto(dashboard.address)
     expect(page.locator("#runs")).to_contain_text("no runs here yet")
-    assert "token" not in page.url
+    expect(page).to_have_url(f"{dashboard.base}/")
     command = f'echo "$SUBMIT_NODE"; {after("gate")}; echo second line; [ $SUBMIT_CHUNK = 0 -o -e fixed ]'
     project.pipeline({MARKUP: {"command": command, "chunks": 2}, "last": {"command": "true", "needs": MARKUP}})
     project.run("--detach", "--label", MARKUP, "--slots", 2)

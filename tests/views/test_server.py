@@ -106,7 +106,7 @@ def test_prometheus_scrapes_a_run_and_answers_grafanas_queries(project, failed_r
     def answer(query):
         try:
             return requests.get(f"http://{listen}/api/v1/query", {"query": query}, timeout=60).json()["data"]["result"]
-        except requests.RequestException:
+        except (requests.RequestException, KeyError):  # it is still starting
             return None
 
     values = {}

@@ -27,26 +27,25 @@ def test_the_csv_has_a_row_per_task_and_no_formula(project, failed_run):
     project.cli("report", "--csv", "tasks.csv")
     rows = list(csv.DictReader(project.lines("tasks.csv")))
     assert [row["item"] for row in rows] == ["", "'=1+1", "'@x", "'=1+1", "'@x"]
-    assert (rows[2]["attempts"], float(rows[0]["elapsed_s"]) >= 0.2) == ("2", True)
+    assert rows[2]["attempts"] == "2"
+    assert float(rows[0]["elapsed_s"]) == round(float(rows[0]["ended"]) - float(rows[0]["started"]), 3)
     assert "cannot be written" in project.cli("report", "--csv", "absent/x.csv", code=2).stderr
 
 
 def test_the_report_says_what_would_have_fitted_and_finds_the_critical_path(project):
     hog = [sys.executable, "-c", "bytearray(b'x') * (1000 << 20)"]
     nodes = {
-        "idle": {"command": after("gate"), "cpu": "intensive", "ram": "extreme"},
         "hog": {"command": hog, "ram": "none"},
-        "opener": {"command": "touch gate; exit 0", "needs": "hog", "ram": "none"},
-        "last": {"command": "true", "needs": ["idle", "opener"]},
+        "idle": {"command": "true", "needs": "hog", "cpu": "intensive", "ram": "extreme"},
+        "last": {"command": "true", "needs": ["hog", "idle"]},
     }
-    nodes["idle"]["command"] += "; until grep -qs '^.2,0,.*,0,null' .submit/runs/1/journals/*; do sleep 0.05; done"
     project.pipeline(nodes)
     project.run("--slots", 8)
     report = project.json("report")
     fits = {node["node"]: node["fits"] for node in report["nodes"]}
     assert (fits["idle"]["cpu"], fits["idle"]["ram"], fits["hog"]["ram"]) == ("none", "normal", "intensive")
     assert fits["hog"]["resources"]["memory"] == "1300M"
-    assert [step["node"] for step in report["critical_path"]] == ["idle", "last"]
+    assert [step["node"] for step in report["critical_path"]] == ["hog", "idle", "last"]
     assert "of 16G cpu none, ram normal; or slots 1, memory 100M" in " ".join(project.cli("report").stdout.split())
 
 
@@ -57,7 +56,7 @@ def test_following_logs_and_watching_status(project):
     project.run("--detach")
     logs, watch = project.start("logs", "-f", "a", "0"), project.start("status", "--watch")
     assert logs.stdout.readline() == "try 1\n"
-    assert "1 running" in watch.stderr.readline()
+    assert any("1 running" in line for line in watch.stderr)
     project.write("gate", "")
     assert (logs.stdout.read(), logs.wait()) == ("try 2\n", 0)
     assert ("succeeded" in watch.stdout.read(), watch.wait()) == (True, 0)
