@@ -7,27 +7,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import Unpack
 
+from .. import launch
 from ..api import Pipeline, PlanOptions, RunOptions
-from ..errors import InputError
-from ..interpreter import module_command
+from ..errors import InputError, storage_errors
 from ..pipeline.documents import Document
 from ..pipeline.profile import find_profile
 from ..planning.plan import Plan
-from ..run import Run, storage_errors
+from ..run import Run
 from ..runs.lease import lease
 from ..runs.lookup import work_folder
-from .graph import WHOLE, HostGraph, HostNode
+from .graph import HostGraph, HostNode
 from .live_runs import Flight, in_flight
-
-_LIGHT = {"cpu": "none", "ram": "none"}
-
-
-def _literal(words: Sequence[str]) -> list[str]:
-    return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
+from .translation import literal, pipeline_nodes
 
 
 class HostPipeline(Pipeline):
@@ -53,21 +47,21 @@ class HostPipeline(Pipeline):
         return self.graph.final_command
 
     def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
-        with self._alone(options):
-            return self._submit(attach, options)
+        with self._alone(options) as todo:
+            return self._submit(todo, attach, options)
 
     def submit_if_needed(self, **options: Unpack[RunOptions]) -> Run | None:
         """None, with no run made, if all is done or under way."""
         with self._alone(options) as todo:
-            return self._submit(False, options) if any(node.has_work for node in todo) else None
+            return self._submit(todo, False, options) if any(node.has_work for node in todo) else None
 
-    def _submit(self, attach: bool, options: RunOptions) -> Run:
+    def _submit(self, todo: list[HostNode], attach: bool, options: RunOptions) -> Run:
         if options.get("force") or options.get("redo"):
             cause = "--force and --redo do not apply here: the application's cache decides what is done"
             raise InputError(cause, "Clear the node's data in the application.", file=self.graph.project)
-        planned = {node["name"] for node in self.plan(**_quietly(options))["nodes"]}
-        with self.handing_over([node for node in self._todo or () if node.name in planned and node.has_work]):
-            return super().submit(attach=attach, **options)
+        plan, work, label, redo, warn = self._launch_arguments(options)
+        with self.handing_over([node for node in todo if node.name in plan.positions and node.has_work]):
+            return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
 
     @contextmanager
     def _alone(self, options: PlanOptions) -> Iterator[list[HostNode]]:
@@ -102,63 +96,15 @@ class HostPipeline(Pipeline):
         todo = self._what_is_left(work) if self._todo is None else self._todo
         python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
         # The host decides what is reused, so no two submissions share a key.
-        env = dict(zip(self.graph.env, _literal(list(self.graph.env.values())), strict=True))
+        env = dict(zip(self.graph.env, literal(list(self.graph.env.values())), strict=True))
         env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
         data = {
             "defaults": {"env": env},
-            "nodes": self._nodes(todo, work, python),
-            "finally": _literal(self.final_command(python)) or None,
+            "nodes": pipeline_nodes(todo, self.flights, work, python),
+            "finally": literal(self.final_command(python)) or None,
             "metadata": {"host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo}},
         }
         self._document = Document(data, self.graph.project)
         for note in self._notes if "warn" in options else ():
             options["warn"](note)
         return super()._plan(options)
-
-    def _nodes(self, todo: list[HostNode], work: str, python: str) -> dict[str, Any]:
-        listing = {node.chunks_from for node in todo}
-        nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
-        for node in _awaited(todo):
-            for flight in self.flights.get(node.uid, ()):
-                name = f"{node.name} (in run {flight.run})"
-                arguments = [work, flight.run, flight.node, *sorted(flight.chunks or ())]
-                command = _literal([*module_command(python, "submitter.hosts.live_runs"), *arguments])
-                for other in nodes.values():
-                    other["needs"] += [name] if node.name in other["needs"] else []
-                nodes[name] = {"command": command, "needs": [], **_LIGHT}
-        return nodes
-
-
-def _quietly(options: RunOptions) -> PlanOptions:
-    kept: Any = {name: value for name, value in options.items() if name in PlanOptions.__annotations__}
-    quiet: PlanOptions = kept | {"warn": lambda _: None}
-    return quiet
-
-
-def _awaited(nodes: list[HostNode]) -> list[HostNode]:
-    """The nodes that new work depends on, directly or through nodes with nothing to do."""
-    by_name = {node.name: node for node in nodes}
-    found: dict[str, HostNode] = {}
-    names = [name for node in nodes if node.has_work for name in node.needs]
-    for name in names:
-        if name not in found:
-            found[name] = by_name[name]
-            names += by_name[name].needs
-    return list(found.values())
-
-
-def _pipeline_node(node: HostNode, lists_chunks: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "command": _literal(node.command) or ["true"],
-        "needs": list(node.needs),
-        "type": node.type,
-    }
-    if not node.has_work:
-        return {**entry, "chunks": 0, **_LIGHT}
-    entry.update(cpu=node.cpu, ram=node.ram, gpu=node.gpu, resources={"licenses": node.licenses or None})
-    if lists_chunks:
-        entry.update(env={"SUBMIT_ITEMS": "{{ out }}/items"}, setup='touch "$SUBMIT_ITEMS"')
-    if node.chunks_from or node.chunks != [WHOLE]:
-        entry["command"].append("{{ chunk.item }}")
-        entry["chunks"] = {"from": f"{{{{ nodes.{node.chunks_from}.out }}}}/items"} if node.chunks_from else node.chunks
-    return entry
