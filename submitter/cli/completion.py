@@ -25,7 +25,7 @@ MOST_RUNS_OFFERED = 20
 @click.argument("shell", type=click.Choice(SHELLS))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a shell's completion script: eval "$(submit completion bash)"."""
+    """Print a shell's completion script. For bash: eval "$(submit completion bash)"."""
     click.echo(_protocol(context.find_root().command, shell).source())
 
 
