@@ -19,10 +19,12 @@ def resize(desk: Desk, new: Sequence[Job], may_grow: Callable[[], bool], *, over
     state, engine = desk.state, desk.engine
     if engine.capabilities.slot_ranges != "resize" or not engine.options.elastic or state.paused:
         return False
+    jobs = {job.number: job for job in (*desk.pending("work"), *new)}
+    if not any(is_elastic(state, job.node) for job in jobs.values()):
+        return False
     outlooks = look_ahead(state)
     pending = {job.number: set(desk.queue.pending(job)) - job.withdrawn for job in desk.pending("work")}
     pending.update({job.number: set(range(len(job.elements))) for job in new})
-    jobs = {job.number: job for job in (*desk.pending("work"), *new)}
     ready = {number: ready_elements(state, outlooks, job, sorted(pending[number])) for number, job in jobs.items()}
     elastic = [job for job in jobs.values() if ready[job.number] and is_elastic(state, job.node)]
     if not elastic or desk.orders.site is None:
@@ -39,8 +41,9 @@ def resize(desk: Desk, new: Sequence[Job], may_grow: Callable[[], bool], *, over
             grown |= job.slots > least
             continue
         changes: dict[int, list[int]] = {}
+        rows = desk.queue.pending(job)
         for index in ready[job.number]:
-            seen = desk.queue.pending(job)[index]
+            seen = rows[index]
             size = now = seen.slots or least
             if seen.phase != "queued":
                 size = slots

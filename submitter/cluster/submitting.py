@@ -28,7 +28,14 @@ class Submitter:
         return self._desk.orders.limits(self._cap)
 
     def arrange(self) -> Arrangement:
-        return arrange(self._state, self._desk.queue, self.limits, self._desk.next_number)
+        """The numbers of the new jobs leave one free for the guard that goes before them."""
+        return self._arrange_from(self._desk.next_number + self._needs_guard())
+
+    def _arrange_from(self, first_number: int) -> Arrangement:
+        return arrange(self._state, self._desk.queue, self.limits, first_number)
+
+    def _needs_guard(self) -> bool:
+        return not self._has_guard() and not self.queue_full
 
     def guard_this_follow_up(self) -> None:
         """Once, before it acts."""
@@ -60,10 +67,11 @@ class Submitter:
     def submit(self, arrangement: Arrangement) -> bool:
         """Returns whether a job waits at more than its minimum."""
         desk, state = self._desk, self._state
-        if arrangement.new and not self._has_guard() and not self.queue_full:
+        if arrangement.new and self._needs_guard():
             self.guard()
-            # The guard has taken a job number.
-            arrangement.new = self.arrange().new
+        if arrangement.new and arrangement.new[0].job.number != desk.next_number:
+            # No guard was posted after all.
+            arrangement.new = self._arrange_from(desk.next_number).new
         if self.barred or (self.queue_full and not self._has_guard()):
             arrangement.held_back |= bool(arrangement.new)
             arrangement.new = []
