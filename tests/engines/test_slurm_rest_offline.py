@@ -240,7 +240,7 @@ def test_a_record_is_changed_only_if_all_of_its_elements_are_meant():
     control.cancel([Target("12", [0, 1])])
     control.cancel([Target("12", [1, 2, 3])])
     control.cancel([Target("12", [0, 1, 2, 3])])
-    control.update([Target("12")], {"hold": True})
+    control.hold([Target("12")])
     assert client.changes == [
         ("DELETE", "job/13", None),
         ("DELETE", "job/12", None),

@@ -23,7 +23,9 @@ from submitter.engine import (
 
 from . import replies
 from .base import SCRIPT_TEMPLATE, SlurmBase
-from .request import SlurmNodeOptions, SlurmOptions, job_flags, output_pattern, scrubbed_environment
+from .environment import scrubbed_environment
+from .options import SlurmNodeOptions, SlurmOptions
+from .request import job_flags, output_pattern
 
 TARGETS_PER_CALL = 500
 

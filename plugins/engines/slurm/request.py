@@ -4,84 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import re
-import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
 
-from submitter.engine import JobRequest, SchedulerNodeOptions, SchedulerOptions
+from submitter.engine import JobRequest
+
+from .options import TRACKING_FLAGS, SlurmOptions, flag_name
 
 _DEPENDENCIES = {"succeeded": "afterok", "each": "aftercorr", "ended": "afterany", "failed": "afternotok"}
-_OURS = {
-    "job-name": "J",
-    "array": "a",
-    "dependency": "d",
-    "output": "o",
-    "error": "e",
-    "chdir": "D",
-    "hold": "H",
-    "wait": "W",
-    "clusters": "M",
-    "wrap": None,
-    "parsable": None,
-    "test-only": None,
-}
-"""Flags that tracking depends on, with their short forms."""
-
-_KEPT_FROM_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-_SET_FOR_A_JOB = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
-_OVERRIDING = {
-    "SBATCH_PARTITION": "partition",
-    "SBATCH_ACCOUNT": "account",
-    "SBATCH_QOS": "qos",
-    "SBATCH_TIMELIMIT": "time",
-    "SBATCH_CONSTRAINT": "constraint",
-    "SBATCH_GRES": "gres",
-    "SBATCH_GPUS": "gpus",
-    "SBATCH_MEM_PER_NODE": "mem",
-    "SBATCH_MEM_PER_CPU": "mem",
-}
-"""sbatch lets these override a script's directives."""
-_BREAKING = ("SBATCH_JOB_NAME", "SBATCH_ARRAY_INX", "SBATCH_OUTPUT", "SBATCH_ERROR", "SBATCH_WAIT", "SBATCH_EXPORT")
-
-
-def flag_name(directive: str) -> str:
-    return re.split(r"[=\s]", directive.removeprefix("#SBATCH").strip().lstrip("-"), maxsplit=1)[0]
-
-
-def _check_directives(directives: Sequence[str]) -> None:
-    for directive in directives:
-        words = shlex.split(directive.removeprefix("#SBATCH"))
-        if not words or not words[0].startswith("-"):
-            raise ValueError(f"{directive!r} is not a directive. Write it like --qos=high.")
-        for word in words:
-            name = flag_name(word)
-            for flag, short in _OURS.items():
-                # sbatch takes any clear abbreviation of a long flag.
-                if word[:2] == f"-{short}" or (word.startswith("--") and len(name) > 2 and flag.startswith(name)):
-                    raise ValueError(
-                        f"the directive --{flag} is set by dag-submitter, which tracks jobs by it. Remove it."
-                    )
-
-
-@dataclass(frozen=True)
-class SlurmNodeOptions(SchedulerNodeOptions):
-    qos: str | None = None
-    reservation: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_directives(self.directives)
-
-
-@dataclass(frozen=True)
-class SlurmOptions(SchedulerOptions, SlurmNodeOptions):
-    memory_flag: Literal["mem", "mem-per-cpu"] = "mem"
-    gpu_flag: Literal["gres", "gpus", "gpus-per-node"] = "gres"
-    gpu_type: str | None = None
-    kill_on_invalid_dep: bool = True
-    cluster: str | None = None
 
 
 def output_pattern(request: JobRequest) -> str:
@@ -125,21 +54,6 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
         "nice": request.niceness,
         "open-mode": "append",
     }
-    dropped = set(map(flag_name, options.drop_directives)) - _OURS.keys()
+    dropped = set(map(flag_name, options.drop_directives)) - TRACKING_FLAGS.keys()
     flags: dict[str, str | None] = {flag: str(value) for flag, value in values.items() if value and flag not in dropped}
     return flags | ({"hold": None} if request.held else {})
-
-
-def scrubbed_environment(flags: Sequence[str] = ()) -> dict[str, str]:
-    """Without what a surrounding job, or the user's defaults for Slurm's commands, would leak in."""
-    set_flags = {flag.partition("-")[0] for flag in flags}
-    in_job = "SLURM_JOB_ID" in os.environ
-
-    def is_kept(name: str) -> bool:
-        if name.startswith(("SLURM_", "SLURMD_", "SQUEUE_", "SINFO_", "SCANCEL_")):
-            return name in _KEPT_FROM_SLURM
-        if name.startswith(("SRUN_", "PMI_", "PMIX_")) or name in _SET_FOR_A_JOB:
-            return not in_job
-        return name not in _BREAKING and _OVERRIDING.get(name) not in set_flags
-
-    return {name: value for name, value in os.environ.items() if is_kept(name)}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -28,7 +27,7 @@ from .base import SCRIPT_TEMPLATE, SlurmBase
 from .request import job_flags, output_pattern
 from .rest_client import Answer, Client
 from .rest_control import Control
-from .rest_fields import resize_fields, script_flags, to_fields
+from .rest_fields import script_flags, to_fields
 from .rest_options import RestNodeOptions, RestOptions
 from .rest_versions import NEWEST, Api
 
@@ -141,28 +140,17 @@ class SlurmRestEngine(SlurmBase):
         return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, owner, user))
 
     @cached_property
-    def _control(self) -> Control:
-        return Control(self._client, self._api)
+    def _control(self) -> rest_worker.WorkerCommands | Control:
+        return self._commands or Control(self._client, self._api)
 
     def cancel(self, targets: Sequence[Target]) -> None:
-        (self._commands or self._control).cancel(targets)
+        self._control.cancel(targets)
 
     def hold(self, targets: Sequence[Target]) -> None:
-        if self._commands:
-            self._commands.hold(targets)
-        else:
-            self._control.update(targets, {"hold": True})
+        self._control.hold(targets)
 
     def release(self, targets: Sequence[Target]) -> None:
-        if self._commands:
-            self._commands.release(targets)
-        else:
-            self._control.update(targets, {"hold": False})
+        self._control.release(targets)
 
     def resize(self, target: Target, slots: int) -> None:
-        if self._commands:
-            self._commands.resize(target, slots)
-        else:
-            # Best effort: a site may forbid it, and the job may have started meanwhile.
-            with suppress(SchedulerError):
-                self._control.update([target], resize_fields(slots, self._api))
+        self._control.resize(target, slots)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from submitter.engine import Target, format_ranges
+from submitter.engine import SchedulerError, Target, format_ranges
 
 from .replies import are_harmless
 from .rest_client import Answer, Client
+from .rest_fields import resize_fields
 from .rest_replies import Record, parse_live_records
 from .rest_versions import Api
 
@@ -29,7 +31,18 @@ class Control:
         elif jobs := [job for target in targets for job in _one_by_one(target)]:
             self._call("DELETE", "jobs/", {"jobs": jobs, "signal": "SIGKILL"})
 
-    def update(self, targets: Sequence[Target], fields: Mapping[str, Any]) -> None:
+    def hold(self, targets: Sequence[Target]) -> None:
+        self._update(targets, {"hold": True})
+
+    def release(self, targets: Sequence[Target]) -> None:
+        self._update(targets, {"hold": False})
+
+    def resize(self, target: Target, slots: int) -> None:
+        # Best effort: a site may forbid it, and the job may have started meanwhile.
+        with suppress(SchedulerError):
+            self._update([target], resize_fields(slots, self._api))
+
+    def _update(self, targets: Sequence[Target], fields: Mapping[str, Any]) -> None:
         for target in targets:
             if self._api.names_elements:
                 for job_id in _spelt(target):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from .request import SlurmNodeOptions, SlurmOptions
+from .options import SlurmNodeOptions, SlurmOptions
 from .rest_fields import TRACKED_FIELDS, parse_directives, to_fields
 from .rest_versions import NEWEST, OLDEST, Api
 

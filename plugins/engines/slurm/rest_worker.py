@@ -8,7 +8,7 @@ import shutil
 from submitter.engine import SchedulerError, run_command
 
 from .commands import SlurmEngine
-from .request import scrubbed_environment
+from .environment import scrubbed_environment
 from .rest_options import RestOptions
 from .rest_token import Token
 
