@@ -11,9 +11,13 @@ HOSTS = ("ws01", "rr01", "rs01", "gpu01", "gpu02")
 
 class Slurm(Cluster):
     def __init__(self, **knobs):
-        require("slurmctld", "slurmrestd", "munged", script="slurm.sh")
+        self.check_requirements()
         super().__init__("slurm.sh", BASE_PORT=free_ports(7), **{"ENFORCE_MEMORY": 1, **knobs})
         self.programs = {name: shutil.which(name) for name in ("sbatch", "squeue", "scancel", "scontrol", "sinfo")}
+
+    @staticmethod
+    def check_requirements():
+        require("slurmctld", "slurmrestd", "munged", script="slurm.sh")
 
     def run(self, program, *arguments):
         """The real command, whatever a test has put on the PATH."""
