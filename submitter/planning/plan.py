@@ -89,6 +89,8 @@ class Plan:
     levels: dict[str, dict[str, int | None]] = field(default_factory=dict)
     """The most slots of each cpu level and the memory of each ram level, for the report's advice."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    secret_variables: Sequence[str] = ()
+    """Names only. `finally` does not get them."""
 
     @property
     def is_from_host(self) -> bool:

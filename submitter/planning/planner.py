@@ -73,6 +73,7 @@ def make_plan(
             "ram": {level: resolve(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
         },
         metadata=pipeline.metadata,
+        secret_variables=engine_class(profile.file.engine).secret_variables,
     )
 
 

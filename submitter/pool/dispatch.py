@@ -38,7 +38,16 @@ class Dispatcher:
         self._todo: dict[int, deque[int]] = {}
         self._order: list[tuple[int, int]] = []
         self.fan_outs_due: list[int] = []
-        self._unmet = [len(self._state.whole_needs(position)) for position in range(len(nodes))]
+        self._unmet = [0] * len(nodes)
+        self._waiting: dict[int, list[int]] = {}
+        """By node: those that wait for all of it."""
+        self._paired: dict[int, list[int]] = {}
+        for position, node in enumerate(nodes):
+            for other in self._state.whole_needs(position):
+                self._unmet[position] += 1
+                self._waiting.setdefault(other, []).append(position)
+            for other in node.planned.needs_each if node.total and node.error is None else ():
+                self._paired.setdefault(other, []).append(position)
         self._open_all([position for position, unmet in enumerate(self._unmet) if not unmet])
 
     def _open_all(self, positions: list[int]) -> None:
@@ -57,11 +66,9 @@ class Dispatcher:
 
     def _released_by(self, position: int) -> list[int]:
         released = []
-        for dependent in dict.fromkeys(self._state.plan.dependents[position]):
-            node = self._state.nodes[dependent]
-            edges = (position in node.planned.needs) + (not node.total and position in node.planned.needs_each)
-            self._unmet[dependent] -= edges
-            if edges and not self._unmet[dependent]:
+        for dependent in self._waiting.get(position, ()):
+            self._unmet[dependent] -= 1
+            if not self._unmet[dependent]:
                 released.append(dependent)
         return released
 
@@ -91,10 +98,8 @@ class Dispatcher:
         if chunk not in node.results:
             self._enqueue(position, [chunk] if self._can_start(position, chunk) else [])
             return
-        for dependent in dict.fromkeys(self._state.plan.dependents[position]):
-            other = self._state.nodes[dependent]
-            is_open = not self._unmet[dependent] and other.total and other.error is None
-            if is_open and position in other.planned.needs_each and self._can_start(dependent, chunk):
+        for dependent in self._paired.get(position, ()):
+            if not self._unmet[dependent] and self._can_start(dependent, chunk):
                 self._enqueue(dependent, [chunk])
         if len(node.results) == node.total:
             self._open_all(self._released_by(position))

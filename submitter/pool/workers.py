@@ -9,7 +9,9 @@ import sys
 from .. import files
 from ..interpreter import runner_command
 from ..runner import processes
+from ..runner.chunks import Chunks
 from ..runner.journal import Attempt, JournalReader
+from ..runner.program import NodeOrder
 from ..runs.state import RunState
 from .dispatch import Assignment
 
@@ -20,7 +22,7 @@ class Worker:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self.assignment: Assignment | None = None
-        self._node: int | None = None
+        self._order: NodeOrder | None = None
         self._unread = b""
         self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
         its_input, self._tasks = os.pipe()
@@ -34,9 +36,13 @@ class Worker:
         os.close(its_output)
 
     def start(self, assignment: Assignment) -> None:
-        order = None if assignment.node == self._node else self._state.node_order(assignment.node)
-        self.assignment, self._node = assignment, assignment.node
-        message = (files.encode([order, assignment.chunk, assignment.grant]) + "\n").encode()
+        self.assignment, new_order = assignment, None
+        if self._order is None or self._order.number != assignment.node:
+            self._order = self._state.node_order(assignment.node)
+            # The worker stays small, however many items the node has.
+            new_order = self._order._replace(chunks=Chunks(0))
+        values = self._order.chunk_values(assignment.chunk)
+        message = (files.encode([new_order, assignment.chunk, values, assignment.grant]) + "\n").encode()
         try:
             while message:
                 message = message[os.write(self._tasks, message) :]

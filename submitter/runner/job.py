@@ -47,7 +47,7 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: i
         if supervisor.stopping:
             break
         grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, order.time_s, enforce_memory)
-        element.results[chunk] = runner.run(element.node, chunk, grant)
+        element.results[chunk] = runner.run(element.node, chunk, element.node.chunk_values(chunk), grant)
     journal.close(stopped=supervisor.stopping)
     if supervisor.stopping:
         return 1

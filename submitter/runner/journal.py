@@ -93,29 +93,42 @@ class JournalReader:
         # A runner runs one task at a time, so every start but the last is repeated by its end.
         lines = data.split(b"\n")[:-1]
         rows = _parse([line for line in lines[:-1] if line[:1] != b" "] + lines[-1:])
-        if rows and not self.header and isinstance(rows[0], dict):
+        if rows and not self.header and isinstance(rows[0], dict) and rows[0].keys() & {"process", "restart"}:
             self.header = rows[0]
         if rows and isinstance(rows[-1], dict):
             self.end = rows[-1].get("end")
         return [
             (row[0], row[1], tuple.__new__(Attempt, row[2:]) if len(row) == _ENDED else Attempt(*row[2:]))
             for row in rows
-            if type(row) is list and len(row) in (_STARTED, _ENDED)
+            if type(row) is list and _IS_RECORD[tuple(map(type, row))]
         ]
 
 
-_STARTED = 10
-_ENDED = 2 + len(Attempt._fields)
+_KINDS = (int, int, int, str, str, float, int, int, int, int, float, int, str, str, float, float)
+_STARTED, _ENDED = 10, len(_KINDS)
+
+
+class _Shapes(dict[tuple[type, ...], bool]):
+    """Whether a row with values of these types is a record. Journals have many rows, and few shapes."""
+
+    def __missing__(self, shape: tuple[type, ...]) -> bool:
+        pairs = zip(shape, _KINDS, strict=False)
+        fits = (kind in (wanted, type(None)) or (kind, wanted) == (int, float) for kind, wanted in pairs)
+        self[shape] = len(shape) in (_STARTED, _ENDED) and shape[:3] == _KINDS[:3] and all(fits)
+        return self[shape]
+
+
+_IS_RECORD = _Shapes()
 
 
 def _parse(lines: list[bytes]) -> Sequence[Any]:
     try:
         rows: list[Any] = json.loads(b"[" + b",".join(lines) + b"]")
-    except ValueError:
+    except (ValueError, RecursionError):
         rows = []
         for line in lines:
             try:
                 rows.append(json.loads(line))
-            except ValueError:
+            except (ValueError, RecursionError):
                 continue
     return rows

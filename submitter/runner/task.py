@@ -58,18 +58,18 @@ class TaskRunner:
         )
         self._inherited = _encoded(inherited)
 
-    def run(self, order: NodeOrder, chunk: int, grant: Grant) -> Attempt:
+    def run(self, order: NodeOrder, chunk: int, values: dict[str, str], grant: Grant) -> Attempt:
+        """`values` are those of the chunk's placeholders."""
         attempt = Attempt(
             grant.attempt, self._host, self._job, _now(), grant.slots, grant.gpus, grant.memory_mb, grant.time_s
         )
         self._journal.write(order.number, chunk, attempt)
-        outcome = self._execute(order, chunk, grant)
+        outcome = self._execute(order, chunk, values, grant)
         attempt = Attempt(*attempt[:8], _now(), *outcome)
         self._journal.write(order.number, chunk, attempt)
         return attempt
 
-    def _execute(self, order: NodeOrder, chunk: int, grant: Grant) -> Outcome:
-        values = order.chunk_values(chunk)
+    def _execute(self, order: NodeOrder, chunk: int, values: dict[str, str], grant: Grant) -> Outcome:
         values.update(
             slots=str(grant.slots), gpus=str(grant.gpus), memory_mb=str(grant.memory_mb), attempt=str(grant.attempt)
         )

@@ -25,10 +25,10 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
     for line in sys.stdin.buffer:
         if supervisor.stopping or not line.endswith(b"\n"):
             break
-        new_order, chunk, grant = json.loads(line)
+        new_order, chunk, values, grant = json.loads(line)
         order = NodeOrder.from_json(new_order) if new_order else order
         if order is not None:
-            _answer(runner.run(order, chunk, Grant(*grant)))
+            _answer(runner.run(order, chunk, values, Grant(*grant)))
         if supervisor.stopping:
             break
     journal.close()

@@ -8,7 +8,6 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..engine.base import engine_class
 from ..runner import processes
 from ..runner.program import render
 from .state import RunState
@@ -29,8 +28,7 @@ def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> 
     paths = state.paths(list(range(len(state.nodes))))
     argv = [render(word, paths) for word in state.plan.final_argv or ()]
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
-    secrets = engine_class(state.plan.engine).secret_variables
-    env = {name: value for name, value in os.environ.items() if name not in secrets}
+    env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
     with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile() as status:
         status.write(report)

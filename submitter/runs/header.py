@@ -9,6 +9,9 @@ from .. import files
 from ..errors import InputError, StorageError
 from ..layout import FORMAT, RunFolder
 
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError)
+"""What reading a damaged file raises."""
+
 
 @dataclass(frozen=True)
 class Header:
@@ -32,7 +35,7 @@ def read_header(folder: RunFolder) -> Header:
             cause = f"this run has format {data['format']}, newer than this dag-submitter reads ({FORMAT})"
             raise InputError(cause, "Upgrade dag-submitter. The run is untouched.", file=folder.path)
         return Header(**{name: data[name] for name in Header.__dataclass_fields__})
-    except (ValueError, TypeError, KeyError) as error:
+    except DAMAGE as error:
         raise damaged(folder.header) from error
 
 

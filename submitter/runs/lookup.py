@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ..errors import InputError
@@ -39,17 +40,17 @@ def is_run_id(text: str) -> bool:
     return bool(_RUN_ID.fullmatch(text))
 
 
-def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, list[tuple[RunFolder, Header]]]:
+def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, Iterator[tuple[RunFolder, Header]]]:
     """The work folder, and its runs from the newest: all of them, or one pipeline file's."""
     if target is None or os.path.isdir(target):
         folder = work_folder(work, target or ".")
-        return folder, list(newest_first(folder))
+        return folder, newest_first(folder)
     folder = work_folder(work, os.path.dirname(os.path.abspath(target)))
     file = os.path.realpath(target)
     runs = newest_first(folder)
-    return folder, [
+    return folder, (
         run for run in runs if run[1].file and os.path.realpath(os.path.normpath(f"{folder}/{run[1].file}")) == file
-    ]
+    )
 
 
 def find_run(target: PathLike | None, work: PathLike | None) -> RunFolder:
@@ -65,8 +66,8 @@ def find_run(target: PathLike | None, work: PathLike | None) -> RunFolder:
             f"there is no run {target} in {work_folder(work)}", "`submit runs` lists them; --work DIR looks elsewhere."
         )
     looked_in, runs = runs_of(target, work)
-    if runs:
-        return runs[0][0]
+    if latest := next(runs, None):
+        return latest[0]
     if target is not None and not os.path.exists(target):
         raise InputError(
             f"{os.fspath(target)!r} is neither a run nor a pipeline file", "`submit runs` lists the runs here."

@@ -18,9 +18,9 @@ from ..planning.plan import Plan
 from ..ranges import parse_ranges
 from ..runner.chunks import Chunks
 from ..runner.element import VOID
-from ..runner.journal import Attempt, JournalReader
+from ..runner.journal import Attempt, JournalReader, Record
 from ..runner.program import PYTHON, NodeOrder
-from .header import Header, damaged, read_header
+from .header import DAMAGE, Header, damaged, read_header
 from .jobs import Job
 from .node_state import NodeState, Origin, Verdict
 
@@ -67,6 +67,8 @@ class RunState:
         self.spans: list[tuple[float, float] | None] = []
         """Once it has succeeded: each node's first start and last end, so that its status needs no journal."""
         self._has_all_records = False
+        self._unplaced: list[Record] = []
+        """Of chunks that are unknown here. A fan-out can start between the reading of the ledger and the journals."""
         self.releases: list[float] = []
         """When it was resumed. For display only."""
 
@@ -77,7 +79,7 @@ class RunState:
             state = cls(folder, header, Plan.from_json(files.read_json(folder.plan)))
             for position, inherited in (files.read_json(folder.inherited) or {}).items():
                 state._inherit(int(position), inherited)
-        except (ValueError, TypeError, KeyError) as error:
+        except DAMAGE as error:
             raise damaged(folder.plan) from error
         state.read_ledger()
         if journals:
@@ -103,7 +105,7 @@ class RunState:
         try:
             while (entry := files.read_json(self.folder.entry(self.entries + 1))) is not None:
                 self._apply(entry)
-        except (ValueError, TypeError, KeyError) as error:
+        except DAMAGE as error:
             raise damaged(self.folder.entry(self.entries + 1)) from error
         for job in self.jobs.values():
             if job.id is None:
@@ -114,15 +116,23 @@ class RunState:
     def read_journals(self) -> None:
         if self._has_all_records:
             return
+        unplaced, self._unplaced = self._unplaced, []
+        self._record(unplaced)
         # A requeued element's later journal sorts after its earlier one.
         for name in sorted(files.list_names(self.folder.journals), key=lambda name: (len(name), name)):
             if name not in self.journals:
                 self.journals[name] = JournalReader(f"{self.folder.journals}/{name}")
             if (reader := self.journals[name]).end is None:
-                nodes = self.nodes
-                for node, chunk, attempt in reader.read():
-                    nodes[node].record(chunk, attempt)
+                self._record(reader.read())
         self._has_all_records = self.closed == "succeeded"
+
+    def _record(self, records: list[Record]) -> None:
+        nodes = self.nodes
+        for position, chunk, attempt in records:
+            if 0 <= position < len(nodes) and 0 <= chunk < nodes[position].total:
+                nodes[position].record(chunk, attempt)
+            else:
+                self._unplaced.append((position, chunk, attempt))
 
     def element_end(self, job: int, element: int) -> str | None:
         """How the element's latest journal ends."""
@@ -206,8 +216,8 @@ class RunState:
 
     def node_order(self, position: int) -> NodeOrder:
         node = self.nodes[position]
-        paths = self.paths([*node.planned.needs, *node.planned.needs_each])
-        paths = {name: path for name, path in paths.items() if name in node.planned.program.uses}
+        used = (name[len("nodes.") : -len(".out")] for name in node.planned.program.uses if name.startswith("nodes."))
+        paths = self.paths([self.plan.positions[name] for name in used])
         paths.update({"out": self.out(position), PYTHON: self.plan.python})
         return NodeOrder(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
 
