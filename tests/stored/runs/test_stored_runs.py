@@ -1,0 +1,67 @@
+"""What users stored with each release. These tests may grow, but the stored files never change."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from submitter import Pipeline, Run
+from tests.stored.runs.storing import HERE, unpack
+
+
+@pytest.fixture(params=sorted(HERE.glob("format-*")), ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return unpack(request.param, tmp_path / "project")
+
+
+def holds(now, then):
+    """Later versions may add keys."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+def test_runs_show_what_they_showed_then(stored):
+    statuses = json.loads((stored.folder / "statuses.json").read_text())
+    assert [status["state"] for status in statuses] == ["succeeded", "failed", "succeeded"]
+    for status in statuses:
+        assert holds(Run.open(status["run"], work=stored.folder / ".submit").status().to_json(), status)
+    assert stored.cli("logs", 2, "shot", 0).stdout == "it's 1.10 a b\n"
+    assert "frame[1] failed" in stored.cli("explain", 2).stdout
+    assert [node["tasks"] for node in stored.json("report", 3)["nodes"]] == [3, 1]
+
+
+def test_a_failed_run_resumes(stored):
+    stored.write("mended", "")
+    assert stored.json("resume", 2)["counts"] == {"succeeded": 8}
+    assert (stored.lines(), stored.lines("ended")) == (["frame"], ["succeeded"])
+    assert Run.open(stored.folder / "pipeline.yaml").role_logs("team")["worker.1"].read_text() == "1\n"
+
+
+def test_results_are_reused(stored):
+    stored.write("mended", "")
+    nodes = stored.json("pipeline.yaml")["nodes"]
+    rerun = [(name, task["chunk"]) for name, node in nodes.items() for task in node["tasks"] if not task["reused"]]
+    assert rerun == [("frame", 1), ("team", 0)]
+    texts = sorted(path.read_text() for path in (stored.folder / ".submit/latest/shot").glob("*/text"))
+    assert texts == ["it's 1.10 a b\n", "it's 1.10 c\n"]
+    assert all(task["reused"] for node in stored.json("farm.json")["nodes"].values() for task in node["tasks"])
+
+
+def test_the_profile_means_the_same(stored):
+    first = Pipeline.load(stored.folder / "farm.json").plan(engine=stored.folder / "profile.yaml")["nodes"][0]
+    expected = {"slots": [1, 1], "gpus": [1, 1], "memory_mb": 200, "features": ["cuda16G"], "exclude_hosts": ["rs*"]}
+    assert holds(first, expected)
+
+
+def test_jobs_that_were_queued_before_an_upgrade_run_after_it(stored):
+    run = stored.folder / ".submit/runs/4"
+    scripts = {path.read_text().split("--job-name=")[1].split(".")[1]: path for path in run.glob("jobs/*.sh")}
+    for node, element in (("a", 0), ("a", 1), ("b", 0)):
+        job = json.loads(scripts[node].with_suffix(".id").read_text())
+        facts = {"SLURM_ARRAY_JOB_ID": job, "SLURM_ARRAY_TASK_ID": str(element), "SLURMD_NODENAME": "gpu02"}
+        subprocess.run(["bash", scripts[node]], env=os.environ | facts, check=True)
+    assert [path.read_text() for path in sorted(run.glob("logs/*/*"))] == [*["second\n"] * 3, "after\n"]
