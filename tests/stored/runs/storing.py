@@ -56,7 +56,7 @@ def main():
         project.cli("farm.json", "--engine=profile.yaml", "--set=word=second", "--paused")
         work = (folder / ".submit").rename(folder / "work")
         shutil.rmtree(work / "latest")
-        for path in (work / ".gitignore", folder / "trace", folder / "ended"):
+        for path in (work / ".gitignore", folder / "trace", folder / "ended", *work.glob("runs/*/queue.*")):
             path.unlink()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         python = json.loads((work / "runs/1/plan.json").read_text())["python"]
