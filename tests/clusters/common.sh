@@ -10,10 +10,10 @@ start() { # name command... ; the start time is kept so that a recycled pid is n
   setsid "$@" </dev/null >"$D/log/$name.out" 2>&1 &
   echo "$! $(born $!) $name" >>"$D/pids"
 }
-stop() { # pattern of names
+stop() { # pattern of names [signal]
   local pid t name
   while read -r pid t name; do
-    [[ $name == $1 && -n $t && $(born "$pid") == "$t" ]] && kill "$pid" || true
+    [[ $name == $1 && -n $t && $(born "$pid") == "$t" ]] && kill -"${2:-TERM}" "$pid" || true
   done <"$D/pids"
   while read -r pid t name; do
     [[ $name == $1 ]] || continue

@@ -98,7 +98,8 @@ up() {
 down() {
   [ -e "$D/pids" ] || return 0
   if timeout 5 "$D/bin/qdel" -u '*' >/dev/null 2>&1; then await 20 "jobs to end" no_jobs || true; fi
-  stop 'execd-*'; stop qmaster; stop 'ns-*'
+  # Asked to stop, the master takes seconds to save what nobody will read.
+  stop 'execd-*'; stop qmaster KILL; stop 'ns-*'
   rm -f "$D/pids" "$D"/bin/q* # the wrappers name a pid that is now gone
 }
 case $1 in up | down) "$1" ;; *) echo "unknown action $1" >&2; exit 2 ;; esac

@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import signal
 import sys
 from collections import Counter
@@ -42,9 +43,10 @@ def test_where_the_studio_profile_puts_tasks(on_slurm, slurm):
             assert least <= int(slots) == task.slots <= most
             assert len(device) == (gpu != "none")
     # Where a task lands depends on what is free at that moment. What it was barred from does not.
-    barred = {line.split(".")[1]: line.split()[1] for line in slurm.history(run, "%j %x")}
-    assert {name for name in nodes if barred[name] != "rr01,rs01,ws01"} == {"none-none-none"}
-    assert barred["none-none-none"] == "rs01,ws01"
+    barred = dict(re.findall(r"node=([\w-]+)\S* (\S+)", "\n".join(slurm.history(run, "%k %x"))))
+    assert [barred[name] for name in nodes] == [
+        "rs01,ws01" if name.startswith("none-none") else "rr01,rs01,ws01" for name in nodes
+    ]
     assert not {"rs01", "ws01"} & set(slurm.history(run, "%N"))
 
 

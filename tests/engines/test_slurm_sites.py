@@ -295,9 +295,15 @@ def test_the_sites_own_tmpdir_and_time_limit(project, monkeypatch):
         assert "2:00" in slurm.queue("%l")
 
 
-def test_a_removed_environment_fails_clearly_and_resumes(on_slurm, project):
-    python = project.write("python", f'#!/bin/sh\nexec {sys.executable} "$@"\n')
-    python.chmod(0o755)
+@pytest.fixture
+def python(project):
+    """The workers' own interpreter."""
+    path = project.write("python", f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+def test_a_removed_environment_fails_clearly_and_resumes(on_slurm, project, python):
     nodes = {"a": {"command": f"mv python removed; {TRACE}"}, "b": {"command": TRACE, "needs": "a"}}
     run = on_slurm.submit(nodes, engine=on_slurm.profile(python=str(python), elastic=False))
     assert "python: No such file" in on_slurm.until(run, lambda status: status.state == "stalled").notes[0]
@@ -306,10 +312,11 @@ def test_a_removed_environment_fails_clearly_and_resumes(on_slurm, project):
     assert project.lines() == ["a.0", "b.0"]
 
 
-def test_hosts_clocks_change_neither_success_nor_reuse(on_slurm, tmp_path):
+def test_hosts_clocks_change_neither_success_nor_reuse(on_slurm, tmp_path, python):
     skew = "import os, time; real = time.time; time.time = lambda: real() - 86400 * int(os.environ['SLURM_JOB_ID'])"
     (tmp_path / "sitecustomize.py").write_text(skew)
-    profile = on_slurm.profile(setup=[f"export PYTHONPATH={tmp_path}"])
+    # Only an interpreter that the profile names is started with its `site`.
+    profile = on_slurm.profile(setup=[f"export PYTHONPATH={tmp_path}"], python=str(python))
     first = on_slurm.finish(on_slurm.submit(CHAIN, engine=profile))
     assert first.nodes["a"].task(0).started < first.created - 80000
     on_slurm.finish(on_slurm.submit(CHAIN, engine=profile))
