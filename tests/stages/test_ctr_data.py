@@ -39,6 +39,10 @@ SAVED_AS = {
     "windows": table().replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
     "title and gaps": "Clicks, March\n\n# exported\n" + table().replace("\n", "\n,,\n"),
     "quoted and padded": table('"Is Click", site, slot', '{word}, "{1}", {2}.0'),
+    "bom and cr": table().replace("\n", "\r").encode("utf-8-sig"),
+    "two encodings": table().encode().replace("é".encode(), b"\xe9", 9),
+    "accents apart": table().replace("é", "e\u0301", 9),
+    "tags with semicolons": table("click,site,slot,tags", "{0},{1},{2},a;b"),
     "data frame": table(",id,site,score,clicked,slot,year", "{n},r{n},{1},0.{2}5,{0},{2},2019"),
 }
 
@@ -52,6 +56,13 @@ def test_a_table_is_read_as_people_save_it(tmp_path, form):
 def test_without_a_header_the_clicks_come_first_or_are_numbered(tmp_path):
     assert_holds_the_rows(read(tmp_path, table("")), "2", "3")
     assert_holds_the_rows(read(tmp_path, table("", "{1},{2},{0}"), label=3), "1", "2")
+
+
+def test_letter_case_changes_neither_the_file_found_nor_the_keys(tmp_path):
+    (tmp_path / "CLICKS.CSV").write_text(table("CLICK,SITE,SLOT"), "utf-8")
+    shouted = read_clicks(DataSettings(data=str(tmp_path)))
+    (tmp_path / "CLICKS.CSV").unlink()
+    assert shouted.identity == read(tmp_path, table()).identity
 
 
 def test_the_columns_can_be_chosen(tmp_path):
@@ -90,7 +101,7 @@ def test_generated_data_depends_on_the_seed_alone():
     assert first == again != other
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True, database=None)
 @given(*[st.lists(st.integers(0, 5), min_size=1, max_size=20)] * 2)
 def test_auc_counts_ordered_pairs(hits, misses):
     expected = np.mean([(hit > miss) + (hit == miss) / 2 for hit, miss in itertools.product(hits, misses)])

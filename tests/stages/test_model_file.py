@@ -38,6 +38,15 @@ def test_parameters_fill_placeholders_and_settings_of_their_name(project):
     assert (model.sampler.data, model.sampler.neighbours, model.sampler.epochs) == ("in/b", (9, 2), 7)
 
 
+@pytest.mark.parametrize("word", ["no", "010", "1.10", "2024", "true"])
+def test_words_stay_as_typed_and_one_value_is_a_list(project, word):
+    text = f"model: ctr\nparams: {{data: {word}}}\nsampler: {{label: {word}, columns: {word}}}\n"
+    file = project.write("m.yaml", text + f"train: {{log_dir: {word}}}")
+    for model in (read(file), read(file, {"data": word, "label": word, "columns": word, "log_dir": word})):
+        assert (model.sampler.data, model.sampler.label, model.sampler.columns) == (word, word, (word,))
+        assert str(model.layout.log_dir) == word
+
+
 @pytest.mark.parametrize(
     ("text", "assignments", "message"),
     [

@@ -92,6 +92,11 @@ SPELLINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
     "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "two encodings": lambda text: text.encode().replace("é".encode(), b"\xe9", 1),
+    "accents apart": lambda text: text.replace("é", "e\u0301", 1),
+    "joined files": lambda text: text.replace("\n3", "\n\ufeff3"),
+    "converted twice": lambda text: text.replace("\n", "\r\r\n") + "\x1a",
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -106,7 +111,7 @@ def test_every_spelling_gives_the_same_graph(prepare, spelling):
 
 def test_file_names_take_any_case_and_the_usual_endings(prepare):
     files = {"edges.csv": None, "Edges.TSV.GZ": gzip.compress(EDGES.encode()), "labels.csv": None}
-    graph, _ = prepare(files | {"LABELS.TXT": LABELS})
+    graph, _ = prepare(files | {"LABELS.TXT": LABELS, "features.npy": None, "FEATURES.NPY": FEATURES})
     assert nodes_of(graph) == NODES
 
 
@@ -154,9 +159,12 @@ def test_numbered_nodes_keep_their_rows_whatever_the_order_of_labels(prepare):
     assert list(nodes_of(graph).items()) == list(NODES.items())
 
 
-@pytest.mark.parametrize("header", ["", "paper\n"])
-def test_a_node_list_gives_the_order_of_the_rows(prepare, header):
-    graph, _ = prepare({"nodes.csv": header + "4\n2\n0\n1\n3\n"})
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("", "{}"), ("paper\n", "{}"), ("Papers\n\nID\n", "{}"), ("sep=;\nname;id\n", "a, b;{}"), ("", "{}\tx")],
+)
+def test_a_node_list_gives_the_order_of_the_rows(prepare, header, row):
+    graph, _ = prepare({"NODES.CSV": header + "\n".join(map(row.format, "42013"))})
     assert graph.node_ids() == ["4", "2", "0", "1", "3"]
     assert nodes_of(graph) == NODES
 
@@ -172,6 +180,17 @@ def test_a_split_is_drawn_if_there_is_none(prepare, capsys):
     graph, _ = prepare({"labels.csv": re.sub(r",\w+\n", "\n", LABELS)})
     assert np.bincount(graph.splits).tolist() == [1, 2, 1, 1]
     assert "no split column" in capsys.readouterr().out
+
+
+def test_values_may_hold_another_delimiter(prepare):
+    graph, _ = prepare({"labels.csv": LABELS.replace("café", "a;b").replace("tea", "c;d")})
+    assert graph.classes == ["a;b", "c;d"]
+
+
+def test_another_code_page_keeps_labels_apart_and_draws_a_warning(prepare, capsys):
+    graph, _ = prepare({"labels.csv": LABELS.replace("café", "Ѓод").replace("tea", "чай").encode("cp1251")})
+    assert graph.labels.tolist() == [0, 1, 0, 1, NO_LABEL]
+    assert "labels.csv, line 2: reading the bytes that are not UTF-8 as Windows-1252" in capsys.readouterr().out
 
 
 def test_labels_that_look_alike_draw_a_warning(prepare, capsys):
@@ -195,6 +214,9 @@ BAD_INPUT = [
     ("edges.csv", EDGES + '2,"1\n0,1\n', "line 5: a quote is not closed"),
     ("edges.csv", gzip.compress(EDGES.encode())[:-9], "damaged gzip"),
     ("edges.csv", b"PK\3\4\0\0", "not a text file"),
+    ("edges.csv", EDGES.encode("utf-16")[:-1], "line 4: damaged UTF-16"),
+    ("edges.csv", EDGES + "2" * 200_000, "line 5: this line is over the limit"),
+    ("nodes.csv", "id\n0\n1\n2\n3\n", "a header and 4 lines for 5 feature rows"),
     ("labels.csv", LABELS + "4,tea,tset\n", "line 6: unknown split 'tset'"),
     ("labels.csv", LABELS + "0,tea,train\n", "line 2: node '0' is listed again"),
     ("labels.csv", LABELS.replace("val", "test"), "no labelled node is in split 'val'"),

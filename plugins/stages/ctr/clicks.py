@@ -19,7 +19,8 @@ HELD_OUT_SHARE = 0.1
 
 def keys_of(column: str, values: Iterable[str]) -> Keys:
     """A key depends on nothing but the text, so a saved table applies to other files too."""
-    digests = (hashlib.blake2b(f"{column}\0{value}".encode(), digest_size=8).digest() for value in values)
+    heading = column.lower()
+    digests = (hashlib.blake2b(f"{heading}\0{value}".encode(), digest_size=8).digest() for value in values)
     return np.frombuffer(b"".join(digests), "<u8")
 
 

@@ -12,11 +12,11 @@ from submitter.stage import InputError
 
 from ..arrays import Floats
 from ..log import log
+from ..reading.cells import plain_cell
 from ..reading.columns import Column, parse_columns
 from ..reading.folder import TEXT_ENDINGS
-from ..reading.layout import Layout, find_delimiter, plain_heading, sample_lines, split_line
+from ..reading.layout import Layout, find_delimiter, plain_heading, sample_lines, split_line, usual_width
 from ..reading.lines import Lines, read_lines
-from ..reading.nodes import as_whole_number
 from .clicks import SPLITS, Clicks, Impressions, keys_of
 from .settings import DataSettings
 
@@ -42,7 +42,7 @@ def read_clicks(settings: DataSettings) -> Clicks:
     if not names:
         raise InputError("no column holds categories", "Name the columns to use in `sampler.columns`.", file=path)
     log(f"{path.name}: {len(clicked):,} rows, {int(clicked.sum()):,} clicks in {label!r}, from {', '.join(names)}")
-    keys = [keys_of(name, map(as_whole_number, columns[name].values))[columns[name].codes] for name in names]
+    keys = [keys_of(name, columns[name].values)[columns[name].codes] for name in names]
     return Clicks.split(names, Impressions(np.stack(keys, axis=1), clicked), settings.seed)
 
 
@@ -64,12 +64,12 @@ def _find_file(data: Path) -> Path:
 def _find_layout(lines: Lines, label: str, path: Path) -> tuple[Layout, str]:
     """The header is the row that names the label. Without one, columns are called 1, 2, ... and clicks come first."""
     sample = sample_lines(lines)
-    delimiter = find_delimiter(sample)
+    headings = [plain_heading(label)] if label else LABEL_HEADINGS
+    delimiter = find_delimiter(sample, lambda row: any(plain_heading(cell) in headings for cell in row))
     if delimiter is None:
         raise InputError("found no table", "Give it a column of clicks, and columns of categories.", file=path)
     rows = [split_line(line, delimiter) for line in sample]
-    width = Counter(len(row) for row in reversed(rows) if len(row) > 1).most_common(1)[0][0]
-    headings = [plain_heading(label)] if label else LABEL_HEADINGS
+    width = usual_width(rows)
     numbered = [str(number + 1) for number in range(width)]
     position = label or "1"
     first_full = next((start for start, row in enumerate(rows) if len(row) >= width and _is_filled(row)), None)
@@ -89,22 +89,22 @@ def _is_filled(row: list[str]) -> bool:
 
 def _positions(header: list[str], path: Path) -> dict[str, int]:
     """A column with no heading is a data frame's index, or padding."""
-    for name, count in Counter(filter(None, header)).items():
+    for name, count in Counter(name.lower() for name in header if name).items():
         if count > 1:
             raise InputError(f"{count} columns are called {name!r}", "Give each its own name.", file=path)
     return {name: position for position, name in enumerate(header) if name}
 
 
 def _outcome(text: str) -> int:
-    return OUTCOMES.get(as_whole_number(text.replace(",", ".")).lower(), UNKNOWN)
+    return OUTCOMES.get(plain_cell(text.replace(",", ".")).lower(), UNKNOWN)
 
 
 def _read_outcomes(column: Column) -> Floats:
     clicked = column.decode(map(_outcome, column.values))
     remedy = f"Write 1 for a click and 0 for none. If this is the wrong column: {NAME_THE_LABEL}"
     column.refuse(clicked == UNKNOWN, "{!r} does not say whether there was a click".format, remedy)
-    if {"0", "-1"} <= set(map(as_whole_number, column.values)):
-        unclear = column.decode(as_whole_number(value) == "-1" for value in column.values) == 1
+    if {"0", "-1"} <= set(column.values):
+        unclear = column.decode(value == "-1" for value in column.values) == 1
         column.refuse(unclear, "{} beside 0 could mean no click, or no record".format, remedy)
     misses, hits = np.bincount(clicked, minlength=2)
     if min(misses, hits) < len(SPLITS):
@@ -125,7 +125,7 @@ def _named(wanted: tuple[str, ...], columns: dict[str, Column], path: Path) -> l
 def _categorical(columns: dict[str, Column]) -> list[str]:
     names = []
     for name, column in columns.items():
-        values = set(map(as_whole_number, column.values))
+        values = set(column.values)
         if len(values) == 1:
             log(f"leaving out {name!r}: it never changes")
         elif len(values) > max(FEW_VALUES, IDENTIFIER_SHARE * len(column.codes)):

@@ -15,7 +15,8 @@ from submitter.stage import InputError
 
 from ..arrays import Array, Int32s, Int64s
 from ..log import log
-from .layout import SPACE, Layout, Schema, find_layout, split_line
+from .cells import plain_cell
+from .layout import SPACE, Layout, Schema, find_layout, refuse_long_line, split_line
 from .lines import Lines, read_lines
 
 BLOCK_BYTES = 16 << 20
@@ -28,7 +29,7 @@ class Column:
     path: Path
     line_numbers: Int64s
     values: list[str]
-    """In order of first appearance. Cells that differ in their padding give equal values."""
+    """In order of first appearance. Cells that differ only in their spelling give equal values."""
     codes: Int32s
 
     def decode(self, meanings: Iterable[int]) -> Int32s:
@@ -63,7 +64,9 @@ def parse_columns(lines: Lines, layout: Layout, path: Path) -> dict[str, Column]
     columns = {}
     for name, index in layout.positions.items():
         encoded = table[str(index)].dictionary_encode().combine_chunks()
-        values = [_unquoted(value.strip()) for value in encoded.dictionary.to_pylist()]
+        table = table.drop_columns(str(index))
+        pa.default_memory_pool().release_unused()  # Arrow would keep it, where Python and NumPy cannot use it
+        values = list(map(plain_cell, encoded.dictionary.to_numpy(zero_copy_only=False)))
         columns[name] = Column(path, body.numbers, values, encoded.indices.to_numpy())
     return columns
 
@@ -104,6 +107,7 @@ def _parse(lines: Lines, layout: Layout, path: Path) -> pa.Table:
 
 
 def _mend(line: str, layout: Layout, path: Path, number: int) -> list[str]:
+    refuse_long_line(line, path, number)
     cells = split_line(line, layout.delimiter)
     if len(cells) == 1 and layout.delimiter == "\t":  # typed by hand, with tabs here and spaces there
         cells = split_line(line, SPACE)
@@ -127,8 +131,3 @@ def _single_spaced(lines: Lines) -> Lines:
     space, line_end, nothing = (pa.scalar(text, pa.large_string()) for text in (SPACE, "\n", ""))
     text = compute.binary_join_element_wise(compute.binary_join(words, space), line_end, nothing)
     return dataclasses.replace(lines, text=text.view(pa.large_binary()))
-
-
-def _unquoted(value: str) -> str:
-    """Arrow keeps the quotes of a value that follows a space, as in `a, "b"`."""
-    return value[1:-1] if len(value) > 1 and value[0] == value[-1] == '"' else value

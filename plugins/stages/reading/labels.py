@@ -14,7 +14,6 @@ from ..graph import NO_LABEL, Split
 from ..log import log
 from .columns import Column
 from .layout import NUMBER
-from .nodes import as_whole_number
 
 MISSING_NUMBER = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"})
 SPLIT_NAMES = {
@@ -70,7 +69,7 @@ def _read_splits(column: Column) -> Int32s:
 
 def _read_classes(column: Column, in_a_split: Array) -> tuple[list[str], Int32s]:
     """Only nodes in a split define classes, so any placeholder will do for the others."""
-    names = [as_whole_number(name) for name in column.values]
+    names = column.values
     used = {names[code] for code in np.unique(column.codes[in_a_split])} - {""}
     # Among numbers "NA" is a gap. Among words it may be North America.
     numbers = {name for name in used if name.lower() not in MISSING_NUMBER}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ SAMPLE_LINES = 100
 SPACE = " "
 DELIMITERS = ("\t", ";", "|", ",", SPACE)
 """Those least likely to stand inside a value come first."""
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class Schema:
     @property
     def header_advice(self) -> str:
         return f"Start the file with a header that names the columns: {', '.join(self.headings)}."
+
+    def is_header(self, cells: list[str]) -> bool:
+        return self.match(cells).keys() >= set(self.required)
 
     def match(self, cells: list[str]) -> dict[str, int]:
         """The positions of the columns that these cells name."""
@@ -61,26 +64,32 @@ def sample_lines(lines: Lines) -> list[str]:
     return [line[: csv.field_size_limit()] for line in lines[:SAMPLE_LINES].strings()]
 
 
+def refuse_long_line(line: str, path: Path, number: int) -> None:
+    """For a line that `split_line` is to read whole."""
+    if len(line) > csv.field_size_limit():
+        cause = f"this line is over the limit of {csv.field_size_limit():,} characters"
+        raise InputError(cause, "Keep each row on a line of its own.", file=path, place=f"line {number}")
+
+
 def split_line(line: str, delimiter: str) -> list[str]:
     if delimiter == SPACE:
         line = SPACE.join(line.split())
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))] or [""]
 
 
 def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
     sample = sample_lines(lines)
     if not sample:
         raise InputError("the file has no data", f"Give it rows of {', '.join(schema.headings)}.", file=path)
-    delimiter = find_delimiter(sample)
+    delimiter = find_delimiter(sample, schema.is_header)
     if delimiter is None:
         remedy = f"Give it columns {', '.join(schema.headings)}, separated by commas, tabs or spaces."
         raise InputError("found only one column", remedy, file=path, place=f"line {lines.numbers[0]}")
     rows = [split_line(line, delimiter) for line in sample]
-    width = Counter(len(row) for row in reversed(rows) if len(row) > 1).most_common(1)[0][0]
-
+    width = usual_width(rows)
     start = _count_title_rows(rows, schema, width)
     first = rows[start]
-    if not _is_header(first, rows[start + 1 :], schema):
+    if not _looks_like_a_header(first, rows[start + 1 :], schema):
         width = max(width, min(len(schema.headings), max(map(len, rows[start:]))))
         return Layout(delimiter, start, width, dict(zip(schema.headings, range(width), strict=False)))
     positions = _assign_columns(first, schema)
@@ -90,18 +99,27 @@ def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
     return Layout(delimiter, start + 1, len(first), positions)
 
 
-def find_delimiter(sample: list[str]) -> str | None:
+def find_delimiter(sample: list[str], is_header: Callable[[list[str]], bool]) -> str | None:
+    """One that splits most rows. Values may hold another, such as `a;b`, so a header that it reveals decides."""
     body = sample[len(sample) // 2 :]  # past any title
-    for delimiter in DELIMITERS:
-        if 2 * sum(len(split_line(line, delimiter)) > 1 for line in body) > len(body):
-            return delimiter
+    usual = [mark for mark in DELIMITERS if 2 * sum(len(split_line(line, mark)) > 1 for line in body) > len(body)]
+    for mark in usual:
+        if mark != SPACE and any(len(row := split_line(line, mark)) > 1 and is_header(row) for line in sample):
+            return mark
+    if usual:
+        return usual[0]
     return next((mark for mark in DELIMITERS if any(len(split_line(line, mark)) > 1 for line in sample)), None)
+
+
+def usual_width(rows: list[list[str]]) -> int:
+    """In a tie the later rows win, since a title comes first."""
+    return Counter(len(row) for row in reversed(rows) if len(row) > 1).most_common(1)[0][0]
 
 
 def _count_title_rows(rows: list[list[str]], schema: Schema, width: int) -> int:
     """A title is what stands above a known header; with none, the leading words that fill no row."""
     for index, row in enumerate(rows):
-        if schema.match(row).keys() >= set(schema.required) and len(row) <= width + 1:
+        if schema.is_header(row) and len(row) <= width + 1:
             return index
         if len(row) > 1 and all(map(NUMBER.fullmatch, row[:2])):
             break
@@ -112,7 +130,7 @@ def _count_title_rows(rows: list[list[str]], schema: Schema, width: int) -> int:
     return 0
 
 
-def _is_header(first: list[str], rest: list[list[str]], schema: Schema) -> bool:
+def _looks_like_a_header(first: list[str], rest: list[list[str]], schema: Schema) -> bool:
     if len(schema.match(first)) > 1:
         return True
     if any(map(NUMBER.fullmatch, first)):

@@ -16,16 +16,18 @@ from pyarrow import compute
 from submitter.stage import InputError
 
 from ..arrays import Int64s
+from ..log import log
 
 GZIP_MAGIC = b"\x1f\x8b"
 MARKED_ENCODINGS = {  # UTF-32 comes first because its little-endian mark begins like UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-    (codecs.BOM_UTF8,): "utf-8-sig",
 }
-BLANK_OR_COMMENT = r'^[\s,;|"\x1a]*$|^\s*(#|%\s)'
+BLANK_OR_COMMENT = r'^[\s,;|"]*$|^\s*(#|%\s)'
 SPREADSHEET_ERROR = r"^#(N/A|(NULL|DIV/0|VALUE|REF|NUM)!|NAME\?)"
-TRAILING_COMMENT = re.compile(rb'[ \t]+# [^"\t,;\n]*$', re.MULTILINE)
+TRAILING_COMMENT = r'[ \t]+# [^"\t,;\n]*\n'
+WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
+"""For the bytes that the `surrogateescape` handler has set aside."""
 SAVE_AS_TEXT = "Save it as CSV in UTF-8."
 
 
@@ -56,8 +58,6 @@ def read_lines(path: Path) -> Lines:
     if b"\r" in data:
         data = re.sub(rb"\r+\n?", b"\n", data) if b"\r\r\n" in data else data.replace(b"\r\n", b"\n")
         data = data.replace(b"\r", b"\n")
-    if b" # " in data or b"\t# " in data:
-        data = TRAILING_COMMENT.sub(b"", data)
     if not data.endswith(b"\n"):
         data += b"\n"
     characters = np.frombuffer(data, np.uint8)
@@ -74,7 +74,11 @@ def read_lines(path: Path) -> Lines:
     )
     keep = np.ones(len(text), bool)
     keep[suspects] = ~matches.to_numpy(zero_copy_only=False)
-    return Lines(text if keep.all() else text.filter(keep), np.flatnonzero(keep) + 1)
+    if not keep.all():
+        text = text.filter(keep)
+    if b" # " in data or b"\t# " in data:
+        text = compute.replace_substring_regex(text, TRAILING_COMMENT, "\n")
+    return Lines(text, np.flatnonzero(keep) + 1)
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -89,24 +93,25 @@ def _read_bytes(path: Path) -> bytes:
 
 def _as_utf8(data: bytes, path: Path) -> bytes:
     if not data.isascii() or b"\0" in data:
-        try:
-            data = _decode(data).encode()
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            cause = "not text in UTF-8, UTF-16 or Windows-1252"
-            raise InputError(cause, SAVE_AS_TEXT, file=path, place=f"line {line}") from error
+        # Files that were joined keep their marks.
+        data = _decode(data, path).lstrip("\ufeff").replace("\n\ufeff", "\n").encode()
     if b"\0" in data:
         raise InputError("not a text file", SAVE_AS_TEXT, file=path)
-    return data
+    return data.removesuffix(b"\x1a")  # the end of a file in DOS
 
 
-def _decode(data: bytes) -> str:
-    for marks, encoding in MARKED_ENCODINGS.items():
-        if data.startswith(marks):
-            return data.decode(encoding).lstrip("\ufeff")
-    if data[:2].count(0) == 1:  # UTF-16 without a mark, starting with an ASCII character
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((name for marks, name in MARKED_ENCODINGS.items() if data.startswith(marks)), "utf-8")
+    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 without a mark, starting with an ASCII character
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        if encoding != "utf-8":
+            raise InputError(
+                f"damaged {encoding.upper()} text", SAVE_AS_TEXT, file=path, place=f"line {line}"
+            ) from error
+    # Ids and categories are only compared with each other, so another code page changes nothing but their looks.
+    log(f"warning: {path.name}, line {line}: reading the bytes that are not UTF-8 as Windows-1252")
+    return data.decode(errors="surrogateescape").translate(WINDOWS_1252)

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from decimal import Decimal
+from itertools import chain, repeat
 from pathlib import Path
 
 from submitter.stage import InputError
 
 from ..arrays import Int32s
 from ..log import log
+from .cells import plain_cell
 from .columns import Column
-from .layout import split_line
-from .lines import read_lines
+from .layout import SPACE, Schema, find_delimiter, refuse_long_line, sample_lines, split_line
+from .lines import Lines, read_lines
 
 UNKNOWN = -1
-FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d+)?[eE]\+[01]?\d")
 NODE_HEADINGS = ("nodeid", "id", "vertex", "name")
+NODE_LIST = Schema({"node": NODE_HEADINGS})
 LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of the feature rows"
-
-
-def as_whole_number(text: str) -> str:
-    """Undo a float's spelling: pandas saves 3 as 3.0 if its column has a gap, and R 100000 as 1e+05."""
-    if ("." in text or "+" in text) and FLOAT_SPELLING.fullmatch(text):
-        number = Decimal(text)
-        if number == int(number):
-            return str(int(number))
-    return text
 
 
 class NodeIndex:
@@ -39,7 +30,7 @@ class NodeIndex:
         log(f"feature rows: {rule}")
 
     def rows(self, column: Column) -> Int32s:
-        rows = column.decode(self._rows.get(as_whole_number(node), UNKNOWN) for node in column.values)
+        rows = column.decode(map(self._rows.get, column.values, repeat(UNKNOWN)))
         column.refuse(rows == UNKNOWN, self._cause, self._remedy)
         return rows
 
@@ -48,32 +39,40 @@ class NodeIndex:
 
 
 def index_from_list(path: Path, row_count: int) -> NodeIndex:
-    """Ids from the first column of `nodes.csv`, whose one spare line can only be a header."""
+    """Ids from `nodes.csv`: from the column that a header names, or else from the first."""
     lines = read_lines(path)
-    if len(lines) == row_count + 1:
-        lines = lines[1:]
-    if len(lines) != row_count:
-        cause = f"{len(lines):,} lines for {row_count:,} feature rows"
+    delimiter = _delimiter_of(lines)
+    spare = len(lines) - row_count
+    start, position = int(spare == 1), 0  # one spare line can only be a header
+    for index, text in enumerate(sample_lines(lines[: max(1, spare)])):
+        if named := NODE_LIST.match(split_line(text, delimiter)):
+            start, position = index + 1, named["node"]
+    if len(lines) - start != row_count:
+        cause = f"{'a header and ' if start else ''}{len(lines) - start:,} lines for {row_count:,} feature rows"
         raise InputError(cause, f"To match them, {LIST_THE_NODES}.", file=path)
-    texts = lines.strings()
-    delimiter = next((mark for mark in "\t;|" if all(mark in text for text in texts)), ",")
     seen: dict[str, int] = {}
-    for text, number in zip(texts, lines.numbers.tolist(), strict=True):
-        node = as_whole_number(split_line(text, delimiter)[0])
-        if not seen and node.lower() in ("node", *NODE_HEADINGS):
-            cause = f"a header and {row_count - 1:,} nodes for {row_count:,} feature rows"
-            raise InputError(cause, f"To match them, {LIST_THE_NODES}.", file=path, place=f"line {number}")
+    for text, number in zip(lines[start:].strings(), lines.numbers[start:].tolist(), strict=True):
+        refuse_long_line(text, path, number)
+        if not (node := plain_cell("".join(split_line(text, delimiter)[position : position + 1]))):
+            raise InputError("a node id is missing", "Give every row one.", file=path, place=f"line {number}")
         if seen.setdefault(node, number) != number:
             cause = f"node {node!r} is also on line {seen[node]}"
             raise InputError(cause, "List each node once.", file=path, place=f"line {number}")
     return NodeIndex(list(seen), f"in the order of {path.name}", f"Correct the id, or add it to {path.name}.")
 
 
+def _delimiter_of(lines: Lines) -> str:
+    """The list may have one column, of ids with spaces or signs in them, so a delimiter must stand in every row."""
+    sample = sample_lines(lines)
+    delimiter = find_delimiter(sample, NODE_LIST.is_header) or SPACE
+    return delimiter if delimiter != SPACE and all(delimiter in line for line in sample[len(sample) // 2 :]) else ","
+
+
 def infer_index(labelled: Column, endpoints: Sequence[Column], row_count: int) -> NodeIndex:
     """Ids are row numbers if they all can be. Otherwise the rows follow the labels file."""
-    listed = list(dict.fromkeys(map(as_whole_number, filter(None, labelled.values))))
-    linked = (as_whole_number(node) for column in endpoints for node in column.values)
-    numbers = {node: int(node) for node in {*listed, *linked} if node.isdecimal() and len(node) < 20}
+    listed = list(dict.fromkeys(filter(None, labelled.values)))
+    named = dict.fromkeys(chain(listed, *(column.values for column in endpoints)))
+    numbers = {node: int(node) for node in named if node.isdecimal() and len(node) < 20}
     from_one = min(numbers.values(), default=0) >= 1 and max(numbers.values(), default=0) == row_count
     first = int(from_one)
     rows = {node: number - first for node, number in numbers.items() if number - first < row_count}
@@ -83,8 +82,7 @@ def infer_index(labelled: Column, endpoints: Sequence[Column], row_count: int) -
         remedy = f"Correct the id, or give the node a feature row and a line in {name}."
         return NodeIndex(listed, f"in the order of {name}", remedy)
     ids = [str(row + first) for row in range(row_count)]
-    for node in sorted(rows):
-        if node.startswith("0"):  # keep the user's padding
-            ids[rows[node]] = node
+    for padded in sorted(node for node in rows if node.startswith("0")):
+        ids[rows[padded]] = padded
     rule = f"the {row_count:,} rows are taken as nodes {first} to {row_count - 1 + first}"
     return NodeIndex(ids, rule, f"Correct the id. If ids are not row numbers, {LIST_THE_NODES}.", rows)
