@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+
+_SPAN = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?(?::([1-9]\d{0,17}))?", re.ASCII)
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
@@ -19,11 +22,10 @@ def parse_spans(text: str) -> list[range]:
     """Also reads a step, as in `1-9:2`. Raises ValueError for anything else."""
     spans = []
     for part in text.split(",") if text else ():
-        bounds, _, step = part.partition(":")
-        first, dash, last = bounds.partition("-")
-        span = range(int(first), int(last if dash else first) + 1, int(step or 1))
-        if not span or span.step < 0:
-            raise ValueError(f"{part!r} runs backwards")
+        match = _SPAN.fullmatch(part.strip())
+        span = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)) if match else None
+        if not span:
+            raise ValueError(f"{part!r} is not a rising range. Write it like 3 or 7-9.")
         spans.append(span)
     return spans
 

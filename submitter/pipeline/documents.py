@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ..errors import InputError
 from ..text import NotUnicode, read_text
 from . import json_syntax
-from .values import Place, check_depth, collector_paused
+from .values import Place, check_depth, collector_paused, pasting_remedy
 
 __all__ = ["Document", "Place", "read_document"]
 
@@ -34,6 +34,8 @@ class Document:
     def error(self, place: Place, cause: str, remedy: str = "") -> InputError:
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).removeprefix(".")
         line = _syntax(self.is_json).line_of(self.text, self._route(place)) if self.text and place else None
+        if line and not self.is_json and (pasted := pasting_remedy(self.text, line)):
+            remedy = f"{remedy} {pasted}"
         file = f"{self.name}:{line}" if line else self.name
         return InputError(_shortened(cause), _shortened(remedy), file=file, place=_shortened(path))
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from ..errors import InputError
-from .values import MOST_VALUES, Place, duplicate_key, plain_value, too_deep, too_many_values
+from .values import MOST_VALUES, Place, duplicate_key, pasting_remedy, plain_value, too_deep, too_many_values
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _BRACE_OR_STRING = re.compile(r'[{}]|("[^"]*")(\s*:)?')
@@ -114,6 +114,4 @@ def _remedy(error: json.JSONDecodeError) -> str:
         return "Remove the comma before the closing bracket."
     if here.startswith(tuple("'\u2018\u2019\u201c\u201d\u201e")):
         return 'JSON takes only straight double quotes: "'
-    if here and not here[0].isprintable():
-        return f"Replace the invisible character U+{ord(here[0]):04X} with a space."
-    return "Check the quotes, commas and brackets there."
+    return pasting_remedy(error.doc, error.lineno) or "Check the quotes, commas and brackets there."

@@ -6,6 +6,7 @@ import gc
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from ..errors import InputError
@@ -51,6 +52,16 @@ def check_depth(data: Any, name: str) -> None:
         level = [entry for value in containers for entry in (value.values() if isinstance(value, dict) else value)]
     if level:
         raise too_deep(name)
+
+
+def pasting_remedy(text: str, line: int) -> str | None:
+    """For an error on a line that holds what came along from a web page or a word processor."""
+    written = next((match[0] for match in islice(re.finditer("(?m)^.*", text), line - 1, None)), "")
+    if written.startswith("```"):
+        return "Remove the lines that start with ```."
+    if invisible := re.search("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", written):
+        return f"This line holds the invisible character U+{ord(invisible[0]):04X}. Replace it with a space."
+    return None
 
 
 def too_deep(name: str) -> InputError:

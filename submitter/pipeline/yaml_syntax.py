@@ -13,7 +13,16 @@ import yaml
 
 from ..errors import InputError
 from ..text import MOST_BYTES
-from .values import MOST_DEPTH, MOST_VALUES, Place, duplicate_key, plain_value, too_deep, too_many_values
+from .values import (
+    MOST_DEPTH,
+    MOST_VALUES,
+    Place,
+    duplicate_key,
+    pasting_remedy,
+    plain_value,
+    too_deep,
+    too_many_values,
+)
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_TAG = "tag:yaml.org,2002:str"
@@ -30,9 +39,11 @@ def parse(text: str, name: str) -> Any:
     try:
         return _Builder(text, name).document()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        remedy = _remedy(str(error.problem), text[mark.index : mark.index + 1] if mark else "")
+        if "nesting depth" in str(error.problem):  # the library looks ahead, and may notice first
+            raise too_deep(name) from None
+        mark: Any = error.problem_mark or error.context_mark
+        remedy = pasting_remedy(text, mark.line + 1) or _remedy(str(error.problem), text[mark.index : mark.index + 1])
+        place = f"line {mark.line + 1}, column {mark.column + 1}"
         raise InputError(f"not valid YAML: {error.problem}", remedy, file=name, place=place) from None
 
 

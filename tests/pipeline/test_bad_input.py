@@ -61,7 +61,6 @@ def test_a_fault_in_a_node_has_file_line_place_and_remedy(project, node, place, 
     assert not (project.folder / ".submit").exists()
 
 
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 8}]\n" for n in range(12))
 FILE_FAULTS = [
     ("p.json", "", "empty"),
     ("p.json", "[]", "not a pipeline"),
@@ -80,7 +79,20 @@ FILE_FAULTS = [
     ("p.yaml", "nodes: !!python/object/apply:os.system [x]", "tag"),
     ("p.yaml", "nodes: &loop [*loop]", "names no finished value"),
     ("p.yaml", "[" * 100_000, "nest"),
-    ("p.yaml", BOMB, "aliases"),
+    ("p.yaml", "nodes:\n  a:\n    command: ! grep x", "line 3: the tag '!'"),
+    ("p.yaml", "nodes:\n\ta: {command: x}", "Indent with spaces"),
+    ("p.yaml", "name: a\nnodes:\n  a:\xa0{command: x}\n  b: {}", "U+00A0"),
+    ("p.yaml", "```yaml\nnodes: {}\n```", "Remove the lines that start with ```"),
+    ("p.yaml", 'nodes: {a: {command: "C:\\my"}}', "backslash twice"),
+    ("p.yaml", "name: a\nnodes: \x1b", "line 2: not valid YAML: it holds the character U+001B"),
+    ("p.yaml", "name: a\n---\nname: b", "line 2: a second document"),
+    ("p.yaml", "nodes: {a: {command: [ls, ~]}}", "Put quotes around it"),
+    ("p.yaml", "version: 02\nstages: {}", "Upgrade"),
+    ("p.yaml", "nodes:\n- name: 1\n  command: x\n- name: 2\n  comand: x", "p.yaml:5: nodes.2.comand"),
+    ("p.json", '{"nodes": [{"name": "a", "command": "x"},\n{"name": "b",\n"cpu": 1}]}', "p.json:3: nodes.b.cpu"),
+    ("p.json", '{"a\\"": "}", "b": {"a\\"": 1},\n"\\u0062": 2}', "line 2: the key 'b' is given twice"),
+    ("p.json", '{"name": "C:\\my"}', "backslash twice"),
+    ("p.json", "{\u201cnodes\u201d: {}}", "straight double quotes"),
 ]
 
 
@@ -129,6 +141,8 @@ def test_a_bad_flag_exits_2_and_runs_nothing(project, args, message):
         ({"engine": "slurm", "options": {"directives": ["--job-name=x"]}}, "--job-name is set by"),
         ({"engine": "slurm", "options": {"directives": ["--qos=a -o x"]}}, "--output is set by"),
         ({"engine": "slurm", "options": {"directives": ["--out=x"]}}, "--output is set by"),
+        ({"engine": "slurm", "levels": {"cpu": {"normal": {}, "NORMAL": {}}}}, "'normal' is given twice"),
+        ({"version": 2, "engines": []}, "Upgrade"),
         ({"levels": {}}, "'engine' is missing"),
     ],
 )

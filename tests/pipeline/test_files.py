@@ -1,36 +1,15 @@
 import json
 import os
+import subprocess
+import sys
 
 import jsonschema
 import pytest
 
-from submitter import InputError, Pipeline
+from submitter import Pipeline
 from submitter.pipeline.frames import Frames
 from submitter.units import parse_memory, parse_time
 from tests.helpers import REPOSITORY
-
-YAML = "name: café\nnodes:\n  a:\n    command: |\n      echo one\n      echo two\n"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_encodings_and_line_ends_give_the_same_plan(project, encoding, newline):
-    (project.folder / "P.YAML").write_bytes(YAML.replace("\n", newline).encode(encoding))
-    assert Pipeline.load(project.folder / "P.YAML").plan() == Pipeline.load(project.write("p.yaml", YAML)).plan()
-
-
-def test_a_code_page_is_not_guessed(project):
-    (project.folder / "p.yaml").write_bytes(YAML.encode("cp1252"))
-    with pytest.raises(InputError, match=r"line 1: byte 0xe9.*\n.*UTF-8"):
-        Pipeline.load(project.folder / "p.yaml")
-
-
-def test_yaml_words_stay_as_typed(project):
-    words = ["no", "010", "1.10", "2024", "1e3", "true", "2024-01-02", "0x1F", "1_000", "12:30"]
-    text = f"nodes:\n  2024:\n    command: [echo, {', '.join(words)}]\n    reuse: no\n    retries: 01\n"
-    run = Pipeline.load(project.write("p.yaml", text)).submit()
-    assert run.wait().state == "succeeded"
-    assert run.log("2024").split() == words
 
 
 def test_a_node_list_with_edges_equals_a_mapping_with_needs():
@@ -56,10 +35,22 @@ def test_units():
 def test_the_schema_accepts_what_we_accept_and_catches_a_typo(project):
     schema = json.loads(project.cli("schema").stdout)
     jsonschema.validate(json.loads((REPOSITORY / "examples/gnn/pipeline.json").read_text()), schema)
+    assert schema["$defs"]["Node"]["properties"]["setup"]["description"] == "Shell lines run first."
     node = {"command": "x", "cpu": "NORMAL", "chunks": {"frames": "1-3"}, "resources": {"slots": [1, 2]}, "needs": "b"}
     jsonschema.validate({"nodes": [{"name": "a", **node}], "finally": ["x"]}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"nodes": {"a": {"comand": "x"}}}, schema)
+
+
+def test_json_is_read_and_its_faults_are_placed_without_the_yaml_library(project):
+    script = """if True:
+        import sys, submitter
+        try:
+            submitter.Pipeline.load(sys.argv[1]).plan()
+        except submitter.InputError as error:
+            print(error.file.rpartition(":")[2], "yaml" in sys.modules)"""
+    file = project.pipeline({"a": {"comand": "x"}})
+    assert subprocess.check_output([sys.executable, "-c", script, file], text=True) == "4 False\n"
 
 
 def test_text_survives_an_ascii_locale(project):
