@@ -9,8 +9,10 @@ from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
+from numba import types
 
 from .arrays import Array, Int32s, Int64s
+from .kernels import ahead, kernel, prefetch, readonly
 from .storage import FolderReader, FolderWriter
 
 NO_LABEL = -1
@@ -37,7 +39,7 @@ class Adjacency:
         return len(self.offsets) - 1
 
     def degrees(self, nodes: Int32s) -> Int64s:
-        return self.offsets[nodes + 1] - self.offsets[nodes]
+        return _degrees(self.offsets, nodes)
 
     @classmethod
     def from_edges(cls, sources: Array, targets: Array, node_count: int, *, directed: bool) -> Adjacency:
@@ -86,6 +88,17 @@ class Graph:
         stored = FolderReader(folder, "graph")
         adjacency = Adjacency(stored["offsets"], stored["sources"])
         return cls(adjacency, stored["labels"], stored["splits"], encoded_ids=stored["ids"], **stored.facts)
+
+
+@kernel(readonly(types.int64), readonly(types.int32))
+def _degrees(offsets: Int64s, nodes: Int32s) -> Int64s:
+    degrees = np.empty(len(nodes), np.int64)
+    for position, node in enumerate(nodes):
+        if not 0 <= node < len(offsets) - 1:
+            raise IndexError("a batch has a node that is not in the graph")
+        prefetch(offsets, ahead(nodes, position))
+        degrees[position] = offsets[node + 1] - offsets[node]
+    return degrees
 
 
 def encode_ids(ids: list[str]) -> Array:

@@ -7,7 +7,10 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]  # comes with Numba
 from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -34,6 +37,29 @@ def kernel(*argument_types: Any) -> Callable[[FunctionT], FunctionT]:
         return cast(FunctionT, compiled)
 
     return compile_function
+
+
+def _prefetch(_typing: Any, array: Any, offset: Any) -> Any:
+    """In a kernel: start loading the element at a flat `offset` into the cache. Any offset is harmless."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        first = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(first, [arguments[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        to_read, into_every_level, as_data = map(cgutils.int32_t, (0, 3, 1))
+        instruction = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(instruction, [address, to_read, into_every_level, as_data])
+
+    return types.void(array, types.int64), generate
+
+
+prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
+
+
+@register_jitable
+def ahead(array: Any, position: int, distance: int = 96) -> Any:
+    """In a kernel: the element that a loop reaches a little later, whose memory it should `prefetch` now."""
+    return array[min(position + distance, len(array) - 1)]
 
 
 @kernel(types.uint64)

@@ -13,7 +13,7 @@ from numba import types
 from .arrays import Int32s, Int64s
 from .batch import Batch, Block
 from .graph import Adjacency
-from .kernels import GOLDEN_GAMMA, below, derive_key, kernel, mix, readonly
+from .kernels import GOLDEN_GAMMA, ahead, below, derive_key, kernel, mix, prefetch, readonly
 from .settings import ALL_NEIGHBOURS, SamplingSettings
 
 UNSEEN = -1
@@ -106,6 +106,7 @@ def _choose_edges(
     offsets = np.zeros(len(targets) + 1, np.int32)
     total = 0
     for target, node in enumerate(targets):
+        prefetch(graph_offsets, ahead(targets, target))
         starts[target] = graph_offsets[node]
         degrees[target] = graph_offsets[node + 1] - starts[target]
         total += min(degrees[target], fanout) + self_loops
@@ -138,6 +139,7 @@ def _gather_sources(graph_sources: Int32s, edges: Int64s, targets: Int32s) -> In
     """A loop of its own, so that the processor overlaps the cache misses."""
     sources = np.empty(len(edges), np.int32)
     for position, edge in enumerate(edges):
+        prefetch(graph_sources, ahead(edges, position))
         sources[position] = graph_sources[edge] if edge >= 0 else targets[~edge]
     return sources
 
@@ -150,6 +152,7 @@ def _relabel(sources: Int32s, known: Int32s, local_ids: Int32s) -> Int32s:
     for position in range(count):
         nodes[position] = known[position]
     for position, node in enumerate(sources):
+        prefetch(local_ids, ahead(sources, position))
         # No branch: whether a node is new is too random to predict.
         local_id = local_ids[np.uint32(node)]
         is_new = local_id == UNSEEN

@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from ..batch import Batch
 from ..graph import Adjacency
+from ..kernels import derive_key
+from .dropout import drop
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class WeightedBlock:
         offsets = self.offsets[start : stop + 1]
         edges = slice(int(offsets[0]), int(offsets[-1]))
         return WeightedBlock(offsets - edges.start, self.sources[edges], self.weights[edges])
+
+    def convolve(self, values: Tensor, projection: Tensor) -> Tensor:
+        """This matrix times `values` times `projection`, in the order that takes fewer multiplications."""
+        inputs, outputs = projection.shape
+        spared_projections = (len(values) - self.target_count) * inputs * outputs
+        if spared_projections > len(self.sources) * (inputs - outputs):
+            return self.aggregate(values) @ projection
+        return self.aggregate(values @ projection)
 
     def aggregate(self, values: Tensor) -> Tensor:
         # A bag of embeddings is a CSR product, with a gradient and no tensor of edges x width.
@@ -73,13 +83,12 @@ class GCN(nn.Module):
         )
         self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
 
-    def forward(self, blocks: Sequence[WeightedBlock], values: Tensor, generator: torch.Generator) -> Tensor:
-        """The seeds' logits for training, with dropout drawn from `generator`."""
-        keep = 1 - self.dropout
+    def forward(self, blocks: Sequence[WeightedBlock], values: Tensor, dropout_key: int) -> Tensor:
+        """The seeds' logits for training. Dropout may change `values`."""
         for layer, block in enumerate(blocks):
             if self.dropout:
-                values = values * torch.empty_like(values).uniform_(generator=generator).lt_(keep)
-            values = self._convolve(layer, block, values @ self.weights[layer] / keep)
+                values = drop(values, self.dropout, derive_key(dropout_key, layer))
+            values = self._activate(layer, block.convolve(values, self.weights[layer] / (1 - self.dropout)))
         return values
 
     @torch.no_grad()
@@ -95,11 +104,11 @@ class GCN(nn.Module):
         for layer, block in enumerate(blocks):
             projected = torch.cat([piece @ self.weights[layer] for piece in pieces])
             pieces = [
-                self._convolve(layer, block.targets(start, start + step), projected)
+                self._activate(layer, block.targets(start, start + step).aggregate(projected))
                 for start in range(0, block.target_count, step)
             ]
         return torch.cat(list(pieces))
 
-    def _convolve(self, layer: int, block: WeightedBlock, projected: Tensor) -> Tensor:
-        values: Tensor = block.aggregate(projected) + self.biases[layer]
+    def _activate(self, layer: int, convolved: Tensor) -> Tensor:
+        values: Tensor = convolved + self.biases[layer]
         return values if layer == len(self.weights) - 1 else values.relu()

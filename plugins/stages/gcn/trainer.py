@@ -126,7 +126,7 @@ class Trainer:
     def state(self) -> dict[str, Array]:
         """With `curve`, all that a resumed run needs: dropout is keyed by batch, so it has no state."""
         groups = {"model": self.model.state_dict(), "best": self.best_model.state_dict()}
-        groups |= {f"adam{index}": state for index, state in self._optimiser.state_dict()["state"].items()}
+        groups |= {f"optimiser{index}": state for index, state in self._optimiser.state_dict()["state"].items()}
         return {
             f"{group}/{name}": tensor.cpu().numpy().copy()
             for group, tensors in groups.items()
@@ -140,14 +140,13 @@ class Trainer:
             groups.setdefault(group, {})[name] = torch.tensor(array)
         self.model.load_state_dict(groups.pop("model"))
         self.best_model.load_state_dict(groups.pop("best"))
-        moments = {int(group.removeprefix("adam")): tensors for group, tensors in groups.items()}
+        moments = {int(group.removeprefix("optimiser")): tensors for group, tensors in groups.items()}
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
         self.curve, self.best = [], None
         for record in curve:
             self._record(record)
 
     def _train_epoch(self, epoch: int, current: Pass) -> float:
-        generator = torch.Generator(self._device)
         total = torch.zeros((), device=self._device)
         seeds_per_step = self._workers * self._sampling.batch_size
         # Steps are counted from the seeds, so a worker that has run out of batches still joins every exchange.
@@ -156,10 +155,10 @@ class Trainer:
             self._optimiser.zero_grad()
             if batch is not None:
                 number = step * self._workers + self._rank
-                generator.manual_seed(derive_key(self._settings.seed, DROPOUT_STREAM, epoch, number))
+                dropout_key = derive_key(self._settings.seed, DROPOUT_STREAM, epoch, number)
                 blocks = weigh(batch, self._graph.adjacency, self_loops=self._sampling.self_loops)
                 rows = torch.from_numpy(current.rows.pull(batch.nodes)).to(self._device)
-                loss = self.loss(self.model(blocks, rows, generator), self._labels(batch.seeds))
+                loss = self.loss(self.model(blocks, rows, dropout_key), self._labels(batch.seeds))
                 share = len(batch.seeds) / min(seeds_per_step, self._seed_count - step * seeds_per_step)
                 torch.autograd.backward(loss * share)
                 total += loss.detach() * len(batch.seeds)

@@ -74,11 +74,14 @@ class TableClient(Closing):
         requests = {rank: Message(header, {"keys": wanted[share]}) for rank, share in shares.items() if len(share)}
         pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
         for rank, part in self._ask(requests):
-            rows = part.arrays["rows"]
-            positions = shares[rank][part.header["start"] :][: len(rows)]
+            rows, start = part.arrays["rows"], part.header["start"]
+            positions = shares[rank][start:][: len(rows)]
             if rows.shape != (len(positions), pulled.shape[1]):  # the kernel checks no bounds
                 raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
-            copy_rows(rows, np.arange(len(rows)), pulled, positions)
+            if len(requests) == 1:  # a plain copy is faster than a scatter
+                pulled[start : start + len(rows)] = rows
+            else:
+                copy_rows(rows, np.arange(len(rows)), pulled, positions)
         return pulled
 
     def push(self, table: str, keys: ArrayLike, gradients: ArrayLike) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from ..arrays import Int64s, Keys
-from ..kernels import kernel, mix, readonly
+from ..kernels import ahead, kernel, mix, prefetch, readonly
 
 EMPTY = np.uint64(2**64 - 1)
 """Marks a free slot in place of a row number, so that no key is reserved."""
@@ -58,19 +58,11 @@ def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
 def find_rows(slots: Keys, keys: Keys) -> Int64s:
     """The row numbers of `keys`. EMPTY, read as signed, is NOT_FOUND."""
     found = np.empty(len(keys), np.int64)
-    pending = np.arange(len(keys))
-    # Each round probes once for every pending key, without a branch, so that the cache misses overlap.
-    for probe in range(len(slots)):
-        collided = np.empty(len(pending), np.bool_)
-        for place, index in enumerate(pending):
-            slot = _slot(keys[index], probe, len(slots))
-            found[index] = np.int64(slots[slot, 1])
-            collided[place] = (slots[slot, 0] != keys[index]) & (slots[slot, 1] != EMPTY)
-        count = 0
-        for place, index in enumerate(pending):
-            pending[count] = index
-            count += collided[place]
-        if count == 0:
-            break
-        pending = pending[:count]
+    for position, key in enumerate(keys):
+        prefetch(slots, 2 * np.int64(_slot(ahead(keys, position, 48), 0, len(slots))))
+        for probe in range(len(slots)):
+            slot = _slot(key, probe, len(slots))
+            if slots[slot, 0] == key or slots[slot, 1] == EMPTY:
+                break
+        found[position] = np.int64(slots[slot, 1])
     return found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 from numba import types
 from numpy.typing import ArrayLike
@@ -13,7 +15,7 @@ from ..kernels import below, kernel, mix, readonly
 def as_keys(keys: ArrayLike) -> Keys:
     # Left to itself, NumPy makes floats of a list that has keys on both sides of 2**63.
     array = keys if isinstance(keys, np.ndarray) else np.array(keys, np.uint64)
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
+    if array.ndim != 1 or (array.size and array.dtype.kind != "u" and (array.dtype.kind != "i" or array.min() < 0)):
         raise ValueError("keys must be a flat sequence of integers from 0 to 2**64 - 1")
     return np.ascontiguousarray(array, np.uint64)
 
@@ -30,11 +32,13 @@ def locate(keys: ArrayLike, shards: int, ranks: int = 1) -> tuple[Int64s, Int64s
 
 def partition(keys: Keys, shards: int, ranks: int | None = None) -> list[Int64s]:
     """For each shard, or for each rank if `ranks` is given, the positions of its keys."""
+    if (ranks or shards) == 1:
+        return [np.arange(len(keys))]
     numbers = _shards_of(keys, shards)
     if ranks:
         numbers = (np.arange(shards) % ranks)[numbers]
     positions, ends = _sort_by_shard(numbers, ranks or shards)
-    return np.split(positions, ends[:-1])
+    return [positions[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
 @kernel(readonly(types.uint64), types.int64)

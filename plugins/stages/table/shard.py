@@ -8,9 +8,11 @@ import numpy as np
 from numba import types
 
 from ..arrays import Floats, Int64s, Keys
-from ..kernels import kernel, readonly
+from ..kernels import ahead, kernel, prefetch, readonly
 from .embedding import Embedding
 from .index import NOT_FOUND, extend_index, find_rows
+
+_CACHE_LINE_VALUES = 16
 
 
 class MissingKey(LookupError):
@@ -103,6 +105,9 @@ def _enlarged(rows: Floats, at_least: int) -> Floats:
 @kernel(readonly(types.float32, 2), readonly(types.int64), types.float32[:, ::1], readonly(types.int64))
 def copy_rows(rows: Floats, found: Int64s, pulled: Floats, positions: Int64s) -> None:
     for index in range(len(found)):
+        # Past its first few cache lines, the processor follows a row by itself.
+        for column in range(0, min(pulled.shape[1], 4 * _CACHE_LINE_VALUES) + 1, _CACHE_LINE_VALUES):
+            prefetch(rows, ahead(found, index, 16) * rows.shape[1] + column)
         row, position = np.uint64(found[index]), np.uint64(positions[index])
         for column in range(pulled.shape[1]):
             pulled[position, column] = rows[row, column]

@@ -19,7 +19,7 @@ from submitter.stage import Meeting
 from .closing import Closing
 from .errors import TransportError
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, decode, encode
-from .sockets import TIMEOUT_S, open_socket, send_frames, start_doorkeeper, waiting_frames
+from .sockets import TIMEOUT_S, has_input, open_socket, send_frames, start_doorkeeper, waiting_frames
 
 _FLUSH_MS = 5_000
 _REPORTED_DROPS = 10
@@ -150,7 +150,7 @@ class Server(Closing):
                 return False
             finally:
                 # Sending can consume the edge that the receiving thread is waiting for.
-                if self._is_waiting:
+                if self._is_waiting and has_input(self._socket):
                     self._is_waiting = False
                     os.eventfd_write(self._wake, 1)
         return True
