@@ -20,6 +20,7 @@ MAX_ARRAYS = 256
 
 # A fixed list, so that no peer's text reaches NumPy's parser and no array can hold objects.
 _DTYPES = {np.dtype(code).str: np.dtype(code) for code in "?bBhHiIlLefd"}
+_TYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -37,10 +38,10 @@ def encode(kind: str, number: int, header: Header | None, arrays: Arrays | None,
     """The frames share the memory of contiguous arrays."""
     layouts, bodies = [], []
     for name, array in (arrays or {}).items():
-        if array.dtype.str not in _DTYPES:
+        if not (type_name := _TYPE_NAMES.get(array.dtype)):
             raise BadMessage(f"array {name!r} has type {array.dtype}; only booleans, integers and floats can be sent")
-        layouts.append((name, array.dtype.str, array.shape))
-        bodies.append(np.ascontiguousarray(array).reshape(-1).data)
+        layouts.append((name, type_name, array.shape))
+        bodies.append(array.ravel())
     envelope = _to_json((kind, number, dict(header or {}), layouts)).encode()
     _check_sizes(len(envelope), [body.nbytes for body in bodies], max_bytes)
     return [envelope, *bodies]
@@ -61,7 +62,10 @@ def decode(frames: Sequence[memoryview], max_bytes: int) -> tuple[str, int, Mess
         raise BadMessage("the request's number is out of range")
     if len(layouts) != len(bodies):
         raise BadMessage(f"{len(layouts)} arrays were announced and {len(bodies)} arrived")
-    return kind, number, Message(header, dict(map(_named_array, layouts, bodies)))
+    arrays = dict(map(_named_array, layouts, bodies))
+    if len(arrays) != len(bodies):
+        raise BadMessage("two arrays have the same name")
+    return kind, number, Message(header, arrays)
 
 
 def _named_array(layout: Any, body: memoryview) -> tuple[str, NDArray[Any]]:
