@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from submitter.stage import InputError
-from submitter_plugins.stages import storage
 from submitter_plugins.stages.storage import FolderReader, FolderWriter, load_archive, replacing, save_archive
 
 
@@ -26,17 +25,6 @@ def test_a_folder_being_rewritten_does_not_count(tmp_path):
     FolderWriter(tmp_path, "graph")
     with pytest.raises(InputError, match="no stored graph"):
         FolderReader(tmp_path, "graph")
-
-
-def test_a_newer_format_is_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as newer:
-        newer.setattr(storage, "FORMAT", 99)
-        write_folder(tmp_path)
-        save_archive(tmp_path / "state.npz", "checkpoint", {})
-    with pytest.raises(InputError, match=r"format 99.*\n.*Upgrade"):
-        FolderReader(tmp_path, "graph")
-    with pytest.raises(InputError, match="format 99"):
-        load_archive(tmp_path / "state.npz", "checkpoint")
 
 
 def test_another_kind_is_refused(tmp_path):

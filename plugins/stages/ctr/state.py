@@ -28,7 +28,9 @@ class TrainingState:
         self.history: list[dict[str, Any]] = []
         """A record of each finished pass."""
         self._folder = out / "checkpoints"
-        self._definition = [self.clicks.identity, feed.model_dump_json(), settings.model_dump_json()]
+        # Without defaults, so that a later version with a further setting still resumes.
+        sections = (section.model_dump(mode="json", exclude_defaults=True) for section in (feed, settings))
+        self._definition = [self.clicks.identity, *sections]
         for manifest in self._folder.glob(f"*/{MANIFEST}"):
             facts = FolderReader(manifest.parent, KIND).facts
             if facts["definition"] == [*self._definition, _digest(facts["trainer_file"])]:
@@ -47,8 +49,8 @@ class TrainingState:
         }
         return {name: Table.of_embeddings(*content, rank=rank, ranks=ranks) for name, content in contents.items()}
 
-    def save(self, client: TableClient, record: dict[str, Any], trainer_file: str) -> None:
-        """Add a finished pass. Nobody may push meanwhile."""
+    def save(self, client: TableClient, record: dict[str, Any], trainer_file: str | None) -> None:
+        """Add a finished pass. Nobody may push meanwhile. `trainer_file` holds the user's own trainer."""
         self.history.append(record)
         saved = self._folder / str(len(self.history))
         writer = FolderWriter(saved, KIND)
@@ -66,10 +68,11 @@ class TrainingState:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _digest(source: str) -> str | None:
+def _digest(source: str | None) -> str | None:
     """An edited trainer may have another network, so it starts afresh."""
-    path = Path(source)
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    if source is None or not Path(source).is_file():
+        return None
+    return hashlib.sha256(Path(source).read_bytes()).hexdigest()
 
 
 def _remove(checkpoint: Path) -> None:

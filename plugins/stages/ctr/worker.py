@@ -49,7 +49,7 @@ def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner]
             reports = gather(f"trained-{number}", [loss, len(share), len(keys)])
             if task.rank == 0:
                 record = _record(trainer, number, *map(sum, zip(*reports, strict=True)))
-                state.save(tables, record, inspect.getfile(trainer_class))
+                state.save(tables, record, inspect.getfile(trainer_class) if settings.trainer else None)
             gather(f"saved-{number}", [])
         # A retry that finds every pass done must not remove the checkpoint under a worker that is starting.
         gather("finished", [])

@@ -20,7 +20,6 @@ class Checkpoint:
         self._path = path
         self._trainer = trainer
         self._definition = json.dumps(definition, sort_keys=True)
-        self._saved_epochs = 0
         self._saved_at = time.monotonic()
 
     def resume(self) -> None:
@@ -31,14 +30,12 @@ class Checkpoint:
             log("starting afresh: the checkpoint was made from other data or settings")
             return
         self._trainer.restore(state, (EpochRecord(*record) for record in facts["curve"]))
-        self._saved_epochs = len(self._trainer.curve)
-        log(f"resuming from the checkpoint after epoch {self._saved_epochs}")
+        log(f"resuming from the checkpoint after epoch {len(self._trainer.curve)}")
 
-    def save(self, *, if_older_than: float = 0) -> None:
-        """Save any new epochs, unless the last save was under `if_older_than` seconds ago."""
-        curve = self._trainer.curve
-        if len(curve) == self._saved_epochs or time.monotonic() - self._saved_at < if_older_than:
+    def save(self, *, if_older_than: float) -> None:
+        """Save, unless the last save was under `if_older_than` seconds ago."""
+        if time.monotonic() - self._saved_at < if_older_than:
             return
-        records = [astuple(record) for record in curve]
+        records = [astuple(record) for record in self._trainer.curve]
         save_archive(self._path, KIND, self._trainer.state(), definition=self._definition, curve=records)
-        self._saved_epochs, self._saved_at = len(curve), time.monotonic()
+        self._saved_at = time.monotonic()

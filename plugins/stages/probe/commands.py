@@ -47,7 +47,8 @@ def probe(
     from submitter import Run, RunFailed, Status
     from submitter.commands import warn
 
-    from .definitions import NODE, ProbeArgs, probe_pipeline
+    from .definitions import ProbeArgs
+    from .pipeline import NODE, probe_pipeline
     from .report import JSON_FILE, PLOT_FILE, Report
 
     shown = set()
