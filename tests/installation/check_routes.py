@@ -31,7 +31,8 @@ def git_url(source, tmp_path_factory):
     subprocess.run([*git, "init", "--quiet", "--bare"], check=True)
     for action in (["add", "."], ["commit", "--quiet", "--message=Test"]):
         subprocess.run([*git, "--work-tree=.", *action], cwd=source, check=True)
-    return f"git+{repository.as_uri()}"
+    # Older versions of pip refuse a named URL that has no host.
+    return f"git+file://localhost{repository}"
 
 
 @pytest.mark.parametrize("route", ["wheel", "sdist", "git"])
