@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 
 FORMAT = 1
 """Version of everything under the work folder."""
+_SAFE = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def slug(text: str, length: int = 40) -> str:
     """A readable name that is safe for any file system and scheduler. Not unique."""
-    kept = "".join(c if c.isascii() and (c.isalnum() or c in "_-") else " " for c in text[: 4 * length])
-    return "_".join(kept.split()).lstrip("-")[:length] or "x"
+    return "_".join(_SAFE.findall(text, 0, 4 * length)).lstrip("-")[:length] or "x"
 
 
 class RunFolder:

@@ -87,8 +87,8 @@ def write_run(draft: Draft) -> RunState:
 def make_latest(state: RunState) -> None:
     os.makedirs(f"{state.folder.work}/latest", exist_ok=True)
     for position, node in enumerate(state.plan.nodes):
-        os.makedirs(state.out(position), exist_ok=True)
-        _link_latest(state.folder.work, node.name, state.out(position))
+        os.makedirs(out := state.out(position), exist_ok=True)
+        _link_latest(state.folder.work, node.name, out)
 
 
 def _arrange_folder(out: str, inheritance: Inheritance, trash: str) -> None:

@@ -73,6 +73,7 @@ class RunState:
         """When it was resumed. For display only."""
 
     @classmethod
+    @_without_collection()
     def load(cls, folder: RunFolder, *, journals: bool = True) -> RunState:
         header = read_header(folder)
         try:

@@ -68,14 +68,20 @@ class NodeStatus:
         if run.closed != "succeeded":
             self.latest_attempts = node.latest_attempts()
         self.name = node.planned.name
-        self.out = run.out(position)
         self.error = node.error
         self.total = node.chunks.total if node.chunks else None
         """None until a fan-out is known."""
         self.reused = len(node.reused)
         self.states = _chunk_states(run, position, outlooks[position], activity)
-        self.counts = Counter(self.states)
         self.state = self._overall(outlooks[position], "cancelled" if run.cancelled else "waiting")
+
+    @property
+    def out(self) -> str:
+        return self._run.out(self._position)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(self.states)
 
     @cached_property
     def _node(self) -> NodeState:
@@ -93,7 +99,7 @@ class NodeStatus:
             return "failed"
         if not self.states:
             return "succeeded" if outlook.complete else "blocked" if outlook.doomed else idle
-        return next(state for state in _MOST_TELLING_FIRST if self.counts[state])
+        return min(set(self.states), key=_MOST_TELLING_FIRST.index)
 
     def task(self, chunk: int) -> TaskStatus:
         attempt, state = self.latest_attempts.get(chunk) or _NO_ATTEMPT, self.states[chunk]
@@ -206,7 +212,8 @@ class Status:
             return "paused"
         if not driven:
             return "stalled"
-        return "running" if outcome or any(node.own_attempts for node in self.nodes.values()) else "queued"
+        has_begun = any(node.tries or len(node.results) > len(node.reused) for node in run.nodes)
+        return "running" if outcome or has_begun else "queued"
 
     @property
     def is_final(self) -> bool:
