@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ..errors import InputError
 from ..text import NotUnicode, read_text
 from . import json_syntax
-from .values import Place, check_depth, collector_paused, pasting_remedy
+from .values import Place, check_shape, collector_paused, pasting_remedy
 
 __all__ = ["Document", "Place", "read_document"]
 
@@ -75,7 +75,7 @@ def _parse(text: str, path: Path) -> Document:
         raise InputError("the file is empty", "Write the document into it.", file=name)
     is_json = suffix == ".json" or (suffix not in YAML_SUFFIXES and text.lstrip().startswith(("{", "//", "/*")))
     data = _syntax(is_json).parse(text, name)
-    check_depth(data, name)
+    check_shape(data, name)
     return Document(data, name, text, is_json)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from ..runner.chunks import MOST_CHUNKS
 from .documents import Document
 from .model import Node
+from .values import MOST_KEYS
 
-MOST_NODES = 200_000
+MOST_NODES = MOST_KEYS
 MOST_WRITTEN_OUT = 256 << 20
 _PARAM_USE = re.compile(r"params\.([^{}]{1,200})\}\}")
 

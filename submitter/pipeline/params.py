@@ -11,7 +11,7 @@ from . import json_syntax
 from .documents import Document, Place
 from .placeholders import fill_params, whole_param
 from .validation import cause_and_remedy
-from .values import check_depth, plain_value
+from .values import check_shape, plain_value
 
 SETTINGS = frozenset(
     ("cpu", "ram", "gpu", "resources", "chunks", "pack", "retries", "reuse", "max_parallel", "priority", "options")
@@ -36,7 +36,7 @@ def _like(default: Any, text: str, flag: str) -> Any:
     if not isinstance(default, (list, dict)):
         return text if isinstance(default, str) or (value := plain_value(text)) is None else value
     if text.lstrip().startswith("[" if isinstance(default, list) else "{"):
-        check_depth(value := json_syntax.parse(text, flag), flag)
+        check_shape(value := json_syntax.parse(text, flag), flag)
         return value
     if isinstance(default, dict):
         raise InputError(f"{text!r} is not a mapping", """Write JSON: '{"a": 1}'.""", place=flag)

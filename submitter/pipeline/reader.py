@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,35 +36,45 @@ def read_pipeline(document: Document, overrides: Mapping[str, Any]) -> ValidPipe
     if isinstance(written := data.get("nodes"), (list, dict)):
         limits.check_node_count(document, len(written))
         limits.check_written_out(document, params, len(written))
-        named = _nodes_by_name(document, written) if isinstance(written, list) else written
-        data["nodes"] = {name: fill_settings(document, node, params, ("nodes", name)) for name, node in named.items()}
-        if "defaults" in data:
-            data["defaults"] = fill_settings(document, data["defaults"], params, ["defaults"])
+        data["nodes"] = {}
+    if "defaults" in data:
+        data["defaults"] = fill_settings(document, data["defaults"], params, ["defaults"])
     file = validate(PipelineFile, data, document)
-    nodes = _complete_nodes(document, file)
+    nodes = _complete_nodes(document, file, _read_nodes(document, document.data["nodes"], params))
     limits.check_chunk_count(document, nodes)
     return ValidPipeline(document, file.name, params, nodes, file.final_command, file.metadata)
 
 
-def _nodes_by_name(document: Document, entries: list[Any]) -> dict[str, Any]:
+def _read_nodes(document: Document, written: list[Any] | dict[str, Any], params: Mapping[str, Any]) -> dict[str, Node]:
+    """One at a time, because pydantic would gather the faults of them all before it reported the first."""
     nodes = {}
-    for index, entry in enumerate(entries):
-        if not isinstance(entry, dict) or "name" not in entry:
-            raise document.error(["nodes", index], "a node in a list needs a name", "Add the key 'name'.")
+    for place, given_name, entry in _entries(document, written):
         try:
-            name = as_name(entry["name"])
+            name = as_name(given_name)
         except ValueError as error:
-            raise document.error(["nodes", index, "name"], *cause_and_remedy(error)) from None
+            raise document.error(place, *cause_and_remedy(error)) from None
         if name in nodes:
-            raise document.error(["nodes", index], f"the name {name!r} is given twice", "Rename one of the nodes.")
-        nodes[name] = {key: value for key, value in entry.items() if key != "name"}
+            raise document.error(place, f"the name {name!r} is given twice", "Rename one of the nodes.")
+        place = ("nodes", name)
+        nodes[name] = validate(Node, fill_settings(document, entry, params, place), document, place)
     return nodes
 
 
-def _complete_nodes(document: Document, file: PipelineFile) -> dict[str, Node]:
+def _entries(document: Document, written: list[Any] | dict[str, Any]) -> Iterator[tuple[Place, Any, Any]]:
+    """Each node's place, name and keys."""
+    if isinstance(written, dict):
+        yield from ((("nodes", name), name, entry) for name, entry in written.items())
+        return
+    for index, entry in enumerate(written):
+        if not isinstance(entry, dict) or "name" not in entry:
+            raise document.error(["nodes", index], "a node in a list needs a name", "Add the key 'name'.")
+        yield ("nodes", index, "name"), entry["name"], {key: value for key, value in entry.items() if key != "name"}
+
+
+def _complete_nodes(document: Document, file: PipelineFile, written: Mapping[str, Node]) -> dict[str, Node]:
     def check_known(name: str, place: Place) -> None:
-        if name not in file.nodes:
-            raise document.error(place, f"unknown node {name!r}", suggest(name, file.nodes))
+        if name not in written:
+            raise document.error(place, f"unknown node {name!r}", suggest(name, written))
 
     from_edges: dict[str, list[str]] = {}
     for index, edge in enumerate(file.edges):
@@ -72,7 +82,7 @@ def _complete_nodes(document: Document, file: PipelineFile) -> dict[str, Node]:
         check_known(edge.dependent, ["edges", index, "to"])
         from_edges.setdefault(edge.dependent, []).append(edge.prerequisite)
     nodes = {}
-    for name, own in file.nodes.items():
+    for name, own in written.items():
         node = own.over(file.defaults) if file.defaults else own
         for key, others in (("needs", node.needs), ("needs_each", node.needs_each)):
             for other in others:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from ..errors import InputError
 from ..spelling import suggest
 from .documents import Document, Place
-from .fields import VERSION, ResourceRequest
+from .fields import VERSION, ResourceRequest, as_text
 from .leniency import leniently
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -88,6 +88,8 @@ def _explain(error: ValidationError, model: type[BaseModel] | None, document: Do
         cause, remedy = f"the key {steps.pop()!r} is missing", "Add it."
     elif kind == "value_error":
         cause, remedy = cause_and_remedy(problem["msg"].removeprefix("Value error, "))
+    elif kind in ("string_type", "path_type") and isinstance(value, (int, float)):
+        cause, remedy = f"expected {_EXPECTED[kind]}, not {as_text(value)}", "Put quotes around it."
     elif kind in _EXPECTED:
         cause, remedy = f"expected {_EXPECTED[kind]}, not {_shown(value)}", f"Write {_EXPECTED[kind]} here."
     else:

@@ -6,7 +6,7 @@ import gc
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from ..errors import InputError
@@ -14,6 +14,7 @@ from ..errors import InputError
 Place = Sequence[str | int]
 
 MOST_DEPTH = 64
+MOST_KEYS = 200_000
 MOST_VALUES = 2_000_000
 _NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -45,11 +46,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def check_depth(data: Any, name: str) -> None:
+def check_shape(data: Any, name: str) -> None:
     level = [data]
     for _ in range(MOST_DEPTH):
-        containers = [value for value in level if isinstance(value, (dict, list))]
-        level = [entry for value in containers for entry in (value.values() if isinstance(value, dict) else value)]
+        mappings = [value for value in level if isinstance(value, dict)]
+        if (keys := max(map(len, mappings), default=0)) > MOST_KEYS:
+            cause = f"{keys:,} keys in one mapping are over the limit of {MOST_KEYS:,}"
+            raise InputError(cause, "If they are nodes, use chunks in place of similar ones.", file=name)
+        lists = [value for value in level if isinstance(value, list)]
+        level = [*chain.from_iterable(map(dict.values, mappings)), *chain.from_iterable(lists)]
     if level:
         raise too_deep(name)
 

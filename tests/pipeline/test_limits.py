@@ -49,7 +49,8 @@ def past_the_limits():
     yield "deep aliases.yaml", aliases("x", 70).replace(", *a", ", a"), "limit of 64 levels"
     yield "aliases.yaml", aliases("x", 30), "aliases expand past the limit"
     yield "long aliases.yaml", aliases("x" * 10**6, 5), "aliases expand past the limit"
-    yield "nodes.json", pipeline(MOST_NODES + 1), "200,001 nodes are over the limit of 200,000"
+    yield "nodes.json", pipeline(nodes=[1] * (MOST_NODES + 1)), "200,001 nodes are over the limit of 200,000"
+    yield "keys.json", pipeline(MOST_NODES + 1), "200,001 keys in one mapping are over the limit of 200,000"
     yield "chunks.json", pipeline(node={"chunks": 10**7 + 1}), "limit of 10,000,000 chunks"
     yield "frames.json", pipeline(node={"chunks": {"frames": "0-1000000"}}), "limit of 1,000,000 items"
     yield "items.json", pipeline(node={"chunks": ["a"] * (MOST_ITEMS + 1)}), "limit of 1,000,000 items"
@@ -67,6 +68,7 @@ def past_the_limits():
     # Within the limits, but with a fault that a careless search or report would take minutes over.
     yield "typo.json", pipeline(20_000, edges={"from": "n1", "to": "m19999"}), "Did you mean 'n19999'?"
     yield "faults.json", pipeline(node={"inputs": [None] * 10**6}), "expected text"
+    yield "faulty nodes.json", pipeline(50_000, {"cpu": "x", "ram": "x", "gpu": "x", "pack": 0}), "unknown level"
     yield "spaces.json", pipeline(node={"pack": "{{ params.a" + " " * 10**6 + "b"}), "never closed"
 
 
