@@ -1,6 +1,7 @@
 import os
 
 from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 
 def seeded(examples):
@@ -13,3 +14,7 @@ def seeded(examples):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
+
+
+def text_of(*pieces, most=10):
+    return st.lists(st.sampled_from(pieces), max_size=most).map("".join)

@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from submitter.planning.shell import HOLE, reference_values, variable
-from tests.properties.seeded import seeded
+from tests.properties.seeded import seeded, text_of
 
 HARMLESS = "zQz"
 # `@` marks a placeholder, `%name%` one form of that name, and `%names%` up to three of them.
@@ -89,7 +89,7 @@ PIECES = [HOLE, *"'\"\\$`(){}[]#\n; :a", "<<", "<<-", "$(", "${a", "$((", "))", 
 
 
 @seeded(300)
-@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+@given(text_of(*PIECES, most=14))
 def test_any_text_has_each_placeholder_replaced_once_or_is_refused(script):
     numbers = range(100, 100 + script.count(HOLE))
     try:
