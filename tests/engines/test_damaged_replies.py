@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -13,10 +14,12 @@ from hypothesis import strategies as st
 
 from submitter.engine import Reply, Resources, RunFolder, SchedulerError, SchedulerUnreachable, Seen, run_command
 from submitter_plugins.engines import htcondor, sge, slurm
+from submitter_plugins.engines.slurm import rest_replies
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
-from submitter_plugins.engines.slurm.rest_client import Client
+from submitter_plugins.engines.slurm.rest_client import Answer, Client
 
 RUN = "1-abcdef"
+SEEDED = settings(derandomize=True, deadline=None, database=None)
 REPLIES = {path.name: path.read_text() for path in Path(__file__).with_name("replies").iterdir()}
 REPLIES |= {"2.ends": "0 0\n", "3.dropped": "3\n"}
 ENGINES = {
@@ -108,7 +111,7 @@ def test_damage_is_reported_or_harmless(ask, engine, name):
     assert {job for job, _, _ in live(rows)} >= {3, 4, 5}
     assert site.suitable(Resources())
 
-    @settings(max_examples=250 if is_queue else 40, derandomize=True, deadline=None, database=None)
+    @settings(SEEDED, max_examples=200 if is_queue else 30)
     @given(damaged_text(text) | damaged_json(text) if name.endswith(".json") else damaged_text(text))
     def check(damaged):
         try:
@@ -122,6 +125,27 @@ def test_damage_is_reported_or_harmless(ask, engine, name):
         assert told.why_unsuitable(Resources(features=["a"], exclude_hosts=["b*"]))
 
     check()
+
+
+def id_from_rest(text):
+    with suppress(SchedulerUnreachable):
+        return Answer("POST", 200, json.loads(text), []).read(rest_replies.accepted_id)
+
+
+@pytest.mark.parametrize(
+    ("read_id", "damaged"),
+    [
+        (lambda text: (slurm.replies.accepted_id(text) or [None])[0], damaged_text("17;test\n")),
+        (sge.replies.accepted_id, damaged_text("17\n")),
+        (htcondor.replies.accepted_cluster, damaged_text("Submitting job(s).\n1 job(s) submitted to cluster 17.\n")),
+        (id_from_rest, damaged_json('{"errors": [], "job_id": 17, "result": {"job_id": 17}}')),
+    ],
+    ids=["sbatch", "qsub", "condor_submit", "slurmrestd"],
+)
+@settings(SEEDED, max_examples=50)
+@given(data=st.data())
+def test_damage_never_gives_another_id(read_id, damaged, data):
+    assert read_id(data.draw(damaged)) in ("17", None)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from submitter.engine import QueueFull, RunFolder, SchedulerError, SchedulerUnreachable
 from submitter_plugins.engines.htcondor import replies
-from submitter_plugins.engines.htcondor.dag import Dag
+from submitter_plugins.engines.htcondor.dag import Dag, submit_errors
 from submitter_plugins.engines.htcondor.options import HTCondorOptions
 from submitter_plugins.engines.htcondor.request import host_regexp
 
@@ -99,6 +99,16 @@ def test_elements_that_dagman_has_not_submitted(tmp_path):
         ("7/3", [1, 3], "ended", "never"),
         ("7/4", [0], "ended", "never"),
     ]
+
+
+def test_dagmans_last_complaint_is_found_in_a_long_log():
+    def entry(node, said):
+        return f"01/02/26 10:00:00 Submitting HTCondor Node {node} job(s)...\n01/02/26 10:00:00 {said}\n"
+
+    failed = "01/02/26 10:00:01 Job submit try 1/3 failed, will try again in >= 1 second.\n"
+    log = "".join(entry(node, f"ERROR: {node}") + failed for node in ("job2_0", "job2_1", "job21_0"))
+    log += "".join(entry(f"job2_{element}", "assigned HTCondor ID") for element in range(2, 5000))
+    assert (submit_errors(log, 2), submit_errors(log, 3)) == ("ERROR: job2_1", "")
 
 
 @pytest.mark.parametrize(

@@ -188,8 +188,10 @@ class Dag:
 
 def submit_errors(log: str, job: int) -> str:
     """What DAGMan logged of its last try at one of the job's nodes."""
-    tries = re.findall(rf"Submitting \w+ Node job{job}_\d+ job.*?\n(.*?)Job submit (?:try|failed)", log, re.DOTALL)
-    lines = (re.sub(r"^\s*[0-9/]+ [0-9:]+ ", "", line).strip() for line in (tries[-1] if tries else "").splitlines())
+    tries = (entry for entry in re.split(r"Submitting \w+ Node ", log) if entry.startswith(f"job{job}_"))
+    failures = [entry[: end.start()] for entry in tries if (end := re.search("Job submit (try|failed)", entry))]
+    said = failures[-1].splitlines()[1:] if failures else []
+    lines = (re.sub(r"^\s*[0-9/]+ [0-9:]+ ", "", line).strip() for line in said)
     return "\n".join(line for line in lines if line and not line.startswith("Submitting "))
 
 

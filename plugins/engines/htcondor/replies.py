@@ -108,7 +108,7 @@ def refusal(message: str, said: str) -> SchedulerError:
 
 
 def accepted_cluster(output: str) -> str | None:
-    found = set(re.findall(r"^1 job\(s\) submitted to cluster ([0-9]+)\.$", output, re.MULTILINE))
+    found = set(re.findall(r"^1 job\(s\) submitted to cluster ([0-9]{1,10})\.$", output, re.MULTILINE))
     return found.pop() if len(found) == 1 else None
 
 

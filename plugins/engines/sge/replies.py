@@ -24,7 +24,7 @@ _PASSING = re.compile(
     r"|timed out|connection (refused|reset)|try again|for now|comm?unication_error",
     re.IGNORECASE,
 )
-_ID_LINE = re.compile(r"([0-9]+)(?:\.[0-9]+-[0-9]+:[0-9]+)?")
+_ID_LINE = re.compile(r"([0-9]{1,10})(?:\.[0-9]+-[0-9]+:[0-9]+)?")
 _MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([KMGT]?)")
 _MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 _RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")

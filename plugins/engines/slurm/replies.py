@@ -44,7 +44,7 @@ _PASSING = re.compile(
 _HARMLESS = re.compile(
     r"invalid job id|unknown job|already (finished|completing|completed)|no longer pending", re.IGNORECASE
 )
-_ID_LINE = re.compile(r"(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )([\w.-]+))?")
+_ID_LINE = re.compile(r"(?:Submitted batch job )?([0-9]{1,10})(?:(?:;| on cluster )([\w.-]+))?")
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?:([0-9]+)(?=$|[,(])")
 _DURATION = re.compile(r"(?:([0-9]{1,5})-)?(?:([0-9]{1,2}):)?([0-9]{1,2}):([0-9]{2})")
 _NUMBER = re.compile(r"[0-9]{1,10}")

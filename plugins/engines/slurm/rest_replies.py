@@ -88,7 +88,7 @@ def complaints(body: Json) -> list[str]:
 
 def accepted_id(body: Json) -> str | None:
     """An id means that the job is queued, even beside errors such as "job is held"."""
-    job_id = number(body.get("job_id")) or number((body.get("result") or {}).get("job_id"))
+    job_id = _identifier(body.get("job_id")) or _identifier((body.get("result") or {}).get("job_id"))
     return str(job_id) if job_id else None
 
 
