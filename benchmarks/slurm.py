@@ -106,5 +106,5 @@ def measurements(scratch: Path) -> Iterator[Race]:
         f"Slurm, submit {NODES} nodes of {CHUNKS:,} chunks",
         {US: partial(submission, scratch, by_us=True), SBATCH_EACH: partial(submission, scratch, by_us=False)},
         [Mark(SBATCH_EACH, as_fast=30)],
-        rounds=3,
+        rounds=2,
     )
