@@ -18,6 +18,6 @@ if [ "${2:-}" = lowest ]; then sed -nE 's/^ +([a-z0-9-]+)>=/\1==/p' setup.cfg; f
 "$scratch/venv/bin/pip" freeze --exclude-editable | xargs
 
 # Left out: whatever needs a cluster, a browser, or a stage of the gnn extra.
-mapfile -t left_out < <(grep -rlE '^(import|from) (numpy|playwright|submitter_plugins\.stages)' --include='test_*.py' tests)
-"$scratch/venv/bin/pytest" -m 'not cluster' -k 'not (bad_input and prepare)' \
+mapfile -t left_out < <(grep -rlE '^(import|from) (numpy|playwright)' --include='test_*.py' tests)
+"$scratch/venv/bin/pytest" -m 'not cluster' -k 'not (bad_input and prepare or good_before_they_are_damaged)' \
   --ignore=tests/stages --ignore=tests/test_gnn_example.py "${left_out[@]/#/--ignore=}"
