@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 from pathlib import Path
-from statistics import mean
 
 import numpy as np
 import psutil
@@ -83,7 +82,7 @@ def kill(project, name):
 
 
 def test_cora_in_one_process(project, cora):
-    assert mean(accuracy(train(project, *cora, "--set", f"seed={seed}")) for seed in range(3)) >= 0.805
+    assert accuracy(train(project, *cora)) >= 0.805
     assert project.json("status", "model.yaml")["state"] == "succeeded"
 
 

@@ -12,8 +12,8 @@ from .keys import as_keys
 from .local import Table
 from .passes import PassLedger, PassName
 
-PIECE_VALUES = 1 << 18
-"""Rows go out in pieces of 1 MB, so that one travels while the next is gathered."""
+PIECE_VALUES = 1 << 20
+"""Rows go out in pieces of 4 MB, so that one travels while the next is gathered."""
 
 
 class TableOwner:
