@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import replace
 from functools import cached_property
 
 from .. import files
 from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MOST_ELEMENTS, Site
-from ..interpreter import module_command
+from ..interpreter import module_command, runner_command
 from ..layout import FORMAT, slug
 from ..planning.plan import Resources
 from ..runner.element import JobOrder
@@ -17,30 +18,16 @@ from ..runs.jobs import Job
 from ..runs.node_state import lowest
 from ..runs.state import RunState
 from .arrange import Limits, NewJob
+from .grace import grace_for
 from .sizing import is_elastic
 from .wake import is_lenient
 
 NUDGING_ELEMENTS = 16
 """The last elements of an array are the likeliest to finish last."""
-NETWORK_GRACE_S, LOCAL_GRACE_S = 60.0, 3.0
-_LOCAL_FILE_SYSTEMS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "f2fs")
 
 
 def with_default_queue(engine: SchedulerEngine, resources: Resources) -> Resources:
     return replace(resources, queue=resources.queue or engine.options.queue)
-
-
-def grace_for(path: str) -> float:
-    """How late a file written on another host may appear. NFS remembers a missing file for up to a minute."""
-    try:
-        with open("/proc/self/mounts") as mounts:
-            kinds = {fields[1]: fields[2] for fields in map(str.split, mounts)}
-    except OSError:
-        return NETWORK_GRACE_S
-    path = os.path.realpath(path)
-    while not os.path.ismount(path):
-        path = os.path.dirname(path)
-    return LOCAL_GRACE_S if kinds.get(path) in _LOCAL_FILE_SYSTEMS else NETWORK_GRACE_S
 
 
 class Orders:
@@ -119,9 +106,11 @@ class Orders:
         time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._most_time_s(job.node))
         is_range = self._engine.capabilities.slot_ranges == "native" and self._engine.options.elastic
         slots = (job.slots, node.resources.slots[1] if is_range else job.slots)
+        # Only this interpreter's library is known here.
+        start = runner_command if state.plan.python == sys.executable else module_command
         return replace(
             request,
-            command=[*module_command(state.plan.python, "submitter.runner.job"), state.folder.path, str(job.number)],
+            command=[*start(state.plan.python, "submitter.runner.job"), state.folder.path, str(job.number)],
             resources=replace(self.resources(job.node), slots=slots, memory_mb=job.memory_mb, time_s=time_s),
             size=len(job.elements),
             held=job.held,
