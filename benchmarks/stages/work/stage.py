@@ -1,0 +1,50 @@
+"""stage.py STAGE GRAPH SCRATCH: one task of a stage, from files to files."""
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from rounds import report, require
+
+from submitter.stage import Task
+from submitter_plugins.stages.definitions import PrepareArgs, PullArgs, SampleArgs
+from submitter_plugins.stages.graph import Graph, Split
+from submitter_plugins.stages.passes import StoredPass, pull_pass, sample_pass
+from submitter_plugins.stages.table import Table
+
+
+def measure(work, args, out: Path) -> None:
+    shutil.rmtree(out, ignore_errors=True)
+    began = time.perf_counter()
+    work(args, Task(out, out / "0"))
+    report(time.perf_counter() - began)
+
+
+def prepare(graph: Path, scratch: Path) -> None:
+    from submitter_plugins.stages.prepare import prepare
+
+    measure(prepare, PrepareArgs(data=str(graph), directed=True), scratch / "prepare")
+    degrees = np.diff(Graph.load(scratch / "prepare/graph").adjacency.offsets)
+    require(np.array_equal(degrees, np.load(graph / "degrees.npy")), "the degrees differ from the generator's")
+
+
+def sample(graph: Path, scratch: Path) -> None:
+    measure(sample_pass, SampleArgs(graph=graph / "prepared", epochs=5, neighbours=10), scratch / "sample")
+    seeds = np.concatenate([batch.seeds for batch in StoredPass(scratch / "sample", 0).batches(4)])
+    training = Graph.load(graph / "prepared/graph").nodes_in(Split.TRAIN)
+    require(np.array_equal(np.sort(seeds), training), "an epoch does not hold each training node once")
+
+
+def pull(graph: Path, scratch: Path) -> None:
+    if not (scratch / "sample").exists():
+        sample(graph, scratch)
+    measure(pull_pass, PullArgs(graph=graph / "prepared", batches=scratch / "sample"), scratch / "pull")
+    nodes = StoredPass(scratch / "sample", 0).nodes
+    pulled = Table.load(scratch / "pull/0").pull(nodes)
+    require(np.array_equal(pulled, np.load(graph / "features.npy")[nodes]), "the rows differ from the features")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))
