@@ -166,12 +166,17 @@ def test_site_spellings(on_sge, sge):
 def test_rescheduling_uses_no_retry_and_repeats_no_finished_chunk(on_sge, sge):
     command = f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $(wc -l < trace) = 4 ] || sleep 600"
     run = on_sge.submit({"a": {"command": command, "chunks": 2, "pack": 2}, "b": {"command": TRACE, "needs": "a"}})
-    for starts in (1, 2):
-        eventually(lambda starts=starts: on_sge.lines().count("a.1") == starts)
-        job = run.status(fresh=True).nodes["a"].task(1).job
-        eventually(lambda: any(re.search(r"\.a\..* R?r$", line) for line in sge.queue()))
-        sge.run("qmod", "-rj", job)
-    assert on_sge.finish(run).nodes["a"].task(1).attempts == 1
+    try:
+        for starts in (1, 2):
+            eventually(lambda starts=starts: on_sge.lines().count("a.1") == starts)
+            eventually(lambda: any(re.search(r"\.a\..* R?r$", line) for line in sge.queue()))
+            task = run.status(fresh=True).nodes["a"].task(1)
+            # Sent back to a host that it has only just left, a job can show as running and never start.
+            sge.run("qmod", "-d", f"all.q@{task.host}")
+            sge.run("qmod", "-rj", task.job)
+        assert on_sge.finish(run).nodes["a"].task(1).attempts == 1
+    finally:
+        sge.run("qmod", "-e", "all.q")
     assert on_sge.lines() == ["a.0", "a.1", "a.1", "a.1", "b.0"]
     eventually(lambda: not processes_in(on_sge.folder), "the last process to end")
 
