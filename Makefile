@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
-.PHONY: install demo clusters test quick lint check-wheel check-install check-pythons
+.PHONY: bench install demo clusters test quick lint check-wheel check-install check-pythons
 
 install: .venv/installed
 
@@ -30,6 +30,11 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+
+# Installs the peers under .bench, and wants an idle machine. ONLY names groups, such as ONLY="local planning".
+bench: install clusters
+	$(BIN)/python -m benchmarks $(ONLY)
 
 # These install into fresh environments, so they need a package index and are no part of `make test`.
 check-wheel: install

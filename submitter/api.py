@@ -18,7 +18,7 @@ from .pipeline.fields import as_list, as_name
 from .pipeline.profile import find_profile
 from .pipeline.reader import read_pipeline
 from .pipeline.validation import cause_and_remedy
-from .planning.plan import Plan
+from .plan import Plan
 from .planning.planner import make_plan, shortcomings
 from .registry import installed, load_plugin
 from .run import Progress, Run
@@ -176,6 +176,11 @@ class Pipeline:
             raise InputError(*cause_and_remedy(error), place="--label") from None
         redo = launch.parse_redo(plan, as_list(options.get("redo")), options.get("force", False))
         return plan, work, label, redo, options.get("warn", _warn)
+
+
+def frozen_plan(pipeline: Pipeline, **options: Unpack[PlanOptions]) -> Plan:
+    """For the core's own views. `Pipeline.plan` gives users its summary."""
+    return pipeline._plan(options)[0]
 
 
 def _warn(message: str) -> None:

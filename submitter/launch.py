@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .errors import InputError, SchedulerError, SubmitError, storage_errors
-from .planning.plan import Plan
+from .layout import RunFolder
+from .plan import Plan
 from .ranges import parse_spans
 from .run import Run, driver_for, work_lease
 from .runner.chunks import MOST_CHUNKS
@@ -67,6 +68,16 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
                     run.cancel()
                 raise
             return run
+
+
+def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
+    """A new run of the same frozen plan, in which this node or chunk, and all that depends on it, runs again."""
+    with storage_errors():
+        state = RunState.load(folder, journals=False)
+    if state.plan.is_from_host:
+        raise InputError("the application that submitted this run decides what is done", "Clear the node there.")
+    redo = {state.locate(node, chunk): None if chunk is None else {chunk}}
+    return start(state.plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
 
 
 def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError, SchedulerError, storage_errors
 from .layout import RunFolder, member_log
-from .planning.plan import Plan
+from .plan import Plan
 from .runs import lookup
 from .runs.driver import Driver
 from .runs.lease import lease
 from .runs.lookup import PathLike
 from .runs.state import Conflict, RunState, has_ended
 from .runs.status import Activity, Status
-from .spelling import suggest
 
 Progress = Callable[[Status], None]
 SLOWEST_LOOK_S = 0.5
@@ -44,7 +43,14 @@ def driver_for(plan: Plan) -> Driver:
     raise InputError(f"the engine {plan.engine!r} is of no known kind", "Derive it from SchedulerEngine.")
 
 
+def open_folder(folder: RunFolder) -> Run:
+    with storage_errors():
+        return Run(RunState.load(folder, journals=False))
+
+
 class Run:
+    """Made by `open` and `all`, and by a pipeline's `submit`."""
+
     def __init__(self, state: RunState, driver: Driver | None = None) -> None:
         self._state, self._known_driver = state, driver
         self._read_at = float("-inf")
@@ -53,7 +59,7 @@ class Run:
     def open(cls, target: PathLike | None = None, *, work: PathLike | None = None) -> Run:
         """`target` is a run's id, or a pipeline file for its latest run. By default, the latest run here."""
         with storage_errors():
-            return cls._in(lookup.find_run(target, work))
+            return open_folder(lookup.find_run(target, work))
 
     @classmethod
     def all(
@@ -63,16 +69,7 @@ class Run:
         with storage_errors():
             for folder, _ in lookup.runs_of(target, work)[1]:
                 if not (unfinished and has_ended(folder)):
-                    yield cls._in(folder)
-
-    @classmethod
-    def numbered(cls, work: str, number: int) -> Run:
-        with storage_errors():
-            return cls._in(RunFolder.numbered(work, number))
-
-    @classmethod
-    def _in(cls, folder: RunFolder) -> Run:
-        return cls(RunState.load(folder, journals=False))
+                    yield open_folder(folder)
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -171,17 +168,6 @@ class Run:
             self._driver.advance(state, attached=attach)
             self._observe(fresh=True)
 
-    def redo(self, node: str, chunks: Iterable[int] | None = None) -> Run:
-        """Starts a new run of the same frozen plan, in which these and all that depends on them run again."""
-        from .launch import start
-
-        if self._state.plan.is_from_host:
-            raise InputError("the application that submitted this run decides what is done", "Clear the node there.")
-        state, redo = self._state, {self._locate(node, None): None if chunks is None else set(chunks)}
-        return start(
-            state.plan, state.folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False
-        )
-
     def _decide(self, entry: Callable[[], dict[str, object]], *, even_if_closed: bool = False) -> bool:
         while True:
             self._state.read_ledger()
@@ -193,15 +179,6 @@ class Run:
                 continue
             return True
 
-    def _locate(self, node: str, chunk: int | None) -> int:
-        positions = self._state.plan.positions
-        if node not in positions:
-            raise InputError(f"run {self.id} has no node {node!r}", suggest(node, positions))
-        total = self._state.nodes[positions[node]].total
-        if chunk is not None and not 0 <= chunk < total:
-            raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.")
-        return positions[node]
-
     def log_path(self, node: str, chunk: int = 0, attempt: int | None = None) -> Path:
         """The latest attempt's, unless one is named. A task that printed nothing has no file."""
         with storage_errors():
@@ -209,7 +186,7 @@ class Run:
             if time.monotonic() > self._read_at + SLOWEST_LOOK_S:
                 self._state.refresh()
                 self._read_at = time.monotonic()
-        position = self._locate(node, chunk)
+        position = self._state.locate(node, chunk)
         latest = self._state.nodes[position].latest(chunk)
         attempts = latest.number if latest else 0
         if attempt is not None and not 1 <= attempt <= attempts:
@@ -219,7 +196,7 @@ class Run:
     def role_logs(self, node: str, chunk: int = 0, attempt: int | None = None) -> dict[str, Path]:
         """By role and rank, such as `worker.0`. A rank that printed nothing has no file."""
         log = self.log_path(node, chunk, attempt)
-        roles = self._state.plan.nodes[self._locate(node, chunk)].program.roles
+        roles = self._state.plan.nodes[self._state.locate(node, chunk)].program.roles
         members = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
         return {member: Path(member_log(str(log), member)) for member in members}
 
@@ -239,4 +216,4 @@ class Run:
             if self._state.closed:
                 self._state.read_journals()
             explainer = Explainer(self._state, activity)
-        return explainer.run() if node is None else explainer.node(self._locate(node, chunk), chunk)
+        return explainer.run() if node is None else explainer.node(self._state.locate(node, chunk), chunk)

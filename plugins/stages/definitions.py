@@ -1,37 +1,10 @@
-"""The four stages and their arguments. Planning imports this, so heavy libraries load inside `run`."""
+"""The four stages. Planning imports this, so heavy libraries load inside `run`."""
 
 from __future__ import annotations
 
-from pathlib import Path
+from submitter.stage import Stage, Task, install_hint
 
-from pydantic import Field
-
-from submitter.stage import Stage, StageArgs, Task, install_hint
-
-from .settings import SamplingSettings, Scaling, Seed, TrainingSettings
-
-INSTALL_HINT = install_hint("gnn")
-
-
-class PrepareArgs(StageArgs):
-    data: str = Field("", description="A graph folder; empty generates a graph")
-    directed: bool = Field(False, description="Keep edges one-way instead of adding their reverses")
-    scaling: Scaling = "auto"
-    shards: int = Field(4, ge=1, le=1024)
-    seed: Seed = Field(0, description="For a generated graph or split")
-
-
-class SampleArgs(SamplingSettings):
-    graph: Path = Field(description="The folder of the prepare node")
-
-
-class PullArgs(StageArgs):
-    graph: Path = Field(description="The folder of the prepare node")
-    batches: Path = Field(description="The folder of the sample node")
-
-
-class TrainArgs(TrainingSettings, PullArgs):
-    rows: Path = Field(description="The folder of the pull node")
+from .arguments import PrepareArgs, PullArgs, SampleArgs, TrainArgs
 
 
 class Prepare(Stage[PrepareArgs]):
@@ -40,7 +13,7 @@ class Prepare(Stage[PrepareArgs]):
     args = PrepareArgs
     uses = ()
     requires = ("numba", "numpy", "pyarrow", "scipy")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: PrepareArgs, task: Task) -> None:
         from .prepare import prepare
@@ -54,7 +27,7 @@ class Sample(Stage[SampleArgs]):
     args = SampleArgs
     uses = ("chunk.index", "chunk.count", "chunk.out")
     requires = ("numba", "numpy")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: SampleArgs, task: Task) -> None:
         from .passes import sample_pass
@@ -68,7 +41,7 @@ class Pull(Stage[PullArgs]):
     args = PullArgs
     uses = ("chunk.index", "chunk.out")
     requires = ("numba", "numpy")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: PullArgs, task: Task) -> None:
         from .passes import pull_pass
@@ -82,7 +55,7 @@ class Train(Stage[TrainArgs]):
     args = TrainArgs
     uses = ()
     requires = ("numba", "numpy", "torch")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: TrainArgs, task: Task) -> None:
         from .gcn.staged import train

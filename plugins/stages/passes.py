@@ -9,9 +9,9 @@ import numpy as np
 
 from submitter.stage import InputError, Task
 
+from .arguments import PullArgs, SampleArgs
 from .arrays import Int32s
 from .batch import Batch
-from .definitions import PullArgs, SampleArgs
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from .log import log
 from .sampler import EpochSampler

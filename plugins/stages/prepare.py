@@ -8,7 +8,7 @@ import numpy as np
 
 from submitter.stage import Task
 
-from .definitions import PrepareArgs
+from .arguments import PrepareArgs
 from .features import Features, ScaledFeatures
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from .log import log

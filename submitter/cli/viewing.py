@@ -78,13 +78,11 @@ def graph(
     from ..views.graph import as_dot, as_mermaid
 
     if target and not is_run_id(target) and not os.path.isdir(target):
-        from ..api import Pipeline
+        from ..api import Pipeline, frozen_plan
         from .output import warn
 
-        status, plan = (
-            None,
-            Pipeline.load(target)._plan({"engine": engine, "params": params, "to": to, "work": work, "warn": warn})[0],
-        )
+        status = None
+        plan = frozen_plan(Pipeline.load(target), engine=engine, params=params, to=to, work=work, warn=warn)
     else:
         from ..run import Run
 

@@ -9,7 +9,7 @@ import time
 from .. import files
 from ..engine.scheduler import SchedulerEngine
 from ..errors import SchedulerError, SchedulerUnreachable
-from ..planning.plan import Plan
+from ..plan import Plan
 from ..runs.driver import Driver, Warn
 from ..runs.jobs import Job
 from ..runs.lease import is_held

@@ -12,7 +12,7 @@ from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MOST_ELEMENTS, Site
 from ..interpreter import module_command, runner_command
 from ..layout import FORMAT, slug
-from ..planning.plan import Resources
+from ..plan import Resources
 from ..runner.element import JobOrder
 from ..runs.jobs import Job
 from ..runs.node_state import lowest

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..engine.site import Site
-from ..planning.plan import Resources
+from ..plan import Resources
 from ..runs.jobs import Job
 from ..runs.outlook import NodeOutlook, is_ready
 from ..runs.state import RunState

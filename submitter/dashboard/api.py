@@ -6,7 +6,8 @@ from typing import Any
 
 from flask import Blueprint, request
 
-from ..run import Run
+from ..launch import start_again
+from ..run import open_folder
 from .arguments import chosen_node, chosen_task, number_argument
 from .shelf import Shelf
 
@@ -54,13 +55,11 @@ def api(shelf: Shelf) -> Blueprint:
     def act(run_id: str, action: str) -> dict[str, Any]:
         with shelf.look_at(run_id) as opened:
             node = chosen_node(opened.status, "node").name if action == "redo" else ""
-            # A handle of its own, so that viewers are not kept waiting.
-            run = Run.numbered(shelf.work, int(opened.run.id.partition("-")[0]))
         if action == "redo":
-            chunk = number_argument("chunk")
-            run = run.redo(node, None if chunk is None else [chunk])
+            run = start_again(opened.folder, node, number_argument("chunk"))
         else:
-            getattr(run, action)()
+            # A handle of its own, so that viewers are not kept waiting.
+            getattr(run := open_folder(opened.folder), action)()
         return run.status().summary()
 
     return routes

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .. import files
 from ..errors import InputError, SubmitError
 from ..layout import RunFolder
-from ..run import Run
+from ..run import open_folder
 from ..runs.header import read_header, run_numbers
 from ..runs.lookup import is_run_id
 from ..runs.status import Status
@@ -33,15 +33,15 @@ class Log(NamedTuple):
 
 
 class OpenRun:
-    def __init__(self, run: Run, folder: RunFolder) -> None:
-        self.run, self.lock, self._folder = run, threading.Lock(), folder
+    def __init__(self, folder: RunFolder) -> None:
+        self.run, self.lock, self.folder = open_folder(folder), threading.Lock(), folder
         self._entries = _entries(folder)
-        self.status: Status = run.status()
+        self.status: Status = self.run.status()
         self._read_at = time.monotonic()
         self._analysis: tuple[Timeline, list[Usage]] | None = None
 
     def refresh(self) -> None:
-        entries = _entries(self._folder)
+        entries = _entries(self.folder)
         if entries != self._entries or (not self.status.is_final and time.monotonic() - self._read_at > FRESH_FOR_S):
             self._entries, self.status, self._analysis = entries, self.run.status(), None
             self._read_at = time.monotonic()
@@ -89,7 +89,7 @@ class Shelf:
             folder = RunFolder.numbered(self.work, number)
             # A work folder that was removed and made anew uses the numbers again.
             if number not in self._open or self._open[number].run.id != read_header(folder).id:
-                self._open[number] = OpenRun(Run.numbered(self.work, number), folder)
+                self._open[number] = OpenRun(folder)
             self._open.move_to_end(number)
             opened = self._open[number]
             if len(self._open) > MOST_KEPT_OPEN:

@@ -3,7 +3,7 @@
 from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
 from ..files import replace as replace_file
 from ..layout import RunFolder
-from ..planning.plan import PlannedNode, Resources
+from ..plan import PlannedNode, Resources
 from ..ranges import format_ranges, parse_ranges
 from ..runs.jobs import Link
 from .base import Engine, Machine, MachineEngine

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ..errors import InputError
-from ..planning.plan import PlannedNode
+from ..plan import PlannedNode
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from .. import files
 from ..layout import RunFolder
-from ..planning.plan import PlannedNode, Resources
+from ..plan import PlannedNode, Resources
 from ..ranges import parse_spans
 from ..runs.jobs import Link
 from .base import Engine

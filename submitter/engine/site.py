@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from ..planning.plan import Resources
+from ..plan import Resources
 from ..spelling import suggest
 from ..units import format_memory, format_time
 

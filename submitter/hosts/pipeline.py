@@ -15,7 +15,7 @@ from ..api import Pipeline, PlanOptions, RunOptions
 from ..errors import InputError, storage_errors
 from ..pipeline.documents import Document
 from ..pipeline.profile import find_profile
-from ..planning.plan import Plan
+from ..plan import Plan
 from ..run import Run
 from ..runs.lease import lease
 from ..runs.lookup import work_folder

@@ -17,6 +17,8 @@ from ..pipeline.model import ChunkRule, Node
 from ..pipeline.profile import Ceiling, Profile
 from ..pipeline.reader import ValidPipeline
 from ..pipeline.validation import validate_options
+from ..plan import Plan, PlannedNode, Resources
+from ..role_shares import combined, share_per_host
 from ..runner.chunks import Chunks
 from ..runner.program import Program, Template, chunk_values, render
 from ..spelling import some_of
@@ -24,8 +26,6 @@ from .compiler import Compiler
 from .inputs import InputStamps, Stamp
 from .levels import resolve
 from .order import sort_nodes
-from .plan import Plan, PlannedNode, Resources
-from .roles import combined, share_per_host
 
 
 class _Compiled(NamedTuple):

@@ -16,8 +16,8 @@ from .. import files
 from ..engine.base import MachineEngine
 from ..errors import InputError, StorageError
 from ..interpreter import module_command
-from ..planning.plan import Plan, PlannedNode
-from ..planning.roles import share_per_host
+from ..plan import Plan, PlannedNode
+from ..role_shares import share_per_host
 from ..runner import processes
 from ..runner.program import Program, command_line
 from ..runs.closing import close

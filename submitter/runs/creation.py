@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from .. import files
 from ..layout import RunFolder
-from ..planning.plan import Plan
+from ..plan import Plan
 from .header import Header, run_numbers
 from .reuse import Inheritance, Lineage, Redo, inherit, inherited_json, spare_folder, trace
 from .state import RunState

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ..planning.plan import Plan
+from ..plan import Plan
 from .state import RunState
 from .status import Activity, Status
 

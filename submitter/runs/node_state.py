@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..planning.plan import PlannedNode
+from ..plan import PlannedNode
 from ..runner.journal import INTERRUPTED, Attempt
 
 FREE_REASONS = (None, INTERRUPTED, "preempted")

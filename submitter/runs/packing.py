@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from statistics import fmean
 
-from ..planning.plan import Plan, PlannedNode
+from ..plan import Plan, PlannedNode
 from .header import newest_first
 from .state import RunState
 

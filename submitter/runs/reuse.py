@@ -15,7 +15,7 @@ from .. import files
 from ..digest import digest
 from ..errors import InputError
 from ..layout import RunFolder
-from ..planning.plan import Plan, PlannedNode
+from ..plan import Plan, PlannedNode
 from ..runner.journal import Attempt
 from ..runner.program import NodeOrder, render
 from ..text import read_items

@@ -13,13 +13,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import files
+from ..errors import InputError
 from ..layout import RunFolder, out_folder
-from ..planning.plan import Plan
+from ..plan import Plan
 from ..ranges import parse_ranges
 from ..runner.chunks import Chunks
 from ..runner.element import VOID
 from ..runner.journal import Attempt, JournalReader, Record
 from ..runner.program import PYTHON, NodeOrder
+from ..spelling import suggest
 from .header import DAMAGE, Header, damaged, read_header
 from .jobs import Job
 from .node_state import NodeState, Origin, Verdict
@@ -202,6 +204,16 @@ class RunState:
             for partner in partners:
                 if node.chunks and partner.chunks and node.total != partner.total:
                     node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
+
+    def locate(self, node: str, chunk: int | None) -> int:
+        """The position of a node that the user has named."""
+        positions = self.plan.positions
+        if node not in positions:
+            raise InputError(f"run {self.header.id} has no node {node!r}", suggest(node, positions))
+        total = self.nodes[positions[node]].total
+        if chunk is not None and not 0 <= chunk < total:
+            raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.")
+        return positions[node]
 
     def whole_needs(self, position: int) -> list[int]:
         """A node without chunks has none to pair, so it passes on the ordering of all its prerequisites."""

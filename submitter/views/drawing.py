@@ -6,7 +6,7 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
-from ..planning.plan import Plan
+from ..plan import Plan
 from ..runs.status import NodeStatus, Status
 from .graph import Edge, captions
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..planning.plan import Plan
+from ..plan import Plan
 from ..runs.status import NodeStatus, Status
 
 

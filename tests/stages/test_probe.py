@@ -11,7 +11,7 @@ import pytest
 from submitter import InputError, SubmitError
 from submitter.testing import eventually
 from submitter_plugins.stages.probe import mpi, roles
-from submitter_plugins.stages.probe.definitions import ProbeArgs
+from submitter_plugins.stages.probe.arguments import ProbeArgs
 from submitter_plugins.stages.probe.report import End, placement_warnings
 from submitter_plugins.stages.probe.timing import MIN_ITERATIONS, measure
 from tests.helpers import processes_in

@@ -9,7 +9,7 @@ import numpy as np
 from rounds import report, require
 
 from submitter.stage import Task
-from submitter_plugins.stages.definitions import PrepareArgs, PullArgs, SampleArgs
+from submitter_plugins.stages.arguments import PrepareArgs, PullArgs, SampleArgs
 from submitter_plugins.stages.graph import Graph, Split
 from submitter_plugins.stages.passes import StoredPass, pull_pass, sample_pass
 from submitter_plugins.stages.table import Table

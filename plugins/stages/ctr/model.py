@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from submitter.stage import Stage, Task
+from submitter.stage import Stage, Task, install_hint
 
-from ..definitions import INSTALL_HINT
 from ..log import log
 from ..models import Model, Role
 from ..roles import SERVER, WORKER, meeting_of
@@ -23,7 +22,7 @@ class PrepareClicks(Stage[DataSettings]):
     args = DataSettings
     uses = ()
     requires = ("numba", "numpy", "pyarrow", "scipy")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: DataSettings, task: Task) -> None:
         from .generated import generate_clicks

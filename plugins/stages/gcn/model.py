@@ -8,15 +8,15 @@ from typing import Any
 
 from submitter.stage import Task
 
-from ..definitions import PrepareArgs
-from ..models import Model, Role
+from ..arguments import PrepareArgs
+from ..models import Role
 from ..roles import SAMPLER, SERVER, WORKER
-from .settings import GcnSamplerSettings, GcnTrainSettings
+from .settings import GcnModel, GcnSamplerSettings, GcnTrainSettings
 
 PREPARE = "prepare"
 
 
-class Gcn(Model[GcnSamplerSettings, GcnTrainSettings]):
+class Gcn(GcnModel):
     sampler_settings = GcnSamplerSettings
     train_settings = GcnTrainSettings
     outputs = ("metrics.json", "model.npz", "predictions.csv")

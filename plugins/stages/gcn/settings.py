@@ -6,8 +6,8 @@ from ipaddress import IPv4Address
 
 from pydantic import Field, PositiveInt
 
-from ..definitions import PrepareArgs
-from ..models import Level, Port, TrainSettings
+from ..arguments import PrepareArgs
+from ..models import Level, Model, Port, TrainSettings
 from ..settings import SamplingSettings, TrainingSettings
 
 
@@ -26,3 +26,6 @@ class GcnTrainSettings(TrainingSettings, TrainSettings):
     cpu: Level = Field("normal", description="For each worker, as are `ram` and `gpu`")
     ram: Level = "normal"
     gpu: Level = "normal"
+
+
+GcnModel = Model[GcnSamplerSettings, GcnTrainSettings]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from submitter.stage import Task
 
-from ..definitions import TrainArgs
+from ..arguments import TrainArgs
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..passes import StoredPass
 from ..table import Table

@@ -13,20 +13,20 @@ from ..sampler import EpochSampler
 from ..settings import SamplingSettings
 from ..table import Table
 from ..table.server import serve_tables
-from .model import Gcn
 from .pool import send_batches
+from .settings import GcnModel
 
 FEATURES_TABLE = "features"
 
 
-def run_sampler(model: Gcn, task: Task, prepared: Path) -> None:
+def run_sampler(model: GcnModel, task: Task, prepared: Path) -> None:
     sampler = epoch_sampler(Graph.load(prepared / GRAPH_FOLDER), model.sampler)
     log(f"sampler {task.rank} of {task.ranks}; batches per epoch: {sampler.batches_per_epoch:,}")
     sent = send_batches(meeting_of(task), task.rank, sampler, model.sampler, task.slots)
     log(f"sent {sent:,} batches")
 
 
-def run_server(model: Gcn, task: Task, prepared: Path) -> None:
+def run_server(model: GcnModel, task: Task, prepared: Path) -> None:
     tables = {FEATURES_TABLE: Table.load(prepared / FEATURES_FOLDER, rank=task.rank, ranks=task.ranks)}
     port = model.layout.port_of(SERVER, task.rank)
     serve_tables(meeting_of(task), tables, task.rank, port=port, threads=task.slots)

@@ -12,14 +12,14 @@ from ..log import log
 from ..roles import WORKER, meeting_of
 from ..table import RowSource, Table
 from ..table.client import TableClient
-from .model import Gcn
 from .pool import BatchReceiver
+from .settings import GcnModel
 from .suppliers import FEATURES_TABLE, epoch_sampler
 from .trainer import Pass
 from .training import Training
 
 
-def run_alone(model: Gcn, task: Task, prepared: Path) -> None:
+def run_alone(model: GcnModel, task: Task, prepared: Path) -> None:
     graph = Graph.load(prepared / GRAPH_FOLDER)
     sampler = epoch_sampler(graph, model.sampler)
     features = Table.load(prepared / FEATURES_FOLDER)
@@ -28,7 +28,7 @@ def run_alone(model: Gcn, task: Task, prepared: Path) -> None:
     training.write_results()
 
 
-def run_worker(model: Gcn, task: Task, prepared: Path) -> None:
+def run_worker(model: GcnModel, task: Task, prepared: Path) -> None:
     graph, meeting = Graph.load(prepared / GRAPH_FOLDER), meeting_of(task)
     batches_per_epoch = epoch_sampler(graph, model.sampler).batches_per_epoch
     if task.rank >= batches_per_epoch:
@@ -49,7 +49,7 @@ def run_worker(model: Gcn, task: Task, prepared: Path) -> None:
             training.write_results()
 
 
-def _training(model: Gcn, task: Task, graph: Graph, features: RowSource) -> Training:
+def _training(model: GcnModel, task: Task, graph: Graph, features: RowSource) -> Training:
     size = model.sampler.test_batch_size or model.train.test_batch_size
     settings = model.train.model_copy(update={"test_batch_size": size})
     return Training(task, graph, features, model.sampler, settings, settings.trainer)

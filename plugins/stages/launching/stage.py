@@ -8,9 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from submitter.stage import Stage, StageArgs, Task
+from submitter.stage import Stage, StageArgs, Task, install_hint
 
-from ..definitions import INSTALL_HINT
 from ..models import Layout, Model, load_model
 
 
@@ -34,7 +33,7 @@ class TrainModel(Stage[TrainModelArgs]):
     args = TrainModelArgs
     uses = ()
     requires = ("numba", "numpy", "torch", "zmq")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: TrainModelArgs, task: Task) -> None:
         # Roles may share cores, and there OpenMP's idle threads would spin away the time of the working ones.

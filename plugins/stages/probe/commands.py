@@ -47,7 +47,7 @@ def probe(
     from submitter import Run, RunFailed, Status
     from submitter.commands import warn
 
-    from .definitions import ProbeArgs
+    from .arguments import ProbeArgs
     from .pipeline import NODE, probe_pipeline
     from .report import JSON_FILE, PLOT_FILE, Report
 

@@ -2,20 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from submitter.stage import Stage, Task, install_hint
 
-from pydantic import Field
-
-from submitter.stage import Stage, StageArgs, Task
-
-from ..definitions import INSTALL_HINT
-
-PING, ECHO = "ping", "echo"
-
-
-class ProbeArgs(StageArgs):
-    budget_s: float = Field(10, gt=0, le=3600, description="Seconds of measuring, for all transports and sizes")
-    transports: tuple[Literal["zeromq", "mpi"], ...] = Field((), description="Empty means all that are installed")
+from .arguments import ProbeArgs
 
 
 class Probe(Stage[ProbeArgs]):
@@ -24,7 +13,7 @@ class Probe(Stage[ProbeArgs]):
     args = ProbeArgs
     uses = ()
     requires = ("numpy", "zmq")
-    install_hint = INSTALL_HINT
+    install_hint = install_hint("gnn")
 
     def run(self, args: ProbeArgs, task: Task) -> None:
         from .roles import play

@@ -8,7 +8,7 @@ from typing import Any
 
 from submitter import Pipeline
 
-from .definitions import ECHO, PING, ProbeArgs
+from .arguments import ECHO, PING, ProbeArgs
 
 NODE = "probe"
 _START_UP_S = 600

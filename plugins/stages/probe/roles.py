@@ -10,7 +10,7 @@ from submitter.stage import Meeting, Task
 from ..log import log
 from ..transport import TIMEOUT_S, Client, Server
 from . import mpi
-from .definitions import ECHO, PING, ProbeArgs
+from .arguments import ECHO, PING, ProbeArgs
 from .plot import probe_svg
 from .report import JSON_FILE, PLOT_FILE, End, Measurement, Report, placement_warnings
 from .timing import Payload, measure

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..runner.roles import Role, spread
 from .plan import PlannedNode, Resources
+from .runner.roles import Role, spread
 
 
 def combined(each: Sequence[Resources], hosts: int) -> Resources:

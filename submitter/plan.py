@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..runner.chunks import Chunks
-from ..runner.program import Program, Template
+from .runner.chunks import Chunks
+from .runner.program import Program, Template
 
 
 @dataclass(frozen=True)
