@@ -12,7 +12,7 @@ from ..measuring import US, Contender, Growth, Mark, Race
 from .processes import Command, resident, run_once
 
 NODES, KEYS = 1_000_000, 100_000
-DGL, DGL_FUSED, DGL_TUNED = "DGL", "DGL, fused", "DGL, with a cheaper dropout"
+DGL, DGL_FUSED = "DGL", "DGL, fused"
 RPC, RPC_IN_PIECES, TCP = "torch.distributed.rpc", "torch.distributed.rpc, in pieces", "raw TCP"
 Start = Callable[[Callable[[], Command]], Contender]
 
@@ -101,9 +101,9 @@ def training(start: Start) -> Race:
     contenders = {
         US: start(lambda: [ours(), "epoch.py", "trainer", graph()]),
         DGL: start(lambda: [dgl(), "epoch.py", "dgl", graph()]),
-        DGL_TUNED: start(lambda: [dgl(), "epoch.py", "dgl_cheap_dropout", graph()]),
+        "DGL, without dropout": start(lambda: [dgl(), "epoch.py", "dgl_without_dropout", graph()]),
     }
-    return Race("One training epoch, one thread", contenders, [Mark(peer, as_fast=1.3) for peer in (DGL, DGL_TUNED)])
+    return Race("One training epoch, one thread", contenders, [Mark(DGL, as_fast=1.3)], 3)
 
 
 def stage_growth(stage: str, scratch: Path) -> Growth:

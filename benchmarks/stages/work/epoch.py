@@ -36,17 +36,7 @@ def trainer(folder: Path):
     return lambda: next(records).train_loss
 
 
-def torch_dropout(values: torch.Tensor) -> torch.Tensor:
-    return torch.dropout_(values, DROPOUT, True)
-
-
-def cheap_dropout(values: torch.Tensor) -> torch.Tensor:
-    """Sixteen random bits for each value, as in ours, to show how much of our lead is owed to that."""
-    draws = torch.empty(values.numel() // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    return values.mul_(draws.ge_(int(DROPOUT * 2**16) - 2**15).view(values.shape)).div_(1 - DROPOUT)
-
-
-def dgl_loop(folder: Path, dropout):
+def dgl_loop(folder: Path, dropout: float):
     """A bare loop around the fused sampler, with no `DataLoader`. Edges have the weights that ours have."""
     import dgl
     from dgl_blocks import fused_sampler, load_graph
@@ -67,7 +57,7 @@ def dgl_loop(folder: Path, dropout):
         for layer, block, norms in zip(layers, blocks, target_norms, strict=True):
             nodes = block.srcdata[dgl.NID]
             # Scaling nodes is faster than GraphConv's `edge_weight`, and gives the same sums.
-            values = dropout(values).mul_(source_norms[nodes, None])
+            values = torch.dropout_(values, dropout, True).mul_(source_norms[nodes, None])
             values = dgl.ops.copy_u_sum(block, values) * norms[nodes[: block.num_dst_nodes()], None]
             values = layer(values)
             values = values if layer is layers[-1] else values.relu().clone()
@@ -88,8 +78,8 @@ def dgl_loop(folder: Path, dropout):
 
 CONTENDERS = {
     "trainer": trainer,
-    "dgl": partial(dgl_loop, dropout=torch_dropout),
-    "dgl_cheap_dropout": partial(dgl_loop, dropout=cheap_dropout),
+    "dgl": partial(dgl_loop, dropout=DROPOUT),
+    "dgl_without_dropout": partial(dgl_loop, dropout=0),  # to show how much of our lead is owed to a cheaper one
 }
 
 
