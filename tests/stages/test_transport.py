@@ -121,12 +121,13 @@ def test_replies_may_be_deferred_reordered_and_in_parts(pair):
     early, late = server.receive(), server.receive()
     late.reply({"part": 0}, more=True)
     assert next(iter(second)).header == {"part": 0}
-    assert not first.done() and not second.done()
+    with pytest.raises(Timeout):
+        first.result(0.01)
     late.reply({"part": 1}, more=True)
     early.reply(early.header)
     late.reply({"part": 2})
     assert [part.header["part"] for part in second] == [1, 2]
-    assert first.done() and first.result().header == {"n": 1}
+    assert first.result().header == {"n": 1}
 
 
 def test_other_threads_reply_while_one_receives(pair):

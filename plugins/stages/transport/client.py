@@ -57,12 +57,6 @@ class Call:
         """The last part of the reply, usually the only one. It is handed over once."""
         return deque(self.parts(timeout_s), maxlen=1).pop()
 
-    def done(self) -> bool:
-        """Whether the whole reply is here. Does not wait."""
-        while not self._ended and self._client._receive(deadline=0):
-            pass
-        return self._ended
-
 
 class Client(Closing):
     """A connection to one server, made before the constructor returns. For one thread at a time.
