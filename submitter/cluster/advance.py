@@ -157,8 +157,13 @@ class _Advance:
 
     def _make_room(self) -> bool:
         """A follow-up matters more than the last of the pending work, which it will submit again."""
+        # A task that has started must not be stopped: look again, and spare what is only waiting to be considered.
+        self.desk.look()
         for job in reversed(self.desk.pending("work")):
-            if elements := sorted(self.desk.queue.pending(job).keys() - job.withdrawn)[-FOLLOW_UP_ROOM:]:
+            stuck = {
+                index for index, row in self.desk.queue.pending(job).items() if job.links or row.phase != "waiting"
+            }
+            if elements := sorted(stuck - job.withdrawn)[-FOLLOW_UP_ROOM:]:
                 self.settler.withdraw({job.number: set(elements)})
                 return True
         return False
