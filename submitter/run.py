@@ -183,7 +183,8 @@ class Run:
         """The latest attempt's, unless one is named. A task that printed nothing has no file."""
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
-            if time.monotonic() > self._read_at + SLOWEST_LOOK_S:
+            is_settled = self._state.closed == "succeeded" and self._state.nodes[self._state.locate(node, None)].is_done
+            if not is_settled and time.monotonic() > self._read_at + SLOWEST_LOOK_S:
                 self._state.refresh()
                 self._read_at = time.monotonic()
         position = self._state.locate(node, chunk)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from .errors import InputError, SubmitError
 from .extras import install_hint
 from .interpreter import module_command
+from .pipeline.leniency import leniently
 from .registry import load_plugin
 from .runner.meeting import Meeting
 
@@ -25,6 +27,11 @@ class StageArgs(BaseModel):
     """Base of a stage's arguments. They are validated at planning, and again in the task."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_people_write_them(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+        return leniently(validate, data)
 
 
 @dataclass(frozen=True)

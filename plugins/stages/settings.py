@@ -18,7 +18,7 @@ class SamplingSettings(StageArgs):
     epochs: PositiveInt = 200
     batch_size: PositiveInt = 1000
     neighbours: tuple[int, ...] = Field((3,), description="One number, or one per hop from the seeds out")
-    layers: int = Field(1, ge=0, description="Hidden layers")
+    layers: int = Field(1, ge=0, le=64, description="Hidden layers")
     self_loops: bool = False
     seed: Seed = 0
 

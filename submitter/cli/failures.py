@@ -17,7 +17,12 @@ def describe_failures(run: Run, status: Status) -> list[str]:
     paragraphs = [f"{node.name} failed: {node.error}" for node in status.nodes.values() if node.error]
     failures = status.failures()
     for task in failures[:MOST_FAILURES_SHOWN]:
-        where = "".join([f" ({task.item})" if task.item else "", f" on {task.host}" if task.host else ""])
+        where = "".join(
+            [
+                f" ({task.item})" if task.item not in (None, str(task.chunk)) else "",
+                f" on {task.host}" if task.host else "",
+            ]
+        )
         attempts = f" after {task.attempts} attempts" if task.attempts > 1 else ""
         cause = describe_failure(task.reason, task.exit_code, task.detail)
         lines = [f"{task.node}[{task.chunk}]{where} failed{attempts} ({task.reason}): {cause}"]

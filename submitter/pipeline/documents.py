@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..collector import collector_paused
 from ..errors import InputError
 from ..text import NotUnicode, read_text
 from . import json_syntax
-from .values import Place, check_shape, collector_paused, pasting_remedy
+from .values import Place, check_shape, pasting_remedy
 
 __all__ = ["Document", "Place", "read_document"]
 

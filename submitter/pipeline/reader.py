@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..collector import collector_paused
 from ..spelling import suggest
 from . import limits
 from .documents import Document, Place
@@ -13,7 +14,6 @@ from .fields import as_name
 from .model import Node, PipelineFile, Work
 from .params import fill_settings, set_params
 from .validation import cause_and_remedy, refuse_newer, validate
-from .values import collector_paused
 
 
 @dataclass(frozen=True)

@@ -150,8 +150,10 @@ class TaskRunner:
 
 
 def _shell_is_customised(env: Mapping[bytes, bytes], program: str) -> bool:
-    """Environment modules, for one, are shell functions that are inherited in these ways."""
-    return b"BASH_ENV" in env or b"SHELLOPTS" in env or b"BASH_FUNC_%s%%%%" % to_bytes(program) in env
+    """Whether bash might take the name for something else: an inherited function, or a program under `~`."""
+    function = b"BASH_FUNC_" + to_bytes(program)
+    names = (b"BASH_ENV", b"SHELLOPTS", function + b"%%", function + b"()")
+    return b"~" in env.get(b"PATH", b"~") or any(name in env for name in names)
 
 
 def _now() -> float:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from ..runner import processes
 from ..runner.program import render
+from .node_state import span_of
 from .state import RunState
 from .status import Activity, Status
 
@@ -17,7 +18,8 @@ from .status import Activity, Status
 def close(state: RunState, outcome: str, give_up: Callable[[], bool] = lambda: False, **also: object) -> None:
     """Raises Conflict. A kill between the two steps repeats the command, which is why it must be idempotent."""
     exit_code = _run_finally(state, outcome, give_up) if state.plan.final_argv else None
-    spans = [node.span() for node in state.nodes] if outcome == "succeeded" else []
+    own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
+    spans = list(map(span_of, own)) if outcome == "succeeded" else []
     state.commit(closed=outcome, final_exit_code=exit_code, spans=spans, **also)
 
 
@@ -30,7 +32,7 @@ def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> 
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
-    with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile() as status:
+    with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile(dir=state.folder.path) as status:
         status.write(report)
         status.seek(0)
         try:

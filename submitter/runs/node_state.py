@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..plan import PlannedNode
@@ -95,12 +96,6 @@ class NodeState:
     def latest_attempts(self) -> dict[int, Attempt]:
         return {chunk: tries[max(tries)] for chunk, tries in self.tries.items()} | self.results
 
-    def span(self) -> tuple[float, float] | None:
-        """First start and last end of the latest attempts that this run made."""
-        own = [attempt for chunk, attempt in self.latest_attempts().items() if chunk not in self.reused]
-        starts = [attempt.started for attempt in own if attempt.started]
-        return (min(starts), max(attempt.ended or attempt.started or 0 for attempt in own)) if starts else None
-
     def failures(self, chunk: int) -> list[Attempt]:
         """Those that count against the retries."""
         since = self.forgiven.get(chunk, 0)
@@ -123,6 +118,12 @@ class NodeState:
             elif attempt.reason == "timeout":
                 time_s = _doubled(attempt.time_s or time_s, most_time_s)
         return Request(max(tries, default=0) + 1, memory_mb, time_s)
+
+
+def span_of(attempts: Iterable[Attempt]) -> tuple[float, float] | None:
+    """First start and last end."""
+    times = [(attempt.started, attempt.ended or attempt.started) for attempt in attempts if attempt.started]
+    return (min(times)[0], max(end for _, end in times)) if times else None
 
 
 def _doubled(amount: int | None, ceiling: int | None) -> int | None:

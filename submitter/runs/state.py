@@ -6,13 +6,11 @@ decide from the same state only one is heard. The journals hold what the runners
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from .. import files
+from ..collector import collector_paused
 from ..errors import InputError
 from ..layout import RunFolder, out_folder
 from ..plan import Plan
@@ -29,18 +27,6 @@ from .node_state import NodeState, Origin, Verdict
 
 class Conflict(Exception):
     """Someone else added to the ledger first. Read again, and decide again."""
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Records hold no cycles, and looking for some would take as long as reading them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def has_ended(folder: RunFolder) -> bool:
@@ -68,14 +54,13 @@ class RunState:
         self.note: str | None = None
         self.spans: list[tuple[float, float] | None] = []
         """Once it has succeeded: each node's first start and last end, so that its status needs no journal."""
-        self._has_all_records = False
         self._unplaced: list[Record] = []
         """Of chunks that are unknown here. A fan-out can start between the reading of the ledger and the journals."""
         self.releases: list[float] = []
         """When it was resumed. For display only."""
 
     @classmethod
-    @_without_collection()
+    @collector_paused()
     def load(cls, folder: RunFolder, *, journals: bool = True) -> RunState:
         header = read_header(folder)
         try:
@@ -115,10 +100,8 @@ class RunState:
                 job.id = files.read_json(self.folder.job_binding(job.number))
         return self.entries > before
 
-    @_without_collection()
+    @collector_paused()
     def read_journals(self) -> None:
-        if self._has_all_records:
-            return
         unplaced, self._unplaced = self._unplaced, []
         self._record(unplaced)
         # A requeued element's later journal sorts after its earlier one.
@@ -127,7 +110,6 @@ class RunState:
                 self.journals[name] = JournalReader(f"{self.folder.journals}/{name}")
             if (reader := self.journals[name]).end is None:
                 self._record(reader.read())
-        self._has_all_records = self.closed == "succeeded"
 
     def _record(self, records: list[Record]) -> None:
         nodes = self.nodes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..errors import RunFailed, storage_errors
 from ..runner.journal import INTERRUPTED, Attempt
-from .node_state import NodeState
+from .node_state import NodeState, span_of
 from .outlook import NodeOutlook, final_state, look_ahead
 from .state import RunState
 
@@ -65,7 +66,8 @@ class NodeStatus:
         self._run, self._position = run, position
         self._placements = (activity.placements or {}).get(position, {})
         # Only a run that has succeeded cannot change under this snapshot, so only its attempts can be read later.
-        if run.closed != "succeeded":
+        self._is_settled = run.closed == "succeeded"
+        if not self._is_settled:
             self.latest_attempts = node.latest_attempts()
         self.name = node.planned.name
         self.error = node.error
@@ -85,10 +87,13 @@ class NodeStatus:
 
     @cached_property
     def _node(self) -> NodeState:
-        if self._run.closed == "succeeded":
+        node = self._run.nodes[self._position]
+        if self._is_settled and not node.is_done:
             with storage_errors():
                 self._run.read_journals()
-        return self._run.nodes[self._position]
+                # Raises if the run has been removed meanwhile.
+                os.stat(self._run.folder.journals)
+        return node
 
     @cached_property
     def latest_attempts(self) -> dict[int, Attempt]:
@@ -147,7 +152,7 @@ class NodeStatus:
     @cached_property
     def span(self) -> tuple[float, float | None] | None:
         """First start and last end of the work that this run did."""
-        span = self._run.spans[self._position] if self._run.spans else self._node.span()
+        span = self._run.spans[self._position] if self._is_settled else span_of(self.own_attempts.values())
         return span and (span[0], None if self.counts["running"] else span[1])
 
     def to_json(self) -> dict[str, Any]:

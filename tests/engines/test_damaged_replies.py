@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.engine import Reply, Resources, RunFolder, SchedulerError, SchedulerUnreachable, Seen, run_command
@@ -17,9 +17,9 @@ from submitter_plugins.engines import htcondor, sge, slurm
 from submitter_plugins.engines.slurm import rest_replies
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
 from submitter_plugins.engines.slurm.rest_client import Answer, Client
+from tests.seeded import seeded
 
 RUN = "1-abcdef"
-SEEDED = settings(derandomize=True, deadline=None, database=None)
 REPLIES = {path.name: path.read_text() for path in Path(__file__).with_name("replies").iterdir()}
 REPLIES |= {"2.ends": "0 0\n", "3.dropped": "3\n"}
 ENGINES = {
@@ -111,7 +111,7 @@ def test_damage_is_reported_or_harmless(ask, engine, name):
     assert {job for job, _, _ in live(rows)} >= {3, 4, 5}
     assert site.suitable(Resources())
 
-    @settings(SEEDED, max_examples=200 if is_queue else 30)
+    @seeded(200 if is_queue else 30)
     @given(damaged_text(text) | damaged_json(text) if name.endswith(".json") else damaged_text(text))
     def check(damaged):
         try:
@@ -142,7 +142,7 @@ def id_from_rest(text):
     ],
     ids=["sbatch", "qsub", "condor_submit", "slurmrestd"],
 )
-@settings(SEEDED, max_examples=50)
+@seeded(50)
 @given(data=st.data())
 def test_damage_never_gives_another_id(read_id, damaged, data):
     assert read_id(data.draw(damaged)) in ("17", None)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.engine import QueueFull, RunFolder, SchedulerError, SchedulerUnreachable
@@ -14,13 +14,14 @@ from submitter_plugins.engines.htcondor import replies
 from submitter_plugins.engines.htcondor.dag import Dag, submit_errors
 from submitter_plugins.engines.htcondor.options import HTCondorOptions
 from submitter_plugins.engines.htcondor.request import host_regexp
+from tests.seeded import seeded
 
 
 def ad(role="work", job=2, element=0, status=2, code=0, reason=""):
     return replies.Ad(7 if role == "dagman" else 8, job, element, 7, status, code, role, "1-abc", "/jobs", reason)
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@seeded(100)
 @given(
     st.lists(st.sampled_from(["a", "1", ".", "-", "*", "?", "[a1]", "[!a]", "[0-9]", "[.a]", "$(x)", '"', "\\"])),
     st.text("ab1.-", min_size=1, max_size=4),

@@ -39,6 +39,10 @@ def test_like_elements_share_a_row_and_other_jobs_do_no_harm():
     ]
 
 
+def test_an_ended_arrays_empty_remainder_is_passed_over():
+    assert [row.elements for row in replies.parse_queue(line("", "CANCELLED") + line(3, "CANCELLED"), RUN)] == [[3]]
+
+
 def test_another_jobs_name_may_hold_a_line_end():
     assert [row.job for row in replies.parse_queue(line(name="two\nlines") + line(), RUN)] == [2]
 

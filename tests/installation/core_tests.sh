@@ -20,4 +20,4 @@ if [ "${2:-}" = lowest ]; then sed -nE 's/^ +([a-z0-9-]+)>=/\1==/p' setup.cfg; f
 # Left out: whatever needs a cluster, a browser, or a stage of the gnn extra.
 mapfile -t left_out < <(grep -rlE '^(import|from) (numpy|playwright)' --include='test_*.py' tests)
 "$scratch/venv/bin/pytest" -m 'not cluster' -k 'not (bad_input and prepare or good_before_they_are_damaged)' \
-  --ignore=tests/stages --ignore=tests/test_gnn_example.py "${left_out[@]/#/--ignore=}"
+  --ignore=tests/stages --ignore=tests/stored/test_interface.py --ignore=tests/test_gnn_example.py "${left_out[@]/#/--ignore=}"

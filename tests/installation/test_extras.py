@@ -6,7 +6,8 @@ import pytest
 from submitter import extras
 
 
-def test_the_hint_names_one_extras_requirements_and_never_our_own_name():
+def test_the_hint_names_one_extras_requirements_and_never_our_own_name(monkeypatch):
+    monkeypatch.setattr(extras, "find_spec", lambda name: name == "pip")
     words = shlex.split(extras.install_hint("dashboard").removeprefix("Install the dashboard extra: "))
     assert words[:4] == [sys.executable, "-m", "pip", "install"]
     assert [word.partition(">=")[0] for word in words[4:]] == ["flask", "prometheus-client", "waitress"]

@@ -1,7 +1,7 @@
 import subprocess
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
@@ -10,6 +10,7 @@ from submitter.pipeline.reader import read_pipeline
 from submitter.planning.compiler import Compiler
 from submitter.runner.program import command_line
 from submitter.testing import AWKWARD
+from tests.seeded import seeded
 
 SCRIPTS = {
     "printf %s {{ params.v }}": "V",
@@ -39,7 +40,7 @@ def run_script(script, value):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@seeded(15)
 @given(value=st.text(st.sampled_from(list("'\"\\$`(){}[]*?!#~;&|<> \t\né-a%"))))
 @example(value=AWKWARD)
 @example(value="\nEND\n{{ out }}")

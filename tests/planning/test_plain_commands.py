@@ -2,7 +2,7 @@ import os
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
@@ -12,6 +12,7 @@ from submitter.planning.compiler import Compiler
 from submitter.planning.plain_command import SHELL_WORDS
 from submitter.runner.program import command_line, render
 from submitter.testing import AWKWARD
+from tests.seeded import seeded
 
 
 def compiled(line, value="", **keys):
@@ -39,7 +40,7 @@ def test_set_up_lines_and_wrappers_get_a_shell():
 PIECES = [*"aé-=%,:\t  ", "''", "'$b \"*'", '"it\'s"', '"{{ params.v }}"', "{{ params.v }}"]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@seeded(150)
 @given(st.lists(st.sampled_from(PIECES), max_size=12), st.sampled_from(["", "a b", AWKWARD]))
 def test_a_program_gets_the_same_words_without_the_shell(pieces, value):
     program = compiled(f"/usr/bin/printf '<%s>' {''.join(pieces)}", value)
@@ -56,7 +57,14 @@ def test_the_shell_takes_over_what_cannot_be_started(project):
     project.write("old.sh", "echo no first line\n").chmod(0o755)
     assert outcome(project, "./old.sh") == (0, "no first line\n")
     code, log = outcome(project, "no-such-program x")
-    assert (code, "no-such-program: command not found" in log) == (127, True)
+    assert (code, log.startswith("bash: "), "no-such-program" in log) == (127, True, True)
+
+
+def test_a_tilde_on_the_path_is_expanded(project, monkeypatch):
+    project.write("bin/uname", "#!/bin/sh\necho mine").chmod(0o755)
+    monkeypatch.setenv("HOME", str(project.folder))
+    monkeypatch.setenv("PATH", f"~/bin:{os.environ['PATH']}")
+    assert outcome(project, "uname") == (0, "mine\n")
 
 
 def test_inherited_shell_functions_win_over_programs(project, monkeypatch):

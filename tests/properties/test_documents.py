@@ -15,7 +15,7 @@ from submitter.pipeline.documents import read_document
 from submitter_plugins.meshroom import saved_project
 from submitter_plugins.stages.launching.model_file import read_model_file
 from tests.helpers import STUDIO
-from tests.properties.seeded import seeded, text_of
+from tests.seeded import seeded, text_of
 
 WORDS = text_of("a", "é", "no", "010", '"', "\\", "{", "]", ",", ": ", " #", "\n", "😀", most=4).map("x{}".format)
 VALUES = st.recursive(

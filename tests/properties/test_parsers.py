@@ -13,7 +13,7 @@ from submitter.pipeline.values import plain_value
 from submitter.ranges import format_ranges, parse_ranges, parse_spans
 from submitter.spelling import suggest
 from submitter.units import format_time, parse_memory, parse_time
-from tests.properties.seeded import seeded, text_of
+from tests.seeded import seeded, text_of
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from submitter.planning.shell import HOLE, reference_values, variable
-from tests.properties.seeded import seeded, text_of
+from tests.seeded import seeded, text_of
 
 HARMLESS = "zQz"
 # `@` marks a placeholder, `%name%` one form of that name, and `%names%` up to three of them.

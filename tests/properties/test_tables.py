@@ -12,7 +12,7 @@ from submitter import InputError
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
 from submitter_plugins.stages.reading.folder import read_graph_folder
-from tests.properties.seeded import seeded, text_of
+from tests.seeded import seeded, text_of
 
 FILES = {
     "edges.csv": b"src,dst\n0,1\n1,2\n3,1\n",

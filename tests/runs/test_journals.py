@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import Pipeline, Run
@@ -11,8 +11,8 @@ from submitter.layout import RunFolder
 from submitter.runner.journal import Attempt, JournalReader, JournalWriter
 from submitter.runs.state import RunState
 from submitter.runs.status import Activity, Status
+from tests.seeded import seeded
 
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 attempts = st.builds(
     Attempt,
     st.integers(1, 9),
@@ -26,7 +26,7 @@ attempts = st.builds(
 )
 
 
-@seeded
+@seeded(100)
 @given(st.lists(attempts, max_size=5), st.lists(st.integers(0, 700)), st.integers(0, 9))
 def test_a_journal_that_shows_bit_by_bit_gives_each_end_once(tmp_path_factory, written, cuts, zeros):
     folder = tmp_path_factory.mktemp("journal")
@@ -54,7 +54,7 @@ def failed_run(tmp_path_factory):
 values = st.none() | st.booleans() | st.integers(-9, 9) | st.just(0.5) | st.text(max_size=2) | st.just([]) | st.just({})
 
 
-@seeded
+@seeded(100)
 @given(st.data())
 def test_a_damaged_line_costs_no_other_lines_result(failed_run, data):
     folder, journal, lines = failed_run

@@ -4,7 +4,9 @@ import subprocess
 import sys
 import threading
 
-from submitter import Pipeline
+import pytest
+
+from submitter import Pipeline, StorageError
 from submitter.runner.journal import Attempt, JournalReader, JournalWriter
 from submitter.runs import lease as leases
 from submitter.runs.packing import choose_packs
@@ -84,5 +86,7 @@ def test_a_succeeded_runs_journals_are_read_only_for_its_tasks(project):
     node = project.latest().status().nodes["a"]
     assert node.counts == {"succeeded": 3}
     assert node.span == (min(task["started"] for task in tasks), max(task["ended"] for task in tasks))
+    with pytest.raises(StorageError, match="journals"):
+        node.task(0)
     hidden.rename(journals)
     assert [task.ended for task in node.tasks] == [task["ended"] for task in tasks]

@@ -3,7 +3,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import InputError
@@ -11,6 +11,7 @@ from submitter_plugins.stages.ctr.clicks import area_under_curve, keys_of
 from submitter_plugins.stages.ctr.generated import generate_clicks
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
+from tests.seeded import seeded
 
 ROWS = [(int(n % 4 == 0), ("café", "news", "0af3")[n % 3], n % 5) for n in range(200)]
 
@@ -101,7 +102,7 @@ def test_generated_data_depends_on_the_seed_alone():
     assert first == again != other
 
 
-@settings(deadline=None, derandomize=True, database=None)
+@seeded(100)
 @given(*[st.lists(st.integers(0, 5), min_size=1, max_size=20)] * 2)
 def test_auc_counts_ordered_pairs(hits, misses):
     expected = np.mean([(hit > miss) + (hit == miss) / 2 for hit, miss in itertools.product(hits, misses)])

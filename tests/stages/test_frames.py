@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 from submitter_plugins.stages.transport.frames import BadMessage, decode, encode
+from tests.seeded import seeded
 
 LIMIT = 1 << 12
-seeded = settings(derandomize=True, deadline=None, max_examples=100)
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
@@ -46,7 +46,7 @@ def check_refused_or_sound(frames):
     assert list(map(bytes, bodies)) == frames[1:]
 
 
-@seeded
+@seeded(100)
 @given(messages, st.integers(0, 7))
 def test_a_message_comes_back_as_it_was_sent(sent, offset):
     kind, number, message = decode(received(encode(*sent, LIMIT), offset), LIMIT)
@@ -56,14 +56,14 @@ def test_a_message_comes_back_as_it_was_sent(sent, offset):
         assert array.flags.aligned and array.flags.writeable
 
 
-@seeded
+@seeded(100)
 @given(st.lists(st.tuples(layouts, st.integers(0, 8).map(bytes)), max_size=3))
 def test_any_description_of_arrays_is_refused_or_sound(described):
     envelope = json.dumps(["request", 1, {}, [layout for layout, _ in described]]).encode()
     check_refused_or_sound([envelope, *(body for _, body in described)])
 
 
-@seeded
+@seeded(100)
 @given(messages, st.data())
 def test_a_damaged_message_is_refused_or_sound(sent, data):
     frames = list(map(bytes, encode(*sent, LIMIT)))

@@ -14,6 +14,7 @@ from submitter_plugins.stages.gcn.suppliers import epoch_sampler
 from submitter_plugins.stages.graph import GRAPH_FOLDER, Graph
 from submitter_plugins.stages.passes import StoredPass
 from tests.clusters.cluster import free_ports
+from tests.seeded import seeded
 from tests.stages.running import run_stage
 
 SAMPLING = {"epochs": 4, "batch_size": 60, "neighbours": [4, 2, 3], "layers": 2, "self_loops": True, "seed": 7}
@@ -63,6 +64,7 @@ def staged_epochs(prepared, folder, **changes):
     return [as_lists(stored.batches(epoch)) for epoch in stored.epochs]
 
 
+@seeded(100)
 @given(st.integers(1, 40), st.integers(1, 7), st.integers(1, 7), st.integers(0, 300))
 def test_every_batch_has_one_sender_and_one_worker(batches, senders, workers, epoch):
     schedule = Schedule(batches, senders, workers)

@@ -3,7 +3,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 from scipy.stats import chisquare
@@ -12,6 +12,7 @@ from submitter_plugins.stages.batch import Batch
 from submitter_plugins.stages.graph import Adjacency
 from submitter_plugins.stages.sampler import EpochSampler, NeighbourSampler
 from submitter_plugins.stages.settings import SamplingSettings
+from tests.seeded import seeded
 
 NODES = 12
 node = st.integers(0, NODES - 1)
@@ -32,7 +33,7 @@ def packed(batches):
     return [batch.pack().tolist() for batch in batches]
 
 
-@settings(deadline=None)
+@seeded(100)
 @given(
     edges=st.lists(st.tuples(node, node), min_size=0, max_size=120),
     seeds=st.lists(node, unique=True),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from submitter.stage import InputError
+from submitter_plugins.stages.arguments import PullArgs, SampleArgs
 from submitter_plugins.stages.definitions import Prepare, Pull, Sample, Train
 from submitter_plugins.stages.passes import StoredPass
 from submitter_plugins.stages.planted import planted_graph
@@ -166,3 +167,9 @@ def test_kernels_work_with_nowhere_to_cache():
         "print(hex(mix(0)), mix.stats.cache_path)"
     )
     assert python(code) == "0xe220a8397b1dcdaf None"
+
+
+def test_arguments_are_taken_as_people_write_them():
+    assert PullArgs.model_validate({"graph": 2024, "batches": True}) == PullArgs(graph="2024", batches="true")
+    with pytest.raises(ValueError, match="less than or equal to 64"):
+        SampleArgs(graph="g", layers=10**30)

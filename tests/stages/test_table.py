@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter_plugins.stages.table import MissingKey, Table, locate, write_table
 from submitter_plugins.stages.table import local as table_module
+from tests.seeded import seeded
 
 LARGEST = 2**64 - 1
 any_key = st.integers(0, LARGEST) | st.sampled_from([0, 2**63, LARGEST])
@@ -12,7 +13,7 @@ KEYS = np.random.default_rng(0).integers(LARGEST, size=5000, dtype=np.uint64)
 ROWS = np.random.default_rng(1).random((5000, 3), np.float32)
 
 
-@settings(deadline=None)
+@seeded(100)
 @given(st.lists(any_key, unique=True, min_size=1), st.integers(1, 9), st.integers(1, 3), st.data())
 def test_pull_equals_a_numpy_lookup(keys, shards, threads, data):
     rows = ROWS[: len(keys)]
@@ -40,6 +41,7 @@ def test_keys_are_not_silently_converted(keys):
         Table.from_rows([1, LARGEST], ROWS[:2]).pull(keys)
 
 
+@seeded(100)
 @given(any_key, st.integers(1, 1024), st.integers(1, 16))
 def test_keys_go_where_the_manual_says(key, shards, ranks):
     z = (key + 0x9E3779B97F4A7C15) % 2**64

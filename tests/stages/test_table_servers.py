@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
@@ -20,6 +20,7 @@ from submitter_plugins.stages.table.client import TableClient, TableError
 from submitter_plugins.stages.table.owner import TableOwner
 from submitter_plugins.stages.table.server import TableServer
 from submitter_plugins.stages.transport import Client, RemoteError, TransportError
+from tests.seeded import seeded
 
 LARGEST = 2**64 - 1
 WIDTH, SHARDS = 3, 5
@@ -30,7 +31,6 @@ FEATURES = {key: np.float32([key % 97, key % 13]) for key in (*range(200), 2**63
 embedding_keys = st.lists(st.integers(0, 12) | st.integers(0, LARGEST) | st.just(LARGEST), max_size=30)
 feature_keys = st.lists(st.sampled_from(list(FEATURES)) | st.just(LARGEST), max_size=30)
 pass_numbers = st.sampled_from([0, 1, 65_535, 65_536, 65_537, 2**32, LARGEST])
-examples = settings(deadline=None, max_examples=20)
 
 
 class Dictionary:
@@ -99,7 +99,7 @@ def cluster(tables, ranks, workers=None, timeout_s=30):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@examples
+@seeded(20)
 @given(workers=st.none() | st.integers(1, 3), data=st.data())
 def test_any_history_equals_a_dictionary(tables, ranks, workers, data):
     expected = {"adagrad": Dictionary(ADAGRAD), "sgd": Dictionary(SGD)}
@@ -126,7 +126,7 @@ def test_any_history_equals_a_dictionary(tables, ranks, workers, data):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@examples
+@seeded(20)
 @given(feature_keys)
 def test_features_equal_a_dictionary(tables, ranks, keys):
     with cluster(tables, ranks) as (_, clients):
@@ -137,7 +137,7 @@ def test_features_equal_a_dictionary(tables, ranks, keys):
         assert sorted((int(key), *row) for key, row in taken) == sorted((key, *FEATURES[key]) for key in set(keys))
 
 
-@examples
+@seeded(20)
 @given(st.integers(1, 4), st.integers(1, 4), embedding_keys, embedding_keys)
 def test_training_goes_on_under_another_rank_count(tables, tmp_path_factory, before, after, first, second):
     folder, expected = tmp_path_factory.mktemp("saved"), Dictionary(ADAGRAD)

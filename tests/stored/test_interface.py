@@ -14,7 +14,14 @@ from submitter.dashboard.app import make_app
 from submitter.engine import RunFolder
 from tests.helpers import REPOSITORY
 
-PLUGIN_MODULES = ("engine", "testing", "stage", "hosts", "commands")
+MODULES = ["submitter", *(f"submitter.{name}" for name in ("engine", "testing", "stage", "hosts", "commands"))]
+MODULES += ["submitter_plugins.stages.table", "submitter_plugins.stages.transport"]
+SINGLE_NAMES = {
+    "submitter_plugins.stages.table.server": ["serve_tables"],
+    "submitter_plugins.stages.table.client": ["TableClient"],
+    "submitter_plugins.stages.gcn.trainer": ["Trainer"],
+    "submitter_plugins.stages.ctr.trainer": ["ClickTrainer"],
+}
 
 
 def arguments(name, function):
@@ -49,9 +56,9 @@ def documented():
 
 
 def python_names():
-    for path in ("submitter", *(f"submitter.{name}" for name in PLUGIN_MODULES)):
+    for path in (*MODULES, *SINGLE_NAMES):
         module = import_module(path)
-        for name in module.__all__:
+        for name in SINGLE_NAMES.get(path) or module.__all__:
             value = getattr(module, name)
             if inspect.isclass(value):
                 yield f"{path}.{name}"

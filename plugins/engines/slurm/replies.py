@@ -147,7 +147,9 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
         # The name of one of the user's other jobs may hold a line end.
         job_id, state, priority, cpus, host, limit, why, names = _columns(line, 8)
         name, _, comment = names.partition("|")
-        if (number := job_number(run_id, name, comment)) is None or (has_ended(state) and not any(indices)):
+        # An array's emptied remainder lists no element.
+        indices = list(filter(None, indices)) if has_ended(state) else indices
+        if (number := job_number(run_id, name, comment)) is None or not indices:
             continue
         if not _NUMBER.fullmatch(job_id) or MARK in comment:
             raise ValueError(f"{line!r} is damaged")
