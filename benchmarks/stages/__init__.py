@@ -45,7 +45,7 @@ def graph(nodes: int = NODES) -> Path:
 
 def sampling(fanouts: str, start: Start) -> Race:
     def sampler(python: Callable[[], Path], who: str) -> Contender:
-        return start(lambda: [python(), "sample.py", who, graph(), fanouts, "cpu"])
+        return start(lambda: [python(), "sample.py", who, graph(), fanouts, 30, "cpu"])
 
     contenders = {
         US: sampler(ours, "one_slot"),
@@ -60,10 +60,10 @@ def sampling(fanouts: str, start: Start) -> Race:
 
 def sampling_on_two_slots(start: Start) -> Race:
     def sampler(who: str) -> Contender:
-        return start(lambda: [ours(), "sample.py", who, graph(), "15,10,5", "wall"])
+        return start(lambda: [ours(), "sample.py", who, graph(), "15,10,5", 200, "wall"])
 
     contenders = {US: sampler("two_slots"), "itself on one slot": sampler("one_slot")}
-    return Race("Sample 1M edges, fan-out 15,10,5, two slots", contenders, [], 7, (1_000_000, "edges"))
+    return Race("Sample 1M edges, fan-out 15,10,5, two slots", contenders, [], 5, (1_000_000, "edges"))
 
 
 def pulling(start: Start) -> Race:

@@ -1,4 +1,4 @@
-"""sample.py WHO GRAPH FANOUTS CLOCK: the seconds that a million sampled and relabelled edges take.
+"""sample.py WHO GRAPH FANOUTS BATCHES CLOCK: the seconds that a million sampled and relabelled edges take.
 
 A contender gives a function that samples the batches around shuffled seeds, one that counts a batch's edges,
 and one that gives its hops as (sources, targets) in the graph's own ids, from the seeds outwards.
@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from rounds import BATCH_SIZE, graph_array, require, serve_rounds
 
-ROUND_EDGES = 4_000_000
 CLOCKS = {"cpu": time.process_time, "wall": time.perf_counter}
 
 
@@ -119,14 +118,13 @@ def check(hops, fanouts: list[int], offsets: np.ndarray, graph_sources: np.ndarr
             require(np.isin(sources[targets == node], neighbours).all(), "an edge is not in the graph")
 
 
-def main(who: str, folder: Path, fanouts: list[int], clock) -> None:
+def main(who: str, folder: Path, fanouts: list[int], batch_count: int, clock) -> None:
     batches, count_edges, hops = CONTENDERS[who](folder, fanouts)
     offsets, sources = (np.load(folder / f"prepared/graph/{name}.npy", "r") for name in ("offsets", "sources"))
     random = np.random.default_rng(0)
-    seed_count = BATCH_SIZE * max(20, ROUND_EDGES // BATCH_SIZE // int(np.prod(fanouts)))
 
     def do_round() -> float:
-        seeds, edges = random.choice(len(offsets) - 1, seed_count, replace=False), 0
+        seeds, edges = random.choice(len(offsets) - 1, batch_count * BATCH_SIZE, replace=False), 0
         began = clock()
         for batch in batches(seeds):
             edges += count_edges(batch)
@@ -138,4 +136,10 @@ def main(who: str, folder: Path, fanouts: list[int], clock) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), [int(fanout) for fanout in sys.argv[3].split(",")], CLOCKS[sys.argv[4]])
+    main(
+        sys.argv[1],
+        Path(sys.argv[2]),
+        [int(fanout) for fanout in sys.argv[3].split(",")],
+        int(sys.argv[4]),
+        CLOCKS[sys.argv[5]],
+    )
