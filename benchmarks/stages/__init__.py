@@ -110,7 +110,9 @@ def stage_growth(stage: str, scratch: Path) -> Growth:
     def run(nodes: int) -> Contender:
         return lambda: run_once([ours(), "stage.py", stage, graph(nodes), scratch / str(nodes)])
 
-    return Growth(f"The `{stage}` stage", "100,000 nodes, 2M edges", run(NODES // 10), run(NODES))
+    return Growth(
+        f"The `{stage}` stage", "100,000 nodes, 2M edges", run(NODES // 10), run(NODES), 1 if stage == "prepare" else 3
+    )
 
 
 def measurements(scratch: Path) -> Iterator[Race | Growth]:
