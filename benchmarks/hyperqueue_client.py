@@ -10,7 +10,8 @@ from hyperqueue.cluster import WorkerConfig
 job, tasks = Job(default_workdir="."), {}
 for name, needs in json.loads(Path("graph.json").read_text()).items():
     tasks[name] = job.program(["touch", f"made/{name}"], deps=[tasks[need] for need in needs], stdout=None, stderr=None)
-client = (cluster := LocalCluster(Path("server").absolute(), WorkerConfig(cores=2))).client()
+cluster = LocalCluster(os.path.abspath("server"), WorkerConfig(cores=2))
+client = cluster.client()
 succeeded = client.wait_for_jobs([client.submit(job)])
 # Its orderly shutdown is not part of the work.
 os._exit(0 if succeeded else 1)
