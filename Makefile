@@ -21,7 +21,7 @@ clusters:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then tests/clusters/install.sh; fi
 
 test: install clusters
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 6 --dist worksteal
 
 quick: install
 	$(BIN)/pytest --numprocesses auto -m 'not cluster and not slow'

@@ -112,7 +112,7 @@ def _read_saved(name: str) -> Profile | None:
 
 
 def _plain(engine: str) -> Profile:
-    return Profile(Document({"engine": engine}, "--engine"), ProfileFile(engine=engine))
+    return Profile(Document({"engine": engine}, "--engine"), ProfileFile.model_construct(engine=engine))
 
 
 def read_profile(path: Path) -> Profile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..engine.base import Machine
@@ -14,6 +14,7 @@ from ..runs.node_state import lowest
 from ..runs.state import RunState
 
 MOST_PASSED_OVER = 64
+SHORT_S, MOST_FOLLOWERS = 0.01, 15
 
 
 class Assignment(NamedTuple):
@@ -22,6 +23,8 @@ class Assignment(NamedTuple):
     grant: Grant
     reserved_mb: int
     devices: list[str]
+    followers: Sequence[int] = ()
+    """Chunks that its worker may run next, with the same grant."""
 
 
 class Dispatcher:
@@ -30,6 +33,9 @@ class Dispatcher:
         self._free_slots, self._free_mb, self._free_gpus = machine.slots, machine.memory_mb, list(machine.gpus)
         self._most_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
         self._running: list[set[int]] = [set() for _ in state.nodes]
+        self._following: set[tuple[int, int]] = set()
+        self._short: set[int] = set()
+        """Nodes whose latest task was so short that a round trip to the driver would add much to it."""
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -77,22 +83,45 @@ class Dispatcher:
         node = nodes[position]
         if chunk in node.results or chunk in self._running[position] or node.has_given_up(chunk):
             return False
+        if (position, chunk) in self._following:
+            return False
         return all(chunk in nodes[other].results for other in node.planned.needs_each)
 
     def _enqueue(self, position: int, chunks: list[int]) -> None:
-        if not chunks:
-            return
+        if chunks:
+            self._queue_of(position).extend(chunks)
+
+    def _queue_of(self, position: int) -> deque[int]:
         if position not in self._todo:
             self._todo[position] = deque()
             insort(self._order, (-self._state.plan.nodes[position].priority, position))
-        self._todo[position].extend(chunks)
+        return self._todo[position]
+
+    def pass_on(self, assignment: Assignment, ended: list[Attempt]) -> Assignment:
+        """These ended in turn, and the next chunk has the grant. The rest of the followers are queued again."""
+        if not assignment.followers:
+            return assignment
+        position, chunks = assignment.node, [assignment.chunk, *assignment.followers]
+        self._following.difference_update((position, chunk) for chunk in chunks)
+        self._running[position].remove(assignment.chunk)
+        self._running[position].add(current := chunks[len(ended)])
+        if left := chunks[len(ended) + 1 :]:
+            self._queue_of(position).extendleft(reversed(left))
+        for chunk, attempt in zip(chunks, ended, strict=False):
+            self._record(position, chunk, attempt)
+        return assignment._replace(chunk=current, followers=())
 
     def finish(self, assignment: Assignment, attempt: Attempt) -> None:
-        position, chunk, grant, reserved_mb, devices = assignment
-        self._free_slots += grant.slots
-        self._free_mb += reserved_mb
-        self._free_gpus += devices
-        self._running[position].remove(chunk)
+        """For an assignment that has no followers left."""
+        self._free_slots += assignment.grant.slots
+        self._free_mb += assignment.reserved_mb
+        self._free_gpus += assignment.devices
+        self._running[assignment.node].remove(assignment.chunk)
+        is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_S
+        self._short.add(assignment.node) if is_short else self._short.discard(assignment.node)
+        self._record(assignment.node, assignment.chunk, attempt)
+
+    def _record(self, position: int, chunk: int, attempt: Attempt) -> None:
         node = self._state.nodes[position]
         node.record(chunk, attempt)
         if chunk not in node.results:
@@ -153,7 +182,20 @@ class Dispatcher:
             "memory" in resources.outright,
             ",".join(devices) if machine.gpus else None,
         )
-        return Assignment(position, chunk, grant, reserved_mb, devices)
+        followers = self._take_followers(position) if request.attempt == 1 and slots == least_slots else []
+        return Assignment(position, chunk, grant, reserved_mb, devices, followers)
+
+    def _take_followers(self, position: int) -> list[int]:
+        """Only what would have come next anyway, and ever fewer, so that all slots finish together."""
+        if position not in self._short or self._order[0][1] != position or position in self._paired:
+            return []
+        todo, tries = self._todo[position], self._state.nodes[position].tries
+        followers: list[int] = []
+        for _ in range(min(MOST_FOLLOWERS, len(todo) // (4 * self._machine.slots))):
+            if todo[0] not in tries:
+                followers.append(todo.popleft())
+        self._following.update((position, chunk) for chunk in followers)
+        return followers
 
     def _spare_slots_each(self) -> int:
         """Slots that other ready tasks could use now are not free."""

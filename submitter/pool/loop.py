@@ -106,20 +106,31 @@ class Pool:
                 continue
             worker = self._workers[descriptor]
             try:
-                attempt = worker.receive()
+                answers = worker.receive()
             except EOFError:
                 self._lose(worker)
                 continue
-            # An interrupted worker is about to exit, and is dealt with then.
-            if attempt and attempt.reason != INTERRUPTED:
-                self._finish(worker, attempt)
-                self._idle.append(worker)
+            for ended, goes_on in answers:
+                self._pass_on(worker, ended if goes_on else ended[:-1])
+                # An interrupted worker is about to exit, and is dealt with then.
+                if not goes_on and ended[-1].reason != INTERRUPTED:
+                    self._finish(worker, ended[-1])
+                    self._idle.append(worker)
+
+    def _pass_on(self, worker: Worker, ended: list[Attempt]) -> None:
+        if worker.assignment:
+            worker.assignment = self._dispatcher.pass_on(worker.assignment, ended)
 
     def _finish(self, worker: Worker, attempt: Attempt) -> None:
         if assignment := worker.assignment:
             worker.assignment = None
             self._busy -= 1
             self._dispatcher.finish(assignment, attempt)
+
+    def _last_recorded(self, worker: Worker, assignment: Assignment) -> Attempt:
+        *ended, last = worker.recorded(assignment)
+        self._pass_on(worker, ended)
+        return last
 
     def _remove(self, worker: Worker) -> None:
         self._poll.unregister(worker.replies)
@@ -130,11 +141,12 @@ class Pool:
 
     def _lose(self, worker: Worker) -> None:
         self._remove(worker)
-        if not (assignment := worker.assignment):
+        if not worker.assignment:
             return
-        attempt = worker.recorded(assignment)
+        attempt = self._last_recorded(worker, worker.assignment)
         if attempt.ended is None or attempt.reason == INTERRUPTED:
-            verdict = Verdict(assignment.node, assignment.chunk, attempt.number, "lost", "its runner was killed")
+            node, chunk, *_ = worker.assignment
+            verdict = Verdict(node, chunk, attempt.number, "lost", "its runner was killed")
             self._state.announce(verdicts=[verdict])
         self._finish(worker, attempt)
 
@@ -145,7 +157,7 @@ class Pool:
         for worker in workers:
             self._remove(worker)
             if worker.assignment:
-                self._finish(worker, worker.recorded(worker.assignment))
+                self._finish(worker, self._last_recorded(worker, worker.assignment))
 
 
 def interruptions(state: RunState) -> list[Verdict]:

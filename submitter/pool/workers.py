@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from typing import NamedTuple
 
 from .. import files
 from ..interpreter import runner_command
@@ -14,6 +15,13 @@ from ..runner.journal import Attempt, JournalReader
 from ..runner.program import NodeOrder
 from ..runs.state import RunState
 from .dispatch import Assignment
+
+
+class Answer(NamedTuple):
+    ended: list[Attempt]
+    """Of the assignment's chunk and its followers, in turn."""
+    goes_on: bool
+    """Whether the next of them is running. No later one will start."""
 
 
 class Worker:
@@ -41,33 +49,32 @@ class Worker:
             self._order = self._state.node_order(assignment.node)
             # The worker stays small, however many items the node has.
             new_order = self._order._replace(chunks=Chunks(0))
-        values = self._order.chunk_values(assignment.chunk)
-        message = (files.encode([new_order, assignment.chunk, values, assignment.grant]) + "\n").encode()
+        tasks = [(chunk, self._order.chunk_values(chunk)) for chunk in (assignment.chunk, *assignment.followers)]
+        message = (files.encode([new_order, tasks, assignment.grant]) + "\n").encode()
         try:
             while message:
                 message = message[os.write(self._tasks, message) :]
         except BrokenPipeError:
             return  # Its death shows when its replies end.
 
-    def receive(self) -> Attempt | None:
+    def receive(self) -> list[Answer]:
         """Raises EOFError once the worker has gone, and OSError if it could not record a task."""
         if not (data := os.read(self.replies, 1 << 16)):
             raise EOFError
         self._unread += data
         if not self._unread.endswith(b"\n"):
-            return None
+            return []
         replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
         if isinstance(replies[-1], dict):
             raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
-        return Attempt(*replies[0])
+        return [Answer([Attempt(*row) for row in rows], goes_on) for rows, goes_on in replies]
 
-    def recorded(self, assignment: Assignment) -> Attempt:
-        """What a worker that has gone wrote of its last task. It may have ended it without a reply."""
-        wanted = (assignment.node, assignment.chunk, assignment.grant.attempt)
-        for node, chunk, attempt in JournalReader(self._journal).read()[-1:]:
-            if (node, chunk, attempt.number) == wanted:
-                return attempt
-        return Attempt(assignment.grant.attempt)
+    def recorded(self, assignment: Assignment) -> list[Attempt]:
+        """What a worker that has gone wrote of its last tasks. It may have ended them without an answer."""
+        chunks, wanted = (assignment.chunk, *assignment.followers), (assignment.node, assignment.grant.attempt)
+        records = JournalReader(self._journal).read()[-len(chunks) :]
+        attempts = {chunk: attempt for node, chunk, attempt in records if (node, attempt.number) == wanted}
+        return [attempts[chunk] for chunk in chunks if chunk in attempts] or [Attempt(assignment.grant.attempt)]
 
     def dismiss(self) -> None:
         """It ends its task's process tree, and exits."""

@@ -53,7 +53,7 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: i
         return 1
     if element.should_nudge():
         nudge = [*module_command(sys.executable, "submitter.cluster.follow_up"), folder.path]
-        supervisor.run(nudge, os.environb, LazyLog(folder.driver_log), NUDGE_LIMIT_S, None)
+        supervisor.run(nudge, os.environ, LazyLog(folder.driver_log), NUDGE_LIMIT_S, None)
     if (output := facts.get("output")) and os.path.exists(output) and not os.path.getsize(output):
         files.remove(output)
     return element.exit_code()

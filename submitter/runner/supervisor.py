@@ -6,8 +6,8 @@ import os
 import select
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import AnyStr, NamedTuple
 
 from ..files import to_bytes
 from . import processes
@@ -19,6 +19,7 @@ FIRST_CHECK_S, SLOWEST_CHECK_S = 0.1, 1.0
 SLOWEST_SAMPLE_S = 15.0
 # Python ignores these, and a child would inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+_COPY = os.POSIX_SPAWN_DUP2
 
 
 class Outcome(NamedTuple):
@@ -69,7 +70,10 @@ class Supervisor:
     def __init__(self, lifeline: int) -> None:
         processes.become_subreaper()
         self.stopping = False
+        self.on_check: Callable[[], None] = lambda: None
+        """Called now and then while a task runs, first after FIRST_CHECK_S or when it lingers."""
         self._lifeline = lifeline
+        self._path = os.environ.get("PATH")
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -93,7 +97,7 @@ class Supervisor:
     def run(
         self,
         argv: Sequence[str],
-        env: Mapping[bytes, bytes],
+        env: Mapping[str, str],
         log: LazyLog,
         time_s: float | None,
         memory_mb: int | None,
@@ -113,20 +117,22 @@ class Supervisor:
         finally:
             os.close(output)
 
-    def _spawn(self, argv: Sequence[str], env: Mapping[bytes, bytes], output: int) -> int:
+    def _spawn(self, argv: Sequence[str], env: Mapping[str, str], output: int) -> int:
         # The program is looked up on the task's own PATH.
-        if (path := env.get(b"PATH")) and path != os.environb.get(b"PATH"):
-            os.environb[b"PATH"] = path
-        redirects = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((self._null, 0), (output, 1), (output, 2))]
-        # A group of its own keeps a script's `kill 0` from reaching the runner.
-        return os.posix_spawnp(
-            to_bytes(argv[0]),
-            list(map(to_bytes, argv)),
-            env,
-            file_actions=redirects,
-            setpgroup=0,
-            setsigdef=_RESTORED_SIGNALS,
-        )
+        if (path := env.get("PATH")) and path != self._path:
+            os.environb[b"PATH"], self._path = to_bytes(path), path
+        actions = [(_COPY, self._null, 0), (_COPY, output, 1), (_COPY, output, 2)]
+
+        def spawn(words: Sequence[AnyStr], variables: Mapping[AnyStr, AnyStr]) -> int:
+            # A group of its own keeps a script's `kill 0` from reaching the runner.
+            return os.posix_spawnp(
+                words[0], list(words), variables, file_actions=actions, setpgroup=0, setsigdef=_RESTORED_SIGNALS
+            )
+
+        try:
+            return spawn(argv, env)
+        except UnicodeEncodeError:
+            return spawn(list(map(to_bytes, argv)), {to_bytes(name): to_bytes(text) for name, text in env.items()})
 
     def _wait(self, seconds: float, log: LazyLog | None) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):
@@ -175,6 +181,7 @@ class Supervisor:
             elif not any_left:
                 break
             elif tally.status is not None:
+                self.on_check()
                 exited_at = exited_at or elapsed
                 next_check, time_s = elapsed + FIRST_CHECK_S, None
                 if self.stopping or elapsed > exited_at + LINGER_S:
@@ -182,6 +189,7 @@ class Supervisor:
             elif time_s and elapsed >= time_s:
                 verdict = ("timeout", f"it ran for longer than its limit of {time_s:g} s")
             elif elapsed >= next_check:
+                self.on_check()
                 interval = min(interval * 1.3, SLOWEST_CHECK_S)
                 next_check = elapsed + interval
                 # `wait4` tells only of the largest single process, so the tree is sampled too, ever more seldom.

@@ -52,11 +52,10 @@ class TaskRunner:
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
         self._kills = KillCounter()
         self._prepared: set[int] = set()
-        inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
-        inherited.update(
+        self._inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+        self._inherited.update(
             PWD=cwd, SUBMIT_HOST=host, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1"
         )
-        self._inherited = _encoded(inherited)
 
     def run(self, order: NodeOrder, chunk: int, values: dict[str, str], grant: Grant) -> Attempt:
         """`values` are those of the chunk's placeholders."""
@@ -75,8 +74,8 @@ class TaskRunner:
         )
         env = self._inherited.copy()
         if grant.devices is not None:
-            env[b"CUDA_VISIBLE_DEVICES"] = grant.devices.encode()
-        env.update(_encoded(task_variables(order, values)))
+            env["CUDA_VISIBLE_DEVICES"] = grant.devices
+        env.update(task_variables(order, values))
         log = LazyLog(self._folder.log(order.number, order.name, chunk, grant.attempt))
         try:
             self._prepare_folders(order.number, values)
@@ -101,7 +100,7 @@ class TaskRunner:
         self,
         program: Program,
         values: Mapping[str, str],
-        env: Mapping[bytes, bytes],
+        env: Mapping[str, str],
         log: LazyLog,
         time_s: int | None,
         memory_mb: int | None,
@@ -149,19 +148,15 @@ class TaskRunner:
         return outcome
 
 
-def _shell_is_customised(env: Mapping[bytes, bytes], program: str) -> bool:
+def _shell_is_customised(env: Mapping[str, str], program: str) -> bool:
     """Whether bash might take the name for something else: an inherited function, or a program under `~`."""
-    function = b"BASH_FUNC_" + to_bytes(program)
-    names = (b"BASH_ENV", b"SHELLOPTS", function + b"%%", function + b"()")
-    return b"~" in env.get(b"PATH", b"~") or any(name in env for name in names)
+    if "~" in env.get("PATH", "~") or "BASH_ENV" in env or "SHELLOPTS" in env:
+        return True
+    return f"BASH_FUNC_{program}%%" in env or f"BASH_FUNC_{program}()" in env
 
 
 def _now() -> float:
     return round(time.time(), 6)
-
-
-def _encoded(env: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {to_bytes(name): to_bytes(value) for name, value in env.items()}
 
 
 def _is_full(folder: str) -> bool:

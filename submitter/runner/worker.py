@@ -1,18 +1,26 @@
-"""A long-lived local worker: takes tasks on standard input, one at a time, and answers on standard output."""
+"""A long-lived local worker: takes work on standard input, and answers on standard output.
+
+It is given one chunk, and perhaps followers to run next with the same grant. Those save short tasks a round trip
+to the driver. They are given back as soon as a task fails or turns out not to be short.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
+import time
+from typing import Any
 
 from .. import files
 from ..layout import RunFolder
-from .journal import JournalWriter
+from .journal import Attempt, JournalWriter
 from .processes import identify
 from .program import NodeOrder
 from .supervisor import Supervisor
 from .task import Grant, TaskRunner
+
+FOLLOWERS_START_WITHIN_S = 0.05
 
 
 def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
@@ -25,13 +33,33 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
     for line in sys.stdin.buffer:
         if supervisor.stopping or not line.endswith(b"\n"):
             break
-        new_order, chunk, values, grant = json.loads(line)
+        new_order, tasks, grant = json.loads(line)
         order = NodeOrder.from_json(new_order) if new_order else order
         if order is not None:
-            _answer(runner.run(order, chunk, values, Grant(*grant)))
+            _run_in_turn(runner, supervisor, order, tasks, Grant(*grant))
         if supervisor.stopping:
             break
     journal.close()
+
+
+def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, order: NodeOrder, tasks: list[Any], grant: Grant) -> None:
+    """Each answer holds the attempts that have ended, and whether the next task is running."""
+    ended: list[Attempt] = []
+    until = time.monotonic() + FOLLOWERS_START_WITHIN_S
+
+    def give_back() -> None:
+        if ended or tasks:
+            _answer([ended, True])
+            del ended[:], tasks[:]
+
+    supervisor.on_check = give_back
+    while tasks:
+        chunk, values = tasks.pop(0)
+        attempt = runner.run(order, chunk, values, grant)
+        ended.append(attempt)
+        if attempt.reason or supervisor.stopping or time.monotonic() > until:
+            break
+    _answer([ended, False])
 
 
 def _answer(message: object) -> None:
