@@ -14,6 +14,7 @@ from .processes import Command, resident, run_once
 NODES, KEYS = 1_000_000, 100_000
 DGL, DGL_FUSED = "DGL", "DGL, fused"
 RPC, RPC_IN_PIECES, TCP = "torch.distributed.rpc", "torch.distributed.rpc, in pieces", "raw TCP"
+RPC_SHARED = "torch.distributed.rpc, in pieces, shared memory"
 Start = Callable[[Callable[[], Command]], Contender]
 
 
@@ -72,14 +73,17 @@ def pulling(start: Start) -> Race:
 
     contenders = {
         US: puller(ours, "table"),
+        "ours over TCP, as between hosts": puller(ours, "table_over_tcp"),
         RPC: puller(ours, "rpc"),
         RPC_IN_PIECES: puller(ours, "rpc_in_pieces"),
-        f"{RPC}, in pieces, shared memory": puller(ours, "rpc_shared_memory"),
+        RPC_SHARED: puller(ours, "rpc_shared_memory"),
         "Redis": puller(redis, "redis_mget"),
         "numpy.take, in one process": puller(ours, "take"),
     }
     work = "Pull 100,000 rows of 64 floats from another process"
-    return Race(work, contenders, [Mark(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES)], 7, (KEYS, "keys"))
+    return Race(
+        work, contenders, [Mark(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES, RPC_SHARED)], 7, (KEYS, "keys")
+    )
 
 
 def pulling_more(start: Start) -> Growth:

@@ -1,4 +1,5 @@
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
-from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate
+from submitter_plugins.stages.table import Embedding, MissingKey, Table, hatch, locate
+from submitter_plugins.stages.table import client as table_client
 from submitter_plugins.stages.table import owner as table_owner
 from submitter_plugins.stages.table.client import TableClient, TableError
 from submitter_plugins.stages.table.owner import TableOwner
@@ -78,6 +80,8 @@ def tables(tmp_path_factory):
 def small_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table_owner, "PIECE_VALUES", 12)
+        patch.setattr(table_client, "LEAST_HATCHED_VALUES", 10)
+        patch.setattr(table_client, "MOST_PULLED_VALUES", 60)
         yield
 
 
@@ -264,3 +268,30 @@ def test_a_server_that_has_ended_is_named(tmp_path, ending):
     finally:
         server.kill()
         server.wait()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("obstacle", [None, "another host", "no room", "no shared memory"])
+def test_rows_pass_through_a_hatch_or_else_the_network(tables, monkeypatch, ranks, obstacle):
+    written, write = [], hatch.write
+
+    def write_while_there_is_room(opened, rows, offset):
+        written.append(not (obstacle == "no room" and offset) and write(opened, rows, offset))
+        return written[-1]
+
+    monkeypatch.setattr(hatch, "write", write_while_there_is_room)
+    if obstacle == "another host":
+        monkeypatch.setattr(os, "getpid", os.getppid)
+    if obstacle == "no shared memory":
+        monkeypatch.setattr(hatch, "_PREFIX", "/missing/rows-")
+    with cluster(tables, ranks, workers=1) as (_, (client,)):
+        with pytest.raises(MissingKey):
+            client.pull("features", [*range(29), 777])
+        keys = list(range(199, 0, -3))
+        assert_rows(client.pull("features", keys), np.array([FEATURES[key] for key in keys]))
+    assert set(written) == {None: {True}, "no room": {True, False}}.get(obstacle, set())
+
+
+def test_an_owner_opens_no_other_file_that_has_a_hatchs_numbers(tmp_path):
+    with open(tmp_path / "precious", "w") as file, hatch.reach([os.getpid(), file.fileno(), "token"]) as opened:
+        assert opened is None

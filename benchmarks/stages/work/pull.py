@@ -35,10 +35,13 @@ def serve_table(meeting, count: int) -> None:
 
 
 @contextmanager
-def table(folder: Path, count: int):
+def table(folder: Path, count: int, over_tcp: bool = False):
     from submitter.stage import Meeting
+    from submitter_plugins.stages.table import client as clients
     from submitter_plugins.stages.table.client import TableClient
 
+    if over_tcp:
+        clients.LEAST_HATCHED_VALUES = sys.maxsize
     meeting = Meeting.create(folder / "meeting", {"server": 1})
     with other_process(serve_table, meeting, count), TableClient(meeting) as client:
         yield partial(client.pull, "rows")
@@ -130,6 +133,7 @@ def take(_folder: Path, count: int):
 
 CONTENDERS = {
     "table": table,
+    "table_over_tcp": partial(table, over_tcp=True),
     "rpc": partial(with_rpc, in_pieces=False, **OVER_TCP),
     "rpc_in_pieces": partial(with_rpc, in_pieces=True, **OVER_TCP),
     "rpc_shared_memory": partial(with_rpc, in_pieces=True),

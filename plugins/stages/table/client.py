@@ -18,6 +18,7 @@ from ..arrays import Floats, Int64s, Keys
 from ..roles import SERVER
 from ..storage import FolderWriter
 from ..transport import TIMEOUT_S, Client, Closing, Message, RemoteError
+from .hatch import Hatch
 from .keys import as_keys, partition
 from .local import KIND, as_gradients
 from .owner import TableOwner
@@ -25,6 +26,9 @@ from .shard import MissingKey, copy_rows
 
 REPLY_MARGIN_S = 5
 """An owner's time-out says who is late, so it must come before the client's own."""
+MOST_PULLED_VALUES = 1 << 23
+"""At a time, which keeps a hatch, and what an owner queues, within 32 MB."""
+LEAST_HATCHED_VALUES = 1 << 16
 
 
 class TableError(SubmitError):
@@ -49,6 +53,7 @@ class TableClient(Closing):
         self._client, self._timeout_s = client, timeout_s
         self._local = local or {}
         self._remote: dict[int, Client] = {}
+        self._hatches: dict[int, Hatch] = {}
         self._ranks = range(meeting.roles[SERVER] if meeting else len(self._local))
         try:
             for rank in self._ranks:
@@ -69,20 +74,52 @@ class TableClient(Closing):
     def pull(self, table: str, keys: ArrayLike) -> Floats:
         """One row per key, in the caller's order. Raises `MissingKey` for a table of features."""
         wanted = as_keys(keys)
-        shares = self._split(table, wanted)
-        header = {"op": "pull", "table": table}
-        requests = {rank: Message(header, {"keys": wanted[share]}) for rank, share in shares.items() if len(share)}
         pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
-        for rank, part in self._ask(requests):
-            rows, start = part.arrays["rows"], part.header["start"]
-            positions = shares[rank][start:][: len(rows)]
-            if rows.shape != (len(positions), pulled.shape[1]):  # the kernel checks no bounds
-                raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
-            if len(requests) == 1:  # a plain copy is faster than a scatter
-                pulled[start : start + len(rows)] = rows
-            else:
-                copy_rows(rows, np.arange(len(rows)), pulled, positions)
+        step = max(1, MOST_PULLED_VALUES // max(1, pulled.shape[1]))
+        try:
+            for start in range(0, len(wanted), step):
+                self._pull_into(pulled[start : start + step], table, wanted[start : start + step])
+        except BaseException:
+            # An owner may still be writing, so the next pull gets new ones.
+            self._close_hatches()
+            raise
         return pulled
+
+    def _pull_into(self, pulled: Floats, table: str, keys: Keys) -> None:
+        shares = {rank: share for rank, share in self._split(table, keys).items() if len(share)}
+        header, width = {"op": "pull", "table": table}, pulled.shape[1]
+        requests = {
+            rank: Message(header | self._offer_hatch(rank, len(share) * width), {"keys": keys[share]})
+            for rank, share in shares.items()
+        }
+        for rank, part in self._ask(requests):
+            start, rows = part.header["start"], part.arrays.get("rows")
+            positions = shares[rank][start:][: part.header["in_hatch"] if rows is None else len(rows)]
+            # With one owner the rows come in the caller's order, and a plain copy is faster than a scatter.
+            in_place = pulled[start : start + len(positions)] if len(shares) == 1 else None
+            if rows is None:
+                rows = np.empty((len(positions), width), np.float32) if in_place is None else in_place
+                self._hatches[rank].read_into(rows, start * pulled.strides[0])
+            elif rows.shape != (len(positions), width):  # the kernel checks no bounds
+                raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
+            if in_place is None:
+                copy_rows(rows, np.arange(len(rows)), pulled, positions)
+            elif rows is not in_place:
+                in_place[:] = rows
+
+    def _offer_hatch(self, rank: int, values: int) -> dict[str, Any]:
+        if values < LEAST_HATCHED_VALUES or rank in self._local:
+            return {}
+        try:
+            if rank not in self._hatches:
+                self._hatches[rank] = Hatch()
+        except OSError:
+            return {}
+        return {"hatch": self._hatches[rank].address}
+
+    def _close_hatches(self) -> None:
+        while self._hatches:
+            self._hatches.popitem()[1].close()
 
     def push(self, table: str, keys: ArrayLike, gradients: ArrayLike) -> None:
         """Returns once every owner has applied its part."""
@@ -130,6 +167,7 @@ class TableClient(Closing):
         self._do(dict.fromkeys(self._remote, Message({"op": "stop"})))
 
     def close(self) -> None:
+        self._close_hatches()
         for connection in self._remote.values():
             connection.close()
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..arrays import Keys
 from ..transport import Message
+from . import hatch
 from .keys import as_keys
 from .local import Table
 from .passes import PassLedger, PassName
@@ -34,7 +35,8 @@ class TableOwner:
                 yield Message({"tables": tables, "clients": self._clients})
             case {"op": "pull", "table": str(name)} if "keys" in arrays:
                 table = self._table(name)
-                yield from _pieces(table, as_keys(arrays["keys"]), table.width)
+                with hatch.reach(header.get("hatch")) as opened:
+                    yield from _pieces(table, as_keys(arrays["keys"]), table.width, opened)
             case {"op": "push", "table": str(name)} if arrays.keys() == {"keys", "gradients"}:
                 self._table(name).push(arrays["keys"], arrays["gradients"])
             case {"op": "pass_pull", "table": str(name), "client": int(client)} if "keys" in arrays:
@@ -62,7 +64,11 @@ class TableOwner:
         raise ValueError("a pass is named by its table, number and width")
 
 
-def _pieces(table: Table, keys: Keys, width: int) -> Iterator[Message]:
+def _pieces(table: Table, keys: Keys, width: int, through: BinaryIO | None = None) -> Iterator[Message]:
     step = max(1, PIECE_VALUES // max(1, width))
     for start in range(0, len(keys), step):
-        yield Message({"start": start}, {"rows": table.pull(keys[start : start + step], width)})
+        rows = table.pull(keys[start : start + step], width)
+        if through and hatch.write(through, rows, start * rows.strides[0]):
+            yield Message({"start": start, "in_hatch": len(rows)})
+        else:
+            yield Message({"start": start}, {"rows": rows})
