@@ -25,6 +25,8 @@ def _own_configuration(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("SUBMIT_ENGINE", raising=False)
+    # Tests share the cores, and PyTorch's threads would spin while they wait for each other.
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")

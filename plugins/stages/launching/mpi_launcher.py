@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import subprocess
@@ -48,7 +49,7 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
     folder = task.out / ".meeting"
     shutil.rmtree(folder, ignore_errors=True)  # a killed attempt leaves it
     meeting = Meeting.create(folder, counts)
-    rank_command = module_command(sys.executable, f"{__package__}.mpi_rank")
+    rank_command = module_command(sys.executable, f"{__package__}.mpi_keeper")
     command = [*_mpiexec(), "-n", str(len(names)), *rank_command, str(folder), str(logs), args_json]
     threads = str(max(1, task.slots // len(names)))
     env = rank_environment() | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
@@ -89,10 +90,11 @@ def _mpiexec() -> list[str]:
 def _first_failure(meeting: Meeting, names: Sequence[str]) -> str | None:
     """One failure causes others. A rank that left no word is the cause, and otherwise the earliest."""
     # A rank reports before it exits, so the reports are read after the processes have been looked at.
-    gone = [name for name in names if (pid := meeting.peek(f"{name}.pid")) and not _is_alive(pid)]
+    gone = {name: pid for name in names if (pid := meeting.peek(f"{name}.pid")) and not _is_alive(pid)}
     reports = {name: meeting.peek(f"{name}.outcome") for name in names}
     if killed := [name for name in gone if reports[name] is None]:
-        return f"the role {', '.join(killed)} was killed or crashed"
+        first = min(killed, key=lambda name: meeting.peek(f"{gone[name]}.killed") or math.inf)
+        return f"the role {first} was killed or crashed"
     failed = [(report["at"], name, report["error"]) for name, report in reports.items() if report and report["error"]]
     if not failed:
         return None
