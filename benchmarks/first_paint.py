@@ -40,10 +40,9 @@ def measurements(scratch: Path) -> Iterator[Race]:
                 assert expected in page.content()
                 return Sample(page.evaluate(FIRST_PAINT) / 1000)
 
-        def visit(number: int) -> Sample:
+        def first_visit() -> Sample:
             with _serving() as address:
-                return [paint(address, "100,000") for _ in range(number)][-1]
+                return paint(address, "100,000")
 
         static = {STATIC: lambda: paint((scratch / "static.html").as_uri(), STATIC)}
-        yield Race("Dashboard, first paint of 100,000 chunks", {US: lambda: visit(1), **static}, [Mark(STATIC)])
-        yield Race("Dashboard, the same page again", {US: lambda: visit(2), **static}, [Mark(STATIC)])
+        yield Race("Dashboard, first paint of 100,000 chunks", {US: first_visit, **static}, [Mark(STATIC)])

@@ -1,6 +1,5 @@
 """Whole commands that run short tasks on two slots of this machine."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,6 @@ def running(graph: Graph, scratch: Path, *argv: object) -> Contender:
         folder = graph.write(scratch)
         sample = timed(argv, cwd=folder)
         graph.check(folder)
-        shutil.rmtree(folder)
         return sample
 
     return once

@@ -1,7 +1,10 @@
 """What must answer at once, beside a Python that does nothing."""
 
+import json
+import subprocess
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from .environments import ours
@@ -29,8 +32,21 @@ def measurements(scratch: Path) -> Iterator[Race]:
         timed(job.argv, peak=False)
         return Sample(job.attempts()[0].started - began)
 
+    @cache
+    def fail_last() -> Path:
+        nodes = {"many": {"command": ["true"], "chunks": 100_000}, "last": {"command": ["false"], "needs": "many"}}
+        (scratch / "pipeline.json").write_text(json.dumps({"nodes": nodes}))
+        subprocess.run([ours() / "submit", "pipeline.json"], cwd=scratch, capture_output=True)
+        return scratch
+
+    def failed_status() -> Sample:
+        sample = timed([ours() / "submit", "status"], cwd=fail_last(), peak=False)
+        assert "100,000/100,000" in sample.output and "last[0]" in sample.output
+        return sample
+
     for work, contender, at_most in (
         ("`status` of 100,000 finished chunks", status(100_000, peak=False), 40),
+        ("The same, in a run that then failed", failed_status, 40),
         ("`--help`", _help, 8),
         ("A cluster's runner, until its first task starts", runner, 3),
     ):

@@ -124,7 +124,7 @@ class Run:
                 if deadline is not None and began >= deadline and not status.is_final:
                     raise TimeoutError(f"run {self.id} is still {status.state} after {timeout:g} s")
                 # Watching a very large run must not take a core from it.
-                pause_s = max(min(1.5 * pause_s, SLOWEST_LOOK_S), min(5.0, 10 * (time.monotonic() - began)))
+                pause_s = max(min(1.5 * pause_s, SLOWEST_LOOK_S), min(5.0, 20 * (time.monotonic() - began)))
                 left_s = pause_s if deadline is None else max(0.0, deadline - time.monotonic())
                 if not self._driver.attend(self._state, status, min(pause_s, left_s)):
                     return status

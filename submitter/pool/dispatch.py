@@ -15,6 +15,8 @@ from ..runs.state import RunState
 
 MOST_PASSED_OVER = 64
 SHORT_S, MOST_FOLLOWERS = 0.01, 15
+Task = tuple[int, int]
+"""Node and chunk."""
 
 
 class Assignment(NamedTuple):
@@ -23,8 +25,12 @@ class Assignment(NamedTuple):
     grant: Grant
     reserved_mb: int
     devices: list[str]
-    followers: Sequence[int] = ()
-    """Chunks that its worker may run next, with the same grant."""
+    followers: Sequence[Task] = ()
+    """What its worker may run next, with the same grant."""
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [(self.node, self.chunk), *self.followers]
 
 
 class Dispatcher:
@@ -33,9 +39,10 @@ class Dispatcher:
         self._free_slots, self._free_mb, self._free_gpus = machine.slots, machine.memory_mb, list(machine.gpus)
         self._most_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
         self._running: list[set[int]] = [set() for _ in state.nodes]
-        self._following: set[tuple[int, int]] = set()
-        self._short: set[int] = set()
-        """Nodes whose latest task was so short that a round trip to the driver would add much to it."""
+        self._following: set[Task] = set()
+        self._short: int | None = None
+        """The latest task's node, if that was so short that a round trip to the driver would add much to it."""
+        self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
         self.rebuild()
 
     def rebuild(self) -> None:
@@ -101,15 +108,16 @@ class Dispatcher:
         """These ended in turn, and the next chunk has the grant. The rest of the followers are queued again."""
         if not assignment.followers:
             return assignment
-        position, chunks = assignment.node, [assignment.chunk, *assignment.followers]
-        self._following.difference_update((position, chunk) for chunk in chunks)
-        self._running[position].remove(assignment.chunk)
-        self._running[position].add(current := chunks[len(ended)])
-        if left := chunks[len(ended) + 1 :]:
-            self._queue_of(position).extendleft(reversed(left))
-        for chunk, attempt in zip(chunks, ended, strict=False):
-            self._record(position, chunk, attempt)
-        return assignment._replace(chunk=current, followers=())
+        tasks = assignment.tasks
+        node, chunk = tasks[len(ended)]
+        self._following.difference_update(tasks)
+        self._running[assignment.node].remove(assignment.chunk)
+        self._running[node].add(chunk)
+        for position, left in reversed(tasks[len(ended) + 1 :]):
+            self._queue_of(position).appendleft(left)
+        for task, attempt in zip(tasks, ended, strict=False):
+            self._record(*task, attempt)
+        return assignment._replace(node=node, chunk=chunk, followers=())
 
     def finish(self, assignment: Assignment, attempt: Attempt) -> None:
         """For an assignment that has no followers left."""
@@ -118,7 +126,7 @@ class Dispatcher:
         self._free_gpus += assignment.devices
         self._running[assignment.node].remove(assignment.chunk)
         is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_S
-        self._short.add(assignment.node) if is_short else self._short.discard(assignment.node)
+        self._short = assignment.node if is_short else None
         self._record(assignment.node, assignment.chunk, attempt)
 
     def _record(self, position: int, chunk: int, attempt: Attempt) -> None:
@@ -142,13 +150,16 @@ class Dispatcher:
             if waiting_priority is not None and priority != waiting_priority:
                 return
             if assignment := self._assign(position):
-                if not self._todo[position]:
-                    del self._todo[position], self._order[index]
-                yield assignment
+                self._drop_if_empty(index)
+                yield assignment if index else self._with_followers(assignment)
                 continue
             if self._least_slots(position) > self._free_slots and self._headroom(position):
                 waiting_priority = priority
             index += 1
+
+    def _drop_if_empty(self, index: int) -> None:
+        if not self._todo[position := self._order[index][1]]:
+            del self._todo[position], self._order[index]
 
     def _least_slots(self, position: int) -> int:
         return min(self._state.plan.nodes[position].resources.slots[0], self._machine.slots)
@@ -182,20 +193,31 @@ class Dispatcher:
             "memory" in resources.outright,
             ",".join(devices) if machine.gpus else None,
         )
-        followers = self._take_followers(position) if request.attempt == 1 and slots == least_slots else []
-        return Assignment(position, chunk, grant, reserved_mb, devices, followers)
+        return Assignment(position, chunk, grant, reserved_mb, devices)
 
-    def _take_followers(self, position: int) -> list[int]:
+    def _with_followers(self, lead: Assignment) -> Assignment:
         """Only what would have come next anyway, and ever fewer, so that all slots finish together."""
-        if position not in self._short or self._order[0][1] != position or position in self._paired:
-            return []
-        todo, tries = self._todo[position], self._state.nodes[position].tries
-        followers: list[int] = []
-        for _ in range(min(MOST_FOLLOWERS, len(todo) // (4 * self._machine.slots))):
-            if todo[0] not in tries:
-                followers.append(todo.popleft())
-        self._following.update((position, chunk) for chunk in followers)
-        return followers
+        is_plain = lead.grant.attempt == 1 and lead.grant.slots == self._least_slots(lead.node)
+        if not (is_plain and self._order and self._short is not None and self._are_alike(self._short, lead.node)):
+            return lead
+        followers: list[Task] = []
+        ready = len(self._order) - 1 + len(self._todo[self._order[0][1]])
+        for _ in range(min(MOST_FOLLOWERS, ready // (4 * self._machine.slots))):
+            todo = self._todo[position := self._order[0][1]]
+            if todo[0] in self._state.nodes[position].tries or not self._are_alike(lead.node, position):
+                break
+            followers.append((position, todo.popleft()))
+            self._drop_if_empty(0)
+        self._following.update(followers)
+        return lead._replace(followers=followers)
+
+    def _are_alike(self, one: int, other: int) -> bool:
+        """Chunks of a node, or sibling nodes of one task each, whose end starts nothing that is more urgent."""
+        if one == other:
+            return one not in self._paired
+        first, second = self._state.nodes[one], self._state.nodes[other]
+        are_siblings = first.total == second.total == 1 and first.planned.needs == second.planned.needs
+        return are_siblings and first.planned.resources == second.planned.resources and not self._has_priorities
 
     def _spare_slots_each(self) -> int:
         """Slots that other ready tasks could use now are not free."""

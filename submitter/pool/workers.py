@@ -44,13 +44,15 @@ class Worker:
         os.close(its_output)
 
     def start(self, assignment: Assignment) -> None:
-        self.assignment, new_order = assignment, None
-        if self._order is None or self._order.number != assignment.node:
-            self._order = self._state.node_order(assignment.node)
-            # The worker stays small, however many items the node has.
-            new_order = self._order._replace(chunks=Chunks(0))
-        tasks = [(chunk, self._order.chunk_values(chunk)) for chunk in (assignment.chunk, *assignment.followers)]
-        message = (files.encode([new_order, tasks, assignment.grant]) + "\n").encode()
+        self.assignment = assignment
+        tasks: list[object] = []
+        for position, chunk in assignment.tasks:
+            order = self._order if self._order and self._order.number == position else self._state.node_order(position)
+            # Without the node's items, so that the worker stays small. None repeats the order before.
+            sent = order._replace(chunks=Chunks(0)) if order is not self._order or not tasks else None
+            self._order = order
+            tasks.append((sent, chunk, order.chunk_values(chunk)))
+        message = (files.encode([tasks, assignment.grant]) + "\n").encode()
         try:
             while message:
                 message = message[os.write(self._tasks, message) :]
@@ -71,10 +73,10 @@ class Worker:
 
     def recorded(self, assignment: Assignment) -> list[Attempt]:
         """What a worker that has gone wrote of its last tasks. It may have ended them without an answer."""
-        chunks, wanted = (assignment.chunk, *assignment.followers), (assignment.node, assignment.grant.attempt)
-        records = JournalReader(self._journal).read()[-len(chunks) :]
-        attempts = {chunk: attempt for node, chunk, attempt in records if (node, attempt.number) == wanted}
-        return [attempts[chunk] for chunk in chunks if chunk in attempts] or [Attempt(assignment.grant.attempt)]
+        tasks, number = assignment.tasks, assignment.grant.attempt
+        records = JournalReader(self._journal).read()[-len(tasks) :]
+        attempts = {(node, chunk): attempt for node, chunk, attempt in records if attempt.number == number}
+        return [attempts[task] for task in tasks if task in attempts] or [Attempt(number)]
 
     def dismiss(self) -> None:
         """It ends its task's process tree, and exits."""

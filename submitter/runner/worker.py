@@ -1,6 +1,6 @@
 """A long-lived local worker: takes work on standard input, and answers on standard output.
 
-It is given one chunk, and perhaps followers to run next with the same grant. Those save short tasks a round trip
+It is given one task, and perhaps followers to run next with the same grant. Those save short tasks a round trip
 to the driver. They are given back as soon as a task fails or turns out not to be short.
 """
 
@@ -29,20 +29,17 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
     if journal is None:
         raise FileExistsError(path)
     runner = TaskRunner(folder, run_id, cwd, supervisor, journal, os.uname().nodename)
-    order = None
     for line in sys.stdin.buffer:
         if supervisor.stopping or not line.endswith(b"\n"):
             break
-        new_order, tasks, grant = json.loads(line)
-        order = NodeOrder.from_json(new_order) if new_order else order
-        if order is not None:
-            _run_in_turn(runner, supervisor, order, tasks, Grant(*grant))
+        tasks, grant = json.loads(line)
+        _run_in_turn(runner, supervisor, tasks, Grant(*grant))
         if supervisor.stopping:
             break
     journal.close()
 
 
-def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, order: NodeOrder, tasks: list[Any], grant: Grant) -> None:
+def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], grant: Grant) -> None:
     """Each answer holds the attempts that have ended, and whether the next task is running."""
     ended: list[Attempt] = []
     until = time.monotonic() + FOLLOWERS_START_WITHIN_S
@@ -54,7 +51,9 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, order: NodeOrder, t
 
     supervisor.on_check = give_back
     while tasks:
-        chunk, values = tasks.pop(0)
+        new_order, chunk, values = tasks.pop(0)
+        if new_order:
+            order = NodeOrder.from_json(new_order)
         attempt = runner.run(order, chunk, values, grant)
         ended.append(attempt)
         if attempt.reason or supervisor.stopping or time.monotonic() > until:
