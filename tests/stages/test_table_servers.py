@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import signal
@@ -273,25 +274,37 @@ def test_a_server_that_has_ended_is_named(tmp_path, ending):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("obstacle", [None, "another host", "no room", "no shared memory"])
 def test_rows_pass_through_a_hatch_or_else_the_network(tables, monkeypatch, ranks, obstacle):
-    written, write = [], hatch.write
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    def write_while_there_is_room(opened, rows, offset):
-        written.append(not (obstacle == "no room" and offset) and write(opened, rows, offset))
-        return written[-1]
+    def note_parts(*arguments):
+        for part in pieces(*arguments):
+            hatched.append("in_hatch" in part.header)
+            yield part
 
-    monkeypatch.setattr(hatch, "write", write_while_there_is_room)
+    hatched, pieces = [], table_owner._pieces
+    monkeypatch.setattr(table_owner, "_pieces", note_parts)
     if obstacle == "another host":
         monkeypatch.setattr(os, "getpid", os.getppid)
+    if obstacle == "no room":
+        monkeypatch.setattr(os, "posix_fallocate", no_room)
     if obstacle == "no shared memory":
         monkeypatch.setattr(hatch, "_PREFIX", "/missing/rows-")
     with cluster(tables, ranks, workers=1) as (_, (client,)):
         with pytest.raises(MissingKey):
             client.pull("features", [*range(29), 777])
-        keys = list(range(199, 0, -3))
-        assert_rows(client.pull("features", keys), np.array([FEATURES[key] for key in keys]))
-    assert set(written) == {None: {True}, "no room": {True, False}}.get(obstacle, set())
+        for keys in (list(range(12)), list(range(199, 0, -3))):
+            assert_rows(client.pull("features", keys), np.array([FEATURES[key] for key in keys]))
+    assert any(hatched) == (obstacle is None)
 
 
-def test_an_owner_opens_no_other_file_that_has_a_hatchs_numbers(tmp_path):
-    with open(tmp_path / "precious", "w") as file, hatch.reach([os.getpid(), file.fileno(), "token"]) as opened:
-        assert opened is None
+def test_an_owner_maps_only_hatches_and_lets_go_of_closed_ones(tmp_path):
+    hatches, first, second = hatch.Hatches(), hatch.Hatch(4), hatch.Hatch(4)
+    (tmp_path / "precious").write_bytes(bytes(16))
+    with open(tmp_path / "precious", "r+b") as file:
+        assert hatches.reach([os.getpid(), file.fileno(), "token"]) is None
+    hatches.reach(first.address)[:] = 7
+    assert first.values.tolist() == [7] * 4
+    first.close()
+    assert (hatches.reach(second.address).tolist(), hatches.reach(first.address)) == ([0] * 4, None)
+    second.close()

@@ -54,6 +54,8 @@ class TableClient(Closing):
         self._local = local or {}
         self._remote: dict[int, Client] = {}
         self._hatches: dict[int, Hatch] = {}
+        self._unhatched: set[int] = set()
+        """Owners with which no memory can be shared."""
         self._ranks = range(meeting.roles[SERVER] if meeting else len(self._local))
         try:
             for rank in self._ranks:
@@ -94,26 +96,29 @@ class TableClient(Closing):
         }
         for rank, part in self._ask(requests):
             start, rows = part.header["start"], part.arrays.get("rows")
-            positions = shares[rank][start:][: part.header["in_hatch"] if rows is None else len(rows)]
-            # With one owner the rows come in the caller's order, and a plain copy is faster than a scatter.
-            in_place = pulled[start : start + len(positions)] if len(shares) == 1 else None
             if rows is None:
-                rows = np.empty((len(positions), width), np.float32) if in_place is None else in_place
-                self._hatches[rank].read_into(rows, start * pulled.strides[0])
-            elif rows.shape != (len(positions), width):  # the kernel checks no bounds
+                rows = self._hatches[rank].values[start * width :][: part.header["in_hatch"] * width].reshape(-1, width)
+            elif "hatch" in requests[rank].header and rank not in self._unhatched:
+                self._unhatched.add(rank)
+                self._hatches.pop(rank).close()
+            positions = shares[rank][start:][: len(rows)]
+            if rows.shape != (len(positions), width):  # the kernel checks no bounds
                 raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
-            if in_place is None:
+            if len(shares) == 1:  # a plain copy is faster than a scatter
+                pulled[start : start + len(rows)] = rows
+            else:
                 copy_rows(rows, np.arange(len(rows)), pulled, positions)
-            elif rows is not in_place:
-                in_place[:] = rows
 
     def _offer_hatch(self, rank: int, values: int) -> dict[str, Any]:
-        if values < LEAST_HATCHED_VALUES or rank in self._local:
+        if values < LEAST_HATCHED_VALUES or rank in self._local or rank in self._unhatched:
             return {}
+        if rank in self._hatches and len(self._hatches[rank].values) < values:
+            self._hatches.pop(rank).close()
         try:
             if rank not in self._hatches:
-                self._hatches[rank] = Hatch()
+                self._hatches[rank] = Hatch(1 << (values - 1).bit_length())
         except OSError:
+            self._unhatched.add(rank)
             return {}
         return {"hatch": self._hatches[rank].address}
 

@@ -1,14 +1,16 @@
-"""A file in memory through which an owner on the same host passes rows, sparing them TCP and one copy.
+"""Shared memory into which an owner on the same host gathers a client's rows, sparing them TCP and two copies.
 
-It has no name in any folder, so nothing is left when its client dies. The owner reaches it through /proc.
+It has no name in any folder, so nothing is left when its users die. The owner reaches it through /proc.
 """
 
 from __future__ import annotations
 
+import mmap
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import BinaryIO
+import threading
+from contextlib import suppress
+
+import numpy as np
 
 from ..arrays import Floats
 
@@ -16,43 +18,63 @@ _PREFIX = "/dev/shm/dag-submitter-rows-"
 
 
 class Hatch:
-    """The client's side. Raises OSError where there is no shared memory."""
+    """The client's side. Raises OSError where shared memory is missing or full."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: int) -> None:
         token = os.urandom(16).hex()
-        self._file = open(os.open(_PREFIX + token, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "rb", 0)  # noqa: SIM115
-        os.unlink(_PREFIX + token)
-        self.address = [os.getpid(), self._file.fileno(), token]
-
-    def read_into(self, rows: Floats, offset: int) -> None:
-        if os.preadv(self._file.fileno(), [rows.data], offset) != rows.nbytes:
-            raise ValueError("the owner announced rows that it did not write")
+        self._descriptor = os.open(_PREFIX + token, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.unlink(_PREFIX + token)
+            # A page that turned out to have no room would kill the owner.
+            os.posix_fallocate(self._descriptor, 0, values * np.float32().nbytes)
+            self.values = _mapped(self._descriptor)
+        except OSError:
+            self.close()
+            raise
+        self.address = [os.getpid(), self._descriptor, token]
 
     def close(self) -> None:
-        self._file.close()
+        os.close(self._descriptor)
 
 
-@contextmanager
-def reach(address: object) -> Iterator[BinaryIO | None]:
-    """The owner's side. None unless the client is on this host, and visible from here."""
-    with ExitStack() as opened:
-        found = None
+class Hatches:
+    """The owner's side. It keeps them mapped, since mapping one takes half as long as filling it."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], Floats] = {}
+        self._lock = threading.Lock()
+
+    def reach(self, address: object) -> Floats | None:
+        """None unless the client is on this host, and visible from here."""
         match address:
             case [int(pid), int(descriptor), str(token)]:
-                try:
-                    # On another host those numbers mean some other file, so it is checked before it is really opened.
-                    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
-                    opened.callback(os.close, handle)
-                    if os.readlink(path := f"/proc/self/fd/{handle}") == f"{_PREFIX}{token} (deleted)":
-                        found = opened.enter_context(open(path, "r+b", 0))
-                except OSError:
-                    pass
-        yield found
+                link = f"/proc/{pid}/fd/{descriptor}", f"{_PREFIX}{token} (deleted)"
+                with self._lock, suppress(OSError, ValueError):
+                    if link not in self._known:
+                        self._known = {other: values for other, values in self._known.items() if _leads_to(*other)}
+                        self._known[link] = _open(*link)
+                    return self._known[link]
+        return None
 
 
-def write(hatch: BinaryIO, rows: Floats, offset: int) -> bool:
-    """False if shared memory is full."""
+def _leads_to(path: str, name: str) -> bool:
     try:
-        return os.pwrite(hatch.fileno(), rows.data, offset) == rows.nbytes
+        return os.readlink(path) == name
     except OSError:
         return False
+
+
+def _open(path: str, name: str) -> Floats:
+    # On another host those numbers mean some other file, so it is checked before it is really opened.
+    handle = os.open(path, os.O_PATH)
+    try:
+        if not _leads_to(own := f"/proc/self/fd/{handle}", name):
+            raise FileNotFoundError(name)
+        with open(own, "r+b", 0) as file:
+            return _mapped(file.fileno())
+    finally:
+        os.close(handle)
+
+
+def _mapped(descriptor: int) -> Floats:
+    return np.frombuffer(mmap.mmap(descriptor, 0), np.float32)

@@ -105,8 +105,14 @@ class Table:
         """One row per key, in the caller's order, or its first `width` columns. Raises `MissingKey`."""
         wanted = as_keys(keys)
         pulled = np.empty((len(wanted), self.checked_width(width)), np.float32)
-        self._on_shards(wanted, lambda shard, positions: shard.pull(wanted[positions], pulled, positions))
+        self.pull_into(pulled, wanted)
         return pulled
+
+    def pull_into(self, rows: Floats, keys: Keys) -> None:
+        if len(rows) != len(keys):  # the kernel checks no bounds
+            raise ValueError(f"{len(keys)} keys need as many rows, not {len(rows)}")
+        self.checked_width(rows.shape[1])
+        self._on_shards(keys, lambda shard, positions: shard.pull(keys[positions], rows, positions))
 
     def preload(self, keys: ArrayLike) -> None:
         wanted = as_keys(keys)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from ..arrays import Keys
+from ..arrays import Floats, Keys
 from ..transport import Message
-from . import hatch
+from .hatch import Hatches
 from .keys import as_keys
 from .local import Table
 from .passes import PassLedger, PassName
@@ -25,6 +25,7 @@ class TableOwner:
         self._tables = tables
         self._clients = clients
         self._passes = PassLedger(clients)
+        self._hatches = Hatches()
 
     def answer(self, request: Message) -> Iterator[Message]:
         """The parts of the reply. Raises `MissingKey`, or `ValueError` for a request that it refuses."""
@@ -35,8 +36,8 @@ class TableOwner:
                 yield Message({"tables": tables, "clients": self._clients})
             case {"op": "pull", "table": str(name)} if "keys" in arrays:
                 table = self._table(name)
-                with hatch.reach(header.get("hatch")) as opened:
-                    yield from _pieces(table, as_keys(arrays["keys"]), table.width, opened)
+                hatch = self._hatches.reach(header.get("hatch"))
+                yield from _pieces(table, as_keys(arrays["keys"]), table.width, hatch)
             case {"op": "push", "table": str(name)} if arrays.keys() == {"keys", "gradients"}:
                 self._table(name).push(arrays["keys"], arrays["gradients"])
             case {"op": "pass_pull", "table": str(name), "client": int(client)} if "keys" in arrays:
@@ -64,11 +65,12 @@ class TableOwner:
         raise ValueError("a pass is named by its table, number and width")
 
 
-def _pieces(table: Table, keys: Keys, width: int, through: BinaryIO | None = None) -> Iterator[Message]:
+def _pieces(table: Table, keys: Keys, width: int, hatch: Floats | None = None) -> Iterator[Message]:
     step = max(1, PIECE_VALUES // max(1, width))
     for start in range(0, len(keys), step):
-        rows = table.pull(keys[start : start + step], width)
-        if through and hatch.write(through, rows, start * rows.strides[0]):
-            yield Message({"start": start, "in_hatch": len(rows)})
+        piece = keys[start : start + step]
+        if hatch is None:
+            yield Message({"start": start}, {"rows": table.pull(piece, width)})
         else:
-            yield Message({"start": start}, {"rows": rows})
+            table.pull_into(hatch[start * width :][: len(piece) * width].reshape(len(piece), width), piece)
+            yield Message({"start": start, "in_hatch": len(piece)})
