@@ -82,7 +82,7 @@ def pulling(start: Start) -> Race:
     }
     work = "Pull 100,000 rows of 64 floats from another process"
     return Race(
-        work, contenders, [Mark(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES, RPC_SHARED)], 7, (KEYS, "keys")
+        work, contenders, [Mark(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES, RPC_SHARED)], 21, (KEYS, "keys")
     )
 
 
