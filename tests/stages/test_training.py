@@ -146,6 +146,17 @@ def test_killing_a_role_ends_the_run_and_leaves_nothing(project, monkeypatch, en
         socket.create_server(("127.0.0.1", port)).close()
 
 
+def test_hydras_notice_of_an_exit_ends_no_rank(project, monkeypatch):
+    process = start_and_pause(project, monkeypatch, "--engine", "LocalMPI")
+    lines = (line for line in processes_in(project.folder) if "mpi_keeper" in line and " -n " not in line)
+    statuses = [Path(f"/proc/{line.split()[0]}/status").read_text() for line in lines]
+    masks = [re.findall(r"Sig(?:Ign|Cgt):\s+(\w+)", status) for status in statuses]
+    handled = [(int(ignored, 16) | int(caught, 16)) >> (signal.SIGUSR1 - 1) & 1 for ignored, caught in masks]
+    process.terminate()
+    process.communicate()
+    assert handled == [1] * 6
+
+
 def test_a_retry_resumes_and_ends_as_the_staged_form_does(project, monkeypatch, tmp_path):
     process = start_and_pause(project, monkeypatch, "--engine", "LocalCluster", "--set", "retries=1")
     kill(project, "server.0")

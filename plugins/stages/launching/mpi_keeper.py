@@ -4,6 +4,7 @@ When a signal ends a rank, `mpiexec` kills all the others at once. The keeper no
 """
 
 import os
+import signal
 import sys
 import time
 
@@ -11,6 +12,8 @@ from submitter.stage import Meeting
 
 
 def main() -> None:
+    # Hydra tells the other ranks of an exit with this signal, which must end neither them nor their keepers.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if (rank := os.fork()) == 0:
         from . import mpi_rank
 
