@@ -214,7 +214,7 @@ class Run:
 
         with storage_errors():
             activity = self._observe()
-            if self._state.closed:
+            if self._state.closed == "succeeded":
                 self._state.read_journals()
             explainer = Explainer(self._state, activity)
         return explainer.run() if node is None else explainer.node(self._state.locate(node, chunk), chunk)

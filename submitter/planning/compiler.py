@@ -15,7 +15,7 @@ from ..pipeline.model import Node
 from ..pipeline.placeholders import LITERAL_BRACES, Placeholder, param_text, param_value, scan, whole_param
 from ..pipeline.reader import ValidPipeline
 from ..pipeline.validation import cause_and_remedy, validate
-from ..runner.program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Template, render_args
+from ..runner.program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Template, nodes_named, render_args
 from ..runner.roles import Role
 from ..spelling import suggest
 from . import shell
@@ -40,7 +40,7 @@ class Compiler:
 
     @property
     def used_nodes(self) -> list[str]:
-        return sorted(name[len("nodes.") : -len(".out")] for name in self.placeholders if name.startswith("nodes."))
+        return nodes_named(self.placeholders)
 
     def program(self, node: Node) -> Program:
         if node.roles:

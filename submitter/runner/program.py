@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .chunks import Chunks
@@ -85,6 +85,11 @@ def chunk_values(chunks: Chunks, index: int) -> dict[str, str]:
     if chunks.items is not None:
         values["chunk.item"] = chunks.items[index]
     return values
+
+
+def nodes_named(placeholders: Iterable[str]) -> list[str]:
+    """The X of each `nodes.X.out`."""
+    return sorted(name[len("nodes.") : -len(".out")] for name in placeholders if name.startswith("nodes."))
 
 
 def render(template: Template, values: Mapping[str, str]) -> str:

@@ -18,7 +18,7 @@ from ..ranges import parse_ranges
 from ..runner.chunks import Chunks
 from ..runner.element import VOID
 from ..runner.journal import Attempt, JournalReader, Record
-from ..runner.program import PYTHON, NodeOrder
+from ..runner.program import PYTHON, NodeOrder, nodes_named
 from ..spelling import suggest
 from .header import DAMAGE, Header, damaged, read_header
 from .jobs import Job
@@ -211,8 +211,7 @@ class RunState:
 
     def node_order(self, position: int) -> NodeOrder:
         node = self.nodes[position]
-        used = (name[len("nodes.") : -len(".out")] for name in node.planned.program.uses if name.startswith("nodes."))
-        paths = self.paths([self.plan.positions[name] for name in used])
+        paths = self.paths([self.plan.positions[name] for name in nodes_named(node.planned.program.uses)])
         paths.update({"out": self.out(position), PYTHON: self.plan.python})
         return NodeOrder(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
 
