@@ -53,6 +53,10 @@ class RunFolder:
     def job_ready(self, job: int) -> str:
         return f"{self.jobs}/{job}.ready"
 
+    def job_barred(self, job: int) -> str:
+        """Exists once the ledger may hold withdrawals of the job's elements, which spares other runners the reading."""
+        return f"{self.jobs}/{job}.barred"
+
     def job_output(self, job: int, index: int | str | None = None) -> str:
         """What the scheduler captures. `index` is the scheduler's own, or its pattern for it."""
         return f"{self.jobs}/{job}.out" if index is None else f"{self.jobs}/{job}.{index}.out"

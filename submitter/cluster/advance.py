@@ -98,6 +98,9 @@ class _Advance:
             return False
         arrangement = submitter.arrange()
         if arrangement.stale:
+            # A task that has started must not be stopped, and only a look after the bar shows which have not.
+            if desk.bar(arrangement.stale):
+                raise Conflict
             is_worth_waiting = settler.withdraw(arrangement.stale)
             settler.note_never_started(arrangement.stale)
             if is_worth_waiting:
@@ -137,7 +140,8 @@ class _Advance:
             close(state, outcome)
             desk.dismiss(desk.pending("follow-up", "guard"))
             return True
-        if self.first and submitter.queue_full and not wake.live:
+        has_begun = any(job.kind == "work" and not job.is_void for job in state.jobs.values())
+        if self.first and submitter.queue_full and not has_begun:
             raise submitter.queue_full
         try:
             successors = {job.number for job in queue_successors(desk, submitter, wake)}
@@ -157,13 +161,12 @@ class _Advance:
 
     def _make_room(self) -> bool:
         """A follow-up matters more than the last of the pending work, which it will submit again."""
-        # A task that has started must not be stopped: look again, and spare what is only waiting to be considered.
-        self.desk.look()
         for job in reversed(self.desk.pending("work")):
+            # What is only waiting to be considered may be about to run.
             stuck = {
                 index for index, row in self.desk.queue.pending(job).items() if job.links or row.phase != "waiting"
             }
             if elements := sorted(stuck - job.withdrawn)[-FOLLOW_UP_ROOM:]:
-                self.settler.withdraw({job.number: set(elements)})
-                return True
+                # The next round finds them stale.
+                return self.desk.bar({job.number: set(elements)})
         return False

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from .. import files
 from ..engine.scheduler import SchedulerEngine
-from ..errors import SchedulerError, SchedulerUnreachable
+from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
 from ..ranges import format_ranges
 from ..runner.element import VOID, bind
 from ..runs.jobs import Job, JobKind
@@ -58,7 +59,21 @@ class Desk:
             self.engine.cancel(self.queue.strays)
 
     def submit(self, new: Sequence[NewJob], **also: Any) -> None:
-        """Records the intent first. Raises Refusal, SchedulerUnreachable or Conflict."""
+        """Raises Refusal, SchedulerUnreachable or Conflict. `max_queued` refuses as the scheduler's own cap would."""
+        cap = self.engine.options.max_queued
+        fitting = len(new) if cap is None else self._count_fitting(new, cap)
+        if fitting:
+            self._send(new[:fitting], **also)
+        if fitting < len(new):
+            raise Refusal(new[fitting].job, QueueFull(f"Its jobs have taken all {cap} places of `max_queued`."))
+
+    def _count_fitting(self, new: Sequence[NewJob], cap: int) -> int:
+        """Follow-ups can outgrow the room that is kept for them: one may start before the last has left."""
+        room = cap - sum(len(self.queue.live(job)) for job in self.state.jobs.values())
+        return sum(taken <= room for taken in accumulate(max(1, len(entry.job.elements)) for entry in new))
+
+    def _send(self, new: Sequence[NewJob], **also: Any) -> None:
+        """Records the intent first."""
         state = self.state
         unsent = {entry.job.number: entry for entry in new}
         requests = [self.orders.request(entry.job) for entry in new]
@@ -89,10 +104,17 @@ class Desk:
                 raise Conflict from None
             raise Refusal(state.jobs[first], error) from None
 
-    def withdraw(self, elements: Elements, **also: Any) -> None:
-        unrecorded = {n: indices for n, indices in elements.items() if not indices <= self.state.jobs[n].withdrawn}
-        if unrecorded or also:
-            self.state.commit(withdrawn=as_ranges(unrecorded), **also)
+    def bar(self, elements: Elements) -> bool:
+        """From now on they do nothing if they start. Returns whether that is new, so that some may just have begun."""
+        unbarred = {n: indices for n, indices in elements.items() if not indices <= self.state.jobs[n].withdrawn}
+        for number in unbarred:
+            files.create(self.state.folder.job_barred(number), "")
+        if unbarred:
+            self.state.commit(withdrawn=as_ranges(unbarred))
+        return bool(unbarred)
+
+    def withdraw(self, elements: Elements) -> None:
+        self.bar(elements)
         self.engine.cancel(targets(self.state, elements))
 
     def pending(self, *kinds: JobKind) -> list[Job]:

@@ -98,18 +98,20 @@ class Element:
         if bind(self.folder, self.job, scheduler_id) != scheduler_id:
             return None
         earlier = read_element(self.folder, self.job, self.index)
-        if restart in earlier.starts or (restart != "0" and self._was_settled()):
+        may_be_given_up = restart != "0" or os.path.exists(self.folder.job_barred(self.job))
+        if restart in earlier.starts or (may_be_given_up and self._was_given_up()):
             return None
         self.results = {chunk: attempt for chunk, attempt in earlier.attempts.items() if _is_final(attempt)}
         path = self.folder.element_journal(self.job, self.index, len(earlier.starts))
         return JournalWriter.claim(path, {"restart": restart}, sync=True)
 
-    def _was_settled(self) -> bool:
-        """An operator can requeue a job after its chunks have gone to another."""
+    def _was_given_up(self) -> bool:
+        """A job can start just as it is withdrawn, or be requeued after its chunks have gone to another."""
         number = 1
         while (entry := files.read_json(self.folder.entry(number))) is not None:
-            if self.index in parse_ranges(entry.get("settled", {}).get(str(self.job), "")):
-                return True
+            for key in ("settled", "withdrawn"):
+                if self.index in parse_ranges(entry.get(key, {}).get(str(self.job), "")):
+                    return True
             number += 1
         return False
 

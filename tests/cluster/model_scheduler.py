@@ -46,7 +46,7 @@ class ModelScheduler(SchedulerEngine):
         self.world, rng = world, world.rng
         self.jobs = {}
         self.in_transit = []
-        self.last_id = 100
+        self.last_id, self.refusals = 100, 0
         self.most_elements = rng.choice([2, 3, 1000])
         self.cap = self.options.max_queued or rng.choice([None, None, 6, 9])
         self.capabilities = rng.choice(KINDS)
@@ -71,6 +71,7 @@ class ModelScheduler(SchedulerEngine):
     def send(self, request, submission):
         self._call()
         if self.cap and len(self.live()) + (request.size or 1) > self.cap:
+            self.refusals += 1
             raise QueueFull("over the cap")
         assert (request.size or 1) <= self.most_elements
         self.last_id += 1

@@ -77,7 +77,7 @@ class World:
         self.depth = 0
         """How many calls of the code under test are in progress."""
         self.in_runner = False
-        self.may_stall = False
+        self.may_stall = self.have_overlapped = False
         self.visible_at = {}
         self.running, self.succeeded, self.failures = set(), set(), Counter()
         self.failure_rate = rng.choice([0, 0.1, 0.3])
@@ -133,6 +133,7 @@ class World:
         """Runs code under test as a process of its own would. Returns whether it finished."""
         self.depth += 1
         self.may_stall |= self.depth > 1
+        self.have_overlapped |= self.depth > 1
         try:
             action(RunState.load(self.folder))
         except (Crash, SchedulerError):
@@ -156,8 +157,10 @@ class World:
             self.call(lambda state: advancing.advance(state, scheduler))
         if not self.depth and self.fault("user"):
             self.meddle(rng.choice(["pause", "cancel", "resume"]))
-        startable = [e for e in scheduler.startable() if e.is_work or not self.depth]
-        choices = [e for e in scheduler.live() if e.process] + [e for e in startable if e.not_before <= self.now]
+        startable = scheduler.startable()
+        # A follow-up may start while another caller acts, and then waits for its turn.
+        choices = [e for e in scheduler.live() if e.process and (e.is_work or not self.depth)]
+        choices += [e for e in startable if e.not_before <= self.now]
         if choices:
             self.move(rng.choice(choices))
         elif startable and not self.depth:
@@ -170,19 +173,24 @@ class World:
 
     def move(self, element):
         element.phase = "running"
-        if not element.is_work:
-            number = element.request.number
-            element.succeeded = self.call(lambda state: advancing.advance(state, self.scheduler, follow_up=number))
-            element.phase = "ended"
-            return
-        element.process = element.process or self.runner(element)
-        self.in_runner = True
+        element.process = element.process or (self.runner if element.is_work else self.follow_up)(element)
+        self.in_runner = element.is_work
         try:
             next(element.process)
         except StopIteration as end:
             element.process, element.succeeded = None, end.value == 0
             element.phase = "pending" if end.value == "requeued" else "ended"
         self.in_runner = False
+
+    def follow_up(self, element):
+        """It has its place in the queue for a while before it acts, and afterwards."""
+        yield
+        if element.reason:
+            return 1
+        number = element.request.number
+        finished = self.call(lambda state: advancing.advance(state, self.scheduler, follow_up=number))
+        yield
+        return 0 if finished else 1
 
     def runner(self, element):
         """The real claim and prerequisite check, around tasks that take one step."""
@@ -213,6 +221,7 @@ class World:
                 self.failures[task] += 1
                 os.close(journal._descriptor)
                 return 137
+            assert self.cancelled or not element.reason, f"{task} was stopped although nobody cancelled the run"
             if element.reason or self.fault("preemption"):
                 journal.write(real.node.number, chunk, attempt._replace(ended=2, reason=INTERRUPTED))
                 journal.close(stopped=True)
@@ -271,6 +280,9 @@ class World:
     def check_end(self, state):
         assert not self.scheduler.live() or self.faults["late arrival"], "jobs are left in the queue"
         assert not self.running
+        # Only jobs that no query could show may take a run past a cap that it was told of.
+        if self.scheduler.options.max_queued and not (self.faults["late arrival"] or self.have_overlapped):
+            assert not self.scheduler.refusals, "the run went past max_queued"
         status = Run(state).status()
         tasks = {(name, chunk): word for name, node in status.nodes.items() for chunk, word in enumerate(node.states)}
         assert {task for task, word in tasks.items() if word == "succeeded"} == self.succeeded, "a result was lost"

@@ -21,8 +21,9 @@ def test_the_promises_hold_under_every_fault():
         (element.Element, "_unsucceeded", lambda *_: set(), "started before its prerequisites"),
         (review._Ending, "is_whole", lambda *_: True, "was redone|had retries left"),
         (desk, "bind", lambda folder, job, found: found, "was redone|runs twice|too many|stalled"),
+        (desk.Desk, "_count_fitting", lambda _, new, cap: len(new), "went past max_queued"),
     ],
-    ids=["trusts the scheduler", "allows no grace", "does not fence an unknown outcome"],
+    ids=["trusts the scheduler", "allows no grace", "does not fence an unknown outcome", "ignores the cap"],
 )
 def test_the_simulation_catches_a_planted_bug(monkeypatch, owner, name, bug, complaint):
     monkeypatch.setattr(owner, name, bug)

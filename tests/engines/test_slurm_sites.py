@@ -1,6 +1,7 @@
 """What goes wrong at real sites: a test for each kind of fault."""
 
 import os
+import shlex
 import sys
 
 import pytest
@@ -82,6 +83,24 @@ def test_submit_cap(on_slurm, wrap, declared):
     on_slurm.finish(on_slurm.submit(nodes, engine=on_slurm.profile(max_queued=declared)))
     assert (len(on_slurm.lines()), len(set(on_slurm.lines())), on_slurm.lines()[-1]) == (41, 41, "c.0")
     assert (wrappers / "refusals").exists() == (declared is None)
+
+
+@pytest.mark.parametrize("moment", ["refusal", "cancel"])
+def test_making_room_for_a_follow_up_stops_no_task_that_has_just_started(on_slurm, wrap, moment):
+    folder = shlex.quote(str(on_slurm.folder))
+    job_of_b = "squeue -h -t pending,running -o '%F %k' | awk '/node=b/ { print $1 }'"
+    start_b = f'touch {folder}/gate; until [ -e {folder}/trace -o -z "$({job_of_b})" ]; do sleep 0.05; done'
+    # The first refusal costs the guard its place, and the second costs b its own.
+    is_refused = 'grep -q node=follow-up "${@: -1}" && { mkdir $here/1 || mkdir $here/2; } 2> /dev/null'
+    refuse = "echo 'sbatch: error: AssocMaxSubmitJobLimit' >&2; exit 1"
+    wrap("sbatch", f"if {is_refused}; then {start_b if moment == 'refusal' else ':'}; {refuse}; fi")
+    wrappers = wrap("scancel", f'if [ "$*" = "$({job_of_b})" ]; then touch $here/cancelled; {start_b}; fi')
+    nodes = {"a": {"command": after("gate")}, "b": {"command": f"{TRACE}; {after('end')}", "needs": "a"}}
+    # To size b, a would wait for the submission that waits for it.
+    run = on_slurm.submit(nodes, engine=on_slurm.profile(elastic=False))
+    on_slurm.open("end")
+    on_slurm.finish(run)
+    assert (on_slurm.lines(), (wrappers / "cancelled").exists()) == (["b.0"], moment == "cancel")
 
 
 def test_a_controller_at_its_job_count_does_not_hang_sbatch(project, monkeypatch):
