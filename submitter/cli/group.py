@@ -92,7 +92,9 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except SubmitError as error:
-        click.echo(f"error: {error}", err=True)
+        from .output import printable
+
+        click.echo(f"error: {printable(str(error))}", err=True)
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(INTERRUPTED)

@@ -46,13 +46,13 @@ def init(folder: str, example: str | None, profile: bool, engine: str | None) ->
 def doctor(engine: str | None, work: str, timeout: float, as_json: bool) -> int:
     """Send a small job, and report what works and how to fix what does not."""
     from ..onboarding.doctor import examine
-    from .output import print_json
+    from .output import print_json, printable
 
     findings = []
     for finding in examine(engine, work, timeout):
         findings.append(finding)
         if not as_json:
-            text = finding.detail + (f"\nFix: {finding.fix}" if finding.fix else "")
+            text = printable(finding.detail) + (f"\nFix: {finding.fix}" if finding.fix else "")
             result = click.style(finding.result.ljust(9), fg=_COLOURS[finding.result])
             click.echo(f"{result}{finding.check:25}{textwrap.indent(text, ' ' * 34).lstrip()}")
     failed = any(finding.result == "failed" for finding in findings)

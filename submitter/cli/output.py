@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ def print_table(table: Table) -> None:
 
 
 def warn(message: str) -> None:
-    click.echo(f"warning: {message}", err=True)
+    click.echo(f"warning: {printable(message)}", err=True)
 
 
 def report(run: Run, status: Status, as_json: bool, *, failures_to_stdout: bool = False) -> None:
@@ -43,9 +44,9 @@ def report(run: Run, status: Status, as_json: bool, *, failures_to_stdout: bool 
     print_json(status.to_json()) if as_json else print_table(status_table(status))
     if not (as_json and failures_to_stdout):
         for paragraph in (*describe_failures(run, status), *status.notes):
-            click.echo(f"\n{_printable(paragraph)}", err=not failures_to_stdout)
+            click.echo(f"\n{printable(paragraph)}", err=not failures_to_stdout)
 
 
-def _printable(text: str) -> str:
-    """A log's escape sequences must not act on the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in click.unstyle(text))
+def printable(text: str) -> str:
+    """Escape sequences in a log, an item or a scheduler's reply must not act on the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", click.unstyle(text))

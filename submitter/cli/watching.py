@@ -63,8 +63,10 @@ def logs(words: tuple[str, ...], attempt: int | None, role: str | None, follow: 
 @options.work
 def explain(words: tuple[str, ...], work: str | None) -> None:
     """Say why tasks wait, failed or will run again."""
+    from .output import printable
+
     found, node, chunk = open_task(words, work)
-    click.echo(found.explain(node, chunk))
+    click.echo(printable(found.explain(node, chunk)))
 
 
 @click.command()

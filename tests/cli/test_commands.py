@@ -51,6 +51,17 @@ def test_a_failure_shows_the_task_its_reason_and_its_log(project):
     project.cli("wait", code=1)
 
 
+def test_an_escape_sequence_is_shown_and_not_obeyed(project):
+    retitle = "\x1b]0;title\x07"
+    project.pipeline({"a": {"command": "echo {{ chunk.item }}", "chunks": [retitle], "outputs": "{{ chunk.item }}"}})
+    said = [
+        project.cli("pipeline.json", code=1).stderr,
+        project.cli("explain").stdout,
+        project.cli("plan", f"{retitle}.json", code=2).stderr,
+    ]
+    assert [("?]0;title?" in text, "\x1b" in text) for text in said] == [(True, False)] * 3
+
+
 def test_status_json_has_the_documented_keys(project):
     project.pipeline({"a": {"command": "true"}})
     status = project.run("--label", "shot {projectName}")
