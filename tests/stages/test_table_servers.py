@@ -196,9 +196,11 @@ def test_an_early_take_waits_until_the_load_is_done(tables, monkeypatch, workers
 
 
 def test_a_late_client_is_named_and_the_take_can_be_repeated(tables):
-    with cluster(tables, 1, workers=2) as (meeting, (first, second)), TableClient(meeting, timeout_s=1) as hasty:
+    with cluster(tables, 1, workers=2) as (meeting, (first, second)), TableClient(meeting) as hasty:
+        # Only now, because a busy machine can take long over the handshake.
+        hasty._timeout_s = 0.2
         first.pass_pull("sgd", 70_000, 1, [1])
-        with pytest.raises(TableError, match=r"pass 70000 .* no keys from client 1 after 1 s"):
+        with pytest.raises(TableError, match=r"pass 70000 .* no keys from client 1 after 0.2 s"):
             hasty.take("sgd", 70_000, 1)
         with pytest.raises(TableError, match="client 0 has already sent"):
             first.pass_pull("sgd", 70_000, 1, [3])

@@ -375,11 +375,13 @@ def test_a_receiver_that_leaves_early_is_named(meeting):
 
 def test_a_sender_is_held_back_until_messages_are_taken(meeting):
     with Receiver(meeting, "trainer.0", ["a"]) as receiver:
-        with Sender(meeting, "trainer.0", "a", window=2, timeout_s=1) as sender:
+        with Sender(meeting, "trainer.0", "a", window=2) as sender:
             sender.send({"n": 0})
             sender.send({"n": 1})
             assert receiver.receive().header == {"n": 0}
             sender.send({"n": 2})
+            # Only now, because a busy machine can take long over the handshake.
+            sender._client.timeout_s = 0.2
             with pytest.raises(Timeout, match=r"trainer\.0 at 127"):
                 sender.send({"n": 3})
         assert [receiver.receive().header["n"] for _ in range(2)] == [1, 2]
