@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,13 @@ pytest.register_assert_rewrite("submitter.testing")
 
 from tests.clusters.slurm import slurm, slurm_cluster  # noqa: E402, F401
 from tests.helpers import REPOSITORY, Project  # noqa: E402
+
+
+def pytest_configure():
+    """Under `nohup` or `&` these are ignored, and would stay so in the programs that tests interrupt."""
+    for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, lambda *_: None)):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, usual)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,6 +18,6 @@ def test_the_example_engine_installs_by_itself_and_passes_the_suite(tmp_path):
     subprocess.run(pip, check=True)
     shutil.copy(source / "test_spooler.py", tmp_path)
     suite = [sys.executable, "-m", "pytest", "-q", "--numprocesses=2", "--timeout=200", "test_spooler.py"]
-    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "PYTEST_ADDOPTS": ""}
     done = subprocess.run(suite, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:]
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr
