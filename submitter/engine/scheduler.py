@@ -151,8 +151,9 @@ def job_number(run_id: str, *texts: str) -> int | None:
 
     Raises ValueError if they disagree.
     """
-    rests = (rest for _, found, rest in (text.rpartition(f"{run_id}.") for text in texts) if found)
-    numbers = {int(digits[0]) for rest in rests if (digits := re.match(r"[0-9]{1,9}", rest))}
+    # Only the last token counts: a label or a node's name, which come before it, may hold another run's id.
+    token = re.compile(rf"(?<![0-9]){re.escape(run_id)}\.(?!.*[0-9]-[a-z0-9]{{6}}\.[0-9])([0-9]{{1,9}})")
+    numbers = {int(match[1]) for text in texts if (match := token.search(text))}
     if len(numbers) > 1:
         raise ValueError(f"{texts} name different jobs")
     return min(numbers, default=None)

@@ -278,6 +278,16 @@ class EngineConformance:
         for name in nodes:
             assert run.log(name).splitlines() == [AWKWARD] * 3 + [str(bench.folder), name]
 
+    def test_a_run_leaves_alone_the_jobs_of_one_that_is_named_after_it(self, bench: Bench) -> None:
+        first = bench.submit({"first": {"command": after("gate")}})
+        second = bench.submit({f"after {first.id}": {"command": f"{TRACE}; {after('end')}"}}, label=first.id)
+        eventually(bench.lines, "the second run's task")
+        bench.open()
+        bench.until(first, lambda status: status.is_final, "the first run's end")
+        bench.open("end")
+        bench.finish(second)
+        bench.finish(first)
+
     def test_tasks_inherit_the_environment_but_it_is_not_stored(
         self, bench: Bench, monkeypatch: pytest.MonkeyPatch
     ) -> None:

@@ -43,6 +43,15 @@ def test_an_ended_arrays_empty_remainder_is_passed_over():
     assert [row.elements for row in replies.parse_queue(line("", "CANCELLED") + line(3, "CANCELLED"), RUN)] == [[3]]
 
 
+@pytest.mark.parametrize("name", [f"x.A_in_run_{RUN}.2-ghjkmn.3", f"{RUN}.5.2-ghjkmn.3", f"x.a.1{RUN}.2"])
+def test_a_job_that_only_mentions_the_run_is_not_its_own(name):
+    assert replies.parse_queue(line(name=name), RUN) == []
+
+
+def test_a_job_that_mentions_another_run_is_still_its_own():
+    assert [row.job for row in replies.parse_queue(line(name=f"2-ghjkmn.7.{RUN}.3"), RUN)] == [3]
+
+
 def test_another_jobs_name_may_hold_a_line_end():
     assert [row.job for row in replies.parse_queue(line(name="two\nlines") + line(), RUN)] == [2]
 
