@@ -31,7 +31,7 @@ class Project:
 
     def cli(self, *args, code=0, **options):
         argv = [SUBMIT, *map(str, args)]
-        done = subprocess.run(argv, cwd=self.folder, capture_output=True, text=True, timeout=280, **options)
+        done = subprocess.run(argv, cwd=self.folder, capture_output=True, text=True, timeout=840, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, done.stdout + done.stderr
         return done

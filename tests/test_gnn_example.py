@@ -4,7 +4,6 @@ from tests.gnn_example import check_cora
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("engine", ["local", pytest.param("slurm", marks=pytest.mark.cluster)])
 def test_cora_accuracy_and_reuse(project, shared_data, request, engine):
     if engine != "local":

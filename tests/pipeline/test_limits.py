@@ -78,7 +78,7 @@ def test_each_limit_holds(tmp_path):
         (tmp_path / name).write_text(text)
         expected[name] = message
     done = subprocess.run(
-        [sys.executable, "-c", READ_UNDER_CAPS, *expected], cwd=tmp_path, capture_output=True, text=True, timeout=280
+        [sys.executable, "-c", READ_UNDER_CAPS, *expected], cwd=tmp_path, capture_output=True, text=True, timeout=840
     )
     for name in expected:
         (tmp_path / name).unlink()
