@@ -3,13 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from submitter import files
 from submitter.interpreter import runner_command
-from submitter.layout import FORMAT, RunFolder
-from submitter.runner.chunks import Chunks
+from submitter.planning.program import Chunks, NodeOrder, Program
 from submitter.runner.element import JobOrder
-from submitter.runner.journal import Attempt, JournalReader
-from submitter.runner.program import NodeOrder, Program
+from submitter.store import files
+from submitter.store.journal import Attempt, JournalReader
+from submitter.store.layout import FORMAT, RunFolder
 
 from .environments import ours
 

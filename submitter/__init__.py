@@ -7,10 +7,10 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import Pipeline
+    from .api.pipeline import Pipeline
+    from .api.run import Run
     from .errors import InputError, RunFailed, SchedulerError, StorageError, SubmitError
-    from .run import Run
-    from .runs.status import NodeStatus, Status, TaskStatus
+    from .store.status import NodeStatus, Status, TaskStatus
 
 __all__ = [
     "InputError",
@@ -33,5 +33,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
-        module = {"Pipeline": "api", "Run": "run"}.get(name, "runs.status" if name.endswith("Status") else "errors")
+        module = {"Pipeline": "api.pipeline", "Run": "api.run"}.get(
+            name, "store.status" if name.endswith("Status") else "errors"
+        )
         return getattr(import_module(f".{module}", __name__), name)

@@ -10,8 +10,8 @@ from .cli.options import run_flags
 from .cli.output import warn
 
 if TYPE_CHECKING:
-    from .api import Pipeline
-    from .pipeline.settings_file import SettingsFile
+    from .api.pipeline import Pipeline
+    from .spec.settings_file import SettingsFile
 
 __all__ = ["read_settings", "run_flags", "submit_and_follow", "training_settings", "warn"]
 
@@ -25,15 +25,15 @@ def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
 
 def read_settings(path: str | os.PathLike[str]) -> SettingsFile:
     """A JSON or YAML file, to be checked against the plugin's pydantic models."""
-    from .pipeline.documents import read_document
-    from .pipeline.settings_file import SettingsFile
+    from .spec.documents import read_document
+    from .spec.settings_file import SettingsFile
 
     return SettingsFile(read_document(Path(path)))
 
 
 def training_settings(engine: str | os.PathLike[str] | None) -> dict[str, Any]:
     """The counts, ports and folders that a profile sets for `submit train`."""
-    from .pipeline.profile import TrainingSettings, find_profile
+    from .spec.profile import TrainingSettings, find_profile
 
     file = find_profile(engine).file
     return {name: value for name in TrainingSettings.model_fields if (value := getattr(file, name)) is not None}

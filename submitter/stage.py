@@ -14,11 +14,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from .errors import InputError, SubmitError
-from .extras import install_hint
 from .interpreter import module_command
-from .pipeline.leniency import leniently
-from .registry import load_plugin
+from .registry import install_hint, load_stage
 from .runner.meeting import Meeting
+from .spec.leniency import leniently
 
 __all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "install_hint", "module_command"]
 
@@ -96,11 +95,6 @@ class Stage(ABC, Generic[ArgsT]):
     @classmethod
     def missing_modules(cls) -> list[str]:
         return [module for module in cls.requires if find_spec(module) is None]
-
-
-def load_stage(name: str) -> type[Stage[Any]]:
-    stage: type[Stage[Any]] = load_plugin("stage", name)
-    return stage
 
 
 def main() -> None:

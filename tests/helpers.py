@@ -4,8 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from submitter import Run
-from submitter.runner import processes
+from submitter import Run, processes
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SUBMIT = str(Path(sys.executable).parent / "submit")

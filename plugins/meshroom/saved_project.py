@@ -22,7 +22,7 @@ LEVELS = {
     "Texturing": {"cpu": "intensive", "ram": "intensive"},
 }
 """Other node types have the default levels."""
-MOST_NODES, MOST_CHUNKS = 2_000, 1_000_000
+MAX_NODES, MAX_CHUNKS = 2_000, 1_000_000
 _LINK = re.compile(r"\{([^.{}]+)\.([^{}]+)\}")
 _SAVE_IT = "Open it in Meshroom, add your images, and save it as a project."
 
@@ -59,8 +59,8 @@ def _nodes_of(data: Any, path: Path) -> dict[str, Any]:
     for name, node in nodes.items():
         with _reading(name, path):
             chunks += _chunk_count(node)
-    if len(nodes) > MOST_NODES or chunks > MOST_CHUNKS:
-        cause = f"it is over the limit of {MOST_NODES:,} nodes or {MOST_CHUNKS:,} chunks"
+    if len(nodes) > MAX_NODES or chunks > MAX_CHUNKS:
+        cause = f"it is over the limit of {MAX_NODES:,} nodes or {MAX_CHUNKS:,} chunks"
         raise InputError(cause, "Split the project.", file=path)
     return nodes
 

@@ -17,7 +17,7 @@ from .kernels import GOLDEN_GAMMA, ahead, below, derive_key, kernel, mix, prefet
 from .settings import ALL_NEIGHBOURS, SamplingSettings
 
 UNSEEN = -1
-MOST_BLOCK_EDGES = 2**31 - 1
+MAX_BLOCK_EDGES = 2**31 - 1
 SHUFFLE_STREAM, NEIGHBOUR_STREAM = 1, 2
 
 
@@ -111,7 +111,7 @@ def _choose_edges(
         degrees[target] = graph_offsets[node + 1] - starts[target]
         total += min(degrees[target], fanout) + self_loops
         offsets[target + 1] = total
-    if total > MOST_BLOCK_EDGES:
+    if total > MAX_BLOCK_EDGES:
         raise OverflowError("a block has more than 2**31 - 1 edges")
 
     edges = np.empty(total, np.int64)

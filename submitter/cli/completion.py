@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 VARIABLE = "_SUBMIT_COMPLETE"
 """Set by the shell's script, to SHELL_complete."""
 SHELLS = ("bash", "zsh", "fish")
-MOST_RUNS_OFFERED = 20
+MAX_RUNS_OFFERED = 20
 
 
 @click.command()
@@ -76,15 +76,15 @@ def _names(context: click.Context, parameter: str | None, shown: str) -> Iterato
     from itertools import islice
 
     from ..registry import installed
-    from ..runs.header import newest_first
-    from ..runs.lookup import work_folder
+    from ..store.header import newest_first
+    from ..store.lookup import work_folder
     from .watching import open_task
 
     work, words = context.params.get("work"), context.params.get("words") or ()
     if parameter == "engine":
         yield from installed("engine")
     if "RUN" in shown and not words:
-        yield from (header.id for _, header in islice(newest_first(work_folder(work)), MOST_RUNS_OFFERED))
+        yield from (header.id for _, header in islice(newest_first(work_folder(work)), MAX_RUNS_OFFERED))
     if parameter == "words":
         run, node, _ = open_task(words, work)
         yield from () if node else run.node_names
@@ -97,7 +97,7 @@ def _nodes_in(file: str) -> list[str]:
     """Not through a plugin's reader, which may start its application."""
     from pathlib import Path
 
-    from ..pipeline.documents import read_document
+    from ..spec.documents import read_document
 
     match read_document(Path(file)).data:
         case {"nodes": dict(by_name)}:

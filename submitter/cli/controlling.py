@@ -13,7 +13,7 @@ from . import options
 @options.as_json
 def cancel(target: str | None, work: str | None, as_json: bool) -> None:
     """Stop a run. Finished tasks are kept."""
-    from ..run import Run
+    from ..api.run import Run
     from .output import report
 
     found = Run.open(target, work=work)
@@ -26,7 +26,7 @@ def cancel(target: str | None, work: str | None, as_json: bool) -> None:
 @options.as_json
 def pause(target: str | None, work: str | None, as_json: bool) -> None:
     """Start no more of a run's tasks. Running ones finish."""
-    from ..run import Run
+    from ..api.run import Run
     from .output import report
 
     found = Run.open(target, work=work)
@@ -41,7 +41,7 @@ def pause(target: str | None, work: str | None, as_json: bool) -> None:
 @options.as_json
 def resume(target: str | None, work: str | None, wait: bool, detach: bool, as_json: bool) -> int:
     """Release a paused run, or rerun what failed, was cancelled or stalled."""
-    from ..run import Run
+    from ..api.run import Run
     from .following import see_off
 
     found = Run.open(target, work=work)
@@ -59,9 +59,9 @@ def resume(target: str | None, work: str | None, wait: bool, detach: bool, as_js
 @options.as_json
 def clean(pipeline: str | None, yes: bool, keep: int, work: str | None, as_json: bool) -> None:
     """List, or remove, the old runs and results of a work folder that no live or latest run uses."""
-    from .. import cleaning
-    from ..runs.lookup import runs_of
-    from ..units import format_memory
+    from ..api import cleaning
+    from ..spec.units import format_memory
+    from ..store.lookup import runs_of
     from .output import print_json
 
     garbage = cleaning.clean(runs_of(pipeline, work)[0], keep=keep, remove=yes)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import textwrap
 
-from .. import files
-from ..run import Run
-from ..runs.explain import describe_failure, remedy_for
-from ..runs.status import Status
+from ..api.run import Run
+from ..store import files
+from ..store.explain import describe_failure, remedy_for
+from ..store.status import Status
 
-MOST_FAILURES_SHOWN = 3
+MAX_FAILURES_SHOWN = 3
 LOG_LINES_SHOWN = 12
 
 
 def describe_failures(run: Run, status: Status) -> list[str]:
     paragraphs = [f"{node.name} failed: {node.error}" for node in status.nodes.values() if node.error]
     failures = status.failures()
-    for task in failures[:MOST_FAILURES_SHOWN]:
+    for task in failures[:MAX_FAILURES_SHOWN]:
         where = "".join(
             [
                 f" ({task.item})" if task.item not in (None, str(task.chunk)) else "",
@@ -30,9 +30,9 @@ def describe_failures(run: Run, status: Status) -> list[str]:
         if task.reason != "cannot_start" and (tail := files.last_lines(str(log), LOG_LINES_SHOWN)):
             lines += [textwrap.indent(tail, "  | ", lambda _: True), f"  log: {log}"]
         paragraphs.append("\n".join([*lines, *filter(None, [textwrap.indent(remedy_for(task.reason), "  ")])]))
-    if len(failures) > MOST_FAILURES_SHOWN:
+    if len(failures) > MAX_FAILURES_SHOWN:
         paragraphs.append(
-            f"{len(failures) - MOST_FAILURES_SHOWN:,} more failed. `submit explain {status.run}` lists them."
+            f"{len(failures) - MAX_FAILURES_SHOWN:,} more failed. `submit explain {status.run}` lists them."
         )
     if status.state == "failed":
         paragraphs.append(

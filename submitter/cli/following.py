@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..run import SLOWEST_LOOK_S, Progress, Run
-from ..runs.status import Status
+from ..api.run import SLOWEST_LOOK_S, Progress, Run
+from ..store.status import Status
 from .output import print_json, report, warn
 from .tables import tally
 
 if TYPE_CHECKING:
-    from ..api import Pipeline
+    from ..api.pipeline import Pipeline
 
 TIMED_OUT, INTERRUPTED = 124, 130
 PLAIN_PROGRESS_INTERVAL_S = 5.0

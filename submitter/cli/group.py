@@ -29,7 +29,7 @@ class _Commands(click.Group):
 
     def _check_for_misspelt_command(self, ctx: click.Context, word: str) -> None:
         if word.isalpha() and not os.path.exists(word):
-            from ..spelling import suggest
+            from ..names import suggest
 
             raise InputError(f"{word!r} is neither a command nor a file", suggest(word, self.list_commands(ctx)))
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
+from ..api.run import SLOWEST_LOOK_S, Run
 from ..errors import InputError
-from ..run import SLOWEST_LOOK_S, Run
-from ..runs.status import Status, TaskStatus
+from ..store.status import Status, TaskStatus
 
 _OVER = ("succeeded", "failed", "blocked", "cancelled", "stalled")
 

@@ -25,7 +25,7 @@ def init(folder: str, example: str | None, profile: bool, engine: str | None) ->
 
     from ..onboarding import starters
     from ..onboarding.site_profile import detect_engine
-    from ..pipeline.profile import find_profile
+    from ..spec.profile import find_profile
 
     if (example and profile) or (engine and not profile):
         raise InputError("--engine goes with --profile, and --example without it", "Run `submit init` once for each.")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from ..run import Run
-    from ..runs.status import Status
+    from ..api.run import Run
+    from ..store.status import Status
     from .tables import Table
 
-MOST_DRAWN_ROWS = 300
+MAX_DRAWN_ROWS = 300
 """Past this, rich's layout takes longer than the planning did."""
 
 
@@ -25,7 +25,7 @@ def print_json(value: object, indent: int | None = None) -> None:
 
 def print_table(table: Table) -> None:
     table = table.without_empty_columns()
-    if sys.stdout.isatty() and len(table.rows) <= MOST_DRAWN_ROWS:
+    if sys.stdout.isatty() and len(table.rows) <= MAX_DRAWN_ROWS:
         from .terminal import draw
 
         draw(table)

@@ -14,7 +14,7 @@ from . import options
 @options.run_flags
 def run(pipeline: str, **flags: Any) -> int:
     """Run a pipeline. The word `run` can be left out."""
-    from ..api import Pipeline
+    from ..api.pipeline import Pipeline
     from .following import submit_and_follow
 
     return submit_and_follow(Pipeline.load(pipeline), **flags)
@@ -30,7 +30,7 @@ def run(pipeline: str, **flags: Any) -> int:
 @options.as_json
 def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
     """Show the order, task counts and resources. Runs and writes nothing."""
-    from ..api import Pipeline
+    from ..api.pipeline import Pipeline
     from .output import print_json, print_table, warn
     from .tables import plan_table
 
@@ -41,7 +41,7 @@ def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of pipeline files, for editors."""
-    from ..pipeline.schema import pipeline_schema
+    from ..spec.schema import pipeline_schema
     from .output import print_json
 
     print_json(pipeline_schema(), indent=2)

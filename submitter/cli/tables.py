@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..runs.status import STATE_ORDER, NodeStatus, Status
-from ..spelling import some_of
-from ..units import format_memory, format_time
+from ..names import some_of
+from ..spec.units import format_memory, format_time
+from ..store.status import STATE_ORDER, NodeStatus, Status
 
 if TYPE_CHECKING:
     from ..views.usage import Usage

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table as Grid
 from rich.text import Text
 
-from ..runs.status import Status
+from ..store.status import Status
 from .tables import Table, Title, node_row, status_title, tally
 
 _STYLES = {

@@ -32,7 +32,7 @@ def _writing(path: str) -> Iterator[TextIO]:
 @options.as_json
 def report(target: str | None, html: str | None, csv: str | None, work: str | None, as_json: bool) -> None:
     """Show what each node used against its request, and what would have fitted."""
-    from ..run import Run
+    from ..api.run import Run
     from ..views.timeline import Timeline
     from ..views.usage import usage_of
     from .output import print_json, print_table
@@ -74,17 +74,17 @@ def graph(
     target: str | None, form: str, engine: str | None, params: dict[str, str], to: tuple[str, ...], work: str | None
 ) -> None:
     """Print the graph of a pipeline, or of a run with its states."""
-    from ..runs.lookup import is_run_id
+    from ..store.lookup import is_run_id
     from ..views.graph import as_dot, as_mermaid
 
     if target and not is_run_id(target) and not os.path.isdir(target):
-        from ..api import Pipeline, frozen_plan
+        from ..api.pipeline import Pipeline, frozen_plan
         from .output import warn
 
         status = None
         plan = frozen_plan(Pipeline.load(target), engine=engine, params=params, to=to, work=work, warn=warn)
     else:
-        from ..run import Run
+        from ..api.run import Run
 
         status = Run.open(target, work=work).status()
         plan = status.plan
@@ -112,14 +112,14 @@ def dashboard(
     work: str | None,
 ) -> None:
     """Serve the runs here to a browser, and to Prometheus."""
-    from ..runs.lookup import runs_of
+    from ..store.lookup import runs_of
     from .output import warn
 
     try:
         from ..dashboard.app import make_app, serve
         from ..dashboard.guards import LOOPBACK_NAMES, read_token
     except ModuleNotFoundError as error:
-        from ..extras import install_hint
+        from ..registry import install_hint
 
         raise InputError(f"the dashboard needs {error.name}", install_hint("dashboard")) from None
     token = read_token(token_file)

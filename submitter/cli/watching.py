@@ -11,7 +11,7 @@ from ..errors import InputError
 from . import options
 
 if TYPE_CHECKING:
-    from ..run import Run
+    from ..api.run import Run
 
 
 @click.command()
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @options.as_json
 def status(target: str | None, watch: bool, work: str | None, as_json: bool) -> None:
     """Show the state of a run's nodes and tasks."""
-    from ..run import Run
+    from ..api.run import Run
     from .output import report
 
     found = Run.open(target, work=work)
@@ -39,7 +39,7 @@ def status(target: str | None, watch: bool, work: str | None, as_json: bool) -> 
 @options.as_json
 def wait(target: str | None, timeout: float | None, work: str | None, as_json: bool) -> int:
     """Wait for a run to end. Exits 0 only if it succeeded."""
-    from ..run import Run
+    from ..api.run import Run
     from .following import follow
 
     return follow(Run.open(target, work=work), as_json, timeout=timeout)
@@ -78,7 +78,7 @@ def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: boo
     """List the runs here, or those of one pipeline, from the newest."""
     from itertools import islice
 
-    from ..run import Run
+    from ..api.run import Run
     from .output import print_json, print_table
     from .tables import runs_table
 
@@ -93,8 +93,8 @@ def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: boo
 
 def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
     """Reads `[RUN] [NODE [CHUNK]]`. `NODE:CHUNK` means the same as `NODE CHUNK`."""
-    from ..run import Run
-    from ..runs.lookup import is_run_id
+    from ..api.run import Run
+    from ..store.lookup import is_run_id
 
     rest = list(words)
     # A script may well share its name with the node that runs it.

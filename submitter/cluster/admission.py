@@ -7,9 +7,9 @@ from dataclasses import replace
 from ..engine.scheduler import SchedulerEngine
 from ..engine.site import Site
 from ..errors import InputError
-from ..plan import Plan, PlannedNode, Resources
-from ..role_shares import rank_count, share_per_host
-from ..runs.driver import Warn
+from ..planning.plan import Plan, PlannedNode, Resources
+from ..planning.role_shares import rank_count, share_per_host
+from ..store.driver import Warn
 from .orders import with_default_queue
 
 

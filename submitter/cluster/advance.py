@@ -7,11 +7,11 @@ import time
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, SchedulerUnreachable
-from ..runs import fan_out
-from ..runs.closing import close
-from ..runs.lease import lease
-from ..runs.outlook import final_state, look_ahead
-from ..runs.state import Conflict, RunState
+from ..store import fan_out
+from ..store.closing import close
+from ..store.lease import lease
+from ..store.outlook import final_state, look_ahead
+from ..store.run_state import Conflict, RunState
 from .arrange import FOLLOW_UP_ROOM, Arrangement
 from .desk import Desk, Refusal
 from .elastic import resize

@@ -11,17 +11,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..engine.scheduler import Capabilities
+from ..planning.program import split_into_packs
 from ..ranges import format_ranges
-from ..runner.chunks import split_into_packs
 from ..runner.element import Awaited
-from ..runner.journal import INTERRUPTED
-from ..runs.jobs import Condition, Job, Link
-from ..runs.state import RunState
+from ..store.jobs import Condition, Job, Link
+from ..store.journal import INTERRUPTED
+from ..store.run_state import RunState
 from .queue import Elements, Queue
 
 FOLLOW_UP_ROOM = 3
 """Kept free under a cap: the running follow-up, its guard and its successor."""
-MOST_LIVE_JOBS = 2000
+MAX_LIVE_JOBS = 2000
 """Keeps a dependency list well within what schedulers accept."""
 
 
@@ -179,7 +179,7 @@ class _Arranger:
             # Arrays of half the cap let the queue be refilled before it runs dry.
             allowed = max(1, self.limits.cap - FOLLOW_UP_ROOM)
             size, room = min(size, max(1, allowed // 2)), allowed - self.live_elements
-        if room < size or self.live_jobs >= MOST_LIVE_JOBS:
+        if room < size or self.live_jobs >= MAX_LIVE_JOBS:
             self.result.held_back = True
             return 0
         self.live_elements += size

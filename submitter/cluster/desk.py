@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from .. import files
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
 from ..ranges import format_ranges
-from ..runner.element import VOID, bind
-from ..runs.jobs import Job, JobKind
-from ..runs.state import Conflict, RunState
+from ..runner.element import bind
+from ..store import files
+from ..store.jobs import Job, JobKind
+from ..store.layout import VOID
+from ..store.run_state import Conflict, RunState
 from .arrange import NewJob
 from .orders import Orders
 from .queue import Elements, Queue, targets

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..engine.scheduler import Target
-from ..runs.jobs import Job
-from ..runs.outlook import look_ahead
+from ..store.jobs import Job
+from ..store.outlook import look_ahead
 from .desk import Desk
 from .sizing import Demand, choose_slots, is_elastic, ready_elements
 

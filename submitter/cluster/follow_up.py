@@ -6,13 +6,13 @@ import os
 import signal
 import sys
 
-from .. import files
-from ..engine.base import engine_class
 from ..engine.scheduler import SchedulerEngine
 from ..errors import SchedulerError, SubmitError, storage_error
-from ..layout import RunFolder
-from ..runs.outlook import look_ahead
-from ..runs.state import RunState
+from ..registry import engine_class
+from ..store import files
+from ..store.layout import RunFolder
+from ..store.outlook import look_ahead
+from ..store.run_state import RunState
 from .advance import advance, nudge
 from .sizing import is_elastic, ready_elements
 

@@ -7,16 +7,17 @@ import sys
 from dataclasses import replace
 from functools import cached_property
 
-from .. import files
 from ..engine.scheduler import JobRequest, SchedulerEngine
-from ..engine.site import MOST_ELEMENTS, Site
+from ..engine.site import MAX_ELEMENTS, Site
 from ..interpreter import module_command, runner_command
-from ..layout import FORMAT, slug
-from ..plan import Resources
+from ..names import slug
+from ..planning.plan import Resources
 from ..runner.element import JobOrder
-from ..runs.jobs import Job
-from ..runs.node_state import lowest
-from ..runs.state import RunState
+from ..store import files
+from ..store.jobs import Job
+from ..store.layout import FORMAT
+from ..store.node_state import lowest
+from ..store.run_state import RunState
 from .arrange import Limits, NewJob
 from .grace import grace_for
 from .sizing import is_elastic
@@ -50,7 +51,7 @@ class Orders:
     def limits(self, learned_cap: int | None) -> Limits:
         def most_elements() -> int:
             allowed = lowest(self._engine.options.max_array, self.site.most_elements if self.site else None)
-            return min(allowed or 1000, MOST_ELEMENTS)
+            return min(allowed or 1000, MAX_ELEMENTS)
 
         return Limits(
             most_elements,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..engine.scheduler import Seen, Target
 from ..errors import SchedulerUnreachable
-from ..runs.jobs import Job
-from ..runs.state import RunState
+from ..store.jobs import Job
+from ..store.run_state import RunState
 
 Elements = dict[int, set[int]]
 """Array elements, by job number."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ..engine.scheduler import Seen
-from ..runner.journal import FINISHED, INTERRUPTED, STOPPED, Attempt
-from ..runs.jobs import Job
-from ..runs.node_state import Verdict
-from ..runs.state import RunState
+from ..store.jobs import Job
+from ..store.journal import FINISHED, INTERRUPTED, STOPPED, Attempt
+from ..store.node_state import Verdict
+from ..store.run_state import RunState
 from .queue import Elements, Queue
 
 ElementKey = tuple[int, int]

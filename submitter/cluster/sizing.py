@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..engine.site import Site
-from ..plan import Resources
-from ..runs.jobs import Job
-from ..runs.outlook import NodeOutlook, is_ready
-from ..runs.state import RunState
+from ..planning.plan import Resources
+from ..store.jobs import Job
+from ..store.outlook import NodeOutlook, is_ready
+from ..store.run_state import RunState
 
-MOST_ELEMENTS_GROWN = 256
+MAX_ELEMENTS_GROWN = 256
 """A larger array would hardly ever fit at more than its minimum."""
 
 
@@ -25,7 +25,7 @@ def is_elastic(state: RunState, position: int) -> bool:
     node = state.nodes[position]
     elements = -(-(node.total - len(node.results)) // node.planned.pack)
     # Elements behind a throttle start long after they were sized.
-    fits_at_once = 0 < elements <= min(MOST_ELEMENTS_GROWN, node.planned.max_parallel or elements)
+    fits_at_once = 0 < elements <= min(MAX_ELEMENTS_GROWN, node.planned.max_parallel or elements)
     return fits_at_once and node.planned.resources.slots[0] < node.planned.resources.slots[1]
 
 

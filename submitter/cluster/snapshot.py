@@ -6,13 +6,13 @@ import os
 import time
 from typing import Any
 
-from .. import files
 from ..engine.scheduler import SchedulerEngine, Seen
 from ..errors import SchedulerError
-from ..layout import slug
+from ..names import slug
 from ..ranges import format_ranges, parse_ranges
-from ..runs.lease import lease
-from ..runs.state import RunState
+from ..store import files
+from ..store.lease import lease
+from ..store.run_state import RunState
 from .queue import Queue
 
 

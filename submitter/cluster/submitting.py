@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from ..errors import QueueFull, SchedulerError
-from ..runs.node_state import Verdict
-from ..runs.state import Conflict
+from ..store.node_state import Verdict
+from ..store.run_state import Conflict
 from .arrange import FOLLOW_UP_ROOM, Arrangement, Limits, arrange
 from .desk import Desk, Refusal
 from .elastic import resize
 
-MOST_UNFINISHED_FOLLOW_UPS = 5
+MAX_UNFINISHED_FOLLOW_UPS = 5
 """A follow-up that always dies must not queue guards for ever."""
 
 
@@ -45,7 +45,7 @@ class Submitter:
     def guard(self) -> bool:
         """Returns whether a guard is queued."""
         unfinished = self._state.unfinished_follow_ups
-        if self.barred is None and (self._follow_up is None or unfinished < MOST_UNFINISHED_FOLLOW_UPS):
+        if self.barred is None and (self._follow_up is None or unfinished < MAX_UNFINISHED_FOLLOW_UPS):
             try:
                 self._desk.post_guard(unfinished_follow_ups=unfinished + self._is_uncounted)
             except Refusal as refusal:

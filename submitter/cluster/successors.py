@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..runs.jobs import Job
+from ..store.jobs import Job
 from .arrange import NewJob
 from .desk import Desk, Refusal
 from .submitting import Submitter
 from .wake import Wake
 
-POLLS_PER_TRY, MOST_TRIES = 12, 240
+POLLS_PER_TRY, MAX_TRIES = 12, 240
 """For a queue that other runs have filled."""
 POLLS_PER_FOLLOW_UP = 6
 """For a scheduler whose follow-ups can only wait on a timer."""
@@ -21,7 +21,7 @@ POLLS_PER_PATROL = 120
 def queue_successors(desk: Desk, submitter: Submitter, wake: Wake) -> list[Job]:
     """Returns those that are to stay in the queue. Raises QueueFull."""
     usable = [job for job in desk.pending("follow-up") if desk.queue.startable(job)]
-    if submitter.queue_full and not wake.live and _polls_in_a_row(desk.state.jobs.values()) >= MOST_TRIES:
+    if submitter.queue_full and not wake.live and _polls_in_a_row(desk.state.jobs.values()) >= MAX_TRIES:
         raise submitter.queue_full
     successors: list[Job] = []
     for links in wake.wanted():

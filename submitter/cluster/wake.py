@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..runs.jobs import Job, Link
-from ..runs.state import RunState
+from ..store.jobs import Job, Link
+from ..store.run_state import RunState
 from .arrange import Arrangement, Limits
 
-MOST_EARLY_FOLLOW_UPS = 8
+MAX_EARLY_FOLLOW_UPS = 8
 
 
 def is_lenient(state: RunState, job: Job) -> bool:
@@ -48,7 +48,7 @@ class Wake:
     def _without_any_of(self) -> list[list[Link]]:
         """One after each of the first few jobs whose end may call for action, and one after all."""
         urgent = [job for job in self.live if job.number in self._must_end or self._state.plan.nodes[job.node].retries]
-        early = [[Link("ended", job.number)] for job in urgent[:MOST_EARLY_FOLLOW_UPS]]
+        early = [[Link("ended", job.number)] for job in urgent[:MAX_EARLY_FOLLOW_UPS]]
         wanted = [*early, *([[Link("ended", job.number) for job in self.live]] if len(self.live) > len(early) else [])]
         return wanted[:1] if self._is_capped else wanted
 

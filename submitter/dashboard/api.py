@@ -6,8 +6,8 @@ from typing import Any
 
 from flask import Blueprint, request
 
-from ..launch import start_again
-from ..run import open_folder
+from ..api.launch import start_again
+from ..api.run import open_folder
 from .arguments import chosen_node, chosen_task, number_argument
 from .shelf import Shelf
 

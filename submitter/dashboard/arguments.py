@@ -5,7 +5,7 @@ from __future__ import annotations
 from flask import request
 
 from ..errors import InputError
-from ..runs.status import NodeStatus, Status
+from ..store.status import NodeStatus, Status
 
 
 def number_argument(name: str) -> int | None:

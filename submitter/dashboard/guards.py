@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 from flask import Flask, Response, abort, request
 
-from .. import files
 from ..errors import InputError
-from ..text import read_text
+from ..spec.text import read_text
+from ..store import files
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _HEADERS = {

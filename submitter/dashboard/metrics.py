@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..runs.status import STATE_ORDER, Status
+from ..store.status import STATE_ORDER, Status
 from .shelf import Shelf
 
-MOST_PIPELINES, MOST_NODES = 20, 50
+MAX_PIPELINES, MAX_NODES = 20, 50
 OTHER_NODES = "(other)"
 _GAUGES = {
     "runs": ("Runs in the work folder.", ("engine", "state")),
@@ -38,7 +38,7 @@ class _Runs(Collector):
         latest: dict[str, str] = {}
         for run in summaries:
             latest.setdefault(run["name"], run["run"])
-        for pipeline, run_id in list(latest.items())[:MOST_PIPELINES]:
+        for pipeline, run_id in list(latest.items())[:MAX_PIPELINES]:
             with self._shelf.look_at(run_id) as opened:
                 _add_run(values, pipeline, opened.status)
         for name, (description, labels) in _GAUGES.items():
@@ -58,7 +58,7 @@ def _add_run(values: Values, pipeline: str, status: Status) -> None:
     for task in status.failures():
         add("failed_tasks", task.reason or "", amount=1)
     for index, node in enumerate(status.nodes.values()):
-        name = node.name if index < MOST_NODES else OTHER_NODES
+        name = node.name if index < MAX_NODES else OTHER_NODES
         for state in STATE_ORDER:
             add("tasks", name, state, amount=node.counts[state])
         attempts = (

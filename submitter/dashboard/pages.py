@@ -7,13 +7,13 @@ from typing import Any
 import click
 from flask import Blueprint, Response, request
 
-from ..runs.explain import describe_failure
+from ..store.explain import describe_failure
 from ..views.pages import asset, render
 from .arguments import chosen_node, chosen_task, number_argument
 from .shelf import Shelf
 
 RUNS_PER_PAGE, TASKS_PER_PAGE = 50, 100
-MOST_TASKS_IN_FIRST_PAINT = 5000
+MAX_TASKS_IN_FIRST_PAINT = 5000
 _ASSETS = {"style.css": ("views/style.css", "text/css"), "live.js": ("dashboard/live.js", "text/javascript")}
 
 
@@ -36,7 +36,7 @@ def pages(shelf: Shelf) -> Blueprint:
     def run(run_id: str) -> Response:
         with shelf.look_at(run_id) as opened:
             status = opened.status
-            in_full = status.counts.total() <= MOST_TASKS_IN_FIRST_PAINT or "X-Refresh" in request.headers
+            in_full = status.counts.total() <= MAX_TASKS_IN_FIRST_PAINT or "X-Refresh" in request.headers
             timeline, usages = opened.analysis() if in_full else (None, None)
             failures = status.failures()
             return html_page(

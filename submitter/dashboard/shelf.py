@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import files
+from ..api.run import open_folder
 from ..errors import InputError, SubmitError
-from ..layout import RunFolder
-from ..run import open_folder
-from ..runs.header import read_header, run_numbers
-from ..runs.lookup import is_run_id
-from ..runs.status import Status
+from ..store import files
+from ..store.header import read_header, run_numbers
+from ..store.layout import RunFolder
+from ..store.lookup import is_run_id
+from ..store.status import Status
 from ..views.task_files import is_within
 from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
 
-MOST_KEPT_OPEN = 24
+MAX_KEPT_OPEN = 24
 FRESH_FOR_S = 0.5
-MOST_LOG_BYTES = 256 << 10
+MAX_LOG_BYTES = 256 << 10
 
 
 class Log(NamedTuple):
@@ -64,8 +64,8 @@ class OpenRun:
             return Log("", 0, 0)
         with paths[role].open("rb") as file:
             size = file.seek(0, 2)
-            start = file.seek(max(0, size - MOST_LOG_BYTES) if offset is None else min(max(0, offset), size))
-            return Log(file.read(MOST_LOG_BYTES).decode(errors="replace"), start, file.tell())
+            start = file.seek(max(0, size - MAX_LOG_BYTES) if offset is None else min(max(0, offset), size))
+            return Log(file.read(MAX_LOG_BYTES).decode(errors="replace"), start, file.tell())
 
 
 def _entries(folder: RunFolder) -> int:
@@ -92,7 +92,7 @@ class Shelf:
                 self._open[number] = OpenRun(folder)
             self._open.move_to_end(number)
             opened = self._open[number]
-            if len(self._open) > MOST_KEPT_OPEN:
+            if len(self._open) > MAX_KEPT_OPEN:
                 self._open.popitem(last=False)
         if run_id not in (opened.run.id, str(number)):
             raise InputError(f"there is no run {run_id} here")

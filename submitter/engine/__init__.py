@@ -1,13 +1,12 @@
 """The public interface for engines. An engine only translates; the core decides."""
 
 from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
-from ..files import replace as replace_file
-from ..layout import RunFolder
-from ..plan import PlannedNode, Resources
+from ..planning.plan import PlannedNode, Resources
 from ..ranges import format_ranges, parse_ranges
-from ..runs.jobs import Link
+from ..store.files import replace as replace_file
+from ..store.jobs import Link
+from ..store.layout import RunFolder
 from .base import Engine, Machine, MachineEngine
-from .commands import Reply, run_command
 from .scheduler import (
     Capabilities,
     JobRequest,
@@ -21,6 +20,7 @@ from .scheduler import (
     job_number,
 )
 from .site import Host, Site
+from .subprocesses import Reply, run_command
 
 __all__ = [
     "Capabilities",

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from ..errors import InputError
-from ..plan import PlannedNode
+from ..planning.plan import PlannedNode
 
 
 @dataclass(frozen=True)
@@ -54,22 +52,3 @@ class MachineEngine(Engine, ABC):
 
     @abstractmethod
     def machine(self) -> Machine: ...
-
-
-def engine_class(name: str) -> type[Engine]:
-    from ..registry import load_plugin
-
-    engine: type[Engine] = load_plugin("engine", name)
-    return engine
-
-
-def node_option_names() -> set[str]:
-    """The node options of every installed engine."""
-    from ..registry import installed
-
-    names: set[str] = set()
-    for name in installed("engine"):
-        # A broken plugin is reported to those who use it, not to everyone.
-        with suppress(InputError):
-            names.update(engine_class(name).NodeOptions.__dataclass_fields__)
-    return names

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from .. import files
-from ..layout import RunFolder
-from ..plan import PlannedNode, Resources
+from ..planning.plan import PlannedNode, Resources
 from ..ranges import parse_spans
-from ..runs.jobs import Link
+from ..store import files
+from ..store.jobs import Link
+from ..store.layout import RunFolder
 from .base import Engine
-from .site import MOST_ELEMENTS, Site
+from .site import MAX_ELEMENTS, Site
 
 Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ended"]
 """`waiting`: for a dependency, or not yet considered. `queued`: considered, and there was no room.
@@ -134,8 +134,8 @@ class Seen(NamedTuple):
     def parse_elements(text: str, first: int = 0) -> list[int]:
         """Reads `1-9:2,12`, of an array that starts at `first`. Raises ValueError for what no array of ours holds."""
         spans = parse_spans(text) if re.fullmatch(r"[0-9,:-]+", text) else []
-        in_bounds = all(first <= span.start and span.stop <= first + MOST_ELEMENTS for span in spans)
-        if not in_bounds or not 0 < sum(map(len, spans)) <= MOST_ELEMENTS:
+        in_bounds = all(first <= span.start and span.stop <= first + MAX_ELEMENTS for span in spans)
+        if not in_bounds or not 0 < sum(map(len, spans)) <= MAX_ELEMENTS:
             raise ValueError(f"{text!r} is not a list of array elements")
         return [index - first for span in spans for index in span]
 
@@ -233,7 +233,7 @@ class SchedulerEngine(Engine, ABC):
         return None
 
     def render(self, template: str, request: JobRequest, **values: Any) -> str:
-        from .rendering import render_template
+        from ..planning.job_templates import render_template
 
         return render_template(
             self.template_package, self.options.templates, template, job=request, options=self.options, **values

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from ..plan import Resources
-from ..spelling import suggest
-from ..units import format_memory, format_time
+from ..names import suggest
+from ..planning.plan import Resources
+from ..spec.units import format_memory, format_time
 
-MOST_ELEMENTS = 100_000
+MAX_ELEMENTS = 100_000
 """In one array, whatever the scheduler allows."""
 
 
@@ -36,7 +36,7 @@ class Host:
 @dataclass(frozen=True)
 class Site:
     hosts: Sequence[Host]
-    most_elements: int = MOST_ELEMENTS
+    most_elements: int = MAX_ELEMENTS
     """In one array."""
     limits: Mapping[str, str] = field(default_factory=dict)
     """Other limits that the scheduler tells of, by its own names, for `submit doctor`."""

@@ -2,8 +2,8 @@
 
 from ..interpreter import module_command
 from .graph import HostGraph, HostNode, read_data, read_graph, read_json
+from .host_pipeline import HostPipeline
 from .live_runs import in_flight, tasks_of
-from .pipeline import HostPipeline
 
 __all__ = [
     "HostGraph",

@@ -9,10 +9,10 @@ from typing import Any, TextIO
 from pydantic import Field
 
 from ..errors import InputError
-from ..pipeline.documents import Document, read_document
-from ..pipeline.fields import Level, Model, Name, Text, Texts, Words
-from ..pipeline.validation import validate
-from ..spelling import suggest
+from ..names import suggest
+from ..spec.documents import Document, read_document
+from ..spec.fields import Level, Model, Name, Text, Texts, Words
+from ..spec.validation import validate
 
 WHOLE = ""
 """Stands for the one task of a node that is not split."""

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..run import Run
-from ..runs.status import NodeStatus, Status
+from ..api.run import Run
+from ..store.status import NodeStatus, Status
 
 UNFINISHED = ("waiting", "queued", "paused", "running")
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from ..cluster.orders import with_default_queue
 from ..engine import Engine, SchedulerEngine, Site
-from ..engine.base import engine_class
 from ..errors import SchedulerError
-from ..pipeline.fields import LEVELS
-from ..pipeline.profile import Profile, find_profile
+from ..names import some_of
 from ..planning.levels import resolve
 from ..planning.planner import engine_options
-from ..spelling import some_of
+from ..registry import engine_class
+from ..spec.fields import LEVELS
+from ..spec.profile import Profile, find_profile
 from .finding import Finding
 from .survey import host_groups, listed_limits, survey
 from .trial import trial

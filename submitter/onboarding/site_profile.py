@@ -6,14 +6,13 @@ import json
 import shutil
 
 from ..engine import SchedulerEngine
-from ..engine.base import engine_class
-from ..engine.rendering import BUILT_IN, render_template
 from ..engine.site import Host
 from ..errors import InputError
-from ..pipeline.profile import Profile
+from ..planning.job_templates import BUILT_IN, render_template
 from ..planning.levels import built_in_levels
 from ..planning.planner import engine_options
-from ..registry import installed
+from ..registry import engine_class, installed
+from ..spec.profile import Profile
 from .survey import host_groups, listed_limits, survey
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
-from ..engine.rendering import BUILT_IN
 from ..errors import InputError
-from ..pipeline.profile import Profile
-from ..pipeline.schema import pipeline_schema
-from ..spelling import suggest
+from ..names import suggest
+from ..planning.job_templates import BUILT_IN
+from ..spec.profile import Profile
+from ..spec.schema import pipeline_schema
 from .site_profile import draft_profile
 
 SCHEMA_FILE = "pipeline.schema.json"

@@ -6,8 +6,8 @@ import os
 
 from ..engine import Engine, Host, MachineEngine, SchedulerEngine, Site
 from ..errors import InputError
-from ..spelling import some_of
-from ..units import format_memory, format_time
+from ..names import some_of
+from ..spec.units import format_memory, format_time
 
 
 def survey(engine: Engine) -> Site:

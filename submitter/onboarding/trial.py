@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import __version__
-from ..api import Pipeline
+from ..api.pipeline import Pipeline
+from ..api.run import Run
 from ..engine import Engine, SchedulerEngine
 from ..errors import InputError, SchedulerError, SubmitError
-from ..run import Run
-from ..runs import lookup
-from ..runs.status import Status
+from ..store import lookup
+from ..store.status import Status
 from .finding import Finding
 
 _REPORT = "import platform, submitter; print(platform.python_version(), submitter.__version__)"

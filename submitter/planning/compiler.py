@@ -9,17 +9,16 @@ from typing import Any
 
 from ..errors import InputError
 from ..interpreter import module_command
-from ..pipeline.documents import Place
-from ..pipeline.fields import as_text
-from ..pipeline.model import Node
-from ..pipeline.placeholders import LITERAL_BRACES, Placeholder, param_text, param_value, scan, whole_param
-from ..pipeline.reader import ValidPipeline
-from ..pipeline.validation import cause_and_remedy, validate
-from ..runner.program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Template, nodes_named, render_args
-from ..runner.roles import Role
-from ..spelling import suggest
+from ..names import suggest
+from ..spec.documents import Place
+from ..spec.fields import as_text
+from ..spec.model import Node
+from ..spec.placeholders import LITERAL_BRACES, Placeholder, param_text, param_value, scan, whole_param
+from ..spec.reader import ValidPipeline
+from ..spec.validation import cause_and_remedy, validate
 from . import shell
 from .plain_command import plain_words
+from .program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Role, Template, nodes_named, render_args
 
 BASH: Sequence[Template] = [["bash"], ["-e"], ["-o"], ["pipefail"], ["-c"]]
 _NAMES_BY_VARIABLE = {variable: name for name, variable in VARIABLES.items()}
@@ -164,7 +163,7 @@ class Compiler:
         return self._bash([("wrapper", f'exec {wrapper.strip()} "$@"')])
 
     def _stage_args(self, name: str, args: dict[str, Any]) -> Any:
-        from ..stage import load_stage
+        from ..registry import load_stage
 
         try:
             stage = load_stage(name)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from ..pipeline.fields import LEVELS, ResourceRequest
-from ..pipeline.profile import Levels
-from ..plan import Resources
+from ..spec.fields import LEVELS, ResourceRequest
+from ..spec.profile import Levels
+from .plan import Resources
 
 _FIELD_NAMES = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
 

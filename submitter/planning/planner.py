@@ -9,23 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..digest import digest
-from ..engine.base import engine_class, node_option_names
 from ..errors import InputError
-from ..pipeline.fields import LEVELS
-from ..pipeline.model import ChunkRule, Node
-from ..pipeline.profile import Ceiling, Profile
-from ..pipeline.reader import ValidPipeline
-from ..pipeline.validation import validate_options
-from ..plan import Plan, PlannedNode, Resources
-from ..role_shares import combined, share_per_host
-from ..runner.chunks import Chunks
-from ..runner.program import Program, Template, chunk_values, render
-from ..spelling import some_of
+from ..names import some_of
+from ..registry import engine_class, node_option_names
+from ..spec.fields import LEVELS
+from ..spec.model import ChunkRule, Node
+from ..spec.profile import Ceiling, Profile
+from ..spec.reader import ValidPipeline
+from ..spec.validation import validate_options
 from .compiler import Compiler
 from .inputs import InputStamps, Stamp
 from .levels import resolve
-from .order import sort_nodes
+from .plan import Plan, PlannedNode, Resources, digest
+from .program import Chunks, Program, Template, chunk_values, render
+from .role_shares import combined, share_per_host
+from .sorting import sort_nodes
 
 
 class _Compiled(NamedTuple):
@@ -40,7 +38,7 @@ def engine_options(profile: Profile) -> dict[str, Any]:
     engine = engine_class(profile.file.engine)
     options = validate_options(engine.Options, profile.file.options or {}, profile.document, ["options"])
     if options.get("templates"):
-        from .overrides import read_overrides
+        from .job_templates import read_overrides
 
         options["templates"] = read_overrides(options["templates"], engine.template_package, profile.document)
     return options

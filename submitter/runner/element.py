@@ -6,15 +6,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import files
-from ..layout import RunFolder
+from ..planning.program import NodeOrder, split_into_packs
 from ..ranges import parse_ranges
-from .chunks import split_into_packs
-from .journal import FINISHED, INTERRUPTED, Attempt, JournalReader, JournalWriter
-from .program import NodeOrder
+from ..store import files
+from ..store.journal import FINISHED, INTERRUPTED, Attempt, JournalReader, JournalWriter
+from ..store.layout import RunFolder
 
-VOID = ""
-"""The binding of a job that was given up. If it starts after all, it does nothing."""
 CHECK_INTERVAL_S = 0.25
 
 

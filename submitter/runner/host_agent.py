@@ -9,13 +9,12 @@ import sys
 import time
 from typing import NamedTuple
 
-from .. import files
+from .. import processes
 from ..errors import SubmitError
-from ..layout import member_log
-from . import processes
+from ..planning.program import NodeOrder, Program, Role, command_line, spread, task_variables
+from ..store import files
+from ..store.layout import member_log
 from .meeting import LOOPBACK, Meeting, address_towards, network_id, own_addresses
-from .program import NodeOrder, Program, command_line, task_variables
-from .roles import Role, spread
 
 LOOK_INTERVAL_S = 0.05
 SERVICE_GRACE_S = 30.0

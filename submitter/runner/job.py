@@ -10,10 +10,10 @@ import os
 import signal
 import sys
 
-from .. import files
+from .. import processes
 from ..interpreter import module_command
-from ..layout import FORMAT, RunFolder
-from . import processes
+from ..store import files
+from ..store.layout import FORMAT, RunFolder
 from .element import Element
 from .supervisor import LazyLog, Supervisor
 from .task import Grant, TaskRunner

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import files
 from ..errors import SubmitError
+from ..store import files
 
 LOOPBACK = "127.0.0.1"
 _GET_INTERFACE_ADDRESS = 0x8915

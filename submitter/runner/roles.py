@@ -5,38 +5,15 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
-from ..files import last_lines
 from ..interpreter import module_command
-from ..layout import member_log
+from ..planning.program import PYTHON, NodeOrder
+from ..store.files import last_lines
+from ..store.layout import member_log
 from .meeting import Meeting
-from .program import PYTHON, NodeOrder
 from .supervisor import LazyLog, Outcome
 
 LOG_LINES_REPEATED = 20
-
-
-class Role(NamedTuple):
-    name: str
-    ranks: int
-    service: bool
-    program: Any
-    slots: int = 1
-    gpus: int = 0
-    memory_mb: int = 0
-
-
-def spread(roles: Sequence[Role], hosts: int) -> list[list[tuple[Role, int]]]:
-    """Each host's roles and ranks. The most demanding go first, each to the host with the least so far."""
-    members = [(role, rank) for role in roles for rank in range(role.ranks)]
-    shares: list[list[tuple[Role, int]]] = [[] for _ in range(hosts)]
-    loads = [[0, 0, 0] for _ in range(hosts)]
-    for role, rank in sorted(members, key=lambda member: (-member[0].gpus, -member[0].slots, -member[0].memory_mb)):
-        host = min(range(hosts), key=lambda index: loads[index][0 if role.gpus else 1 :])
-        shares[host].append((role, rank))
-        loads[host] = [sum(pair) for pair in zip(loads[host], (role.gpus, role.slots, role.memory_mb), strict=True)]
-    return shares
 
 
 class Gathering:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import AnyStr, NamedTuple
 
-from ..files import to_bytes
-from . import processes
-from .journal import INTERRUPTED
+from .. import processes
+from ..store.files import to_bytes
+from ..store.journal import INTERRUPTED
 
 LINGER_S = 2.0
 """How long helpers such as `>(gzip)` may go on after the command itself has exited."""

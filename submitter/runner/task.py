@@ -9,11 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..files import to_bytes
-from ..layout import RunFolder
-from .journal import INTERRUPTED, Attempt, JournalWriter
-from .processes import KillCounter
-from .program import VARIABLES, NodeOrder, Program, command_line, render, task_variables
+from ..planning.program import VARIABLES, NodeOrder, Program, command_line, render, task_variables
+from ..processes import KillCounter
+from ..store.files import to_bytes
+from ..store.journal import INTERRUPTED, Attempt, JournalWriter
+from ..store.layout import RunFolder
 from .supervisor import CannotStart, LazyLog, Outcome, Supervisor
 
 _KILLED, _TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM

@@ -12,11 +12,11 @@ import sys
 import time
 from typing import Any
 
-from .. import files
-from ..layout import RunFolder
-from .journal import Attempt, JournalWriter
-from .processes import identify
-from .program import NodeOrder
+from ..planning.program import NodeOrder
+from ..processes import identify
+from ..store import files
+from ..store.journal import Attempt, JournalWriter
+from ..store.layout import RunFolder
 from .supervisor import Supervisor
 from .task import Grant, TaskRunner
 

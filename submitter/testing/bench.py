@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import pytest
 
-from ..api import Pipeline
-from ..run import Run
-from ..runs.status import Status
+from ..api.pipeline import Pipeline
+from ..api.run import Run
+from ..store.status import Status
 
 T = TypeVar("T")
 TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"

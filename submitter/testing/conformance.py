@@ -19,7 +19,7 @@ import pytest
 from ..errors import InputError
 from ..onboarding.doctor import examine
 from ..onboarding.starters import write_profile
-from ..pipeline.profile import find_profile
+from ..spec.profile import find_profile
 from .bench import TRACE, Bench, SiteUnderTest, after, eventually, states
 
 AWKWARD = """a b'c"d $HOME `id` \\ & ( %j ; * é {x} #"""

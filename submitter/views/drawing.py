@@ -6,8 +6,8 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
-from ..plan import Plan
-from ..runs.status import NodeStatus, Status
+from ..planning.plan import Plan
+from ..store.status import NodeStatus, Status
 from .graph import Edge, captions
 
 WIDTH, HEIGHT, COLUMN, ROW, MARGIN = 168, 54, 212, 68, 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..plan import Plan
-from ..runs.status import NodeStatus, Status
+from ..planning.plan import Plan
+from ..store.status import NodeStatus, Status
 
 
 class Edge(NamedTuple):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-MOST_BARS = 1500
-MOST_LANES_PER_HOST = 16
-MOST_HOSTS = 60
+MAX_BARS = 1500
+MAX_LANES_PER_HOST = 16
+MAX_HOSTS = 60
 
 Row = tuple[float, float, str, str, int]
 """A bar's first five fields. A tuple, because a large run has very many."""
@@ -33,10 +33,10 @@ class HostLanes(NamedTuple):
 
 def host_lanes(by_host: dict[str, list[Row]], origin: float, length: float) -> list[HostLanes]:
     # Past what a screen can show, neighbours in a lane become one bar.
-    merge_within = length / 400 if sum(map(len, by_host.values())) > MOST_BARS else -math.inf
+    merge_within = length / 400 if sum(map(len, by_host.values())) > MAX_BARS else -math.inf
     names = sorted(by_host)
-    groups = [(name, by_host[name]) for name in names[:MOST_HOSTS]]
-    if rest := names[MOST_HOSTS:]:
+    groups = [(name, by_host[name]) for name in names[:MAX_HOSTS]]
+    if rest := names[MAX_HOSTS:]:
         groups.append((f"{len(rest)} more hosts", [row for name in rest for row in by_host[name]]))
     return [HostLanes(name, _lanes(rows, origin, merge_within)) for name, rows in groups]
 
@@ -46,7 +46,7 @@ def _lanes(rows: list[Row], origin: float, merge_within: float) -> list[list[Bar
     free_at: list[tuple[float, int]] = []
     for start, end, state, node, chunk in sorted(rows, key=itemgetter(0)):
         start, end = start - origin, end - origin
-        if free_at and (free_at[0][0] <= start or len(lanes) == MOST_LANES_PER_HOST):
+        if free_at and (free_at[0][0] <= start or len(lanes) == MAX_LANES_PER_HOST):
             index = free_at[0][1]
             heapq.heapreplace(free_at, (end, index))
         else:

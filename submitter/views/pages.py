@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..runs.status import STATE_ORDER
-from ..units import format_memory, format_time
+from ..spec.units import format_memory, format_time
+from ..store.status import STATE_ORDER
 from . import drawing
 from .task_files import plots
 from .usage import advice
@@ -30,8 +30,8 @@ SIGNS = {
     "stalled": "!",
 }
 """So that no state is told by colour alone."""
-MOST_NODES_DRAWN = 1500
-_MOST_ALARMING_FIRST = ("failed", "running", "cancelled", "blocked", "queued", "paused", "waiting", "succeeded")
+MAX_NODES_DRAWN = 1500
+_MAX_ALARMING_FIRST = ("failed", "running", "cancelled", "blocked", "queued", "paused", "waiting", "succeeded")
 
 
 def asset(name: str) -> str:
@@ -51,7 +51,7 @@ def _shares(counts: Counter[str] | dict[str, int]) -> Iterator[tuple[str, float,
 def _strip(states: list[str], cells: int = 250) -> Iterator[tuple[str, int, int]]:
     """Runs of chunks in order: state, first chunk and length. A cell of many chunks shows the most alarming."""
     size, first = -(-len(states) // cells), 0
-    worst = (min(set(states[i : i + size]), key=_MOST_ALARMING_FIRST.index) for i in range(0, len(states), size))
+    worst = (min(set(states[i : i + size]), key=_MAX_ALARMING_FIRST.index) for i in range(0, len(states), size))
     for state, same in groupby(worst):
         length = min(size * len(list(same)), len(states) - first)
         yield state, first, length
@@ -80,7 +80,7 @@ def _environment() -> Environment:
     environment.globals.update(
         SIGNS=SIGNS,
         STATE_ORDER=STATE_ORDER,
-        MOST_NODES_DRAWN=MOST_NODES_DRAWN,
+        MAX_NODES_DRAWN=MAX_NODES_DRAWN,
         layout=drawing,
         asset=asset,
         plots=plots,

@@ -6,7 +6,7 @@ import base64
 from pathlib import Path
 
 _IMAGES = {".svg": "image/svg+xml", ".png": "image/png"}
-MOST_PLOTS, MOST_PLOT_BYTES, MOST_ENTRIES_SEARCHED = 6, 1 << 20, 200
+MAX_PLOTS, MAX_PLOT_BYTES, MAX_ENTRIES_SEARCHED = 6, 1 << 20, 200
 
 
 def is_within(path: Path, folder: str) -> bool:
@@ -18,14 +18,14 @@ def plots(out: str, work: str) -> list[tuple[str, str]]:
     """Images at the top of a node's folder, as data addresses. Shown as images, their scripts never run."""
     found: list[tuple[str, str]] = []
     try:
-        for _, path in zip(range(MOST_ENTRIES_SEARCHED), Path(out).iterdir(), strict=False):
+        for _, path in zip(range(MAX_ENTRIES_SEARCHED), Path(out).iterdir(), strict=False):
             kind = _IMAGES.get(path.suffix.lower())
             if (
                 kind
-                and len(found) < MOST_PLOTS
+                and len(found) < MAX_PLOTS
                 and path.is_file()
                 and is_within(path, work)
-                and path.stat().st_size <= MOST_PLOT_BYTES
+                and path.stat().st_size <= MAX_PLOT_BYTES
             ):
                 found.append((path.name, f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"))
     except OSError:

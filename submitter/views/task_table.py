@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 from typing import TextIO
 
-from ..runs.status import Status, TaskStatus
+from ..store.status import Status, TaskStatus
 from .timeline import Timeline
 
 

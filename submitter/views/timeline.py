@@ -9,8 +9,8 @@ import time
 from functools import cached_property
 from typing import NamedTuple
 
-from ..runs.node_state import FREE_REASONS
-from ..runs.status import Status
+from ..store.node_state import FREE_REASONS
+from ..store.status import Status
 from .lanes import HostLanes, Row, host_lanes
 
 TaskKey = tuple[int, int]

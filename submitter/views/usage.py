@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any, NamedTuple
 
-from ..runs.status import Status
+from ..store.status import Status
 from .timeline import Timeline
 
 MEMORY_MARGIN, TIME_MARGIN = 1.25, 1.5

@@ -14,16 +14,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from submitter import Pipeline, SchedulerError, files
-from submitter import run as run_module
+from submitter import Pipeline, SchedulerError
+from submitter.api import run as run_module
+from submitter.api.run import Run
 from submitter.cluster import advance as advancing
-from submitter.cluster import driver as driving
+from submitter.cluster import cluster_driver as driving
 from submitter.cluster import patience, settling, snapshot
-from submitter.run import Run
 from submitter.runner import element as elements
-from submitter.runner.journal import INTERRUPTED, Attempt, JournalReader
-from submitter.runs.creation import draft_run, prepare_work_folder, write_run
-from submitter.runs.state import RunState
+from submitter.store import files
+from submitter.store.creation import draft_run, prepare_work_folder, write_run
+from submitter.store.journal import INTERRUPTED, Attempt, JournalReader
+from submitter.store.run_state import RunState
 
 from .model_scheduler import ModelScheduler
 

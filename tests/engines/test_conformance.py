@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from submitter.runner import processes
-from submitter.runs.header import newest_first
+from submitter import processes
+from submitter.store.header import newest_first
 from submitter.testing import EngineConformance, SiteUnderTest
 from tests.helpers import processes_in
 

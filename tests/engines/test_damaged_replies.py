@@ -162,6 +162,6 @@ def test_impossible_lists_of_elements(text):
 
 
 def test_a_command_that_never_stops_printing_is_ended(monkeypatch):
-    monkeypatch.setattr("submitter.engine.commands.MOST_OUTPUT_MB", 1)
+    monkeypatch.setattr("submitter.engine.subprocesses.MAX_OUTPUT_MB", 1)
     with pytest.raises(SchedulerUnreachable, match="printed over 1 MB"):
         run_command(["sh", "-c", "while :; do printf %9999s; done"], env={"PATH": "/bin"}, timeout_s=60)

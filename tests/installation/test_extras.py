@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from submitter import extras
+from submitter import registry as extras
 
 
 def test_the_hint_names_one_extras_requirements_and_never_our_own_name(monkeypatch):

@@ -5,10 +5,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
-from submitter.pipeline.documents import Document
-from submitter.pipeline.reader import read_pipeline
 from submitter.planning.compiler import Compiler
-from submitter.runner.program import command_line
+from submitter.planning.program import command_line
+from submitter.spec.documents import Document
+from submitter.spec.reader import read_pipeline
 from submitter.testing import AWKWARD
 from tests.seeded import seeded
 

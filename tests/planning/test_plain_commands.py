@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
-from submitter.pipeline.documents import Document
-from submitter.pipeline.reader import read_pipeline
 from submitter.planning.compiler import Compiler
 from submitter.planning.plain_command import SHELL_WORDS
-from submitter.runner.program import command_line, render
+from submitter.planning.program import command_line, render
+from submitter.spec.documents import Document
+from submitter.spec.reader import read_pipeline
 from submitter.testing import AWKWARD
 from tests.seeded import seeded
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import InputError, Pipeline
-from submitter.pipeline.documents import read_document
+from submitter.spec.documents import read_document
 from submitter_plugins.meshroom import saved_project
 from submitter_plugins.stages.launching.model_file import read_model_file
 from tests.helpers import STUDIO

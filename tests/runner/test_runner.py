@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 from submitter import Pipeline
-from submitter.runner.processes import KillCounter
+from submitter.processes import KillCounter
 from tests.helpers import processes_in
 
 

@@ -82,7 +82,7 @@ def small_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table_owner, "PIECE_VALUES", 12)
         patch.setattr(table_client, "LEAST_HATCHED_VALUES", 10)
-        patch.setattr(table_client, "MOST_PULLED_VALUES", 60)
+        patch.setattr(table_client, "MAX_PULLED_VALUES", 60)
         yield
 
 

@@ -30,7 +30,7 @@ from .dag import Dag, describe, drop, is_over, node_name, record_blocked, work_i
 from .options import HTCondorNodeOptions, HTCondorOptions
 from .request import SAFETY_NET_S, access_point_commands, check_names, run_id_of, scrubbed_environment, work_commands
 
-MOST_ELEMENTS = 5000
+MAX_ELEMENTS = 5000
 """Each POST script reads its job's list of ends."""
 TERMS_PER_CALL = 200
 UNMANAGED_DELAY_S = 5
@@ -95,7 +95,7 @@ class HTCondorEngine(SchedulerEngine):
         tests = [re.sub(r"(?i)\bTARGET\.", "", f"({expression}) =?= true") for expression in features.values()]
         columns = replies.autoformat([*replies.HOST_COLUMNS, *tests])
         reply = self._run("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
-        return Site(reply.read(lambda output: replies.parse_hosts(output, list(features))), MOST_ELEMENTS, self._limits)
+        return Site(reply.read(lambda output: replies.parse_hosts(output, list(features))), MAX_ELEMENTS, self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         if request.size is not None:

@@ -30,7 +30,7 @@ from .options import GridNodeOptions, GridOptions, check_resources
 from .request import directives, queue_limits_s, time_limit_s, working_folder
 
 TARGETS_PER_CALL = 500
-MOST_GPUS_OF_A_HOST = 64
+MAX_GPUS_OF_A_HOST = 64
 OUT_OF_TIME = "The job has reached its time limit in Grid Engine."
 _GONE = re.compile(r"does not exist|do not exist|already in deletion")
 _DENIED = re.compile(r"neither submit nor admin host|no submit host|SGE_ROOT")
@@ -72,7 +72,7 @@ class GridEngine(SchedulerEngine):
     def _gpus(self) -> dict[str, int]:
         """By queue instance. qstat tells only how many are free, while qselect disregards what is in use."""
         gpus: dict[str, int] = {}
-        for count in range(1, MOST_GPUS_OF_A_HOST + 1):
+        for count in range(1, MAX_GPUS_OF_A_HOST + 1):
             output = self._ask_if_allowed("qselect", "-l", f"{self.options.gpu_resource}={count}")
             if not (instances := re.findall(r"^[^\s@]+@\S+$", output, re.MULTILINE)):
                 break

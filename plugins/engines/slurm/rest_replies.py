@@ -13,7 +13,7 @@ from . import replies
 
 Json = Mapping[str, Any]
 
-MOST_HOSTS = 100_000
+MAX_HOSTS = 100_000
 _NO_VALUE = 0xFFFFFFFE
 _PASSING_STATES = ("COMPLETING", "CONFIGURING", "STAGE_OUT", "RESIZING", "SIGNALING")
 """Flags beside the base state, with which a job still has its host. squeue shows them instead of it."""
@@ -191,7 +191,7 @@ def _free_slots(node: Json) -> int:
 
 
 def _host_names(hostlist: str) -> set[str]:
-    if len(names := list(islice(expand_hosts(hostlist), MOST_HOSTS + 1))) > MOST_HOSTS:
+    if len(names := list(islice(expand_hosts(hostlist), MAX_HOSTS + 1))) > MAX_HOSTS:
         raise ValueError(f"{hostlist!r} is too many hosts")
     return set(names)
 

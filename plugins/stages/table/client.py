@@ -26,7 +26,7 @@ from .shard import MissingKey, copy_rows
 
 REPLY_MARGIN_S = 5
 """An owner's time-out says who is late, so it must come before the client's own."""
-MOST_PULLED_VALUES = 1 << 23
+MAX_PULLED_VALUES = 1 << 23
 """At a time, which keeps a hatch, and what an owner queues, within 32 MB."""
 LEAST_HATCHED_VALUES = 1 << 16
 
@@ -77,7 +77,7 @@ class TableClient(Closing):
         """One row per key, in the caller's order. Raises `MissingKey` for a table of features."""
         wanted = as_keys(keys)
         pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
-        step = max(1, MOST_PULLED_VALUES // max(1, pulled.shape[1]))
+        step = max(1, MAX_PULLED_VALUES // max(1, pulled.shape[1]))
         try:
             for start in range(0, len(wanted), step):
                 self._pull_into(pulled[start : start + step], table, wanted[start : start + step])

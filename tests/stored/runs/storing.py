@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from submitter.interpreter import LIBRARY
-from submitter.layout import FORMAT
+from submitter.store.layout import FORMAT
 from tests.clusters.slurm import Slurm
 from tests.helpers import Project
 

@@ -1,0 +1,1 @@
+"""The Python API: `Pipeline`, `Run`, and starting and cleaning runs."""

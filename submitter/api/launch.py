@@ -1,0 +1,115 @@
+"""From a plan to a started run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..errors import InputError, SchedulerError, SubmitError, storage_errors
+from ..names import suggest
+from ..planning.plan import Plan
+from ..ranges import parse_spans
+from ..spec.model import MAX_CHUNKS
+from ..store import lookup
+from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
+from ..store.driver import Warn
+from ..store.layout import RunFolder
+from ..store.reuse import Redo
+from ..store.run_state import RunState
+from .run import Run, driver_for, work_lease
+
+
+def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
+    """Each entry is `NODE` or `NODE:3,7-9`."""
+    redo: dict[int, set[int] | None] = {}
+    for entry in entries:
+        name, colon, numbers = (entry, "", "") if entry in plan.positions or ":" not in entry else entry.rpartition(":")
+        if name not in plan.positions:
+            raise InputError(f"unknown node {name!r}", suggest(name, plan.positions), place="--redo")
+        try:
+            spans = parse_spans(numbers)
+        except ValueError:
+            spans = []
+        if colon and not 0 < sum(span[-1] < MAX_CHUNKS for span in spans) == len(spans):
+            raise InputError(f"{numbers!r} is not a list of chunks", f"Write it like {name}:3,7-9", place="--redo")
+        before = redo.get(plan.positions[name], set())
+        redo[plan.positions[name]] = before.union(*spans) if colon and before is not None else None
+    return dict.fromkeys(range(len(plan.nodes))) if force else redo
+
+
+def preview(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: bool) -> str:
+    driver = driver_for(plan)
+    with storage_errors():
+        state = draft_run(driver.admit(plan, work, warn, dry_run=True), work, label, redo).state
+    state.paused = paused
+    return driver.preview(state)
+
+
+def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: bool, attach: bool) -> Run:
+    driver = driver_for(plan)
+    with storage_errors():
+        plan = driver.admit(plan, work, warn, dry_run=False)
+        prepare_work_folder(work)
+        with work_lease(work):
+            draft = draft_run(plan, work, label, redo)
+            if _clear_the_way(draft):
+                draft = draft_run(plan, work, label, redo)
+            _warn_of_leftovers(draft, warn)
+            state = write_run(draft)
+            lookup.remember(state.folder, state.header.id)
+            run = Run(state, driver)
+            try:
+                if paused:
+                    state.announce(paused=True)
+                driver.advance(state, attached=attach, first=True)
+            except (SchedulerError, InputError, KeyboardInterrupt):
+                # Whatever was accepted is taken back. If that fails too, the guard job does it later.
+                with suppress(SubmitError):
+                    run.cancel()
+                raise
+            return run
+
+
+def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
+    """A new run of the same frozen plan, in which this node or chunk, and all that depends on it, runs again."""
+    with storage_errors():
+        state = RunState.load(folder, journals=False)
+    if state.plan.is_from_host:
+        raise InputError("the application that submitted this run decides what is done", "Clear the node there.")
+    redo = {state.locate(node, chunk): None if chunk is None else {chunk}}
+    return start(state.plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
+
+
+def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
+    plan = draft.state.plan
+    for node, inheritance, dependents in zip(plan.nodes, draft.inheritances, plan.dependents, strict=True):
+        if inheritance.has_leftovers and dependents:
+            warn(
+                f"the folder of {node.name} may still hold files of chunks that it no longer has. "
+                f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are set aside by themselves."
+            )
+
+
+def _clear_the_way(draft: Draft) -> bool:
+    """No two runs may work in one node's folder. Returns whether an earlier run had to be closed."""
+    unclosed = False
+    for folder, node in draft.rivals().values():
+        state = RunState.load(folder, journals=False)
+        if state.closed:
+            continue
+        unclosed, rival = True, Run(state)
+        status = rival.status()
+        if status.state in ("running", "queued"):
+            status = rival.status(fresh=True)
+        if status.state in ("running", "queued", "paused") and status.has_work_left:
+            verb = "resume" if status.state == "paused" else "wait"
+            raise InputError(
+                f"run {rival.id} is {status.state}, and uses the node {node!r}, which this run would change",
+                f"Let it finish (`submit {verb} {rival.id}`), or stop it (`submit cancel {rival.id}`).",
+            )
+        if status.has_work_left:
+            rival.cancel()
+        else:
+            driver_for(state.plan).advance(state)
+            rival.wait()
+    return unclosed

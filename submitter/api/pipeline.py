@@ -1,0 +1,207 @@
+"""Builds, plans and submits a pipeline from Python."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from typing_extensions import Unpack
+
+from ..errors import InputError
+from ..planning.plan import Plan
+from ..planning.planner import make_plan, shortcomings
+from ..registry import installed, load_plugin
+from ..spec.documents import Document, read_document
+from ..spec.fields import as_list, as_name
+from ..spec.profile import find_profile
+from ..spec.reader import read_pipeline
+from ..spec.validation import cause_and_remedy
+from ..store.driver import Warn
+from ..store.lookup import PathLike, work_folder
+from ..store.reuse import Redo
+from ..store.status import Status
+from . import launch
+from .run import Progress, Run
+
+Level = Literal["none", "normal", "intensive", "extreme"]
+Command = str | Sequence[str | int | float | PathLike]
+
+
+class NodeKeys(TypedDict, total=False):
+    """As in a pipeline file."""
+
+    type: str
+    stage: str
+    args: Mapping[str, Any]
+    roles: Mapping[str, Mapping[str, Any]]
+    needs: Sequence[str]
+    needs_each: Sequence[str]
+    cpu: Level
+    ram: Level
+    gpu: Level
+    resources: Mapping[str, Any]
+    chunks: int | str | Mapping[str, Any]
+    pack: int | Literal["auto"]
+    retries: int
+    inputs: Sequence[PathLike]
+    outputs: Sequence[PathLike]
+    reuse: bool
+    env: Mapping[str, str]
+    setup: Sequence[str]
+    wrapper: Command
+    max_parallel: int
+    priority: int
+    options: Mapping[str, Any]
+
+
+class PlanOptions(TypedDict, total=False):
+    """The flags of `submit plan`. `params` is `--set`."""
+
+    engine: PathLike | None
+    slots: int | None
+    params: Mapping[str, Any]
+    to: Sequence[str]
+    work: PathLike | None
+    warn: Callable[[str], None]
+
+
+class RunOptions(PlanOptions, total=False):
+    """The further flags of `submit PIPELINE`."""
+
+    force: bool
+    redo: Sequence[str]
+    label: str | None
+    paused: bool
+
+
+class Pipeline:
+    """A graph of nodes. It is validated as a whole, when it is planned or submitted."""
+
+    def __init__(
+        self,
+        name: str = "pipeline",
+        *,
+        folder: PathLike = ".",
+        params: Mapping[str, Any] | None = None,
+        defaults: NodeKeys | None = None,
+        finally_: Command | None = None,
+    ) -> None:
+        """Tasks run in `folder`, and state goes in `.submit` there."""
+        data = {"name": name, "params": params, "defaults": defaults, "finally": finally_, "nodes": {}}
+        self._document = Document(_plain(data), f"pipeline {name!r}")
+        self._folder = os.path.abspath(folder)
+        self._file: str | None = None
+
+    @classmethod
+    def load(cls, file: PathLike) -> Pipeline:
+        """A plugin may read the file's type, as for Meshroom's `.mg`."""
+        suffix = Path(file).suffix.lower().removeprefix(".")
+        if suffix not in ("json", "yaml", "yml") and suffix in installed("reader"):
+            read: Callable[[Path], Pipeline] = load_plugin("reader", suffix)
+            return read(Path(file))
+        pipeline = cls(folder=os.path.dirname(os.path.abspath(file)))
+        pipeline._document, pipeline._file = read_document(Path(file)), os.path.abspath(file)
+        return pipeline
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], *, folder: PathLike = ".", file: PathLike | None = None) -> Pipeline:
+        """From what a pipeline file would hold. Errors name `file`, and commands find its runs by it."""
+        pipeline = cls(folder=folder)
+        pipeline._document = Document(_plain(data), os.fspath(file or "pipeline"))
+        pipeline._file = os.path.abspath(file) if file else None
+        return pipeline
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in _plain(self._document.data).items() if value is not None}
+
+    def add(self, name: str, command: Command | None = None, **keys: Unpack[NodeKeys]) -> str:
+        """Returns the name, for another node's `needs`."""
+        nodes = self._document.data.setdefault("nodes", {})
+        node = _plain({"command": command, **keys} if command is not None else keys)
+        if isinstance(nodes, list):
+            nodes.append({"name": name, **node})
+        elif nodes.setdefault(name, node) is not node:
+            raise InputError(f"the name {name!r} is given twice", "Rename one of the nodes.", file=self._document.name)
+        return name
+
+    def plan(self, **options: Unpack[PlanOptions]) -> dict[str, Any]:
+        """What `submit plan --json` prints. Runs and writes nothing."""
+        _check_names(options, PlanOptions)
+        return self._plan(options)[0].summary()
+
+    def dry_run(self, **options: Unpack[RunOptions]) -> str:
+        """The exact scripts and commands. Runs and writes nothing."""
+        return launch.preview(*self._launch_arguments(options), paused=options.get("paused", False))
+
+    def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
+        """Start the run, and return at once. It outlives this process, unless it is local and `attach` is set."""
+        return launch.start(*self._launch_arguments(options), paused=options.get("paused", False), attach=attach)
+
+    def run(self, *, progress: Progress | None = None, **options: Unpack[RunOptions]) -> Status:
+        """Submit, and wait for the end. An interrupt cancels the run."""
+        run = self.submit(attach=True, **options)
+        try:
+            return run.wait(progress=progress)
+        except KeyboardInterrupt:
+            run.cancel()
+            raise
+
+    def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
+        pipeline = read_pipeline(self._document, _plain(options.get("params") or {}))
+        profile = find_profile(options.get("engine"))
+        work = work_folder(options.get("work"), self._folder)
+        if not os.path.isdir(self._folder):
+            raise InputError("there is no such folder", "Tasks run there, so create it first.", file=self._folder)
+        if os.path.exists(work) and not os.path.isdir(work):
+            raise InputError("this is a file, not a folder", "Name a folder with --work.", file=work)
+        if (slots := options.get("slots")) is not None:
+            profile = profile.with_slots(slots)
+        targets = as_list(options.get("to"))
+        plan = make_plan(pipeline, profile, file=self._file, cwd=self._folder, work=work, targets=targets)
+        for message in shortcomings(plan):
+            options.get("warn", _warn)(message)
+        return plan, work
+
+    def _launch_arguments(self, options: RunOptions) -> tuple[Plan, str, str, Redo, Warn]:
+        _check_names(options, RunOptions)
+        plan, work = self._plan(options)
+        project = Path(self._file).stem if self._file else plan.name
+        try:
+            label = as_name((options.get("label") or "{projectName}").replace("{projectName}", project))
+        except ValueError as error:
+            raise InputError(*cause_and_remedy(error), place="--label") from None
+        redo = launch.parse_redo(plan, as_list(options.get("redo")), options.get("force", False))
+        return plan, work, label, redo, options.get("warn", _warn)
+
+
+def frozen_plan(pipeline: Pipeline, **options: Unpack[PlanOptions]) -> Plan:
+    """For the core's own views. `Pipeline.plan` gives users its summary."""
+    return pipeline._plan(options)[0]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)
+
+
+def _check_names(options: Mapping[str, object], kind: type[Any]) -> None:
+    for name in options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}")
+
+
+def _plain(value: Any) -> Any:
+    """A deep copy, as JSON would hold it."""
+
+    def convert(other: object) -> object:
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        if isinstance(other, (Mapping, Sequence)) and not isinstance(other, bytes):
+            return dict(other) if isinstance(other, Mapping) else list(other)
+        raise InputError(
+            f"a {type(other).__name__} cannot be part of a pipeline", "Use text, numbers, lists and mappings."
+        )
+
+    return json.loads(json.dumps(value, default=convert))

@@ -1,0 +1,220 @@
+"""A handle on one run, from any process."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, SchedulerError, storage_errors
+from ..planning.plan import Plan
+from ..store import lookup
+from ..store.driver import Driver
+from ..store.layout import RunFolder, member_log
+from ..store.lease import lease
+from ..store.lookup import PathLike
+from ..store.run_state import Conflict, RunState, has_ended
+from ..store.status import Activity, Status
+
+Progress = Callable[[Status], None]
+SLOWEST_LOOK_S = 0.5
+
+
+def work_lease(work: str) -> AbstractContextManager[None]:
+    """Held while runs are added, resumed or removed."""
+    return lease(f"{work}/lease")
+
+
+def driver_for(plan: Plan) -> Driver:
+    from ..engine import MachineEngine, SchedulerEngine
+    from ..registry import engine_class
+
+    engine = engine_class(plan.engine)(plan.options)
+    if isinstance(engine, MachineEngine):
+        from ..local.local_driver import PoolDriver
+
+        return PoolDriver(engine)
+    if isinstance(engine, SchedulerEngine):
+        from ..cluster.cluster_driver import ClusterDriver
+
+        return ClusterDriver(engine)
+    raise InputError(f"the engine {plan.engine!r} is of no known kind", "Derive it from SchedulerEngine.")
+
+
+def open_folder(folder: RunFolder) -> Run:
+    with storage_errors():
+        return Run(RunState.load(folder, journals=False))
+
+
+class Run:
+    """Made by `open` and `all`, and by a pipeline's `submit`."""
+
+    def __init__(self, state: RunState, driver: Driver | None = None) -> None:
+        self._state, self._known_driver = state, driver
+        self._read_at = float("-inf")
+
+    @classmethod
+    def open(cls, target: PathLike | None = None, *, work: PathLike | None = None) -> Run:
+        """`target` is a run's id, or a pipeline file for its latest run. By default, the latest run here."""
+        with storage_errors():
+            return open_folder(lookup.find_run(target, work))
+
+    @classmethod
+    def all(
+        cls, target: PathLike | None = None, *, work: PathLike | None = None, unfinished: bool = False
+    ) -> Iterator[Run]:
+        """The runs here, or those of one pipeline file, from the newest."""
+        with storage_errors():
+            for folder, _ in lookup.runs_of(target, work)[1]:
+                if not (unfinished and has_ended(folder)):
+                    yield open_folder(folder)
+
+    def __repr__(self) -> str:
+        return f"Run({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        return self._state.header.id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._state.plan.metadata
+
+    @property
+    def node_names(self) -> list[str]:
+        return list(self._state.plan.positions)
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the run's work ends if this process does."""
+        return self._known_driver is not None and self._known_driver.is_attached
+
+    @property
+    def _driver(self) -> Driver:
+        self._known_driver = self._known_driver or driver_for(self._state.plan)
+        return self._known_driver
+
+    def _observe(self, fresh: bool = False) -> Activity:
+        self._state.read_ledger()
+        if not self._state.closed:
+            return self._driver.observe(self._state, fresh=fresh)
+        if self._state.closed != "succeeded":
+            self._state.read_journals()
+        return Activity(driven=False, placements={})
+
+    def status(self, *, fresh: bool = False) -> Status:
+        """The scheduler's word may be a few seconds old, unless `fresh` is set."""
+        with storage_errors():
+            return Status(self._state, self._observe(fresh))
+
+    def wait(self, timeout: float | None = None, *, progress: Progress | None = None) -> Status:
+        """Until the run has ended, or stalled on this machine. On a cluster it carries a stalled run on.
+
+        Raises TimeoutError, and leaves the run going, after `timeout` seconds.
+        """
+        deadline, pause_s = None if timeout is None else time.monotonic() + timeout, 0.02
+        with storage_errors():
+            while True:
+                began = time.monotonic()
+                status = self.status()
+                if progress:
+                    progress(status)
+                if deadline is not None and began >= deadline and not status.is_final:
+                    raise TimeoutError(f"run {self.id} is still {status.state} after {timeout:g} s")
+                # Watching a very large run must not take a core from it.
+                pause_s = max(min(1.5 * pause_s, SLOWEST_LOOK_S), min(5.0, 20 * (time.monotonic() - began)))
+                left_s = pause_s if deadline is None else max(0.0, deadline - time.monotonic())
+                if not self._driver.attend(self._state, status, min(pause_s, left_s)):
+                    return status
+
+    def cancel(self) -> Status:
+        """Stop all of the run's work. Raises SchedulerError, naming them, if jobs survive."""
+        with storage_errors():
+            if self._decide(lambda: {"cancelled": True}):
+                self._driver.advance(self._state)
+                if survivors := self._driver.survivors(self._state):
+                    listed = ", ".join(survivors)
+                    raise SchedulerError(f"The run is cancelled, but these have not ended yet: {listed}")
+            return self.status()
+
+    def pause(self) -> Status:
+        """Start nothing new. Running tasks finish."""
+        with storage_errors():
+            if self._decide(lambda: {"paused": True}):
+                self._driver.advance(self._state)
+            return self.status(fresh=True)
+
+    def resume(self, *, attach: bool = False) -> None:
+        """Release a paused run, or rerun what failed, was cancelled or stalled.
+
+        With `attach`, local work ends if this process does.
+        """
+        from ..store.creation import make_latest
+        from ..store.resuming import check_resumable, resumption
+
+        state = self._state
+        with storage_errors(), work_lease(state.folder.work):
+            state.refresh()
+            if state.closed == "succeeded":
+                return
+            check_resumable(state)
+            make_latest(state)
+            # What ended unseen is judged first, so that it too is forgiven.
+            if not state.closed and not state.paused and not self._observe(fresh=True).driven:
+                self._driver.settle(state)
+            self._decide(lambda: resumption(state), even_if_closed=True)
+            self._driver.advance(state, attached=attach)
+            self._observe(fresh=True)
+
+    def _decide(self, entry: Callable[[], dict[str, object]], *, even_if_closed: bool = False) -> bool:
+        while True:
+            self._state.read_ledger()
+            if self._state.closed and not even_if_closed:
+                return False
+            try:
+                self._state.commit(**entry())
+            except Conflict:
+                continue
+            return True
+
+    def log_path(self, node: str, chunk: int = 0, attempt: int | None = None) -> Path:
+        """The latest attempt's, unless one is named. A task that printed nothing has no file."""
+        with storage_errors():
+            # Someone who walks through all tasks must not read the folder for each.
+            is_settled = self._state.closed == "succeeded" and self._state.nodes[self._state.locate(node, None)].is_done
+            if not is_settled and time.monotonic() > self._read_at + SLOWEST_LOOK_S:
+                self._state.refresh()
+                self._read_at = time.monotonic()
+        position = self._state.locate(node, chunk)
+        latest = self._state.nodes[position].latest(chunk)
+        attempts = latest.number if latest else 0
+        if attempt is not None and not 1 <= attempt <= attempts:
+            raise InputError(f"{node}[{chunk}] has no attempt {attempt}", f"It has had {attempts}.")
+        return Path(self._state.log_path(position, chunk, attempt or attempts or 1))
+
+    def role_logs(self, node: str, chunk: int = 0, attempt: int | None = None) -> dict[str, Path]:
+        """By role and rank, such as `worker.0`. A rank that printed nothing has no file."""
+        log = self.log_path(node, chunk, attempt)
+        roles = self._state.plan.nodes[self._state.locate(node, chunk)].program.roles
+        members = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
+        return {member: Path(member_log(str(log), member)) for member in members}
+
+    def log(self, node: str, chunk: int = 0, attempt: int | None = None) -> str:
+        """A task's standard output and error."""
+        try:
+            return self.log_path(node, chunk, attempt).read_text(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def explain(self, node: str | None = None, chunk: int | None = None) -> str:
+        """In plain words: why tasks wait, failed or will run again."""
+        from ..store.explain import Explainer
+
+        with storage_errors():
+            activity = self._observe()
+            if self._state.closed == "succeeded":
+                self._state.read_journals()
+            explainer = Explainer(self._state, activity)
+        return explainer.run() if node is None else explainer.node(self._state.locate(node, chunk), chunk)

@@ -1,0 +1,110 @@
+"""A host's graph as a pipeline of what is neither done nor already under way."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from ..api import launch
+from ..api.pipeline import Pipeline, PlanOptions, RunOptions
+from ..api.run import Run
+from ..errors import InputError, storage_errors
+from ..planning.plan import Plan
+from ..spec.documents import Document
+from ..spec.profile import find_profile
+from ..store.lease import lease
+from ..store.lookup import work_folder
+from .graph import HostGraph, HostNode
+from .live_runs import Flight, in_flight
+from .translation import literal, pipeline_nodes
+
+
+class HostPipeline(Pipeline):
+    """A subclass can consult and update the host's own cache, through `is_done`, `handing_over` and `final_command`."""
+
+    def __init__(self, graph: HostGraph, notes: Sequence[str] = ()) -> None:
+        project = os.path.abspath(graph.project)
+        super().__init__(Path(project).stem, folder=os.path.dirname(project))
+        self._file, self.graph, self._notes = project, graph, list(notes)
+        self.flights: dict[str, list[Flight]] = {}
+        self._todo: list[HostNode] | None = None
+
+    def is_done(self, node: HostNode, chunk: str) -> bool:
+        """Asked last thing, because a chunk of a live run may have finished since the host looked."""
+        return False
+
+    @contextmanager
+    def handing_over(self, nodes: Sequence[HostNode]) -> Iterator[None]:
+        """Surrounds the submission of exactly these chunks."""
+        yield
+
+    def final_command(self, python: str) -> list[str]:
+        return self.graph.final_command
+
+    def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
+        with self._alone(options) as todo:
+            return self._submit(todo, attach, options)
+
+    def submit_if_needed(self, **options: Unpack[RunOptions]) -> Run | None:
+        """None, with no run made, if all is done or under way."""
+        with self._alone(options) as todo:
+            return self._submit(todo, False, options) if any(node.has_work for node in todo) else None
+
+    def _submit(self, todo: list[HostNode], attach: bool, options: RunOptions) -> Run:
+        if options.get("force") or options.get("redo"):
+            cause = "--force and --redo do not apply here: the application's cache decides what is done"
+            raise InputError(cause, "Clear the node's data in the application.", file=self.graph.project)
+        plan, work, label, redo, warn = self._launch_arguments(options)
+        with self.handing_over([node for node in todo if node.name in plan.positions and node.has_work]):
+            return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
+
+    @contextmanager
+    def _alone(self, options: PlanOptions) -> Iterator[list[HostNode]]:
+        """Two presses of Submit must not both find a chunk free."""
+        work = work_folder(options.get("work"), self._folder)
+        with storage_errors():
+            os.makedirs(work, exist_ok=True)
+            with lease(f"{work}/host.lease"):
+                for run in Run.all(work=work, unfinished=True):
+                    if (status := run.status(fresh=True)).plan.is_from_host and status.state == "stalled":
+                        run.cancel()
+                self._todo = self._what_is_left(work)
+                try:
+                    yield self._todo
+                finally:
+                    self._todo = None
+
+    def _what_is_left(self, work: str) -> list[HostNode]:
+        self.flights, left = in_flight(work), []
+        under_way = {node.name for node in self.graph.nodes if node.uid in self.flights}
+        for node in self.graph.nodes:
+            taken = [flight.chunks for flight in self.flights.get(node.uid, ())]
+            if None in taken or (node.chunks_from and (taken or node.chunks_from in under_way)):
+                left.append(node.model_copy(update={"chunks": [], "chunks_from": None}))
+                continue
+            free = (chunk for chunk in node.chunks if not any(chunk in (chunks or ()) for chunks in taken))
+            left.append(node.model_copy(update={"chunks": [chunk for chunk in free if not self.is_done(node, chunk)]}))
+        return left
+
+    def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
+        work = work_folder(options.get("work"), self._folder)
+        todo = self._what_is_left(work) if self._todo is None else self._todo
+        python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
+        # The host decides what is reused, so no two submissions share a key.
+        env = dict(zip(self.graph.env, literal(list(self.graph.env.values())), strict=True))
+        env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
+        data = {
+            "defaults": {"env": env},
+            "nodes": pipeline_nodes(todo, self.flights, work, python),
+            "finally": literal(self.final_command(python)) or None,
+            "metadata": {"host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo}},
+        }
+        self._document = Document(data, self.graph.project)
+        for note in self._notes if "warn" in options else ():
+            options["warn"](note)
+        return super()._plan(options)

@@ -1,0 +1,203 @@
+"""Starts, watches and takes over the driver process of a local run."""
+
+from __future__ import annotations
+
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from .. import processes
+from ..engine.base import MachineEngine
+from ..errors import InputError, StorageError
+from ..interpreter import module_command
+from ..names import some_of
+from ..planning.plan import Plan, PlannedNode
+from ..planning.program import Program, command_line
+from ..planning.role_shares import share_per_host
+from ..spec.units import format_memory
+from ..store import files
+from ..store.closing import close
+from ..store.driver import Driver, Warn
+from ..store.lease import is_held, lease
+from ..store.outlook import final_state, look_ahead
+from ..store.run_state import Conflict, RunState
+from ..store.status import Activity, Status
+from .loop import interruptions
+
+WIND_DOWN_S = 20.0
+
+
+class PoolDriver(Driver):
+    def __init__(self, engine: MachineEngine) -> None:
+        self._engine = engine
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
+        machine = self._engine.machine()
+        if names := [node.name for node in plan.nodes if node.resources.hosts > 1]:
+            warn(f"all roles of {some_of(names)} run on this one machine")
+            plan = replace(plan, nodes=[share_per_host(n, 1) if n.program.roles else n for n in plan.nodes])
+        for node in plan.nodes:
+            asked = node.resources
+            if "gpus" in asked.outright and asked.gpus[0] > len(machine.gpus):
+                raise _too_much(plan, node, "gpus", asked.gpus[0], len(machine.gpus), "use the gpu level instead")
+            if "slots" in asked.outright and asked.slots[0] > machine.slots:
+                raise _too_much(plan, node, "slots", asked.slots[0], machine.slots, "give --slots")
+            if "memory" in asked.outright and (asked.memory_mb or 0) > machine.memory_mb:
+                amounts = format_memory(asked.memory_mb or 0), format_memory(machine.memory_mb)
+                raise _too_much(plan, node, "memory", *amounts, "use the ram level instead")
+        if not machine.gpus and (names := [node.name for node in plan.nodes if node.resources.gpus[0]]):
+            warn(f"this machine has no GPU, so {some_of(names)} will run on the CPU")
+        return plan
+
+    def preview(self, state: RunState) -> str:
+        lines = [f"cd {shlex.quote(state.plan.cwd)}"]
+        for position, node in enumerate(state.nodes):
+            order = state.node_order(position)
+            grant = {name: f"<{name}>" for name in ("slots", "gpus", "memory_mb")} | {"attempt": "1"}
+            todo = [chunk for chunk in range(node.total) if chunk not in node.results]
+            count = f"{len(todo)} to run, {len(node.results)} reused" if node.chunks else "chunks known at run time"
+            lines.append(f"\n# {node.planned.name}: {count}")
+            programs = [(Program(*role[3]), f"  # {role[0]} x {role[1]}") for role in order.program.roles]
+            for chunk in todo:
+                values = order.chunk_values(chunk) | grant
+                lines += [
+                    shlex.join(command_line(one, values)) + note for one, note in programs or [(order.program, "")]
+                ]
+        return "\n".join(lines)
+
+    def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
+        with lease(state.folder.lease):
+            while True:
+                state.refresh()
+                if state.closed or _is_driving(state.driver):
+                    return None
+                try:
+                    return self._take_over(state, attached)
+                except Conflict:
+                    continue
+
+    def settle(self, state: RunState) -> None:
+        with lease(state.folder.lease):
+            state.refresh()
+            if state.driver and not _is_driving(state.driver):
+                _end_leftovers(state)
+                state.announce(verdicts=interruptions(state))
+
+    def _take_over(self, state: RunState, attached: bool) -> None:
+        if state.driver:
+            _end_leftovers(state)
+            state.commit(verdicts=interruptions(state), driver=None)
+        if outcome := final_state(state, look_ahead(state)):
+            close(state, outcome, driver=None)
+        elif attached or not state.paused:
+            self._launch(state, attached)
+
+    def _launch(self, state: RunState, attached: bool) -> None:
+        with open(state.folder.driver_log if not attached else os.devnull, "ab") as log:
+            process = subprocess.Popen(
+                [*module_command(sys.executable, "submitter.local.loop"), state.folder.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                # A pipe still carries the message when the disk is full.
+                stderr=subprocess.PIPE if attached else log,
+                start_new_session=True,
+                bufsize=0,
+            )
+        assert process.stdin is not None
+        try:
+            owner = processes.identify(os.getpid()) if attached else None
+            state.commit(driver={"process": processes.identify(process.pid), "owner": owner})
+            process.stdin.write(files.encode([self._engine.machine(), attached]).encode() + b"\n")
+        except BaseException:
+            process.communicate()
+            raise
+        if attached:
+            self._process, self.is_attached = process, True
+        else:
+            process.stdin.close()
+        _CHILDREN[:] = [process, *(child for child in _CHILDREN if child.poll() is None)]
+
+    def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
+        state.read_ledger()
+        driven = _is_driving(state.driver) or is_held(state.folder.lease)
+        # Read again: a driver that has just exited closed the run first.
+        if not driven and state.read_ledger():
+            driven = _is_driving(state.driver)
+        state.read_journals()
+        activity = Activity(driven and not state.closed)
+        if state.driver and not driven and not state.closed:
+            cause = files.last_lines(state.folder.driver_log, 5) or "The process that ran it was killed."
+            activity.notes.append(f"{cause}\n`submit resume` carries on from the finished tasks.")
+        return activity
+
+    def attend(self, state: RunState, status: Status, seconds: float) -> bool:
+        process = self._process
+        if process is None or process.stderr is None:
+            if status.is_final or status.state == "stalled":
+                return False
+            time.sleep(seconds)
+        elif status.is_final or select.select([process.stderr], [], [], seconds)[0]:
+            self._process = None
+            complaint = process.stderr.read().decode(errors="replace").strip()
+            process.communicate()
+            if complaint:
+                raise StorageError(complaint)
+            return not status.is_final
+        return True
+
+    def survivors(self, state: RunState) -> list[str]:
+        deadline = time.monotonic() + WIND_DOWN_S
+        # A live driver on this machine ends its tasks in bounded time, but `finally` takes as long as it takes.
+        while state.read_ledger() or (not state.closed and (time.monotonic() < deadline or _is_here(state.driver))):
+            if not _is_driving(state.driver):
+                self.advance(state)
+            time.sleep(0.02)
+        if not state.closed:
+            # A live driver on another machine would have answered by now.
+            state.announce(driver=None)
+            self.advance(state)
+        return []
+
+
+_CHILDREN: list[subprocess.Popen[bytes]] = []
+"""Keeps an attached driver's pipe open for as long as this process lives, and reaps drivers that have ended."""
+
+
+def _too_much(plan: Plan, node: PlannedNode, key: str, asked: object, here: object, otherwise: str) -> InputError:
+    return InputError(
+        f"it asks for {asked}, and this machine has {here}",
+        f"Ask for less, {otherwise}, or choose a cluster with --engine.",
+        file=plan.file or "",
+        place=f"nodes.{node.name}.resources.{key}",
+    )
+
+
+def _is_here(driver: dict[str, Any] | None) -> bool:
+    return driver is not None and processes.is_alive(driver["process"]) is True
+
+
+def _is_driving(driver: dict[str, Any] | None) -> bool:
+    """A process on another machine is taken to be alive."""
+    return driver is not None and all(processes.is_alive(who) is not False for who in driver.values() if who)
+
+
+def _end_leftovers(state: RunState) -> None:
+    """A stopped run's processes end by themselves. Wait for that, and end tasks that lost all their keepers."""
+    deadline = time.monotonic() + WIND_DOWN_S
+    while True:
+        state.read_journals()
+        keepers = [reader.header["process"] for reader in state.journals.values() if reader.header and not reader.end]
+        keepers += [state.driver["process"]] if state.driver else []
+        alive = [keeper["pid"] for keeper in keepers if processes.is_alive(keeper)]
+        strays = [] if alive else processes.carrying(f"SUBMIT_RUN={state.header.id}")
+        if not alive and (not strays or time.monotonic() > deadline):
+            return state.read_journals()
+        processes.send(alive if time.monotonic() > deadline else strays, signal.SIGKILL)
+        time.sleep(0.01)

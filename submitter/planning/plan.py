@@ -1,0 +1,157 @@
+"""The plan: everything that a run needs, frozen. It loads with the standard library alone."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+from .program import Chunks, Program, Template
+
+
+@dataclass(frozen=True)
+class Resources:
+    slots: tuple[int, int] = (1, 1)
+    gpus: tuple[int, int] = (0, 0)
+    memory_mb: int | None = None
+    time_s: int | None = None
+    features: Sequence[str] = ()
+    exclude_hosts: Sequence[str] = ()
+    min_host_memory_mb: int | None = None
+    queue: str | None = None
+    licenses: Sequence[str] = ()
+    hosts: int = 1
+    """For roles. The amounts are for each host."""
+    outright: Sequence[str] = ()
+    """The keys that the node's own `resources` set, as opposed to its levels."""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Resources:
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
+        }
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    name: str
+    key: str
+    program: Program
+    needs: Sequence[int]
+    """Positions in the plan, like `needs_each`."""
+    needs_each: Sequence[int]
+    chunks: Chunks | None
+    """None until run time: then they come from `source`, or else from the first of `needs_each`."""
+    resources: Resources
+    source: Template | None = None
+    has_own_chunks: bool = True
+    """False if they are those of the first of `needs_each`."""
+    input_stamps: Sequence[str] = ()
+    """For each chunk, a digest of the inputs that only it reads."""
+    pack: int = 1
+    """0 stands for "auto" until a run is created."""
+    retries: int = 0
+    reuse: bool = True
+    max_parallel: int | None = None
+    priority: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "resources": vars(self.resources)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> PlannedNode:
+        converted = {
+            "program": Program(*data["program"]),
+            "chunks": data["chunks"] and Chunks(*data["chunks"]),
+            "resources": Resources.from_json(data["resources"]),
+        }
+        return cls(**{**data, **converted})
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    file: str | None
+    cwd: str
+    engine: str
+    options: dict[str, Any]
+    python: str
+    nodes: Sequence[PlannedNode]
+    """In topological order."""
+    follow_up: Resources = field(default_factory=Resources)
+    ceiling_memory_mb: int | None = None
+    ceiling_time_s: int | None = None
+    final_argv: Sequence[Template] | None = None
+    levels: dict[str, dict[str, int | None]] = field(default_factory=dict)
+    """The most slots of each cpu level and the memory of each ram level, for the report's advice."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    secret_variables: Sequence[str] = ()
+    """Names only. `finally` does not get them."""
+
+    @property
+    def is_from_host(self) -> bool:
+        """Its keys are its own, so they do not keep it apart from the host's other runs."""
+        return "host_nodes" in self.metadata
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {node.name: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def dependents(self) -> list[list[int]]:
+        dependents: list[list[int]] = [[] for _ in self.nodes]
+        for position, node in enumerate(self.nodes):
+            for prerequisite in (*node.needs, *node.needs_each):
+                dependents[prerequisite].append(position)
+        return dependents
+
+    def to_json(self) -> dict[str, Any]:
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {**data, "nodes": [node.to_json() for node in self.nodes], "follow_up": vars(self.follow_up)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        nodes = [PlannedNode.from_json(node) for node in data["nodes"]]
+        return cls(**{**data, "nodes": nodes, "follow_up": Resources.from_json(data["follow_up"])})
+
+    def summary(self) -> dict[str, Any]:
+        """What `submit plan --json` prints."""
+        return {"name": self.name, "engine": self.engine, "nodes": [self._summarise(node) for node in self.nodes]}
+
+    @staticmethod
+    def _roles(node: PlannedNode) -> dict[str, Any]:
+        keys = ("count", "service", "slots", "gpus", "memory_mb")
+        return {
+            name: dict(zip(keys, (ranks, service, *amounts), strict=True))
+            for name, ranks, service, _, *amounts in node.program.roles
+        }
+
+    def _summarise(self, node: PlannedNode) -> dict[str, Any]:
+        resources = {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in vars(node.resources).items()
+            if key != "outright"
+        }
+        return {
+            "name": node.name,
+            "needs": [self.nodes[position].name for position in node.needs],
+            "needs_each": [self.nodes[position].name for position in node.needs_each],
+            "tasks": node.chunks.total if node.chunks else None,
+            **resources,
+            **({"roles": self._roles(node)} if node.program.roles else {}),
+            "pack": node.pack or "auto",
+            "retries": node.retries,
+            "key": node.key,
+        }
+
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(value: object) -> str:
+    return sha256(_encode(value).encode()).hexdigest()[:16]

@@ -1,0 +1,68 @@
+"""The plain values that JSON and YAML are both read into, and their limits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import Any
+
+from ..errors import InputError
+
+Place = Sequence[str | int]
+
+MAX_DEPTH = 64
+MAX_KEYS = 200_000
+MAX_VALUES = 2_000_000
+_NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+def plain_value(text: str) -> Any:
+    """Unquoted text becomes a number only if it would be written back the same.
+
+    So `no`, `010` and `1.10` stay as typed, and a field that wants a number converts them itself.
+    """
+    if text in _WORDS:
+        return _WORDS[text]
+    if match := _NUMBER.fullmatch(text):
+        number = float(text) if match[1] else int(text)
+        if repr(number) == text:
+            return number
+    return text
+
+
+def check_shape(data: Any, name: str) -> None:
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        mappings = [value for value in level if isinstance(value, dict)]
+        if (keys := max(map(len, mappings), default=0)) > MAX_KEYS:
+            cause = f"{keys:,} keys in one mapping are over the limit of {MAX_KEYS:,}"
+            raise InputError(cause, "If they are nodes, use chunks in place of similar ones.", file=name)
+        lists = [value for value in level if isinstance(value, list)]
+        level = [*chain.from_iterable(map(dict.values, mappings)), *chain.from_iterable(lists)]
+    if level:
+        raise too_deep(name)
+
+
+def pasting_remedy(text: str, line: int) -> str | None:
+    """For an error on a line that holds what came along from a web page or a word processor."""
+    written = next((match[0] for match in islice(re.finditer("(?m)^.*", text), line - 1, None)), "")
+    if written.startswith("```"):
+        return "Remove the lines that start with ```."
+    if invisible := re.search("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", written):
+        return f"This line holds the invisible character U+{ord(invisible[0]):04X}. Replace it with a space."
+    return None
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(f"values are nested past the limit of {MAX_DEPTH} levels", "Flatten them.", file=name)
+
+
+def too_many_values(name: str) -> InputError:
+    remedy = "Use chunks in place of similar nodes, or split the file."
+    return InputError(f"it is over the limit of {MAX_VALUES:,} values", remedy, file=name)
+
+
+def duplicate_key(name: str, key: str, line: int) -> InputError:
+    return InputError(f"the key {key!r} is given twice", "Remove or rename one.", file=name, place=f"line {line}")

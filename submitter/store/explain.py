@@ -1,0 +1,183 @@
+"""Says in plain words why tasks wait, failed or will run again."""
+
+from __future__ import annotations
+
+from ..names import some_of
+from ..ranges import format_ranges
+from ..spec.units import format_memory, format_time
+from . import fan_out
+from .journal import INTERRUPTED, Attempt
+from .outlook import look_ahead
+from .run_state import RunState
+from .status import Activity, Status
+
+MAX_GROUPS = 8
+_REMEDIES = {
+    "out_of_memory": "Raise `resources.memory`, or give `retries`: each retry gets twice as much.",
+    "timeout": "Raise `resources.time`, or give `retries`: each retry gets twice as long.",
+    "missing_output": "Check the node's `outputs` against what the command writes.",
+    "cannot_start": "Check that the program exists, and is on the PATH, where the task runs.",
+    "lost": "Give `retries` to have lost tasks run again by themselves.",
+}
+
+
+def describe_failure(reason: str | None, exit_code: int | None, detail: str | None) -> str:
+    if reason == "exit" and not (detail or "").startswith("the role "):
+        return f"it exited with code {exit_code}" + (f", and {detail}" if detail else "")
+    return detail or reason or ""
+
+
+def remedy_for(reason: str | None) -> str:
+    return _REMEDIES.get(reason or "", "")
+
+
+def _some_chunks(chunks: list[int]) -> str:
+    spans = format_ranges(chunks).split(",")
+    return ",".join(spans[:8] + ["..."] * (len(spans) > 8))
+
+
+class Explainer:
+    def __init__(self, state: RunState, activity: Activity) -> None:
+        self._state, self._activity = state, activity
+        self._status, self._outlooks = Status(state, activity), look_ahead(state)
+        self._nodes = list(self._status.nodes.values())
+
+    def run(self) -> str:
+        status = self._status
+        positions = [p for p, node in enumerate(self._nodes) if node.state != "succeeded"] or range(len(self._nodes))
+        lines = [f"Run {status.run}: {status.state}.", *status.notes, *(self.node(p, None) for p in positions[:50])]
+        return "\n".join(lines + ([f"... and {len(positions) - 50} more nodes."] if len(positions) > 50 else []))
+
+    def node(self, position: int, chunk: int | None) -> str:
+        node = self._nodes[position]
+        if chunk is not None:
+            history = [f"  {self._attempt(attempt)}" for attempt in self._state.nodes[position].history(chunk)]
+            return "\n".join([f"{node.name}[{chunk}] {self._task(position, chunk)}", *history])
+        if node.error or not node.states:
+            return f"{node.name} {self._without_chunks(position)}"
+        groups: dict[str, list[int]] = {}
+        for index in range(len(node.states)):
+            groups.setdefault(self._task(position, index), []).append(index)
+        lines = [f"{node.name}[{_some_chunks(chunks)}] {text}" for text, chunks in groups.items()]
+        more = [f"... and more: name a chunk of {node.name} to see it."] if len(lines) > MAX_GROUPS else []
+        return "\n".join(lines[:MAX_GROUPS] + more)
+
+    def _without_chunks(self, position: int) -> str:
+        node = self._nodes[position]
+        if node.error:
+            return f"failed: {node.error}."
+        if node.state == "succeeded":
+            return "succeeded: it has no chunks, so there was nothing to do."
+        if node.state == "blocked":
+            return f"is blocked: {self._culprit(position, None)}."
+        source = self._state.plan.nodes[position].source
+        then = f" Its items are then read from {fan_out.source_path(self._state, position)}." if source else ""
+        return f"waits for {self._awaited(position, None) or 'its item list'}.{then}"
+
+    def _task(self, position: int, chunk: int) -> str:
+        state, node = self._nodes[position].states[chunk], self._state.nodes[position]
+        latest = node.latest(chunk)
+        if state == "succeeded":
+            if chunk in node.reused:
+                return (
+                    f"succeeded in run {node.reused[chunk].run} and is reused: nothing that it depends on has changed."
+                )
+            return f"succeeded.{self._why_not_reused(position)}"
+        if state == "blocked":
+            return f"is blocked: {self._culprit(position, chunk)}."
+        if state == "failed" and latest:
+            cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
+            used = " Its retries are used up." if node.planned.retries else ""
+            advice = f"{remedy_for(latest.reason)} `submit resume` runs it again.".lstrip()
+            return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
+        if state == "cancelled":
+            return "was cancelled. `submit resume` runs it."
+        if state == "running" and latest:
+            return f"is running on {latest.host} (attempt {latest.number})."
+        return f"{self._retry(position, chunk)}{self._wait(position, chunk, state)}"
+
+    def _retry(self, position: int, chunk: int) -> str:
+        node, plan = self._state.nodes[position], self._state.plan
+        if not (latest := node.latest(chunk)):
+            return ""
+        if latest.reason in (None, INTERRUPTED, "preempted"):
+            return "will run again: it was interrupted, which uses no retry. It "
+        request = node.next_request(chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)
+        more = ""
+        if latest.reason == "out_of_memory" and request.memory_mb:
+            more = f", with up to {format_memory(request.memory_mb)} of memory"
+        elif latest.reason == "timeout" and request.time_s:
+            more = f", with up to {format_time(request.time_s)}"
+        cause = describe_failure(latest.reason, latest.exit_code, latest.detail).partition("\n")[0]
+        return f"will run again{more}: attempt {latest.number} failed because {cause}. It "
+
+    def _wait(self, position: int, chunk: int, state: str) -> str:
+        planned = self._state.plan.nodes[position]
+        placement = (self._activity.placements or {}).get(position, {}).get(chunk)
+        if state == "paused":
+            by_us = self._state.paused
+            return "is paused. `submit resume` releases it." if by_us else "is held in the scheduler, not by this run."
+        if awaited := self._awaited(position, chunk):
+            return f"waits for {awaited}."
+        if not self._activity.driven:
+            return "is ready, but nothing is carrying the run on. `submit resume` starts it."
+        if planned.max_parallel and self._nodes[position].counts["running"] >= planned.max_parallel:
+            return f"waits for its turn: max_parallel lets {planned.max_parallel} run at once."
+        if placement and placement.phase == "running":
+            return "waits for its turn in a job that has started."
+        asked = planned.resources
+        needs = [f"{asked.slots[0]} slot{'s' * (asked.slots[0] > 1)}"]
+        needs += [format_memory(asked.memory_mb)] if asked.memory_mb else []
+        needs += [f"{asked.gpus[0]} GPU"] if asked.gpus[0] else []
+        if placement or self._activity.placements is None:
+            evidence = f" {placement.detail}." if placement and placement.detail else ""
+            return f"is ready, and waits for room: {', '.join(needs)}.{evidence}"
+        return "is ready, and waits for the next follow-up job to submit it."
+
+    def _awaited(self, position: int, chunk: int | None) -> str:
+        state = self._state
+        whole = (self._nodes[other] for other in state.whole_needs(position) if not self._outlooks[other].complete)
+        parts = [
+            f"{node.name} ({node.counts['succeeded']} of {'?' if node.total is None else node.total} done)"
+            for node in whole
+        ]
+        if chunk is not None:
+            partners = (
+                other for other in state.plan.nodes[position].needs_each if chunk not in state.nodes[other].results
+            )
+            parts += [f"the same chunk of {self._nodes[other].name}" for other in partners]
+        return some_of(parts)
+
+    def _culprit(self, position: int, chunk: int | None) -> str:
+        """Follows the blockage back to a failure."""
+        while True:
+            outlook, node = self._outlooks[position], self._nodes[position]
+            if node.error:
+                return f"{node.name} failed, because {node.error}"
+            if chunk is None and outlook.failed:
+                chunk = min(outlook.failed)
+            if chunk is not None and chunk in outlook.failed:
+                return f"{node.name}[{chunk}] failed"
+            if doomed := [other for other in self._state.whole_needs(position) if self._outlooks[other].doomed]:
+                position, chunk = doomed[0], None
+                continue
+            chunk = min(outlook.blocked) if chunk is None else chunk
+            partners = self._state.plan.nodes[position].needs_each
+            direct = (p for p in partners if chunk in self._outlooks[p].failed or chunk in self._outlooks[p].blocked)
+            if (found := next(direct, None)) is None:
+                position, chunk = next(p for p in partners if self._outlooks[p].doomed), None
+            else:
+                position = found
+
+    def _why_not_reused(self, position: int) -> str:
+        cause = self._state.nodes[position].fresh_because
+        return f" It was not reused because {cause}." if cause else ""
+
+    def _attempt(self, attempt: Attempt) -> str:
+        facts = [f"on {attempt.host}" if attempt.host else "", f"job {attempt.job}" if attempt.job else ""]
+        if attempt.started and attempt.ended:
+            facts.append(format_time(attempt.ended - attempt.started))
+        if attempt.peak_mb:
+            facts.append(f"peak {format_memory(attempt.peak_mb)}")
+        outcome = attempt.reason or ("succeeded" if attempt.ended else "started")
+        return ", ".join(filter(None, [f"attempt {attempt.number}: {outcome}", *facts]))

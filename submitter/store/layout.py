@@ -1,0 +1,77 @@
+"""Where everything lies in a run folder."""
+
+from __future__ import annotations
+
+import os
+
+from ..names import slug
+
+VOID = ""
+"""The binding of a job that was given up. If it starts after all, it does nothing."""
+FORMAT = 1
+"""Version of everything under the work folder."""
+
+
+class RunFolder:
+    """`WORK/runs/NUMBER`. Paths are plain strings because the runner does not import pathlib."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.work = os.path.dirname(os.path.dirname(path))
+        self.header = f"{path}/run.json"
+        self.plan = f"{path}/plan.json"
+        self.inherited = f"{path}/inherited.json"
+        self.ledger = f"{path}/ledger"
+        self.journals = f"{path}/journals"
+        self.jobs = f"{path}/jobs"
+        self.lease = f"{path}/lease"
+        self.driver_log = f"{path}/driver.log"
+        self.finally_log = f"{path}/finally.log"
+
+    @classmethod
+    def numbered(cls, work: str, number: int) -> RunFolder:
+        return cls(f"{work}/runs/{number}")
+
+    def entry(self, number: int) -> str:
+        return f"{self.ledger}/{number}.json"
+
+    def node_order(self, node: int) -> str:
+        return f"{self.jobs}/node-{node}.json"
+
+    def job_order(self, job: int) -> str:
+        return f"{self.jobs}/{job}.json"
+
+    def job_script(self, job: int) -> str:
+        return f"{self.jobs}/{job}.sh"
+
+    def job_binding(self, job: int) -> str:
+        return f"{self.jobs}/{job}.id"
+
+    def job_ready(self, job: int) -> str:
+        return f"{self.jobs}/{job}.ready"
+
+    def job_barred(self, job: int) -> str:
+        """Exists once the ledger may hold withdrawals of the job's elements, which spares other runners the reading."""
+        return f"{self.jobs}/{job}.barred"
+
+    def job_output(self, job: int, index: int | str | None = None) -> str:
+        """What the scheduler captures. `index` is the scheduler's own, or its pattern for it."""
+        return f"{self.jobs}/{job}.out" if index is None else f"{self.jobs}/{job}.{index}.out"
+
+    def element_journal(self, job: int, element: int, claim: int) -> str:
+        return f"{self.journals}/{job}.{element}.{claim}"
+
+    def log(self, node: int, name: str, chunk: int, attempt: int) -> str:
+        return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.{attempt}.log"
+
+
+def member_log(task_log: str, member: str) -> str:
+    return f"{task_log.removesuffix('.log')}.{member}.log"
+
+
+def result_folder(work: str, name: str, key: str) -> str:
+    return f"{work}/results/{slug(name)}-{key}"
+
+
+def out_folder(work: str, name: str, key: str) -> str:
+    return f"{result_folder(work, name, key)}/out"

@@ -1,0 +1,76 @@
+"""Finds a run from what the user typed."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..errors import InputError
+from .header import Header, newest_first, read_header
+from .layout import RunFolder
+
+_RUN_ID = re.compile(r"([0-9]{1,9})(-[a-z0-9]{6})?")
+PathLike = str | os.PathLike[str]
+
+
+def work_folder(work: PathLike | None, beside: PathLike = ".") -> str:
+    return os.path.abspath(work or os.path.join(beside, ".submit"))
+
+
+def _signposts() -> str:
+    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return f"{state_home}/dag-submitter/runs"
+
+
+def remember(folder: RunFolder, run_id: str) -> None:
+    """Lets a run's id work from any folder. Nothing depends on it."""
+    with suppress(OSError):
+        os.makedirs(_signposts(), exist_ok=True)
+        os.symlink(folder.path, f"{_signposts()}/{run_id}")
+
+
+def forget(run_id: str) -> None:
+    with suppress(OSError):
+        os.unlink(f"{_signposts()}/{run_id}")
+
+
+def is_run_id(text: str) -> bool:
+    return bool(_RUN_ID.fullmatch(text))
+
+
+def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, Iterator[tuple[RunFolder, Header]]]:
+    """The work folder, and its runs from the newest: all of them, or one pipeline file's."""
+    if target is None or os.path.isdir(target):
+        folder = work_folder(work, target or ".")
+        return folder, newest_first(folder)
+    folder = work_folder(work, os.path.dirname(os.path.abspath(target)))
+    file = os.path.realpath(target)
+    runs = newest_first(folder)
+    return folder, (
+        run for run in runs if run[1].file and os.path.realpath(os.path.normpath(f"{folder}/{run[1].file}")) == file
+    )
+
+
+def find_run(target: PathLike | None, work: PathLike | None) -> RunFolder:
+    """`target` is a run's id or number, a pipeline file or its folder, or None for the latest run here."""
+    if isinstance(target, str) and not os.path.isfile(target) and (match := _RUN_ID.fullmatch(target)):
+        candidates = [RunFolder.numbered(work_folder(work), int(match[1]))]
+        if match[2] and not work:
+            candidates.append(RunFolder(os.path.realpath(f"{_signposts()}/{target}")))
+        for folder in candidates:
+            if os.path.isdir(folder.path) and (not match[2] or read_header(folder).id == target):
+                return folder
+        raise InputError(
+            f"there is no run {target} in {work_folder(work)}", "`submit runs` lists them; --work DIR looks elsewhere."
+        )
+    looked_in, runs = runs_of(target, work)
+    if latest := next(runs, None):
+        return latest[0]
+    if target is not None and not os.path.exists(target):
+        raise InputError(
+            f"{os.fspath(target)!r} is neither a run nor a pipeline file", "`submit runs` lists the runs here."
+        )
+    of = f" of {os.fspath(target)}" if target is not None else ""
+    raise InputError(f"there is no run{of} in {looked_in}", "Name the pipeline file or a run's id, or give --work DIR.")
