@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from submitter.interpreter import runner_command
-from submitter.planning.program import Chunks, NodeOrder, Program
-from submitter.runner.element import JobOrder
+from submitter.planning.program import Chunks, NodeManifest, Program
+from submitter.runner.element import JobManifest
 from submitter.store import files
 from submitter.store.journal import Attempt, JournalReader
 from submitter.store.layout import FORMAT, RunFolder
@@ -19,9 +19,15 @@ class RunnerJob:
         self._folder = folder = RunFolder.numbered(self.work, 1)
         for path in (folder.jobs, folder.journals, f"{self.work}/out"):
             Path(path).mkdir(parents=True)
-        node = NodeOrder(0, "node", Program([["true"]], {}, [], []), Chunks(chunks), {"out": f"{self.work}/out"})
-        job = JobOrder(FORMAT, "1", self.work, 0, f"0-{chunks - 1}", chunks, {}, [], 1, 0, None, None, 0, False, None)
-        for path, content in ((folder.node_order(0), node), (folder.job_order(1), job), (folder.job_binding(1), "1")):
+        node = NodeManifest(0, "node", Program([["true"]], {}, [], []), Chunks(chunks), {"out": f"{self.work}/out"})
+        job = JobManifest(
+            FORMAT, "1", self.work, 0, f"0-{chunks - 1}", chunks, {}, [], 1, 0, None, None, 0, False, None
+        )
+        for path, content in (
+            (folder.node_manifest(0), node),
+            (folder.job_manifest(1), job),
+            (folder.job_binding(1), "1"),
+        ):
             files.replace(path, files.encode(content))
         library = str(next(ours().parent.glob("lib/python*/site-packages")))
         self.argv = [*runner_command(str(ours() / "python"), "submitter.runner.job", library), folder.path, "1"]

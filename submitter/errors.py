@@ -1,6 +1,7 @@
 """The exceptions that callers catch. Each carries the exit code that the command line gives it."""
 
 import errno
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,6 +59,17 @@ def storage_errors() -> Iterator[None]:
         raise
     except OSError as error:
         raise storage_error(error) from error
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """In a background process, turn an expected error into a message on standard error and exit code 1."""
+    try:
+        yield
+    except OSError as error:
+        sys.exit(str(storage_error(error)))
+    except SubmitError as error:
+        sys.exit(str(error))
 
 
 def storage_error(error: OSError) -> StorageError:

@@ -9,12 +9,12 @@ LIBRARY = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def module_command(python: str, module: str) -> list[str]:
-    """Unlike `python -m`, this keeps a user's `json.py` in the current folder from being imported."""
+    """Build a command that calls a module's `main`. Unlike `python -m`, it imports nothing from the current folder."""
     drop_current_folder = "import sys; sys.path[:] = filter(None, sys.path)"
     return [python, "-c", f"{drop_current_folder}; from {module} import main; main()"]
 
 
 def runner_command(python: str, module: str, library: str = LIBRARY) -> list[str]:
-    """For a module that needs the standard library alone. It starts sooner without the environment's `site`."""
+    """Build a command that starts faster, without `site`, for a module that needs only the standard library."""
     start = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; main()"
     return [python, "-I", "-S", "-c", start, library]

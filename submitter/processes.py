@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Collection, Iterable
+from typing import TypedDict
 
 PR_SET_CHILD_SUBREAPER = 36
 TERMINATION_GRACE_S = 2.0
@@ -14,8 +15,17 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 """Schedulers send these ahead of a suspension or kill. By default they would end the runner."""
 
 
+class ProcessId(TypedDict):
+    """Identifies a process, even across hosts, reboots and the reuse of its pid."""
+
+    machine: str
+    boot: str
+    pid: int
+    birth: int | None
+
+
 def become_subreaper() -> None:
-    """Orphans below this process become its children, so none escapes by forking or by `setsid`."""
+    """Adopt the orphans below this process, so that none escapes by forking or by `setsid`."""
     import ctypes
 
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -37,31 +47,27 @@ def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def birth(pid: int) -> int | None:
-    """Tells a live process from a later one with the same pid. None once it has exited."""
-    fields = _stat_fields(pid)
-    return int(fields[19]) if fields and fields[0] != b"Z" else None
-
-
-def identify(pid: int) -> dict[str, str | int | None]:
+def identify(pid: int) -> ProcessId:
     boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
-    return {"machine": os.uname().nodename, "boot": boot, "pid": pid, "birth": birth(pid)}
+    fields = _stat_fields(pid)
+    start_time = int(fields[19]) if fields and fields[0] != b"Z" else None
+    return ProcessId(machine=os.uname().nodename, boot=boot, pid=pid, birth=start_time)
 
 
-def is_alive(identity: dict[str, str | int | None]) -> bool | None:
-    """None for a process on another machine."""
-    here = identify(int(identity["pid"] or 0))
-    if here["machine"] != identity["machine"]:
+def is_alive(process: ProcessId) -> bool | None:
+    """Whether the process still runs, or None if it is on another machine."""
+    here = identify(process["pid"])
+    if here["machine"] != process["machine"]:
         return None
-    return here["boot"] == identity["boot"] and here["birth"] is not None and here["birth"] == identity["birth"]
+    return here["boot"] == process["boot"] and here["birth"] is not None and here["birth"] == process["birth"]
 
 
-def descendants(spare: Collection[int] = ()) -> list[int]:
-    """Live processes below this one, less the trees of `spare`."""
+def descendants(keep: Collection[int] = ()) -> list[int]:
+    """Live processes below this one, except the trees of `keep`."""
     children: dict[int, list[int]] = {}
     zombies = set()
     for pid in _all_pids():
-        if (fields := _stat_fields(pid)) and pid not in spare:
+        if (fields := _stat_fields(pid)) and pid not in keep:
             children.setdefault(int(fields[1]), []).append(pid)
             # A zombie's other threads may live on.
             if fields[0] == b"Z" and fields[17] == b"1":
@@ -72,7 +78,7 @@ def descendants(spare: Collection[int] = ()) -> list[int]:
     return [pid for pid in found if pid not in zombies]
 
 
-def carrying(variable: str) -> list[int]:
+def with_variable(variable: str) -> list[int]:
     """Other processes whose environment holds `NAME=value`."""
     entry = os.fsencode(variable)
     others = (pid for pid in _all_pids() if pid != os.getpid())
@@ -87,9 +93,9 @@ def send(pids: Iterable[int], number: int) -> None:
             continue
 
 
-def end_descendants(grace_s: float = TERMINATION_GRACE_S, spare: Collection[int] = ()) -> None:
-    """SIGTERM, then SIGKILL until none is left. The caller reaps them."""
-    left = descendants(spare)
+def end_descendants(grace_s: float = TERMINATION_GRACE_S, keep: Collection[int] = ()) -> None:
+    """Send the descendants SIGTERM, then SIGKILL until none is left. The caller reaps them."""
+    left = descendants(keep)
     send(left, signal.SIGTERM)
     send(left, signal.SIGCONT)
     kill_at = time.monotonic() + grace_s
@@ -98,25 +104,25 @@ def end_descendants(grace_s: float = TERMINATION_GRACE_S, spare: Collection[int]
         if time.monotonic() >= kill_at:
             send(left, signal.SIGKILL)
         time.sleep(0.01)
-        left = descendants(spare)
+        left = descendants(keep)
 
 
 def _kilobytes(path: str, names: tuple[bytes, ...]) -> int:
     return sum(int(line.split()[1]) for line in _read(path).splitlines() if line.startswith(names))
 
 
-def memory_in_use_mb(suspicious_mb: float) -> float:
-    """Memory that the tree cannot give back, so mapped files are left out."""
+def memory_in_use_mb(exact_above_mb: float) -> float:
+    """Measure the descendants' memory. Mapped files are left out, because the kernel can reclaim them."""
     pids = descendants()
     rough = sum(_kilobytes(f"/proc/{pid}/status", (b"RssAnon:", b"RssShmem:")) for pid in pids) / 1024
-    if rough <= suspicious_mb or len(pids) == 1:
+    if rough <= exact_above_mb or len(pids) == 1:
         return rough
     # Forked processes share pages. Counting those once is slow, so it is done only when it matters.
     shares = sum(_kilobytes(f"/proc/{pid}/smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) for pid in pids)
     return shares / 1024 or rough
 
 
-class KillCounter:
+class OomKillCounter:
     """The kernel's count of out-of-memory kills in this process's control group."""
 
     def __init__(self, root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from ..errors import storage_errors
 from ..store import files, lookup
 from ..store.header import Header, newest_first
 from ..store.layout import RunFolder
-from ..store.reuse import trace
+from ..store.reuse import find_earlier_runs
 from ..store.run_state import RunState
 from .run import Run, work_lease
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,7 +27,7 @@ class Garbage:
 
 
 def clean(work: str, *, keep: int, remove: bool) -> Garbage:
-    """Keeps live runs, the latest `keep` of each pipeline, and all that those use."""
+    """Find or remove all but the live runs, the latest `keep` runs of each pipeline, and what those use."""
     if not os.path.isdir(f"{work}/runs"):
         return Garbage()
     with storage_errors():
@@ -36,6 +39,7 @@ def clean(work: str, *, keep: int, remove: bool) -> Garbage:
             for path in (*garbage.results, *reversed(garbage.runs.values())):
                 os.rename(path, hidden := files.temporary_name(path))
                 shutil.rmtree(hidden)
+                logger.info("removed %s", path)
             for run_id in garbage.runs:
                 lookup.forget(run_id)
             for name in files.list_names(f"{work}/latest"):
@@ -48,7 +52,9 @@ def _find(work: str, keep: int) -> Garbage:
     runs = list(newest_first(work))
     current = _current(runs, keep)
     keys = {key for state in current for key in state.header.keys}
-    kept = {state.folder.path for state in current} | {folder.path for folder in trace(work, keys).owners.values()}
+    kept = {state.folder.path for state in current} | {
+        folder.path for folder in find_earlier_runs(work, keys).owners.values()
+    }
     # A reused task's log is in the run that made it.
     origins = {origin.run for state in current for node in state.nodes for origin in node.reused.values()}
     garbage = Garbage({h.id: folder.path for folder, h in runs if folder.path not in kept and h.number not in origins})

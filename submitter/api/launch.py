@@ -1,4 +1,4 @@
-"""From a plan to a started run."""
+"""Starts a run from a plan."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from ..store import lookup
 from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
 from ..store.driver import Warn
 from ..store.layout import RunFolder
+from ..store.ledger import PauseChanged
 from ..store.reuse import Redo
 from ..store.run_state import RunState
 from .run import Run, driver_for, work_lease
 
 
 def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
-    """Each entry is `NODE` or `NODE:3,7-9`."""
+    """Parse the values of `--redo`, each of which is `NODE` or `NODE:3,7-9`."""
     redo: dict[int, set[int] | None] = {}
     for entry in entries:
         name, colon, numbers = (entry, "", "") if entry in plan.positions or ":" not in entry else entry.rpartition(":")
@@ -52,7 +53,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
         prepare_work_folder(work)
         with work_lease(work):
             draft = draft_run(plan, work, label, redo)
-            if _clear_the_way(draft):
+            if _close_overlapping_runs(draft):
                 draft = draft_run(plan, work, label, redo)
             _warn_of_leftovers(draft, warn)
             state = write_run(draft)
@@ -60,10 +61,10 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
             run = Run(state, driver)
             try:
                 if paused:
-                    state.announce(paused=True)
+                    state.commit_regardless(PauseChanged(True))
                 driver.advance(state, attached=attach, first=True)
             except (SchedulerError, InputError, KeyboardInterrupt):
-                # Whatever was accepted is taken back. If that fails too, the guard job does it later.
+                # Cancel whatever the scheduler accepted. If that fails too, the guard job does it later.
                 with suppress(SubmitError):
                     run.cancel()
                 raise
@@ -71,7 +72,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
 
 
 def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
-    """A new run of the same frozen plan, in which this node or chunk, and all that depends on it, runs again."""
+    """Start a new run of the same plan, which redoes this node or chunk and all that depends on it."""
     with storage_errors():
         state = RunState.load(folder, journals=False)
     if state.plan.is_from_host:
@@ -82,34 +83,34 @@ def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
 
 def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
     plan = draft.state.plan
-    for node, inheritance, dependents in zip(plan.nodes, draft.inheritances, plan.dependents, strict=True):
-        if inheritance.has_leftovers and dependents:
+    for node, reuse, dependents in zip(plan.nodes, draft.reuses, plan.dependents, strict=True):
+        if reuse.has_leftovers and dependents:
             warn(
                 f"the folder of {node.name} may still hold files of chunks that it no longer has. "
                 f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are set aside by themselves."
             )
 
 
-def _clear_the_way(draft: Draft) -> bool:
-    """No two runs may work in one node's folder. Returns whether an earlier run had to be closed."""
+def _close_overlapping_runs(draft: Draft) -> bool:
+    """Close stopped runs that share a folder with this one, and refuse if one is live. Returns whether any closed."""
     unclosed = False
-    for folder, node in draft.rivals().values():
+    for folder, node in draft.overlapping_runs().values():
         state = RunState.load(folder, journals=False)
         if state.closed:
             continue
-        unclosed, rival = True, Run(state)
-        status = rival.status()
+        unclosed, other = True, Run(state)
+        status = other.status()
         if status.state in ("running", "queued"):
-            status = rival.status(fresh=True)
+            status = other.status(fresh=True)
         if status.state in ("running", "queued", "paused") and status.has_work_left:
             verb = "resume" if status.state == "paused" else "wait"
             raise InputError(
-                f"run {rival.id} is {status.state}, and uses the node {node!r}, which this run would change",
-                f"Let it finish (`submit {verb} {rival.id}`), or stop it (`submit cancel {rival.id}`).",
+                f"run {other.id} is {status.state}, and uses the node {node!r}, which this run would change",
+                f"Let it finish (`submit {verb} {other.id}`), or stop it (`submit cancel {other.id}`).",
             )
         if status.has_work_left:
-            rival.cancel()
+            other.cancel()
         else:
             driver_for(state.plan).advance(state)
-            rival.wait()
+            other.wait()
     return unclosed

@@ -32,7 +32,7 @@ Command = str | Sequence[str | int | float | PathLike]
 
 
 class NodeKeys(TypedDict, total=False):
-    """As in a pipeline file."""
+    """The keys of a node, as in a pipeline file."""
 
     type: str
     stage: str
@@ -90,7 +90,7 @@ class Pipeline:
         defaults: NodeKeys | None = None,
         finally_: Command | None = None,
     ) -> None:
-        """Tasks run in `folder`, and state goes in `.submit` there."""
+        """Make an empty pipeline. Its tasks run in `folder`, and its runs are kept in `.submit` there."""
         data = {"name": name, "params": params, "defaults": defaults, "finally": finally_, "nodes": {}}
         self._document = Document(_plain(data), f"pipeline {name!r}")
         self._folder = os.path.abspath(folder)
@@ -98,7 +98,7 @@ class Pipeline:
 
     @classmethod
     def load(cls, file: PathLike) -> Pipeline:
-        """A plugin may read the file's type, as for Meshroom's `.mg`."""
+        """Read a JSON or YAML pipeline file, or a type of file that a plugin reads, such as Meshroom's `.mg`."""
         suffix = Path(file).suffix.lower().removeprefix(".")
         if suffix not in ("json", "yaml", "yml") and suffix in installed("reader"):
             read: Callable[[Path], Pipeline] = load_plugin("reader", suffix)
@@ -109,7 +109,7 @@ class Pipeline:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], *, folder: PathLike = ".", file: PathLike | None = None) -> Pipeline:
-        """From what a pipeline file would hold. Errors name `file`, and commands find its runs by it."""
+        """Make a pipeline from what its file would hold. Errors name `file`, and commands find its runs by it."""
         pipeline = cls(folder=folder)
         pipeline._document = Document(_plain(data), os.fspath(file or "pipeline"))
         pipeline._file = os.path.abspath(file) if file else None
@@ -119,7 +119,7 @@ class Pipeline:
         return {key: value for key, value in _plain(self._document.data).items() if value is not None}
 
     def add(self, name: str, command: Command | None = None, **keys: Unpack[NodeKeys]) -> str:
-        """Returns the name, for another node's `needs`."""
+        """Add a node, and return its name for another node's `needs`."""
         nodes = self._document.data.setdefault("nodes", {})
         node = _plain({"command": command, **keys} if command is not None else keys)
         if isinstance(nodes, list):
@@ -129,12 +129,12 @@ class Pipeline:
         return name
 
     def plan(self, **options: Unpack[PlanOptions]) -> dict[str, Any]:
-        """What `submit plan --json` prints. Runs and writes nothing."""
+        """Return what `submit plan --json` prints. Nothing is run or written."""
         _check_names(options, PlanOptions)
         return self._plan(options)[0].summary()
 
     def dry_run(self, **options: Unpack[RunOptions]) -> str:
-        """The exact scripts and commands. Runs and writes nothing."""
+        """Return the exact scripts and commands of a submission. Nothing is run or written."""
         return launch.preview(*self._launch_arguments(options), paused=options.get("paused", False))
 
     def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
@@ -179,7 +179,7 @@ class Pipeline:
 
 
 def frozen_plan(pipeline: Pipeline, **options: Unpack[PlanOptions]) -> Plan:
-    """For the core's own views. `Pipeline.plan` gives users its summary."""
+    """Return the whole plan, for the core's own views. Users get its summary from `Pipeline.plan`."""
     return pipeline._plan(options)[0]
 
 
@@ -193,7 +193,7 @@ def _check_names(options: Mapping[str, object], kind: type[Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A deep copy, as JSON would hold it."""
+    """Copy a value into the plain types that JSON has."""
 
     def convert(other: object) -> object:
         if isinstance(other, os.PathLike):

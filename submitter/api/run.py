@@ -11,19 +11,21 @@ from typing import Any
 from ..errors import InputError, SchedulerError, storage_errors
 from ..planning.plan import Plan
 from ..store import lookup
-from ..store.driver import Driver
-from ..store.layout import RunFolder, member_log
+from ..store.driver import Activity, Driver
+from ..store.layout import RunFolder, rank_log
 from ..store.lease import lease
+from ..store.ledger import Event, PauseChanged, RunCancelled, has_ended
 from ..store.lookup import PathLike
-from ..store.run_state import Conflict, RunState, has_ended
-from ..store.status import Activity, Status
+from ..store.readiness import is_done
+from ..store.run_state import Conflict, RunState
+from ..store.status import Status
 
 Progress = Callable[[Status], None]
 SLOWEST_LOOK_S = 0.5
 
 
 def work_lease(work: str) -> AbstractContextManager[None]:
-    """Held while runs are added, resumed or removed."""
+    """Lock the work folder while a run is added, resumed or removed."""
     return lease(f"{work}/lease")
 
 
@@ -33,9 +35,9 @@ def driver_for(plan: Plan) -> Driver:
 
     engine = engine_class(plan.engine)(plan.options)
     if isinstance(engine, MachineEngine):
-        from ..local.local_driver import PoolDriver
+        from ..local.local_driver import LocalDriver
 
-        return PoolDriver(engine)
+        return LocalDriver(engine)
     if isinstance(engine, SchedulerEngine):
         from ..cluster.cluster_driver import ClusterDriver
 
@@ -49,7 +51,7 @@ def open_folder(folder: RunFolder) -> Run:
 
 
 class Run:
-    """Made by `open` and `all`, and by a pipeline's `submit`."""
+    """One run. Get it from `Run.open`, `Run.all` or `Pipeline.submit`."""
 
     def __init__(self, state: RunState, driver: Driver | None = None) -> None:
         self._state, self._known_driver = state, driver
@@ -57,7 +59,7 @@ class Run:
 
     @classmethod
     def open(cls, target: PathLike | None = None, *, work: PathLike | None = None) -> Run:
-        """`target` is a run's id, or a pipeline file for its latest run. By default, the latest run here."""
+        """Open a run by its id, or the latest run of a pipeline file. The default is the latest run in this folder."""
         with storage_errors():
             return open_folder(lookup.find_run(target, work))
 
@@ -65,7 +67,7 @@ class Run:
     def all(
         cls, target: PathLike | None = None, *, work: PathLike | None = None, unfinished: bool = False
     ) -> Iterator[Run]:
-        """The runs here, or those of one pipeline file, from the newest."""
+        """List the runs in this folder, or those of one pipeline file, newest first."""
         with storage_errors():
             for folder, _ in lookup.runs_of(target, work)[1]:
                 if not (unfinished and has_ended(folder)):
@@ -105,12 +107,12 @@ class Run:
         return Activity(driven=False, placements={})
 
     def status(self, *, fresh: bool = False) -> Status:
-        """The scheduler's word may be a few seconds old, unless `fresh` is set."""
+        """Take a snapshot of the run. The scheduler's part may be a few seconds old, unless `fresh` is set."""
         with storage_errors():
             return Status(self._state, self._observe(fresh))
 
     def wait(self, timeout: float | None = None, *, progress: Progress | None = None) -> Status:
-        """Until the run has ended, or stalled on this machine. On a cluster it carries a stalled run on.
+        """Wait until the run ends. A stalled local run is returned as it is; a stalled cluster run is carried on.
 
         Raises TimeoutError, and leaves the run going, after `timeout` seconds.
         """
@@ -126,13 +128,13 @@ class Run:
                 # Watching a very large run must not take a core from it.
                 pause_s = max(min(1.5 * pause_s, SLOWEST_LOOK_S), min(5.0, 20 * (time.monotonic() - began)))
                 left_s = pause_s if deadline is None else max(0.0, deadline - time.monotonic())
-                if not self._driver.attend(self._state, status, min(pause_s, left_s)):
+                if not self._driver.wait(self._state, status, min(pause_s, left_s)):
                     return status
 
     def cancel(self) -> Status:
         """Stop all of the run's work. Raises SchedulerError, naming them, if jobs survive."""
         with storage_errors():
-            if self._decide(lambda: {"cancelled": True}):
+            if self._commit(lambda: [RunCancelled()]):
                 self._driver.advance(self._state)
                 if survivors := self._driver.survivors(self._state):
                     listed = ", ".join(survivors)
@@ -142,7 +144,7 @@ class Run:
     def pause(self) -> Status:
         """Start nothing new. Running tasks finish."""
         with storage_errors():
-            if self._decide(lambda: {"paused": True}):
+            if self._commit(lambda: [PauseChanged(True)]):
                 self._driver.advance(self._state)
             return self.status(fresh=True)
 
@@ -152,7 +154,7 @@ class Run:
         With `attach`, local work ends if this process does.
         """
         from ..store.creation import make_latest
-        from ..store.resuming import check_resumable, resumption
+        from ..store.resuming import check_resumable, resume_events
 
         state = self._state
         with storage_errors(), work_lease(state.folder.work):
@@ -161,30 +163,31 @@ class Run:
                 return
             check_resumable(state)
             make_latest(state)
-            # What ended unseen is judged first, so that it too is forgiven.
+            # Attempts that ended while the run was stalled are judged first, so that they get their retries back too.
             if not state.closed and not state.paused and not self._observe(fresh=True).driven:
-                self._driver.settle(state)
-            self._decide(lambda: resumption(state), even_if_closed=True)
+                self._driver.judge(state)
+            self._commit(lambda: resume_events(state), even_if_closed=True)
             self._driver.advance(state, attached=attach)
             self._observe(fresh=True)
 
-    def _decide(self, entry: Callable[[], dict[str, object]], *, even_if_closed: bool = False) -> bool:
+    def _commit(self, events: Callable[[], list[Event]], *, even_if_closed: bool = False) -> bool:
+        """Add events to the ledger, made anew after each conflict. Returns False if the run has closed."""
         while True:
             self._state.read_ledger()
             if self._state.closed and not even_if_closed:
                 return False
             try:
-                self._state.commit(**entry())
+                self._state.commit(*events())
             except Conflict:
                 continue
             return True
 
     def log_path(self, node: str, chunk: int = 0, attempt: int | None = None) -> Path:
-        """The latest attempt's, unless one is named. A task that printed nothing has no file."""
+        """The path of a task's log, by default for its latest attempt. A task that printed nothing has no file."""
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
-            is_settled = self._state.closed == "succeeded" and self._state.nodes[self._state.locate(node, None)].is_done
-            if not is_settled and time.monotonic() > self._read_at + SLOWEST_LOOK_S:
+            is_final = self._state.closed == "succeeded" and is_done(self._state.nodes[self._state.locate(node, None)])
+            if not is_final and time.monotonic() > self._read_at + SLOWEST_LOOK_S:
                 self._state.refresh()
                 self._read_at = time.monotonic()
         position = self._state.locate(node, chunk)
@@ -195,11 +198,11 @@ class Run:
         return Path(self._state.log_path(position, chunk, attempt or attempts or 1))
 
     def role_logs(self, node: str, chunk: int = 0, attempt: int | None = None) -> dict[str, Path]:
-        """By role and rank, such as `worker.0`. A rank that printed nothing has no file."""
+        """The paths of a task's logs by role and rank, such as `worker.0`. A rank that printed nothing has no file."""
         log = self.log_path(node, chunk, attempt)
         roles = self._state.plan.nodes[self._state.locate(node, chunk)].program.roles
-        members = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
-        return {member: Path(member_log(str(log), member)) for member in members}
+        names = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
+        return {name: Path(rank_log(str(log), name)) for name in names}
 
     def log(self, node: str, chunk: int = 0, attempt: int | None = None) -> str:
         """A task's standard output and error."""
@@ -209,7 +212,7 @@ class Run:
             return ""
 
     def explain(self, node: str | None = None, chunk: int | None = None) -> str:
-        """In plain words: why tasks wait, failed or will run again."""
+        """Say in plain words why tasks wait, failed or will run again."""
         from ..store.explain import Explainer
 
         with storage_errors():

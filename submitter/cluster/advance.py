@@ -1,172 +1,228 @@
-"""`advance`: first submission, resume, retry, fan-out, waves, cancel and the end of a run are all this."""
+"""`advance` makes every decision about a run on a cluster: submission, retry, fan-out, pause, cancel and the end.
+
+The user's commands and the run's follow-up jobs all call it. It may be called at any time, and killed at any point.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 
 from ..engine.scheduler import SchedulerEngine
-from ..errors import QueueFull, SchedulerUnreachable
+from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
 from ..store import fan_out
 from ..store.closing import close
 from ..store.lease import lease
-from ..store.outlook import final_state, look_ahead
+from ..store.ledger import AttemptsJudged, CapLearned, Elements, FollowUpsCounted, NoteChanged, Verdict
+from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
-from .arrange import FOLLOW_UP_ROOM, Arrangement
-from .desk import Desk, Refusal
-from .elastic import resize
-from .holding import apply_pause
-from .patience import Patience
-from .settling import Settler
-from .submitting import Submitter
-from .successors import queue_successors
-from .wake import Wake
+from .follow_up_scheduling import FollowUps, FollowUpTrigger
+from .job_choice import FOLLOW_UP_ROOM, JobChoice, choose_jobs
+from .outcomes import Deadlines, Judge, element_keys
+from .scheduler_client import Refusal, SchedulerClient
+from .sizing import resize
 
-FOLLOW_UP_PATIENCE_S, USER_PATIENCE_S = 600.0, 20.0
-"""How long a scheduler may be out of reach."""
-BARRED_NOTE = (
+logger = logging.getLogger(__name__)
+
+FOLLOW_UP_RETRY_S, USER_RETRY_S = 600.0, 20.0
+"""How long a follow-up job, and a user's command, keep trying a scheduler that cannot be reached."""
+CANCEL_TIMEOUT_S = 45.0
+"""How long to wait for cancelled jobs to leave the queue."""
+CANNOT_SUBMIT_NOTE = (
     "Workers cannot submit jobs here, so retries, fan-outs and further waves need "
     "`submit wait` or `submit resume` on a login host."
 )
 
 
-def advance(state: RunState, engine: SchedulerEngine, *, follow_up: int | None = None, first: bool = False) -> None:
-    """`follow_up` is the calling job's number. With `first`, a refusal is raised instead of failing the task."""
+def advance(
+    state: RunState,
+    engine: SchedulerEngine,
+    *,
+    follow_up: int | None = None,
+    first: bool = False,
+    judge_only: bool = False,
+) -> None:
+    """Do whatever the run needs now.
+
+    `follow_up` is the number of the calling job, if a job calls. With `first`, a scheduler's refusal is raised
+    instead of failing the task. With `judge_only`, nothing is submitted or cancelled.
+    """
     with lease(state.folder.lease):
-        _Advance(state, engine, follow_up, first).run()
-
-
-def settle(state: RunState, engine: SchedulerEngine) -> None:
-    with lease(state.folder.lease):
-        _Advance(state, engine, None, first=False).run(only_settle=True)
-
-
-def nudge(state: RunState, engine: SchedulerEngine) -> None:
-    """Called by a runner as it finishes: size the jobs that its exit releases, and nothing more."""
-    with lease(state.folder.lease):
-        desk = Desk(state, engine)
-
-        def may_grow() -> bool:
-            desk.post_guard()
-            return True
-
-        try:
-            desk.look()
-            if not state.closed and not state.cancelled:
-                resize(desk, (), may_grow, overdue=False)
-        except (Conflict, Refusal):
-            return
+        _Advance(state, engine, follow_up, first, judge_only).run()
 
 
 class _Advance:
-    def __init__(self, state: RunState, engine: SchedulerEngine, follow_up: int | None, first: bool) -> None:
-        self.state, self.first = state, first
-        self.desk, self.patience = Desk(state, engine), Patience()
-        self.settler = Settler(self.desk, self.patience)
-        self.submitter = Submitter(self.desk, follow_up, first)
-        self.patience_s = USER_PATIENCE_S if follow_up is None else FOLLOW_UP_PATIENCE_S
+    def __init__(
+        self, state: RunState, engine: SchedulerEngine, follow_up: int | None, first: bool, judge_only: bool
+    ) -> None:
+        self.state, self.follow_up, self.first, self.judge_only = state, follow_up, first, judge_only
+        self.client = SchedulerClient(state, engine)
+        self.judge = Judge(self.client)
+        self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
+        self.deadlines = Deadlines()
+        self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
+        # Other runs may have been filling the queue when the cap was learned, so try for a little more.
+        self.limits = self.client.requests.limits(state.learned_cap and state.learned_cap + state.learned_cap // 2)
 
-    def run(self, *, only_settle: bool = False) -> None:
+    def run(self) -> None:
+        """Repeat the steps until there is nothing left to wait for."""
         delay_s = 0.05
         while True:
             try:
-                if self._round(only_settle):
+                if self._steps():
                     return
-                self.patience.forget("scheduler")
+                self.deadlines.reset("scheduler")
             except Conflict:
                 continue
-            except SchedulerUnreachable:
-                if self.patience.has_waited("scheduler", self.patience_s):
+            except SchedulerUnreachable as error:
+                if self.deadlines.has_passed("scheduler", self.retry_s):
                     raise
+                logger.info("the scheduler cannot be reached, so trying again: %s", error)
             time.sleep(delay_s)
-            delay_s = min(2 * delay_s, max(1.0, self.desk.orders.grace_s / 6))
+            delay_s = min(2 * delay_s, max(1.0, self.client.requests.grace_s / 6))
 
-    def _round(self, only_settle: bool) -> bool:
-        """False to wait a moment, and go again. Raises Conflict to go again at once."""
-        state, desk, settler, submitter = self.state, self.desk, self.settler, self.submitter
-        started = time.monotonic()
-        desk.look()
-        if only_settle:
-            return not settler.settle(started)
+    def _steps(self) -> bool:
+        """Take each step once. Returns False to start again after a pause, and raises Conflict to do so at once."""
+        state, client = self.state, self.client
+
+        # 1. Read the ledger, the scheduler's queue and the journals.
+        read_at = time.monotonic()
+        listing = client.read()
+
+        # 2. Compare the jobs in the ledger with those in the queue.
+        client.compare(listing)
+        if self.judge_only:
+            return self.judge.judge_ended(read_at)
         if state.closed:
-            desk.dismiss(desk.pending("follow-up", "guard"))
+            client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
-        submitter.guard_this_follow_up()
+        self.follow_ups.guard_this_follow_up()
         if state.cancelled:
             return self._cancel()
-        if settler.settle(started) or not self._expand():
-            return False
-        arrangement = submitter.arrange()
-        if arrangement.stale:
-            # A task that has started must not be stopped, and only a look after the bar shows which have not.
-            if desk.bar(arrangement.stale):
-                raise Conflict
-            is_worth_waiting = settler.withdraw(arrangement.stale)
-            settler.note_never_started(arrangement.stale)
-            if is_worth_waiting:
-                return False
-        grown = submitter.submit(arrangement)
-        apply_pause(desk)
-        return self._conclude(arrangement, grown)
 
-    def _expand(self) -> bool:
-        """Read the item lists that are due. False while one may merely be late."""
-        state = self.state
-        while due := fan_out.due(state, look_ahead(state)):
-            late = [position for position in due if not os.path.exists(fan_out.source_path(state, position))]
-            if not all(self.patience.has_waited(("list", position), self.desk.orders.grace_s) for position in late):
+        # 3. Judge the array elements that have ended. `store.retries` says which of their failures are final.
+        if not self.judge.judge_ended(read_at) or not self._read_item_lists():
+            return False
+
+        # 4. Choose the jobs to submit, and the pending elements that can never run. A guard job may go first.
+        choice = self._choose(client.next_number + self.follow_ups.needs_guard())
+        if choice.stale and not self._remove_stale(choice.stale):
+            return False
+
+        # 5. Record the new jobs in the ledger, and 6. submit them.
+        any_grown = self._record_and_submit(choice)
+        client.apply_pause()
+
+        # Then close the run, or queue the follow-up job that calls `advance` again.
+        return self._close_or_follow_up(choice, any_grown)
+
+    def _read_item_lists(self) -> bool:
+        """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
+        state, grace_s = self.state, self.client.requests.grace_s
+        while due := Readiness(state).fan_outs_due:
+            missing = [position for position in due if not os.path.exists(fan_out.item_list_path(state, position))]
+            if not all(self.deadlines.has_passed(("list", position), grace_s) for position in missing):
                 return False
-            state.commit(expanded={str(position): fan_out.read_source(state, position) for position in due})
+            state.commit(fan_out.read_item_lists(state, due))
         return True
+
+    def _choose(self, first_number: int) -> JobChoice:
+        return choose_jobs(self.state, self.client.queue, self.limits, first_number)
+
+    def _remove_stale(self, stale: Elements) -> bool:
+        """Cancel pending elements that can never run. Returns False while waiting for them to leave the queue."""
+        # A task that has started must not be stopped, and only a query after the fence shows which have not.
+        if self.client.fence(stale):
+            raise Conflict
+        timed_out = self._cancel_elements(stale)
+        self.judge.note_never_started(stale)
+        return timed_out
+
+    def _cancel_elements(self, elements: Elements) -> bool:
+        """Cancel array elements, and return whether we have waited long enough for all of them to end."""
+        self.client.cancel(elements)
+        # A list, so that the wait starts for every one of them.
+        timed_out = [self.deadlines.has_passed(("cancel", key), CANCEL_TIMEOUT_S) for key in element_keys(elements)]
+        return all(timed_out)
+
+    def _record_and_submit(self, choice: JobChoice) -> bool:
+        """Submit the chosen jobs behind a guard job. Returns whether any job waits at more than its minimum slots."""
+        client, follow_ups = self.client, self.follow_ups
+        if choice.new and follow_ups.needs_guard():
+            follow_ups.queue_guard()
+        if choice.new and choice.new[0].job.number != client.next_number:
+            # No guard was queued after all, so the jobs need other numbers.
+            choice.new = self._choose(client.next_number).new
+        if follow_ups.refusal or (follow_ups.queue_full and not follow_ups.has_guard()):
+            choice.held_back |= bool(choice.new)
+            choice.new = []
+        jobs = [entry.job for entry in choice.new]
+        in_guard = self.follow_up is not None and self.state.jobs[self.follow_up].kind == "guard"
+        any_grown = resize(
+            client, jobs, lambda: follow_ups.has_guard() or (not jobs and follow_ups.queue_guard()), overdue=in_guard
+        )
+        if jobs:
+            try:
+                client.record_and_submit(choice.new, *([NoteChanged(None)] if self.state.note else []))
+            except Refusal as refusal:
+                self._handle_refusal(refusal)
+                raise Conflict from None
+        return any_grown
+
+    def _handle_refusal(self, refusal: Refusal) -> None:
+        """Learn the site's cap from a full queue. Any other refusal fails the job's tasks."""
+        job, error, state = refusal.job, refusal.error, self.state
+        if isinstance(error, QueueFull):
+            self._lower_cap(len(job.elements), error)
+        elif self.first:
+            raise SchedulerError(f"The scheduler refused the node {state.plan.nodes[job.node].name!r}. {error}")
+        elif self.follow_ups.host_can_submit():
+            chunks = (chunk for element in job.elements for chunk in element)
+            state.commit(AttemptsJudged([Verdict(job.node, c, job.attempt(c), "refused", str(error)) for c in chunks]))
+
+    def _lower_cap(self, refused_size: int, error: QueueFull) -> None:
+        live = sum(len(self.client.queue.live(job)) for job in self.state.work_jobs())
+        # Arrays are cut to half of the cap, so this at least halves the next try, or holds it back.
+        cap = FOLLOW_UP_ROOM + live + (refused_size // 2 if live else refused_size - 1)
+        self.limits = self.client.requests.limits(cap)
+        self.state.commit_regardless(CapLearned(max(cap, FOLLOW_UP_ROOM + 2)))
+        if not live and refused_size == 1:
+            self.follow_ups.queue_full = error
+            self.client.cancel_follow_ups(self.client.pending("guard"))
 
     def _cancel(self) -> bool:
-        queue = self.desk.queue
-        work = [job for job in self.state.jobs.values() if job.kind == "work"]
+        """Cancel all of the run's work, and close the run once none is left in the queue."""
+        queue, work = self.client.queue, self.state.work_jobs()
         if live := {job.number: set(queue.live(job)) for job in work if queue.live(job)}:
-            self.settler.note_never_started({job.number: set(queue.pending(job)) for job in work})
-            if self.settler.withdraw(live):
-                return False
-            self.submitter.guard()
-            return True
-        # What is in doubt stays open, and is judged if the run is resumed.
-        self.settler.settle(time.monotonic())
-        return self._conclude(Arrangement(), grown=False)
+            self.judge.note_never_started({job.number: set(queue.pending(job)) for job in work})
+            if timed_out := self._cancel_elements(live):
+                self.follow_ups.queue_guard()
+            return timed_out
+        # An element whose journal may be late stays open, and is judged if the run is resumed.
+        self.judge.judge_ended(time.monotonic())
+        return self._close_or_follow_up(JobChoice(), any_grown=False)
 
-    def _conclude(self, arrangement: Arrangement, grown: bool) -> bool:
-        state, desk, submitter = self.state, self.desk, self.submitter
-        wake = Wake(state, arrangement, submitter.limits)
-        outcome = final_state(state, look_ahead(state))
-        if outcome and (state.cancelled or not wake.live):
+    def _close_or_follow_up(self, choice: JobChoice, any_grown: bool) -> bool:
+        state, client, follow_ups = self.state, self.client, self.follow_ups
+        trigger = FollowUpTrigger(state, choice, self.limits)
+        outcome = Readiness(state).final_state()
+        if outcome and (state.cancelled or not trigger.live):
             close(state, outcome)
-            desk.dismiss(desk.pending("follow-up", "guard"))
+            client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
-        has_begun = any(job.kind == "work" and not job.is_void for job in state.jobs.values())
-        if self.first and submitter.queue_full and not has_begun:
-            raise submitter.queue_full
+        if self.first and follow_ups.queue_full and not state.work_jobs():
+            raise follow_ups.queue_full
         try:
-            successors = {job.number for job in queue_successors(desk, submitter, wake)}
+            # A guard stays while a grown job waits, to shrink that job again.
+            follow_ups.queue_next(trigger, keep_guard=any_grown)
         except QueueFull as error:
-            if self._make_room() or not self.patience.has_waited("room", self.patience_s):
+            if follow_ups.make_room() or not self.deadlines.has_passed("room", self.retry_s):
                 return False
-            successors = None
-            state.announce(note=f"The queue has had no room for this run, so it needs `submit wait`. {error}")
-        if submitter.barred:
-            state.announce(note=f"{BARRED_NOTE} {submitter.barred}")
-        elif successors is not None:
-            unwanted = desk.pending("follow-up") if grown else desk.pending("follow-up", "guard")
-            desk.dismiss([job for job in unwanted if job.number not in successors])
+            note = f"The queue has had no room for this run, so it needs `submit wait`. {error}"
+            state.commit_regardless(NoteChanged(note))
+        if follow_ups.refusal:
+            state.commit_regardless(NoteChanged(f"{CANNOT_SUBMIT_NOTE} {follow_ups.refusal}"))
         if state.unfinished_follow_ups:
-            state.announce(unfinished_follow_ups=0)
+            state.commit_regardless(FollowUpsCounted(0))
         return True
-
-    def _make_room(self) -> bool:
-        """A follow-up matters more than the last of the pending work, which it will submit again."""
-        for job in reversed(self.desk.pending("work")):
-            # What is only waiting to be considered may be about to run.
-            stuck = {
-                index for index, row in self.desk.queue.pending(job).items() if job.links or row.phase != "waiting"
-            }
-            if elements := sorted(stuck - job.withdrawn)[-FOLLOW_UP_ROOM:]:
-                # The next round finds them stale.
-                return self.desk.bar({job.number: set(elements)})
-        return False

@@ -1,30 +1,33 @@
-"""A cluster run, as seen from where the user is."""
+"""Starts, watches and waits for a cluster run from the user's host."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import time
+from typing import Any
 
-from ..engine.scheduler import SchedulerEngine
+from ..engine.scheduler import SchedulerEngine, Seen
 from ..errors import SchedulerError, SchedulerUnreachable
+from ..names import slug
 from ..planning.plan import Plan
+from ..ranges import format_ranges, parse_ranges
 from ..store import files
-from ..store.driver import Driver, Warn
-from ..store.jobs import Job
-from ..store.lease import is_held
-from ..store.outlook import final_state, look_ahead
+from ..store.driver import RESUME_HINT, Activity, Driver, Placement, Warn
+from ..store.lease import is_held, lease
+from ..store.ledger import Job
+from ..store.readiness import Readiness, is_done
 from ..store.run_state import RunState
-from ..store.status import Activity, Placement, Status
-from . import admission, snapshot
-from .advance import advance, settle
-from .arrange import arrange
-from .orders import Orders
-from .packing import choose_packs
-from .queue import Queue
-from .wake import Wake
+from ..store.status import Status
+from .admission import admit
+from .advance import advance
+from .follow_up_scheduling import FollowUpTrigger
+from .job_choice import choose_jobs
+from .job_requests import JobRequests
+from .scheduler_client import Queue
 
 DRAIN_S = 30.0
+"""How long to wait for a closed run's last jobs to leave the queue."""
 
 
 class ClusterDriver(Driver):
@@ -43,45 +46,39 @@ class ClusterDriver(Driver):
                 raise
             self._offline = True
             warn(f"hosts were not checked, and host patterns are not expanded: {str(error).splitlines()[0]}")
-        limits = [host.most_time_s for host in site.hosts if host.most_time_s] if site else []
-        plan = choose_packs(plan, work, min(limits, default=None))
-        plan = admission.place_roles(plan, self._engine, site, warn)
-        if site and self._engine.options.check_hosts:
-            admission.check_hosts(plan, self._engine, site)
-        admission.warn_of_uneven_packs(plan, warn)
-        return plan
+        return admit(plan, work, self._engine, site, warn)
 
     def preview(self, state: RunState) -> str:
-        orders = Orders(state, self._engine, offline=self._offline)
-        arrangement = arrange(state, Queue(state, ()), orders.limits(None), first_number=2)
-        jobs = [entry.job for entry in arrangement.new]
+        requests = JobRequests(state, self._engine, offline=self._offline)
+        choice = choose_jobs(state, Queue(state, ()), requests.limits(None), first_number=2)
+        jobs = [entry.job for entry in choice.new]
         if not jobs:
             return "# Nothing would be submitted."
         state.jobs.update({job.number: job for job in jobs})
-        for links in Wake(state, arrangement, orders.limits(None)).wanted():
+        for links in FollowUpTrigger(state, choice, requests.limits(None)).wanted():
             jobs.append(Job(jobs[-1].number + 1, "follow-up", links))
         parts, submitted = [], {job.node for job in jobs}
-        for submission in self._engine.preview([orders.request(job) for job in jobs]):
+        for submission in self._engine.preview([requests.request(job) for job in jobs]):
             parts += [f"# ---- {path}\n{text.rstrip()}" for path, text in submission.files.items()]
             parts.append(f"# ---- command\n{shlex.join(submission.command)}\n")
         later = [
             node.planned.name
             for position, node in enumerate(state.nodes)
-            if position not in submitted and (node.chunks is None or len(node.results) < node.total)
+            if position not in submitted and not is_done(node)
         ]
-        if later or arrangement.held_back:
+        if later or choice.held_back:
             parts.append(f"# The follow-up submits the rest{': ' * bool(later)}{', '.join(later)}")
         return "\n".join(parts)
 
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
         advance(state, self._engine, first=first)
 
-    def settle(self, state: RunState) -> None:
-        settle(state, self._engine)
+    def judge(self, state: RunState) -> None:
+        advance(state, self._engine, judge_only=True)
 
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
         try:
-            queue, notes = snapshot.look(state, self._engine, fresh=fresh), []
+            queue, notes = _cached_queue(state, self._engine, fresh=fresh), []
         except SchedulerError as error:
             queue, notes = Queue(state, ()), [f"The scheduler could not be asked, so this may be out of date. {error}"]
             for job in state.jobs.values():
@@ -93,18 +90,18 @@ class ClusterDriver(Driver):
         parked = any(seen.phase == "parked" for job in state.jobs.values() for seen in queue.live(job).values())
         # A follow-up that is held behind a parked job, or that cannot submit, is no help.
         self._has_follow_up = activity.driven and not parked and not state.note
-        for job in state.jobs.values():
-            self._place(state, job, queue, activity)
+        for job in state.work_jobs():
+            self._add_placements(job, queue, activity)
         # The ledger is read again because whoever held the lease may have finished meanwhile.
         activity.driven = activity.driven or is_held(state.folder.lease) or (state.read_ledger() and not state.closed)
-        if not activity.driven and not state.closed and not state.note and not final_state(state, look_ahead(state)):
+        if not activity.driven and not state.closed and not state.note and not Readiness(state).final_state():
             output = files.last_lines(state.folder.job_output(follow_ups[-1].number), 5) if follow_ups else ""
             cause = f"Its last follow-up job said:\n{output}" if output else "None of its jobs is in the queue."
-            activity.notes.append(f"{cause}\n`submit resume` carries on from the finished tasks.")
+            activity.notes.append(f"{cause}\n{RESUME_HINT}")
         return activity
 
-    def _place(self, state: RunState, job: Job, queue: Queue, activity: Activity) -> None:
-        if job.kind != "work" or not job.id or activity.placements is None:
+    def _add_placements(self, job: Job, queue: Queue, activity: Activity) -> None:
+        if not job.id or activity.placements is None:
             return
         for index, seen in queue.live(job).items():
             activity.driven |= seen.phase != "never"
@@ -112,13 +109,13 @@ class ClusterDriver(Driver):
             placement = Placement(self._engine.element_name(job.id, index), phase, seen.detail)
             activity.placements.setdefault(job.node, {}).update(dict.fromkeys(job.elements[index], placement))
 
-    def attend(self, state: RunState, status: Status, seconds: float) -> bool:
+    def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         if state.closed:
             self.survivors(state)
             return False
         over = not status.has_work_left
-        is_in_hand = self._has_follow_up and (not over or os.path.exists(state.folder.lease))
-        if not is_in_hand and time.monotonic() >= self._next_advance:
+        needs_no_help = self._has_follow_up and (not over or os.path.exists(state.folder.lease))
+        if not needs_no_help and time.monotonic() >= self._next_advance:
             try:
                 self.advance(state)
             except SchedulerUnreachable:
@@ -142,3 +139,43 @@ class ClusterDriver(Driver):
                 return [f"job {job_id}" for job_id in live]
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, 2.0)
+
+
+def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> Queue:
+    """List the run's jobs, sharing one query per `poll_s` with all who watch from this host. Raises SchedulerError."""
+    # Each host has its own file, so that no two clocks are compared.
+    path = f"{state.folder.path}/queue.{slug(os.uname().nodename)}.json"
+    max_age_s = 0 if fresh else engine.options.poll_s
+    if (snapshot := _read_snapshot(path, max_age_s)) is None:
+        try:
+            with lease(f"{path}.lease"):
+                if (snapshot := _read_snapshot(path, max_age_s)) is None:
+                    snapshot = _take_snapshot(state, engine)
+                    files.replace(path, files.encode(snapshot))
+        except OSError:
+            # Someone else's run, or a full disk.
+            snapshot = snapshot or _take_snapshot(state, engine)
+    if snapshot["error"]:
+        raise SchedulerError(snapshot["error"])
+    queue = Queue(state, [Seen(row[0], row[1], parse_ranges(row[2]), *row[3:]) for row in snapshot["rows"]])
+    known = set(parse_ranges(snapshot["jobs"]))
+    for job in state.jobs.values():
+        if job.id and job.number not in known:
+            queue.assume_pending(job, job.id)
+    return queue
+
+
+def _read_snapshot(path: str, max_age_s: float) -> dict[str, Any] | None:
+    snapshot: dict[str, Any] | None = files.read_json(path)
+    return snapshot if snapshot and 0 <= time.time() - snapshot["taken"] < max_age_s else None
+
+
+def _take_snapshot(state: RunState, engine: SchedulerEngine) -> dict[str, Any]:
+    jobs = format_ranges(number for number, job in state.jobs.items() if job.id)
+    rows, error = [], None
+    try:
+        seen = engine.query(state.header.id, state.folder)
+        rows = [[row.job, row.id, format_ranges(row.elements), *row[3:]] for row in seen]
+    except SchedulerError as failure:
+        error = str(failure)
+    return {"taken": time.time(), "jobs": jobs, "rows": rows, "error": error}

@@ -1,56 +1,86 @@
-"""What a follow-up job starts: `RUN_FOLDER JOB`. A runner's nudge leaves out the job."""
+"""The program of a follow-up job. Stored job scripts name this module.
+
+With the arguments `RUN_FOLDER JOB` it calls `advance`. A runner that is about to exit leaves out `JOB`, to have
+the jobs that its exit releases resized.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import sys
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
 
 from ..engine.scheduler import SchedulerEngine
-from ..errors import SchedulerError, SubmitError, storage_error
+from ..errors import SchedulerError, exit_on_error
 from ..registry import engine_class
 from ..store import files
 from ..store.layout import RunFolder
-from ..store.outlook import look_ahead
-from ..store.run_state import RunState
-from .advance import advance, nudge
-from .sizing import is_elastic, ready_elements
+from ..store.lease import lease
+from ..store.ledger import NoteChanged
+from ..store.run_state import Conflict, RunState
+from .advance import advance
+from .follow_up_scheduling import guard_job
+from .job_requests import NewJob
+from .scheduler_client import Refusal, SchedulerClient
+from .sizing import has_ready_elastic_job, resize
+
+MAX_LOG_BYTES = 10 << 20
 
 
-def _anything_to_size(state: RunState) -> bool:
-    outlooks = look_ahead(state)
-    return any(
-        is_elastic(state, job.node) and ready_elements(state, outlooks, job, state.open_elements(job))
-        for job in state.jobs.values()
-        if job.kind == "work" and job.links
-    )
+def _follow_up(state: RunState, job: int) -> None:
+    try:
+        advance(state, _engine_of(state), follow_up=job)
+    except SchedulerError as error:
+        note = f"A follow-up job could not use the scheduler, so the run needs `submit wait`. {error}"
+        state.commit_regardless(NoteChanged(note))
+        raise
+    files.remove_if_empty(state.folder.job_output(job))
 
 
-def _follow_up(folder: RunFolder, job: int | None) -> None:
-    state = RunState.load(folder)
-    if job is None and not _anything_to_size(state):
-        return
+def _resize_released_jobs(state: RunState) -> None:
+    client = SchedulerClient(state, _engine_of(state))
+
+    def queue_guard() -> bool:
+        if not client.pending("guard"):
+            client.record_and_submit([NewJob(guard_job(client))])
+        return True
+
+    with lease(state.folder.lease), suppress(Conflict, Refusal):
+        client.compare(client.read())
+        if not state.closed and not state.cancelled:
+            resize(client, (), queue_guard, overdue=False)
+
+
+def _engine_of(state: RunState) -> SchedulerEngine:
     engine = engine_class(state.plan.engine)(state.plan.options)
     assert isinstance(engine, SchedulerEngine)
-    if job is None:
-        nudge(state, engine)
-        return
-    try:
-        advance(state, engine, follow_up=job)
-    except SchedulerError as error:
-        state.announce(note=f"A follow-up job could not use the scheduler, so the run needs `submit wait`. {error}")
-        raise
-    output = folder.job_output(job)
-    if os.path.exists(output) and not os.path.getsize(output):
-        files.remove(output)
+    return engine
+
+
+def _log_to_run_folder(folder: RunFolder, caller: str) -> None:
+    """Keep the log that `-v` shows. Callers write it while they hold the run's lease, so they take turns."""
+    handler = RotatingFileHandler(
+        folder.scheduler_log, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8", errors="replace", delay=True
+    )
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {os.uname().nodename} {caller}: %(message)s"))
+    # A log that cannot be written must not stop the run.
+    logging.raiseExceptions = False
+    for package in ("submitter", "submitter_plugins"):
+        logging.getLogger(package).addHandler(handler)
+        logging.getLogger(package).setLevel(logging.DEBUG)
 
 
 def main() -> None:
-    # Leave by an exception, so that the lease is given up.
+    # Leave by an exception, so that the lease is released.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    try:
-        _follow_up(RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None)
-    except OSError as error:
-        sys.exit(str(storage_error(error)))
-    except SubmitError as error:
-        sys.exit(str(error))
+    folder, job = RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
+    _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
+    with exit_on_error():
+        state = RunState.load(folder)
+        if job is not None:
+            _follow_up(state, job)
+        elif has_ready_elastic_job(state):
+            _resize_released_jobs(state)

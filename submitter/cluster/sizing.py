@@ -1,18 +1,18 @@
-"""Slot ranges on a scheduler that has none: a job is queued at its minimum, and grown once it is ready."""
+"""Gives slot ranges to a scheduler that has none: a job is queued at its minimum, and grown once it is ready."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ..engine.scheduler import Target
 from ..engine.site import Site
 from ..planning.plan import Resources
-from ..store.jobs import Job
-from ..store.outlook import NodeOutlook, is_ready
+from ..store.ledger import Job
+from ..store.readiness import Readiness
 from ..store.run_state import RunState
-
-MAX_ELEMENTS_GROWN = 256
-"""A larger array would hardly ever fit at more than its minimum."""
+from .job_requests import is_elastic
+from .scheduler_client import SchedulerClient
 
 
 class Demand(NamedTuple):
@@ -21,20 +21,77 @@ class Demand(NamedTuple):
     tasks: int
 
 
-def is_elastic(state: RunState, position: int) -> bool:
-    node = state.nodes[position]
-    elements = -(-(node.total - len(node.results)) // node.planned.pack)
-    # Elements behind a throttle start long after they were sized.
-    fits_at_once = 0 < elements <= min(MAX_ELEMENTS_GROWN, node.planned.max_parallel or elements)
-    return fits_at_once and node.planned.resources.slots[0] < node.planned.resources.slots[1]
+def has_ready_elastic_job(state: RunState) -> bool:
+    """Whether `resize` may have anything to do. This does not ask the scheduler."""
+    readiness = Readiness(state)
+    elastic = (job for job in state.work_jobs() if job.links and is_elastic(state, job.node))
+    return any(_ready_elements(readiness, job, state.open_elements(job)) for job in elastic)
 
 
-def ready_elements(state: RunState, outlooks: list[NodeOutlook], job: Job, elements: Iterable[int]) -> list[int]:
-    return [index for index in elements if all(is_ready(state, outlooks, job.node, c) for c in job.elements[index])]
+def _ready_elements(readiness: Readiness, job: Job, elements: Iterable[int]) -> list[int]:
+    return [index for index in elements if list(readiness.ready(job.node, job.elements[index])) == job.elements[index]]
 
 
-def choose_slots(demands: Sequence[Demand], site: Site, soon_free: dict[str, int]) -> dict[int, int]:
-    """For each job, the most slots at which all of its tasks start now, and no other job's minimum has to wait."""
+def resize(client: SchedulerClient, new: Sequence[Job], queue_guard: Callable[[], bool], *, overdue: bool) -> bool:
+    """Set the slots of new jobs, and of pending ones in the scheduler. Returns whether any is above its minimum.
+
+    A job grows only if `queue_guard` says that a guard job is pending. That guard calls with `overdue`, which
+    shrinks a grown job again if the scheduler has considered it and left it waiting.
+    """
+    state, engine = client.state, client.engine
+    if engine.capabilities.slot_ranges != "resize" or not engine.options.elastic or state.paused:
+        return False
+    jobs = {job.number: job for job in (*client.pending("work"), *new)}
+    if not any(is_elastic(state, job.node) for job in jobs.values()):
+        return False
+    readiness = Readiness(state)
+    pending = {job.number: set(client.queue.pending(job)) - job.fenced for job in client.pending("work")}
+    pending.update({job.number: set(range(len(job.elements))) for job in new})
+    ready = {number: _ready_elements(readiness, job, sorted(pending[number])) for number, job in jobs.items()}
+    elastic = [job for job in jobs.values() if ready[job.number] and is_elastic(state, job.node)]
+    if not elastic or client.requests.site is None:
+        return False
+    demands = [Demand(n, client.requests.resources(job.node), len(pending[n])) for n, job in jobs.items() if ready[n]]
+    chosen = _choose_slots(demands, client.requests.site, _slots_soon_free(client))
+    grown = False
+    for job in elastic:
+        minimum, slots = state.plan.nodes[job.node].resources.slots[0], chosen[job.number]
+        if slots > minimum and not queue_guard():
+            slots = minimum
+        if job.id is None:
+            job.slots = slots if len(ready[job.number]) == len(job.elements) else minimum
+            grown |= job.slots > minimum
+            continue
+        changes: dict[int, list[int]] = {}
+        rows = client.queue.pending(job)
+        for index in ready[job.number]:
+            seen = rows[index]
+            size = now = seen.slots or minimum
+            if seen.phase != "queued":
+                size = slots
+            elif overdue or now > slots:
+                size = minimum
+            if size != now:
+                changes.setdefault(size, []).append(index)
+            grown |= size > minimum
+        for size, indices in changes.items():
+            engine.resize(Target(job.id, indices if len(indices) < len(job.elements) else None), size)
+    return grown
+
+
+def _slots_soon_free(client: SchedulerClient) -> dict[str, int]:
+    """Count, by host, the slots of elements that have finished their work but not yet exited, such as the caller."""
+    slots: dict[str, int] = {}
+    for job in client.state.jobs.values():
+        if job.kind == "work" and (live := client.queue.live(job)):
+            for index in live.keys() - client.state.open_elements(job):
+                if host := live[index].host:
+                    slots[host] = slots.get(host, 0) + (live[index].slots or 0)
+    return slots
+
+
+def _choose_slots(demands: Sequence[Demand], site: Site, soon_free: dict[str, int]) -> dict[int, int]:
+    """Give each job as many slots as let all of its tasks start now, without making another job's minimum wait."""
     free = {host.name: host.free_slots + soon_free.get(host.name, 0) for host in site.hosts}
     hosts = {
         demand.job: list(dict.fromkeys(host.name for host in site.suitable(demand.resources))) for demand in demands
@@ -44,14 +101,14 @@ def choose_slots(demands: Sequence[Demand], site: Site, soon_free: dict[str, int
     }
     chosen = {}
     for demand in demands:
-        least, most = demand.resources.slots
-        chosen[demand.job] = least
-        if least == most or len(placed[demand.job]) < demand.tasks:
+        minimum, maximum = demand.resources.slots
+        chosen[demand.job] = minimum
+        if minimum == maximum or len(placed[demand.job]) < demand.tasks:
             continue
         for name in placed[demand.job]:
-            free[name] += least
-        most = min(most, max(free[name] for name in hosts[demand.job]))
-        for slots in range(most, least - 1, -1):
+            free[name] += minimum
+        maximum = min(maximum, max(free[name] for name in hosts[demand.job]))
+        for slots in range(maximum, minimum - 1, -1):
             if sum(free[name] // slots for name in hosts[demand.job]) >= demand.tasks:
                 chosen[demand.job] = slots
                 _place(free, hosts[demand.job], demand.tasks, slots)
@@ -60,7 +117,7 @@ def choose_slots(demands: Sequence[Demand], site: Site, soon_free: dict[str, int
 
 
 def _place(free: dict[str, int], hosts: list[str], tasks: int, slots: int) -> list[str]:
-    """Takes slots from `free`, and returns a host for each task that fits."""
+    """Take slots from `free`, and return a host for each task that fits."""
     placed: list[str] = []
     for name in sorted(hosts, key=free.__getitem__):
         count = min(tasks - len(placed), free[name] // slots)

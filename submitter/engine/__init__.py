@@ -4,8 +4,8 @@ from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
 from ..planning.plan import PlannedNode, Resources
 from ..ranges import format_ranges, parse_ranges
 from ..store.files import replace as replace_file
-from ..store.jobs import Link
 from ..store.layout import RunFolder
+from ..store.ledger import Link
 from .base import Engine, Machine, MachineEngine
 from .scheduler import (
     Capabilities,

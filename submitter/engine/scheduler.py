@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from ..planning.plan import PlannedNode, Resources
 from ..ranges import parse_spans
 from ..store import files
-from ..store.jobs import Link
 from ..store.layout import RunFolder
+from ..store.ledger import Link
 from .base import Engine
 from .site import MAX_ELEMENTS, Site
 

@@ -1,1 +1,1 @@
-"""Runs a run on this machine: one driver process, and a long-lived worker for each task that runs at once."""
+"""Runs a graph on this machine: one driver process hands tasks to long-lived workers."""

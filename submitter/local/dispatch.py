@@ -1,101 +1,66 @@
-"""Decides which task starts next on this machine, and with what. No processes, no files."""
+"""Decides which ready task starts next on this machine, and with which slots, memory and GPUs."""
 
 from __future__ import annotations
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..engine.base import Machine
 from ..runner.task import Grant
 from ..store.journal import Attempt
-from ..store.node_state import lowest
+from ..store.readiness import Readiness, Task, done_chunks, must_run
+from ..store.retries import lowest, next_request
 from ..store.run_state import RunState
 
-MAX_PASSED_OVER = 64
-SHORT_S, MAX_FOLLOWERS = 0.01, 15
-Task = tuple[int, int]
-"""Node and chunk."""
+MAX_LOOKAHEAD = 64
+"""How many nodes at the head of the queue are tried, to find a task that fits."""
+SHORT_TASK_S, MAX_NEXT_TASKS = 0.01, 15
 
 
 class Assignment(NamedTuple):
+    """A task that is handed to a worker, with its resources."""
+
     node: int
     chunk: int
     grant: Grant
     reserved_mb: int
     devices: list[str]
-    followers: Sequence[Task] = ()
-    """What its worker may run next, with the same grant."""
+    next_tasks: Sequence[Task] = ()
+    """Short tasks that the worker may run after this one, with the same grant."""
 
     @property
     def tasks(self) -> list[Task]:
-        return [(self.node, self.chunk), *self.followers]
+        return [(self.node, self.chunk), *self.next_tasks]
 
 
 class Dispatcher:
     def __init__(self, state: RunState, machine: Machine) -> None:
         self._state, self._machine = state, machine
         self._free_slots, self._free_mb, self._free_gpus = machine.slots, machine.memory_mb, list(machine.gpus)
-        self._most_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
+        self._max_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
         self._running: list[set[int]] = [set() for _ in state.nodes]
-        self._following: set[Task] = set()
-        self._short: int | None = None
-        """The latest task's node, if that was so short that a round trip to the driver would add much to it."""
+        self._attached: set[Task] = set()
+        self._short_node: int | None = None
+        """The node of the last task to end, if that task was short."""
         self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
         self.rebuild()
 
     def rebuild(self) -> None:
-        """Start again from the state, after anything but a task's end has changed it."""
-        nodes = self._state.nodes
+        """Queue every ready task anew. Call this when anything but a task's end has changed the state."""
+        self.readiness = Readiness(self._state)
         self._todo: dict[int, deque[int]] = {}
         self._order: list[tuple[int, int]] = []
-        self.fan_outs_due: list[int] = []
-        self._unmet = [0] * len(nodes)
-        self._waiting: dict[int, list[int]] = {}
-        """By node: those that wait for all of it."""
-        self._paired: dict[int, list[int]] = {}
-        for position, node in enumerate(nodes):
-            for other in self._state.whole_needs(position):
-                self._unmet[position] += 1
-                self._waiting.setdefault(other, []).append(position)
-            for other in node.planned.needs_each if node.total and node.error is None else ():
-                self._paired.setdefault(other, []).append(position)
-        self._open_all([position for position, unmet in enumerate(self._unmet) if not unmet])
+        """The nodes in `_todo`, by falling priority and then by position."""
+        for position, node in enumerate(self._state.nodes):
+            self._enqueue(position, self.readiness.ready(position, range(node.total)))
 
-    def _open_all(self, positions: list[int]) -> None:
-        """Queue the chunks of nodes whose `needs` have just been met."""
-        nodes = self._state.nodes
-        for position in positions:
-            node = nodes[position]
-            if node.error is not None:
-                continue
-            if node.chunks is None:
-                self.fan_outs_due += [position] if node.planned.source else []
-            elif len(node.results) == node.total:
-                positions += self._released_by(position)
-            else:
-                self._enqueue(position, [chunk for chunk in range(node.total) if self._can_start(position, chunk)])
-
-    def _released_by(self, position: int) -> list[int]:
-        released = []
-        for dependent in self._waiting.get(position, ()):
-            self._unmet[dependent] -= 1
-            if not self._unmet[dependent]:
-                released.append(dependent)
-        return released
-
-    def _can_start(self, position: int, chunk: int) -> bool:
-        nodes = self._state.nodes
-        node = nodes[position]
-        if chunk in node.results or chunk in self._running[position] or node.has_given_up(chunk):
-            return False
-        if (position, chunk) in self._following:
-            return False
-        return all(chunk in nodes[other].results for other in node.planned.needs_each)
-
-    def _enqueue(self, position: int, chunks: list[int]) -> None:
-        if chunks:
+    def _enqueue(self, position: int, ready: Iterable[int]) -> None:
+        node, running = self._state.nodes[position], self._running[position]
+        if chunks := [
+            c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._attached
+        ]:
             self._queue_of(position).extend(chunks)
 
     def _queue_of(self, position: int) -> deque[int]:
@@ -104,56 +69,53 @@ class Dispatcher:
             insort(self._order, (-self._state.plan.nodes[position].priority, position))
         return self._todo[position]
 
-    def pass_on(self, assignment: Assignment, ended: list[Attempt]) -> Assignment:
-        """These ended in turn, and the next chunk has the grant. The rest of the followers are queued again."""
-        if not assignment.followers:
+    def move_on(self, assignment: Assignment, ended: list[Attempt]) -> Assignment:
+        """Record the attempts that a worker has ended. Its next task keeps the grant, and the rest are queued again."""
+        if not assignment.next_tasks:
             return assignment
         tasks = assignment.tasks
         node, chunk = tasks[len(ended)]
-        self._following.difference_update(tasks)
+        self._attached.difference_update(tasks)
         self._running[assignment.node].remove(assignment.chunk)
         self._running[node].add(chunk)
         for position, left in reversed(tasks[len(ended) + 1 :]):
             self._queue_of(position).appendleft(left)
         for task, attempt in zip(tasks, ended, strict=False):
             self._record(*task, attempt)
-        return assignment._replace(node=node, chunk=chunk, followers=())
+        return assignment._replace(node=node, chunk=chunk, next_tasks=())
 
     def finish(self, assignment: Assignment, attempt: Attempt) -> None:
-        """For an assignment that has no followers left."""
+        """Record the last attempt of an assignment, and free its resources."""
         self._free_slots += assignment.grant.slots
         self._free_mb += assignment.reserved_mb
         self._free_gpus += assignment.devices
         self._running[assignment.node].remove(assignment.chunk)
-        is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_S
-        self._short = assignment.node if is_short else None
+        is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_TASK_S
+        self._short_node = assignment.node if is_short else None
         self._record(assignment.node, assignment.chunk, attempt)
 
     def _record(self, position: int, chunk: int, attempt: Attempt) -> None:
         node = self._state.nodes[position]
         node.record(chunk, attempt)
-        if chunk not in node.results:
-            self._enqueue(position, [chunk] if self._can_start(position, chunk) else [])
-            return
-        for dependent in self._paired.get(position, ()):
-            if not self._unmet[dependent] and self._can_start(dependent, chunk):
-                self._enqueue(dependent, [chunk])
-        if len(node.results) == node.total:
-            self._open_all(self._released_by(position))
+        if must_run(node, chunk):
+            self._enqueue(position, [chunk])
+        elif chunk in done_chunks(node):
+            for dependent, chunks in self.readiness.mark_done(position, chunk):
+                self._enqueue(dependent, chunks)
 
     def assignments(self) -> Iterator[Assignment]:
-        """All that can start now."""
+        """Assign every task that can start now."""
         index, waiting_priority = 0, None
-        while self._free_slots and index < min(len(self._order), MAX_PASSED_OVER):
+        while self._free_slots and index < min(len(self._order), MAX_LOOKAHEAD):
             priority, position = self._order[index]
-            # Work of lower priority must not take the slots that a higher one is gathering.
+            # Work of lower priority must not take the slots that a task of higher priority is waiting for.
             if waiting_priority is not None and priority != waiting_priority:
                 return
             if assignment := self._assign(position):
                 self._drop_if_empty(index)
-                yield assignment if index else self._with_followers(assignment)
+                yield assignment if index else self._with_next_tasks(assignment)
                 continue
-            if self._least_slots(position) > self._free_slots and self._headroom(position):
+            if self._min_slots(position) > self._free_slots and self._startable_count(position):
                 waiting_priority = priority
             index += 1
 
@@ -161,25 +123,25 @@ class Dispatcher:
         if not self._todo[position := self._order[index][1]]:
             del self._todo[position], self._order[index]
 
-    def _least_slots(self, position: int) -> int:
+    def _min_slots(self, position: int) -> int:
         return min(self._state.plan.nodes[position].resources.slots[0], self._machine.slots)
 
-    def _headroom(self, position: int) -> int:
-        """How many of the node's ready chunks may start, given room."""
+    def _startable_count(self, position: int) -> int:
+        """How many of the node's ready chunks `max_parallel` allows to start."""
         limit, ready = self._state.plan.nodes[position].max_parallel, len(self._todo[position])
         return ready if limit is None else min(ready, limit - len(self._running[position]))
 
     def _assign(self, position: int) -> Assignment | None:
         node, machine = self._state.nodes[position], self._machine
         resources, chunk = node.planned.resources, self._todo[position][0]
-        request = node.next_request(chunk, self._most_memory_mb, self._state.plan.ceiling_time_s)
+        request = next_request(node, chunk, self._max_memory_mb, self._state.plan.ceiling_time_s)
         reserved_mb = min(request.memory_mb or 0, machine.memory_mb)
-        least_slots, least_gpus = self._least_slots(position), min(resources.gpus[0], len(machine.gpus))
-        fits = least_slots <= self._free_slots and reserved_mb <= self._free_mb and least_gpus <= len(self._free_gpus)
-        if not fits or not (sharers := self._headroom(position)):
+        min_slots, min_gpus = self._min_slots(position), min(resources.gpus[0], len(machine.gpus))
+        fits = min_slots <= self._free_slots and reserved_mb <= self._free_mb and min_gpus <= len(self._free_gpus)
+        if not fits or not (sharers := self._startable_count(position)):
             return None
-        slots = min(resources.slots[1], least_slots + self._spare_slots_each())
-        gpus = min(resources.gpus[1], max(least_gpus, len(self._free_gpus) // sharers))
+        slots = min(resources.slots[1], min_slots + self._spare_slots_each())
+        gpus = min(resources.gpus[1], max(min_gpus, len(self._free_gpus) // sharers))
         devices, self._free_gpus = self._free_gpus[:gpus], self._free_gpus[gpus:]
         self._free_slots -= slots
         self._free_mb -= reserved_mb
@@ -195,38 +157,41 @@ class Dispatcher:
         )
         return Assignment(position, chunk, grant, reserved_mb, devices)
 
-    def _with_followers(self, lead: Assignment) -> Assignment:
-        """Only what would have come next anyway, and ever fewer, so that all slots finish together."""
-        is_plain = lead.grant.attempt == 1 and lead.grant.slots == self._least_slots(lead.node)
-        if not (is_plain and self._order and self._short is not None and self._are_alike(self._short, lead.node)):
-            return lead
-        followers: list[Task] = []
+    def _with_next_tasks(self, first: Assignment) -> Assignment:
+        """Attach the next short tasks to this assignment, to save round trips."""
+        is_plain = first.grant.attempt == 1 and first.grant.slots == self._min_slots(first.node)
+        if not (
+            is_plain and self._order and self._short_node is not None and self._are_alike(self._short_node, first.node)
+        ):
+            return first
+        next_tasks: list[Task] = []
         ready = len(self._order) - 1 + len(self._todo[self._order[0][1]])
-        for _ in range(min(MAX_FOLLOWERS, ready // (4 * self._machine.slots))):
+        # Fewer are attached as the queue empties, so that all slots finish together.
+        for _ in range(min(MAX_NEXT_TASKS, ready // (4 * self._machine.slots))):
             todo = self._todo[position := self._order[0][1]]
-            if todo[0] in self._state.nodes[position].tries or not self._are_alike(lead.node, position):
+            if todo[0] in self._state.nodes[position].unsuccessful or not self._are_alike(first.node, position):
                 break
-            followers.append((position, todo.popleft()))
+            next_tasks.append((position, todo.popleft()))
             self._drop_if_empty(0)
-        self._following.update(followers)
-        return lead._replace(followers=followers)
+        self._attached.update(next_tasks)
+        return first._replace(next_tasks=next_tasks)
 
     def _are_alike(self, one: int, other: int) -> bool:
-        """Chunks of a node, or sibling nodes of one task each, whose end starts nothing that is more urgent."""
+        """Whether tasks of two nodes can share an assignment: they ask for the same, and release nothing urgent."""
         if one == other:
-            return one not in self._paired
+            return one not in self.readiness.chunk_dependents
         first, second = self._state.nodes[one], self._state.nodes[other]
         are_siblings = first.total == second.total == 1 and first.planned.needs == second.planned.needs
         return are_siblings and first.planned.resources == second.planned.resources and not self._has_priorities
 
     def _spare_slots_each(self) -> int:
-        """Slots that other ready tasks could use now are not free."""
+        """Share out the slots that are left once every ready task has its minimum."""
         spare, tasks = self._free_slots, 0
-        for _, position in self._order[:MAX_PASSED_OVER]:
-            count = self._headroom(position)
+        for _, position in self._order[:MAX_LOOKAHEAD]:
+            count = self._startable_count(position)
             if self._machine.gpus and (gpus := self._state.plan.nodes[position].resources.gpus[0]):
                 count = min(count, len(self._free_gpus) // min(gpus, len(self._machine.gpus)))
-            spare, tasks = spare - count * self._least_slots(position), tasks + count
+            spare, tasks = spare - count * self._min_slots(position), tasks + count
             if spare <= 0:
                 return 0
         return -(-spare // max(tasks, 1))

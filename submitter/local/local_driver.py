@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import select
 import shlex
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from typing import Any
 
 from .. import processes
 from ..engine.base import MachineEngine
@@ -23,17 +23,20 @@ from ..planning.role_shares import share_per_host
 from ..spec.units import format_memory
 from ..store import files
 from ..store.closing import close
-from ..store.driver import Driver, Warn
+from ..store.driver import RESUME_HINT, Activity, Driver, Warn
 from ..store.lease import is_held, lease
-from ..store.outlook import final_state, look_ahead
+from ..store.ledger import DriverChanged, DriverProcesses
+from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
-from ..store.status import Activity, Status
+from ..store.status import Status
 from .loop import interruptions
 
-WIND_DOWN_S = 20.0
+logger = logging.getLogger(__name__)
+
+SHUTDOWN_TIMEOUT_S = 20.0
 
 
-class PoolDriver(Driver):
+class LocalDriver(Driver):
     def __init__(self, engine: MachineEngine) -> None:
         self._engine = engine
         self._process: subprocess.Popen[bytes] | None = None
@@ -59,16 +62,16 @@ class PoolDriver(Driver):
     def preview(self, state: RunState) -> str:
         lines = [f"cd {shlex.quote(state.plan.cwd)}"]
         for position, node in enumerate(state.nodes):
-            order = state.node_order(position)
+            manifest = state.node_manifest(position)
             grant = {name: f"<{name}>" for name in ("slots", "gpus", "memory_mb")} | {"attempt": "1"}
             todo = [chunk for chunk in range(node.total) if chunk not in node.results]
             count = f"{len(todo)} to run, {len(node.results)} reused" if node.chunks else "chunks known at run time"
             lines.append(f"\n# {node.planned.name}: {count}")
-            programs = [(Program(*role[3]), f"  # {role[0]} x {role[1]}") for role in order.program.roles]
+            programs = [(Program(*role[3]), f"  # {role[0]} x {role[1]}") for role in manifest.program.roles]
             for chunk in todo:
-                values = order.chunk_values(chunk) | grant
+                values = manifest.chunk_values(chunk) | grant
                 lines += [
-                    shlex.join(command_line(one, values)) + note for one, note in programs or [(order.program, "")]
+                    shlex.join(command_line(one, values)) + note for one, note in programs or [(manifest.program, "")]
                 ]
         return "\n".join(lines)
 
@@ -83,19 +86,20 @@ class PoolDriver(Driver):
                 except Conflict:
                     continue
 
-    def settle(self, state: RunState) -> None:
+    def judge(self, state: RunState) -> None:
         with lease(state.folder.lease):
             state.refresh()
             if state.driver and not _is_driving(state.driver):
                 _end_leftovers(state)
-                state.announce(verdicts=interruptions(state))
+                state.commit_regardless(interruptions(state))
 
     def _take_over(self, state: RunState, attached: bool) -> None:
         if state.driver:
+            logger.info("taking over from driver process %d, which has stopped", state.driver["process"]["pid"])
             _end_leftovers(state)
-            state.commit(verdicts=interruptions(state), driver=None)
-        if outcome := final_state(state, look_ahead(state)):
-            close(state, outcome, driver=None)
+            state.commit(interruptions(state), DriverChanged(None))
+        if outcome := Readiness(state).final_state():
+            close(state, outcome, DriverChanged(None))
         elif attached or not state.paused:
             self._launch(state, attached)
 
@@ -113,7 +117,7 @@ class PoolDriver(Driver):
         assert process.stdin is not None
         try:
             owner = processes.identify(os.getpid()) if attached else None
-            state.commit(driver={"process": processes.identify(process.pid), "owner": owner})
+            state.commit(DriverChanged({"process": processes.identify(process.pid), "owner": owner}))
             process.stdin.write(files.encode([self._engine.machine(), attached]).encode() + b"\n")
         except BaseException:
             process.communicate()
@@ -134,10 +138,10 @@ class PoolDriver(Driver):
         activity = Activity(driven and not state.closed)
         if state.driver and not driven and not state.closed:
             cause = files.last_lines(state.folder.driver_log, 5) or "The process that ran it was killed."
-            activity.notes.append(f"{cause}\n`submit resume` carries on from the finished tasks.")
+            activity.notes.append(f"{cause}\n{RESUME_HINT}")
         return activity
 
-    def attend(self, state: RunState, status: Status, seconds: float) -> bool:
+    def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         process = self._process
         if process is None or process.stderr is None:
             if status.is_final or status.state == "stalled":
@@ -145,15 +149,15 @@ class PoolDriver(Driver):
             time.sleep(seconds)
         elif status.is_final or select.select([process.stderr], [], [], seconds)[0]:
             self._process = None
-            complaint = process.stderr.read().decode(errors="replace").strip()
+            message = process.stderr.read().decode(errors="replace").strip()
             process.communicate()
-            if complaint:
-                raise StorageError(complaint)
+            if message:
+                raise StorageError(message)
             return not status.is_final
         return True
 
     def survivors(self, state: RunState) -> list[str]:
-        deadline = time.monotonic() + WIND_DOWN_S
+        deadline = time.monotonic() + SHUTDOWN_TIMEOUT_S
         # A live driver on this machine ends its tasks in bounded time, but `finally` takes as long as it takes.
         while state.read_ledger() or (not state.closed and (time.monotonic() < deadline or _is_here(state.driver))):
             if not _is_driving(state.driver):
@@ -161,7 +165,7 @@ class PoolDriver(Driver):
             time.sleep(0.02)
         if not state.closed:
             # A live driver on another machine would have answered by now.
-            state.announce(driver=None)
+            state.commit_regardless(DriverChanged(None))
             self.advance(state)
         return []
 
@@ -179,24 +183,27 @@ def _too_much(plan: Plan, node: PlannedNode, key: str, asked: object, here: obje
     )
 
 
-def _is_here(driver: dict[str, Any] | None) -> bool:
+def _is_here(driver: DriverProcesses | None) -> bool:
     return driver is not None and processes.is_alive(driver["process"]) is True
 
 
-def _is_driving(driver: dict[str, Any] | None) -> bool:
-    """A process on another machine is taken to be alive."""
-    return driver is not None and all(processes.is_alive(who) is not False for who in driver.values() if who)
+def _is_driving(driver: DriverProcesses | None) -> bool:
+    """Whether the driver and its owner are alive. A process on another machine is assumed to be."""
+    both = filter(None, (driver["process"], driver["owner"])) if driver else ()
+    return driver is not None and all(processes.is_alive(process) is not False for process in both)
 
 
 def _end_leftovers(state: RunState) -> None:
-    """A stopped run's processes end by themselves. Wait for that, and end tasks that lost all their keepers."""
-    deadline = time.monotonic() + WIND_DOWN_S
+    """Wait for a stopped run's driver and workers to exit, and kill the tasks that have outlived them all."""
+    deadline = time.monotonic() + SHUTDOWN_TIMEOUT_S
     while True:
         state.read_journals()
-        keepers = [reader.header["process"] for reader in state.journals.values() if reader.header and not reader.end]
-        keepers += [state.driver["process"]] if state.driver else []
-        alive = [keeper["pid"] for keeper in keepers if processes.is_alive(keeper)]
-        strays = [] if alive else processes.carrying(f"SUBMIT_RUN={state.header.id}")
+        supervisors = [
+            reader.header["process"] for reader in state.journals.values() if reader.header and not reader.end
+        ]
+        supervisors += [state.driver["process"]] if state.driver else []
+        alive = [supervisor["pid"] for supervisor in supervisors if processes.is_alive(supervisor)]
+        strays = [] if alive else processes.with_variable(f"SUBMIT_RUN={state.header.id}")
         if not alive and (not strays or time.monotonic() > deadline):
             return state.read_journals()
         processes.send(alive if time.monotonic() > deadline else strays, signal.SIGKILL)

@@ -11,13 +11,13 @@ import time
 
 from .. import processes
 from ..engine.base import Machine
-from ..errors import SubmitError, storage_error
+from ..errors import exit_on_error
 from ..store import fan_out
 from ..store.closing import close
-from ..store.journal import INTERRUPTED, Attempt
+from ..store.journal import Attempt
 from ..store.layout import RunFolder
-from ..store.node_state import Verdict
-from ..store.outlook import final_state, look_ahead
+from ..store.ledger import AttemptsJudged, DriverChanged, Verdict
+from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from .dispatch import Assignment, Dispatcher
 from .workers import Worker
@@ -25,7 +25,7 @@ from .workers import Worker
 LEDGER_INTERVAL_S = 0.1
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, state: RunState, machine: Machine, attached: bool) -> None:
         self._state, self._attached = state, attached
         self._dispatcher = Dispatcher(state, machine)
@@ -42,49 +42,48 @@ class Pool:
         self._stopping = True
 
     def run(self) -> None:
-        next_look = 0.0
+        next_read = 0.0
         try:
             while not self._stopping:
-                if time.monotonic() >= next_look or not self._busy:
-                    next_look = time.monotonic() + LEDGER_INTERVAL_S
+                if time.monotonic() >= next_read or not self._busy:
+                    next_read = time.monotonic() + LEDGER_INTERVAL_S
                     self._state.read_ledger()
                 try:
                     if self._step():
                         return
                 except Conflict:
-                    next_look = 0.0
+                    next_read = 0.0
                     continue
                 self._wait()
         finally:
-            self._dismiss_all()
+            self._stop_workers()
 
     def _step(self) -> bool:
-        """Whether the driver's work is over."""
+        """Start what is ready, and return whether the driver should exit."""
         state = self._state
         if state.closed or not state.driver or state.driver["process"]["pid"] != os.getpid():
             return True
         if state.cancelled:
-            self._dismiss_all()
-            state.commit(verdicts=interruptions(state))
-        self._catch_up()
-        while not state.cancelled and self._dispatcher.fan_outs_due:
-            due = self._dispatcher.fan_outs_due
-            state.commit(expanded={str(position): fan_out.read_source(state, position) for position in due})
-            self._catch_up()
+            self._stop_workers()
+            state.commit(interruptions(state))
+        self._rebuild_if_changed()
+        while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due):
+            state.commit(fan_out.read_item_lists(state, due))
+            self._rebuild_if_changed()
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
         if self._busy:
             return False
-        if outcome := final_state(state, look_ahead(state)):
-            self._dismiss_all()
-            close(state, outcome, lambda: self._stopping or bool(self._poll.poll(0)), driver=None)
+        if outcome := Readiness(state).final_state():
+            self._stop_workers()
+            close(state, outcome, DriverChanged(None), should_stop=lambda: self._stopping or bool(self._poll.poll(0)))
             return True
         if not self._attached:
-            state.commit(driver=None)
+            state.commit(DriverChanged(None))
         return not self._attached
 
-    def _catch_up(self) -> None:
+    def _rebuild_if_changed(self) -> None:
         if self._seen_entries != self._state.entries:
             self._seen_entries = self._state.entries
             self._dispatcher.rebuild()
@@ -108,18 +107,18 @@ class Pool:
             try:
                 answers = worker.receive()
             except EOFError:
-                self._lose(worker)
+                self._handle_death(worker)
                 continue
-            for ended, goes_on in answers:
-                self._pass_on(worker, ended if goes_on else ended[:-1])
+            for ended, is_busy in answers:
+                self._move_on(worker, ended if is_busy else ended[:-1])
                 # An interrupted worker is about to exit, and is dealt with then.
-                if not goes_on and ended[-1].reason != INTERRUPTED:
+                if not is_busy and ended[-1].reason != "interrupted":
                     self._finish(worker, ended[-1])
                     self._idle.append(worker)
 
-    def _pass_on(self, worker: Worker, ended: list[Attempt]) -> None:
+    def _move_on(self, worker: Worker, ended: list[Attempt]) -> None:
         if worker.assignment:
-            worker.assignment = self._dispatcher.pass_on(worker.assignment, ended)
+            worker.assignment = self._dispatcher.move_on(worker.assignment, ended)
 
     def _finish(self, worker: Worker, attempt: Attempt) -> None:
         if assignment := worker.assignment:
@@ -129,7 +128,7 @@ class Pool:
 
     def _last_recorded(self, worker: Worker, assignment: Assignment) -> Attempt:
         *ended, last = worker.recorded(assignment)
-        self._pass_on(worker, ended)
+        self._move_on(worker, ended)
         return last
 
     def _remove(self, worker: Worker) -> None:
@@ -137,38 +136,39 @@ class Pool:
         del self._workers[worker.replies]
         if worker in self._idle:
             self._idle.remove(worker)
-        worker.bury(others=[other.pid for other in self._workers.values()])
+        worker.reap(others=[other.pid for other in self._workers.values()])
 
-    def _lose(self, worker: Worker) -> None:
+    def _handle_death(self, worker: Worker) -> None:
         self._remove(worker)
         if not worker.assignment:
             return
         attempt = self._last_recorded(worker, worker.assignment)
-        if attempt.ended is None or attempt.reason == INTERRUPTED:
+        if attempt.ended is None or attempt.reason == "interrupted":
             node, chunk, *_ = worker.assignment
             verdict = Verdict(node, chunk, attempt.number, "lost", "its runner was killed")
-            self._state.announce(verdicts=[verdict])
+            self._state.commit_regardless(AttemptsJudged([verdict]))
         self._finish(worker, attempt)
 
-    def _dismiss_all(self) -> None:
+    def _stop_workers(self) -> None:
         workers = list(self._workers.values())
         for worker in workers:
-            worker.dismiss()
+            worker.stop()
         for worker in workers:
             self._remove(worker)
             if worker.assignment:
                 self._finish(worker, self._last_recorded(worker, worker.assignment))
 
 
-def interruptions(state: RunState) -> list[Verdict]:
-    """For the attempts that were open when their runners went. They use no retry."""
-    return [
-        Verdict(position, chunk, attempt.number, INTERRUPTED, "the run was stopped")
+def interruptions(state: RunState) -> AttemptsJudged:
+    """Judge the attempts that were running when the run was stopped. They use no retry."""
+    verdicts = [
+        Verdict(position, chunk, attempt.number, "interrupted", "the run was stopped")
         for position, node in enumerate(state.nodes)
-        for chunk, tries in node.tries.items()
-        for attempt in tries.values()
+        for chunk, attempts in node.unsuccessful.items()
+        for attempt in attempts.values()
         if attempt.reason is None and chunk not in node.results
     ]
+    return AttemptsJudged(verdicts)
 
 
 def main() -> None:
@@ -178,13 +178,9 @@ def main() -> None:
     if not go_ahead.endswith("\n"):
         return
     machine, attached = json.loads(go_ahead)
-    try:
-        pool = Pool(RunState.load(RunFolder(sys.argv[1])), Machine(*machine), attached)
+    with exit_on_error():
+        pool = WorkerPool(RunState.load(RunFolder(sys.argv[1])), Machine(*machine), attached)
         for number in processes.STOP_SIGNALS:
             signal.signal(number, pool.stop)
         pool.run()
-    except OSError as error:
-        sys.exit(str(storage_error(error)))
-    except SubmitError as error:
-        sys.exit(str(error))
     os._exit(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import processes
 from ..interpreter import runner_command
-from ..planning.program import Chunks, NodeOrder
+from ..planning.program import Chunks, NodeManifest
 from ..store import files
 from ..store.journal import Attempt, JournalReader
 from ..store.run_state import RunState
@@ -18,18 +18,18 @@ from .dispatch import Assignment
 
 class Answer(NamedTuple):
     ended: list[Attempt]
-    """Of the assignment's chunk and its followers, in turn."""
-    goes_on: bool
-    """Whether the next of them is running. No later one will start."""
+    """The attempts that have ended, in the order of the assignment's tasks."""
+    is_busy: bool
+    """Whether the next task is running. Any after that are given back."""
 
 
 class Worker:
-    """A new interpreter, not a fork: a task's peak memory is never reported below its parent's."""
+    """One worker process. It is a new interpreter, because a fork's size would count in its tasks' peak memory."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
         self.assignment: Assignment | None = None
-        self._order: NodeOrder | None = None
+        self._manifest: NodeManifest | None = None
         self._unread = b""
         self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
         its_input, self._tasks = os.pipe()
@@ -46,11 +46,15 @@ class Worker:
         self.assignment = assignment
         tasks: list[object] = []
         for position, chunk in assignment.tasks:
-            order = self._order if self._order and self._order.number == position else self._state.node_order(position)
-            # Without the node's items, so that the worker stays small. None repeats the order before.
-            sent = order._replace(chunks=Chunks(0)) if order is not self._order or not tasks else None
-            self._order = order
-            tasks.append((sent, chunk, order.chunk_values(chunk)))
+            manifest = (
+                self._manifest
+                if self._manifest and self._manifest.number == position
+                else self._state.node_manifest(position)
+            )
+            # Without the node's items, so that the worker stays small. None means the last one sent.
+            sent = manifest._replace(chunks=Chunks(0)) if manifest is not self._manifest or not tasks else None
+            self._manifest = manifest
+            tasks.append((sent, chunk, manifest.chunk_values(chunk)))
         message = (files.encode([tasks, assignment.grant]) + "\n").encode()
         try:
             while message:
@@ -59,7 +63,7 @@ class Worker:
             return  # Its death shows when its replies end.
 
     def receive(self) -> list[Answer]:
-        """Raises EOFError once the worker has gone, and OSError if it could not record a task."""
+        """Read the worker's answers. Raises EOFError once it has exited, and OSError if it could not record a task."""
         if not (data := os.read(self.replies, 1 << 16)):
             raise EOFError
         self._unread += data
@@ -68,24 +72,25 @@ class Worker:
         replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
         if isinstance(replies[-1], dict):
             raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
-        return [Answer([Attempt(*row) for row in rows], goes_on) for rows, goes_on in replies]
+        return [Answer([Attempt(*row) for row in rows], is_busy) for rows, is_busy in replies]
 
     def recorded(self, assignment: Assignment) -> list[Attempt]:
-        """What a worker that has gone wrote of its last tasks. It may have ended them without an answer."""
+        """Read a dead worker's last attempts from its journal, since it may have ended them without answering."""
         tasks, number = assignment.tasks, assignment.grant.attempt
         records = JournalReader(self._journal).read()[-len(tasks) :]
         attempts = {(node, chunk): attempt for node, chunk, attempt in records if attempt.number == number}
         return [attempts[task] for task in tasks if task in attempts] or [Attempt(number)]
 
-    def dismiss(self) -> None:
-        """It ends its task's process tree, and exits."""
+    def stop(self) -> None:
+        """Close the worker's input, which makes it end its task's process tree and exit."""
         if self._tasks >= 0:
             os.close(self._tasks)
             self._tasks = -1
 
-    def bury(self, others: list[int]) -> None:
-        self.dismiss()
+    def reap(self, others: list[int]) -> None:
+        """Wait for the worker to exit, and end what it left behind. `others` are the workers that live on."""
+        self.stop()
         os.close(self.replies)
         if os.waitpid(self.pid, 0)[1]:
-            # What a killed worker leaves falls to the driver, which is a subreaper too.
-            processes.end_descendants(spare=others)
+            # A killed worker's orphans become children of the driver, which is a subreaper too.
+            processes.end_descendants(keep=others)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Literal
 
-from ..cluster.orders import with_default_queue
+from ..cluster.job_requests import with_default_queue
 from ..engine import Engine, SchedulerEngine, Site
 from ..errors import SchedulerError
 from ..names import some_of

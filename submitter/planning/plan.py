@@ -24,9 +24,9 @@ class Resources:
     queue: str | None = None
     licenses: Sequence[str] = ()
     hosts: int = 1
-    """For roles. The amounts are for each host."""
+    """How many hosts a node with roles spans. The other amounts are for each host."""
     outright: Sequence[str] = ()
-    """The keys that the node's own `resources` set, as opposed to its levels."""
+    """The keys that the node sets explicitly under `resources`, and not through its levels."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Resources:
@@ -45,11 +45,11 @@ class PlannedNode:
     """Positions in the plan, like `needs_each`."""
     needs_each: Sequence[int]
     chunks: Chunks | None
-    """None until run time: then they come from `source`, or else from the first of `needs_each`."""
+    """None if they are known only at run time, from the item list `source` or else the first of `needs_each`."""
     resources: Resources
     source: Template | None = None
     has_own_chunks: bool = True
-    """False if they are those of the first of `needs_each`."""
+    """False if it copies the chunks of the first of `needs_each`."""
     input_stamps: Sequence[str] = ()
     """For each chunk, a digest of the inputs that only it reads."""
     pack: int = 1
@@ -88,14 +88,14 @@ class Plan:
     ceiling_time_s: int | None = None
     final_argv: Sequence[Template] | None = None
     levels: dict[str, dict[str, int | None]] = field(default_factory=dict)
-    """The most slots of each cpu level and the memory of each ram level, for the report's advice."""
+    """The maximum slots of each cpu level and the memory of each ram level, for the report's advice."""
     metadata: dict[str, Any] = field(default_factory=dict)
     secret_variables: Sequence[str] = ()
-    """Names only. `finally` does not get them."""
+    """The names of variables that hold credentials. The `finally` command does not get them."""
 
     @property
     def is_from_host(self) -> bool:
-        """Its keys are its own, so they do not keep it apart from the host's other runs."""
+        """Whether a host application, such as Meshroom, made the plan. It then decides what is done, not the keys."""
         return "host_nodes" in self.metadata
 
     @cached_property
@@ -154,4 +154,5 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(value: object) -> str:
+    """A short, stable hash of plain data, such as a node's key."""
     return sha256(_encode(value).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""A node's command, compiled at planning, and how a task fills it in."""
+"""A node's compiled command, chunks and roles, and how a task fills in the command. The runner imports this."""
 
 from __future__ import annotations
 
@@ -40,6 +40,49 @@ VARIABLES = {
 }
 
 
+class Chunks(NamedTuple):
+    """How a node's work is divided: by count, into blocks of a size, or by item."""
+
+    total: int
+    size: int | None = None
+    block: int = 1
+    items: Sequence[str] | None = None
+    repeats: Mapping[str, int] | None = None
+    """For an item that is listed more than once: which occurrence this index is."""
+
+    @classmethod
+    def of_items(cls, items: Sequence[str]) -> Chunks:
+        seen: dict[str, int] = {}
+        repeats = {}
+        for index, item in enumerate(items):
+            seen[item] = seen.get(item, 0) + 1
+            if seen[item] > 1:
+                repeats[str(index)] = seen[item]
+        return cls(len(items), items=items, repeats=repeats)
+
+    def span(self, index: int) -> tuple[int, int]:
+        start = index * self.block
+        return start, start + 1 if self.size is None else min(start + self.block, self.size)
+
+    def identity(self, index: int) -> str:
+        """Name the chunk and its folder. An item has the same name in every run, wherever it is in the list."""
+        if self.items is None:
+            return str(index)
+        from hashlib import sha256
+
+        item, repeat = self.items[index], (self.repeats or {}).get(str(index))
+        name = f"{slug(item)}-{sha256(item.encode(errors='surrogateescape')).hexdigest()[:12]}"
+        return f"{name}-{repeat}" if repeat else name
+
+
+def split_into_packs(chunks: Sequence[int], pack: int) -> list[list[int]]:
+    """Group chunks into array elements. Boundaries are multiples of `pack`, so equally packed nodes line up."""
+    packs: dict[int, list[int]] = {}
+    for chunk in chunks:
+        packs.setdefault(chunk // pack, []).append(chunk)
+    return list(packs.values())
+
+
 class Program(NamedTuple):
     argv: Sequence[Template]
     env: Mapping[str, Template]
@@ -50,10 +93,10 @@ class Program(NamedTuple):
     roles: Sequence[Any] = ()
     """Instead of `argv`: rows of `Role`."""
     shortcut: Sequence[Template] = ()
-    """Where `argv` is a shell that only starts one program: that program's own words."""
+    """If `argv` is a shell that only starts one program: that program's arguments, to start it directly."""
 
 
-class NodeOrder(NamedTuple):
+class NodeManifest(NamedTuple):
     """All that a runner needs to know of a node."""
 
     number: int
@@ -64,7 +107,7 @@ class NodeOrder(NamedTuple):
     """The values of `out`, of each `nodes.X.out`, and of the interpreter."""
 
     @classmethod
-    def from_json(cls, row: Sequence[Any]) -> NodeOrder:
+    def from_json(cls, row: Sequence[Any]) -> NodeManifest:
         return cls(row[0], row[1], Program(*row[2]), Chunks(*row[3]), row[4])
 
     def chunk_values(self, index: int) -> dict[str, str]:
@@ -88,7 +131,7 @@ def chunk_values(chunks: Chunks, index: int) -> dict[str, str]:
 
 
 def nodes_named(placeholders: Iterable[str]) -> list[str]:
-    """The X of each `nodes.X.out`."""
+    """The nodes that `nodes.X.out` placeholders name."""
     return sorted(name[len("nodes.") : -len(".out")] for name in placeholders if name.startswith("nodes."))
 
 
@@ -113,12 +156,12 @@ def command_line(program: Program, values: Mapping[str, str]) -> list[str]:
     return argv
 
 
-def task_variables(order: NodeOrder, values: Mapping[str, str]) -> dict[str, str]:
-    """What a task adds to the environment that it inherits."""
+def task_variables(node: NodeManifest, values: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a task adds to the environment that it inherits."""
     env = dict.fromkeys(THREAD_VARIABLES, values["slots"])
     env.update({variable: values[name] for name, variable in VARIABLES.items() if name in values})
-    env["SUBMIT_NODE"] = order.name
-    env.update({name: render(template, values) for name, template in order.program.env.items()})
+    env["SUBMIT_NODE"] = node.name
+    env.update({name: render(template, values) for name, template in node.program.env.items()})
     return env
 
 
@@ -133,7 +176,7 @@ class Role(NamedTuple):
 
 
 def spread(roles: Sequence[Role], hosts: int) -> list[list[tuple[Role, int]]]:
-    """Each host's roles and ranks. The most demanding go first, each to the host with the least so far."""
+    """Spread the roles' ranks over hosts. The most demanding go first, each to the least loaded host."""
     members = [(role, rank) for role in roles for rank in range(role.ranks)]
     shares: list[list[tuple[Role, int]]] = [[] for _ in range(hosts)]
     loads = [[0, 0, 0] for _ in range(hosts)]
@@ -142,44 +185,3 @@ def spread(roles: Sequence[Role], hosts: int) -> list[list[tuple[Role, int]]]:
         shares[host].append((role, rank))
         loads[host] = [sum(pair) for pair in zip(loads[host], (role.gpus, role.slots, role.memory_mb), strict=True)]
     return shares
-
-
-class Chunks(NamedTuple):
-    total: int
-    size: int | None = None
-    block: int = 1
-    items: Sequence[str] | None = None
-    repeats: Mapping[str, int] | None = None
-    """By index, for an item that came before: which time this is."""
-
-    @classmethod
-    def of_items(cls, items: Sequence[str]) -> Chunks:
-        seen: dict[str, int] = {}
-        repeats = {}
-        for index, item in enumerate(items):
-            seen[item] = seen.get(item, 0) + 1
-            if seen[item] > 1:
-                repeats[str(index)] = seen[item]
-        return cls(len(items), items=items, repeats=repeats)
-
-    def span(self, index: int) -> tuple[int, int]:
-        start = index * self.block
-        return start, start + 1 if self.size is None else min(start + self.block, self.size)
-
-    def identity(self, index: int) -> str:
-        """Names the chunk across runs, and its own folder. An item keeps it wherever it stands in the list."""
-        if self.items is None:
-            return str(index)
-        from hashlib import sha256
-
-        item, repeat = self.items[index], (self.repeats or {}).get(str(index))
-        name = f"{slug(item)}-{sha256(item.encode(errors='surrogateescape')).hexdigest()[:12]}"
-        return f"{name}-{repeat}" if repeat else name
-
-
-def split_into_packs(chunks: Sequence[int], pack: int) -> list[list[int]]:
-    """A job's array elements. Boundaries are multiples of `pack`, so equally packed nodes line up."""
-    packs: dict[int, list[int]] = {}
-    for chunk in chunks:
-        packs.setdefault(chunk // pack, []).append(chunk)
-    return list(packs.values())

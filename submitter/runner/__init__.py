@@ -1,1 +1,1 @@
-"""The task runner. It imports the standard library only, and little of that, so it starts fast and small."""
+"""Runs tasks on a worker and writes their journal. It imports only the standard library, so it starts fast."""

@@ -1,4 +1,4 @@
-"""Starts one host's share of a node's roles, and ends them when any role anywhere fails or the work is done."""
+"""Starts one host's share of a node's roles, and ends them when the work is done or a role on any host fails."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ import time
 from typing import NamedTuple
 
 from .. import processes
-from ..errors import SubmitError
-from ..planning.program import NodeOrder, Program, Role, command_line, spread, task_variables
+from ..errors import SubmitError, exit_on_error
+from ..planning.program import NodeManifest, Program, Role, command_line, spread, task_variables
 from ..store import files
-from ..store.layout import member_log
+from ..store.journal import Reason
+from ..store.layout import rank_log
 from .meeting import LOOPBACK, Meeting, address_towards, network_id, own_addresses
 
-LOOK_INTERVAL_S = 0.05
+POLL_INTERVAL_S = 0.05
 SERVICE_GRACE_S = 30.0
 """How long a service may take over saving its work, once it is asked to stop."""
 
 
-class Member(NamedTuple):
+class RankProcess(NamedTuple):
     name: str
     is_service: bool
     process: subprocess.Popen[bytes]
@@ -29,16 +30,20 @@ class Member(NamedTuple):
 
 class HostAgent:
     def __init__(self, meeting: Meeting) -> None:
-        self._meeting, order = meeting, meeting.lookup("order")
-        self._node, self._values, self._log = NodeOrder.from_json(order["node"]), order["values"], order["log"]
-        self._shares = spread([Role(*row) for row in self._node.program.roles], order["hosts"])
+        self._meeting, settings = meeting, meeting.lookup("order")
+        self._node, self._values, self._log = (
+            NodeManifest.from_json(settings["node"]),
+            settings["values"],
+            settings["log"],
+        )
+        self._shares = spread([Role(*row) for row in self._node.program.roles], settings["hosts"])
         self._host = os.environ["SUBMIT_HOST"]
         place = files.encode({"name": self._host, "network": network_id(), "addresses": own_addresses()})
         # All hosts of the allocation are alike, so they take the shares as they come.
         self._index = next(
             i for i in range(len(self._shares)) if files.create(f"{meeting.folder}/host.{i}.json", place)
         )
-        self._members: list[Member] = []
+        self._ranks: list[RankProcess] = []
         self._logs: list[str] = []
         """Those to remove if they stay empty."""
 
@@ -49,11 +54,10 @@ class HostAgent:
         finally:
             processes.end_descendants()
             for log in self._logs:
-                if not os.path.getsize(log):
-                    files.remove(log)
+                files.remove_if_empty(log)
 
     def _agree_on_address(self) -> str:
-        """Nothing starts until every host is there."""
+        """Wait until every host has arrived, and return the address at which the others can reach this one."""
         places = [self._meeting.lookup(f"host.{index}") for index in range(len(self._shares))]
         others = [place for place in places if place["network"] != network_id()]
         address = address_towards(a for place in others for a in place["addresses"]) if others else LOOPBACK
@@ -78,11 +82,13 @@ class HostAgent:
         weights = (
             [role.memory_mb or 1 for role, _ in share] if all(role.memory_mb for role, _ in share) else [1] * len(share)
         )
-        dealt = 0
+        gpus_given = 0
         for (role, rank), weight in zip(share, weights, strict=True):
             # A machine with too few GPUs has its roles share them.
-            own = list(dict.fromkeys(devices[(dealt + i) % len(devices)] for i in range(role.gpus if devices else 0)))
-            dealt += role.gpus
+            own = list(
+                dict.fromkeys(devices[(gpus_given + i) % len(devices)] for i in range(role.gpus if devices else 0))
+            )
+            gpus_given += role.gpus
             grant = {
                 "slots": min(role.slots, int(self._values["slots"])),
                 "gpus": len(own),
@@ -97,7 +103,7 @@ class HostAgent:
         env.update(SUBMIT_ROLE=role.name, SUBMIT_RANK=str(rank), SUBMIT_RANKS=str(role.ranks))
         env.update(SUBMIT_MEETING=self._meeting.folder, SUBMIT_NETWORK=network_id())
         print(f"{name} on {self._host}, at {extra['SUBMIT_ADDRESS']}", flush=True)
-        path = member_log(self._log, name)
+        path = rank_log(self._log, name)
         try:
             with open(path, "ab") as log:
                 if folder := env.get("SUBMIT_ROLE_LOGS"):
@@ -108,28 +114,30 @@ class HostAgent:
                 encoded = {files.to_bytes(key): files.to_bytes(value) for key, value in env.items()}
                 process = subprocess.Popen(argv, env=encoded, stdout=log, stderr=log, start_new_session=True)
         except OSError as error:
-            self._blame(name, 127, "cannot_start", f"could not be started: {error}")
+            self._report_failure(name, 127, "cannot_start", f"could not be started: {error}")
             raise SubmitError(f"{name} could not be started") from None
-        self._members.append(Member(name, role.service, process))
+        self._ranks.append(RankProcess(name, role.service, process))
 
-    def _blame(self, name: str, code: int, reason: str, what: str) -> None:
+    def _report_failure(self, name: str, code: int, reason: Reason, what: str) -> None:
         failure = {"member": name, "code": code, "reason": reason, "detail": f"the role {name} on {self._host} {what}"}
         files.create(f"{self._meeting.folder}/failure.json", files.encode(failure))
 
     def _any_failed(self) -> bool:
-        failed = [(code, m.name) for m in self._members if (code := m.process.poll())]
+        failed = [(code, m.name) for m in self._ranks if (code := m.process.poll())]
         # A role that was killed is the likelier cause of the others' errors.
         for code, name in sorted(failed)[:1]:
             if code < 0:
-                self._blame(name, 128 - code, "signal", f"was ended by signal {-code} ({signal.strsignal(-code)})")
+                self._report_failure(
+                    name, 128 - code, "signal", f"was ended by signal {-code} ({signal.strsignal(-code)})"
+                )
             else:
-                self._blame(name, code, "exit", f"exited with code {code}")
+                self._report_failure(name, code, "exit", f"exited with code {code}")
         return bool(failed)
 
     def _watch(self) -> int:
         said_done = False
         while True:
-            done = all(member.is_service or member.process.poll() == 0 for member in self._members)
+            done = all(started.is_service or started.process.poll() == 0 for started in self._ranks)
             if self._any_failed():
                 return 1
             if done and not said_done:
@@ -139,10 +147,10 @@ class HostAgent:
                 return 1
             if all(f"done.{index}.json" in names for index in range(len(self._shares))):
                 return self._stop_services()
-            time.sleep(LOOK_INTERVAL_S)
+            time.sleep(POLL_INTERVAL_S)
 
     def _stop_services(self) -> int:
-        live = [member.process for member in self._members if member.process.poll() is None]
+        live = [started.process for started in self._ranks if started.process.poll() is None]
         processes.send((-process.pid for process in live), signal.SIGTERM)
         deadline = time.monotonic() + SERVICE_GRACE_S
         while any(process.poll() is None for process in live) and time.monotonic() < deadline:
@@ -160,7 +168,5 @@ def main() -> None:
     processes.become_subreaper()
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
+    with exit_on_error():
         sys.exit(HostAgent(Meeting(sys.argv[1])).run())
-    except SubmitError as error:
-        sys.exit(str(error))

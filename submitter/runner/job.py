@@ -1,5 +1,6 @@
-"""What a job script starts: `RUN_FOLDER JOB name=value ...`, the values being the scheduler's facts.
+"""The program of a work job on a cluster. Stored job scripts name this module.
 
+Its arguments are `RUN_FOLDER JOB name=value ...`, where the values are facts that only the scheduler knows.
 `enforce_memory=1` is for a scheduler that does not end a job which is over its memory, and `signals=group` for one
 that suspends and kills only the job script's process group.
 """
@@ -18,11 +19,11 @@ from .element import Element
 from .supervisor import LazyLog, Supervisor
 from .task import Grant, TaskRunner
 
-NUDGE_LIMIT_S = 30
+RESIZE_TIMEOUT_S = 30
 
 
-def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: int) -> int:
-    supervisor = Supervisor(lifeline)
+def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe: int) -> int:
+    supervisor = Supervisor(parent_pipe)
 
     def pause(seconds: float) -> bool:
         supervisor.pause(seconds)
@@ -33,29 +34,28 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], lifeline: i
     if journal is None:
         print("This work belongs to another job, so this one does nothing.", file=sys.stderr)
         return 1
-    order = element.order
-    slots = int(facts.get("slots") or order.slots)
-    memory_mb = order.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
-    gpus = int(facts.get("gpus") or order.gpus)
-    runner = TaskRunner(folder, order.run_id, order.cwd, supervisor, journal, facts["host"], facts["name"])
+    manifest = element.manifest
+    slots = int(facts.get("slots") or manifest.slots)
+    memory_mb = manifest.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
+    gpus = int(facts.get("gpus") or manifest.gpus)
+    runner = TaskRunner(folder, manifest.run_id, manifest.cwd, supervisor, journal, facts["host"], facts["name"])
     if "launcher" in facts:
         import shlex
 
         runner.hosts, runner.launcher = int(facts["hosts"]), shlex.split(facts["launcher"])
-    enforce_memory = bool(order.memory_mb) and facts.get("enforce_memory") == "1"
+    enforce_memory = bool(manifest.memory_mb) and facts.get("enforce_memory") == "1"
     for chunk in element.runnable():
         if supervisor.stopping:
             break
-        grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, order.time_s, enforce_memory)
+        grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
         element.results[chunk] = runner.run(element.node, chunk, element.node.chunk_values(chunk), grant)
     journal.close(stopped=supervisor.stopping)
     if supervisor.stopping:
         return 1
-    if element.should_nudge():
-        nudge = [*module_command(sys.executable, "submitter.cluster.follow_up"), folder.path]
-        supervisor.run(nudge, os.environ, LazyLog(folder.driver_log), NUDGE_LIMIT_S, None)
-    if (output := facts.get("output")) and os.path.exists(output) and not os.path.getsize(output):
-        files.remove(output)
+    if element.should_resize_dependents():
+        resize = [*module_command(sys.executable, "submitter.cluster.follow_up"), folder.path]
+        supervisor.run(resize, os.environ, LazyLog(folder.driver_log), RESIZE_TIMEOUT_S, None)
+    files.remove_if_empty(facts.get("output", ""))
     return element.exit_code()
 
 
@@ -63,8 +63,8 @@ def _memory_of_host_mb() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
-def _guard(runner: int) -> int:
-    """Wait for the runner and, if it was killed, end what it left. Not every scheduler would."""
+def _watch(runner: int) -> int:
+    """Wait for the runner and, if it was killed, end the processes that it left. Not every scheduler does that."""
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda received, _: processes.send([runner], received))
     while True:
@@ -83,26 +83,26 @@ def _guard(runner: int) -> int:
 def main() -> None:
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2])
     facts = dict(argument.split("=", 1) for argument in sys.argv[3:])
-    order = files.read_json(folder.job_order(job))
-    if order is None:
-        sys.exit(f"{folder.job_order(job)} is missing. The work folder must be on a file system that workers share.")
-    if order[0] > FORMAT:
+    manifest = files.read_json(folder.job_manifest(job))
+    if manifest is None:
+        sys.exit(f"{folder.job_manifest(job)} is missing. The work folder must be on a file system that workers share.")
+    if manifest[0] > FORMAT:
         sys.exit("The workers' dag-submitter is older than the one that submitted this run. Upgrade it, and resume.")
     for number in processes.WARNING_SIGNALS:
         signal.signal(number, lambda *_: None)
-    # The guard must outlive a kill of the group, and only a process that does not lead the group can leave it.
-    guard_leaves_group = facts.get("signals") == "group"
-    if guard_leaves_group and (guard := os.fork()):
-        os._exit(_guard(guard))
+    # The watchdog must outlive a kill of the group, and only a process that does not lead the group can leave it.
+    watchdog_leaves_group = facts.get("signals") == "group"
+    if watchdog_leaves_group and (watchdog := os.fork()):
+        os._exit(_watch(watchdog))
     processes.become_subreaper()
-    lifeline, held_by_guard = os.pipe()
+    parent_pipe, held_by_watchdog = os.pipe()
     if runner := os.fork():
-        if guard_leaves_group:
+        if watchdog_leaves_group:
             os.setpgid(0, 0)
-        os._exit(_guard(runner))
-    os.close(held_by_guard)
+        os._exit(_watch(runner))
+    os.close(held_by_watchdog)
     try:
-        code = _run_element(folder, job, facts, lifeline)
+        code = _run_element(folder, job, facts, parent_pipe)
     except OSError as error:
         print(f"The runner cannot go on: {error}", file=sys.stderr)
         code = 1

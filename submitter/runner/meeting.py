@@ -23,7 +23,7 @@ class Meeting:
 
     @classmethod
     def create(cls, folder: str | os.PathLike[str], roles: Mapping[str, int]) -> Meeting:
-        """Only the owner can enter it, because other users share the cluster."""
+        """Make the folder. Only its owner can enter it, because other users share the cluster."""
         os.makedirs(os.path.dirname(os.path.abspath(folder)), exist_ok=True)
         os.mkdir(folder, 0o700)
         meeting = cls(folder)
@@ -43,17 +43,18 @@ class Meeting:
             return file.read()
 
     def publish(self, name: str, value: Any) -> None:
-        """Any JSON value but None, such as a rank's endpoint under `server.0`."""
+        """Share any JSON value but None, such as a rank's endpoint under the name `server.0`."""
         files.replace(f"{self.folder}/{name}.json", files.encode(value))
 
     def peek(self, name: str) -> Any:
-        """None if it is not published yet."""
+        """Return a published value, or None if there is none yet."""
         # Listing the folder makes NFS forget that a file was missing.
         return (
             files.read_json(f"{self.folder}/{name}.json") if f"{name}.json" in files.list_names(self.folder) else None
         )
 
     def lookup(self, name: str, timeout_s: float = 300) -> Any:
+        """Wait for a value to be published, and return it."""
         deadline, pause_s = time.monotonic() + timeout_s, 0.005
         while (value := self.peek(name)) is None:
             if time.monotonic() > deadline:
@@ -63,7 +64,7 @@ class Meeting:
         return value
 
     def host_of(self, role: str, rank: int) -> str:
-        """The scheduler's name for it."""
+        """The scheduler's name for the host that runs this rank."""
         return str((self.peek("layout") or {}).get(f"{role}.{rank}") or os.uname().nodename)
 
     @property
@@ -81,7 +82,7 @@ def network_id() -> str:
 
 
 def own_addresses() -> list[str]:
-    """The one that this host's name stands for comes first."""
+    """This host's IPv4 addresses, except loopback. The one that its name resolves to comes first."""
     found = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
@@ -98,7 +99,7 @@ def own_addresses() -> list[str]:
 
 
 def address_towards(peers: Iterable[str]) -> str:
-    """Hosts name their interfaces differently, so the routing table is asked. No packet is sent."""
+    """Ask the routing table which of this host's addresses faces the peers. No packet is sent."""
     own = own_addresses()
     # Every host can have the same private bridge address, which leads nowhere else.
     for peer in (peer for peer in peers if peer not in own):

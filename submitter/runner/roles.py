@@ -1,4 +1,4 @@
-"""A node whose processes run at the same time: how they are spread over hosts, and how an attempt is set up."""
+"""Sets up one attempt of a node with roles, and works out how it ended."""
 
 from __future__ import annotations
 
@@ -7,34 +7,34 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from ..interpreter import module_command
-from ..planning.program import PYTHON, NodeOrder
+from ..planning.program import PYTHON, NodeManifest
 from ..store.files import last_lines
-from ..store.layout import member_log
+from ..store.layout import rank_log
 from .meeting import Meeting
 from .supervisor import LazyLog, Outcome
 
 LOG_LINES_REPEATED = 20
 
 
-class Gathering:
-    """One attempt of a node with roles, as its runner sees it. `launcher` runs a command once on each host."""
+class RolesAttempt:
+    """`argv` starts a `host_agent` on each host, through a `launcher` such as srun."""
 
     def __init__(
-        self, order: NodeOrder, values: Mapping[str, str], log: str, hosts: int, launcher: Sequence[str]
+        self, node: NodeManifest, values: Mapping[str, str], log: str, hosts: int, launcher: Sequence[str]
     ) -> None:
-        roles = {role[0]: role[1] for role in order.program.roles}
+        roles = {role[0]: role[1] for role in node.program.roles}
         self._log = log
         self._meeting = Meeting.create(f"{log.removesuffix('.log')}.meeting-{os.urandom(4).hex()}", roles)
-        self._meeting.publish("order", {"node": order, "values": values, "log": log, "hosts": hosts})
+        self._meeting.publish("order", {"node": node, "values": values, "log": log, "hosts": hosts})
         agent = [*module_command(values[PYTHON], "submitter.runner.host_agent"), self._meeting.folder]
         self.argv = [*launcher, *agent] if hosts > 1 else agent
 
     def conclude(self, outcome: Outcome, log: LazyLog) -> Outcome:
-        """Blames the role that failed first."""
+        """Clean up, and report the role that failed first as the cause of a failure."""
         failure = self._meeting.peek("failure")
         shutil.rmtree(self._meeting.folder, ignore_errors=True)
         if not failure or outcome.reason not in ("exit", "signal"):
             return outcome
-        if tail := last_lines(member_log(self._log, failure["member"]), LOG_LINES_REPEATED):
+        if tail := last_lines(rank_log(self._log, failure["member"]), LOG_LINES_REPEATED):
             log.write(f"The log of {failure['member']} ends:\n{tail}\n".encode(errors="replace"))
         return outcome._replace(exit_code=failure["code"], reason=failure["reason"], detail=failure["detail"])

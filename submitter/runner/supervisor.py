@@ -11,27 +11,27 @@ from typing import AnyStr, NamedTuple
 
 from .. import processes
 from ..store.files import to_bytes
-from ..store.journal import INTERRUPTED
+from ..store.journal import Reason
 
 LINGER_S = 2.0
 """How long helpers such as `>(gzip)` may go on after the command itself has exited."""
-FIRST_CHECK_S, SLOWEST_CHECK_S = 0.1, 1.0
-SLOWEST_SAMPLE_S = 15.0
+FIRST_CHECK_S, MAX_CHECK_INTERVAL_S = 0.1, 1.0
+MAX_SAMPLE_INTERVAL_S = 15.0
 # Python ignores these, and a child would inherit that.
 _RESTORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
-_COPY = os.POSIX_SPAWN_DUP2
+_DUP2 = os.POSIX_SPAWN_DUP2
 
 
 class Outcome(NamedTuple):
     exit_code: int | None
-    reason: str | None = None
+    reason: Reason | None = None
     detail: str | None = None
     peak_mb: float | None = None
     cpu_s: float | None = None
 
 
 class CannotStart(OSError):
-    """Nothing of the command has run."""
+    """The command could not be started, so none of it has run."""
 
 
 class LazyLog:
@@ -65,14 +65,14 @@ class LazyLog:
 
 
 class Supervisor:
-    """`lifeline` is a pipe from the parent process. When it closes, the work stops."""
+    """Runs commands one at a time. It stops on a signal, or when `parent_pipe` closes because the parent died."""
 
-    def __init__(self, lifeline: int) -> None:
+    def __init__(self, parent_pipe: int) -> None:
         processes.become_subreaper()
         self.stopping = False
         self.on_check: Callable[[], None] = lambda: None
         """Called now and then while a task runs, first after FIRST_CHECK_S or when it lingers."""
-        self._lifeline = lifeline
+        self._parent_pipe = parent_pipe
         self._path = os.environ.get("PATH")
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -83,7 +83,7 @@ class Supervisor:
             signal.signal(number, self._stop)
         self._poll = select.poll()
         self._poll.register(self._wakeup, select.POLLIN)
-        self._poll.register(lifeline, 0)
+        self._poll.register(parent_pipe, 0)
 
     def _stop(self, *_: object) -> None:
         self.stopping = True
@@ -113,7 +113,7 @@ class Supervisor:
             os.set_blocking(output, False)
             self._poll.register(output, select.POLLIN)
             self._output: int | None = output
-            return self._follow(pid, log, time_s, memory_mb)
+            return self._monitor(pid, log, time_s, memory_mb)
         finally:
             os.close(output)
 
@@ -121,7 +121,7 @@ class Supervisor:
         # The program is looked up on the task's own PATH.
         if (path := env.get("PATH")) and path != self._path:
             os.environb[b"PATH"], self._path = to_bytes(path), path
-        actions = [(_COPY, self._null, 0), (_COPY, output, 1), (_COPY, output, 2)]
+        actions = [(_DUP2, self._null, 0), (_DUP2, output, 1), (_DUP2, output, 2)]
 
         def spawn(words: Sequence[AnyStr], variables: Mapping[AnyStr, AnyStr]) -> int:
             # A group of its own keeps a script's `kill 0` from reaching the runner.
@@ -138,14 +138,14 @@ class Supervisor:
         for descriptor, _ in self._poll.poll(seconds * 1000):
             if descriptor == self._wakeup:
                 os.read(descriptor, 4096)
-            elif descriptor == self._lifeline:
+            elif descriptor == self._parent_pipe:
                 self._poll.unregister(descriptor)
                 self.stopping = True
             elif log is not None:
                 self._copy_output(log)
 
     def _copy_output(self, log: LazyLog) -> bool:
-        """Whether there may be more."""
+        """Copy what the task has printed to its log, and return whether there may be more."""
         if self._output is None:
             return False
         try:
@@ -163,53 +163,53 @@ class Supervisor:
             self._poll.unregister(self._output)
             self._output = None
 
-    def _follow(self, pid: int, log: LazyLog, time_s: float | None, memory_mb: int | None) -> Outcome:
-        tally = _Tally(pid)
-        verdict: tuple[str, str] | None = None
+    def _monitor(self, pid: int, log: LazyLog, time_s: float | None, memory_mb: int | None) -> Outcome:
+        children = _Children(pid)
+        stopped_for: tuple[Reason, str] | None = None
         elapsed, exited_at, interval = 0.0, None, FIRST_CHECK_S
-        used, next_sample = 0.0, SLOWEST_CHECK_S
+        used, next_sample = 0.0, MAX_CHECK_INTERVAL_S
         next_check, before = interval, time.monotonic()
-        while verdict is None:
+        while stopped_for is None:
             self._wait(max(0.0, min(next_check, time_s or next_check) - elapsed), log)
             now = time.monotonic()
             # A long gap means that the scheduler suspended the job, which uses none of its time.
-            elapsed, before = elapsed + min(now - before, 5 * SLOWEST_CHECK_S), now
-            was_running = tally.status is None
-            any_left = tally.reap()
+            elapsed, before = elapsed + min(now - before, 5 * MAX_CHECK_INTERVAL_S), now
+            was_running = children.status is None
+            any_left = children.reap()
             if self.stopping and was_running:
-                verdict = (INTERRUPTED, "the runner was told to stop")
+                stopped_for = ("interrupted", "the runner was told to stop")
             elif not any_left:
                 break
-            elif tally.status is not None:
+            elif children.status is not None:
                 self.on_check()
                 exited_at = exited_at or elapsed
                 next_check, time_s = elapsed + FIRST_CHECK_S, None
                 if self.stopping or elapsed > exited_at + LINGER_S:
                     break
             elif time_s and elapsed >= time_s:
-                verdict = ("timeout", f"it ran for longer than its limit of {time_s:g} s")
+                stopped_for = ("timeout", f"it ran for longer than its limit of {time_s:g} s")
             elif elapsed >= next_check:
                 self.on_check()
-                interval = min(interval * 1.3, SLOWEST_CHECK_S)
+                interval = min(interval * 1.3, MAX_CHECK_INTERVAL_S)
                 next_check = elapsed + interval
-                # `wait4` tells only of the largest single process, so the tree is sampled too, ever more seldom.
+                # `wait4` reports only the largest process, so the tree is sampled too, less and less often.
                 if memory_mb or elapsed >= next_sample:
-                    next_sample = elapsed + min(elapsed, SLOWEST_SAMPLE_S)
-                    used = processes.memory_in_use_mb(memory_mb or tally.peak_mb)
-                    tally.peak_mb = max(tally.peak_mb, used)
+                    next_sample = elapsed + min(elapsed, MAX_SAMPLE_INTERVAL_S)
+                    used = processes.memory_in_use_mb(memory_mb or children.peak_mb)
+                    children.peak_mb = max(children.peak_mb, used)
                 if memory_mb and used > memory_mb:
-                    verdict = ("out_of_memory", f"it used {used:.0f} MB, over its limit of {memory_mb} MB")
+                    stopped_for = ("out_of_memory", f"it used {used:.0f} MB, over its limit of {memory_mb} MB")
         if any_left:
-            over_memory = verdict is not None and verdict[0] == "out_of_memory"
+            over_memory = stopped_for is not None and stopped_for[0] == "out_of_memory"
             processes.end_descendants(0 if over_memory else processes.TERMINATION_GRACE_S)
-            tally.reap()
+            children.reap()
         while self._copy_output(log):
             pass
         self._close_output()
-        return tally.outcome(verdict)
+        return children.outcome(stopped_for)
 
 
-class _Tally:
+class _Children:
     """Reaps children and adds up what they used."""
 
     def __init__(self, pid: int) -> None:
@@ -219,7 +219,7 @@ class _Tally:
         self.cpu_s = 0.0
 
     def reap(self) -> bool:
-        """Whether any child is left."""
+        """Collect the children that have exited, and return whether any is left."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -232,13 +232,13 @@ class _Tally:
             if pid == self.pid:
                 self.status = status
 
-    def outcome(self, verdict: tuple[str, str] | None) -> Outcome:
+    def outcome(self, stopped_for: tuple[Reason, str] | None) -> Outcome:
         code = None if self.status is None else os.waitstatus_to_exitcode(self.status)
-        reason, detail = verdict or (None, None)
+        reason, detail = stopped_for or (None, None)
         if code is not None and code < 0:
-            if verdict is None:
+            if stopped_for is None:
                 reason, detail = "signal", f"it was ended by signal {-code} ({signal.strsignal(-code)})"
             code = 128 - code
-        elif code and verdict is None:
+        elif code and stopped_for is None:
             reason = "exit"
         return Outcome(code, reason, detail, round(self.peak_mb, 1), round(self.cpu_s, 3))

@@ -9,10 +9,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..planning.program import VARIABLES, NodeOrder, Program, command_line, render, task_variables
-from ..processes import KillCounter
+from ..planning.program import VARIABLES, NodeManifest, Program, command_line, render, task_variables
+from ..processes import OomKillCounter
 from ..store.files import to_bytes
-from ..store.journal import INTERRUPTED, Attempt, JournalWriter
+from ..store.journal import Attempt, JournalWriter
 from ..store.layout import RunFolder
 from .supervisor import CannotStart, LazyLog, Outcome, Supervisor
 
@@ -50,51 +50,51 @@ class TaskRunner:
         self.hosts = 1
         self.launcher: Sequence[str] = ()
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
-        self._kills = KillCounter()
+        self._kills = OomKillCounter()
         self._prepared: set[int] = set()
         self._inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
         self._inherited.update(
             PWD=cwd, SUBMIT_HOST=host, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1"
         )
 
-    def run(self, order: NodeOrder, chunk: int, values: dict[str, str], grant: Grant) -> Attempt:
-        """`values` are those of the chunk's placeholders."""
+    def run(self, node: NodeManifest, chunk: int, values: dict[str, str], grant: Grant) -> Attempt:
+        """Run an attempt, and write its start and end to the journal. `values` fill the chunk's placeholders."""
         attempt = Attempt(
             grant.attempt, self._host, self._job, _now(), grant.slots, grant.gpus, grant.memory_mb, grant.time_s
         )
-        self._journal.write(order.number, chunk, attempt)
-        outcome = self._execute(order, chunk, values, grant)
+        self._journal.write(node.number, chunk, attempt)
+        outcome = self._execute(node, chunk, values, grant)
         attempt = Attempt(*attempt[:8], _now(), *outcome)
-        self._journal.write(order.number, chunk, attempt)
+        self._journal.write(node.number, chunk, attempt)
         return attempt
 
-    def _execute(self, order: NodeOrder, chunk: int, values: dict[str, str], grant: Grant) -> Outcome:
+    def _execute(self, node: NodeManifest, chunk: int, values: dict[str, str], grant: Grant) -> Outcome:
         values.update(
             slots=str(grant.slots), gpus=str(grant.gpus), memory_mb=str(grant.memory_mb), attempt=str(grant.attempt)
         )
         env = self._inherited.copy()
         if grant.devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = grant.devices
-        env.update(task_variables(order, values))
-        log = LazyLog(self._folder.log(order.number, order.name, chunk, grant.attempt))
+        env.update(task_variables(node, values))
+        log = LazyLog(self._folder.log(node.number, node.name, chunk, grant.attempt))
         try:
-            self._prepare_folders(order.number, values)
+            self._prepare_folders(node.number, values)
             memory_limit = grant.memory_mb if grant.enforce_memory else None
-            if order.program.roles:
-                from .roles import Gathering
+            if node.program.roles:
+                from .roles import RolesAttempt
 
-                gathering = Gathering(order, values, log.path, self.hosts, self.launcher)
-                outcome = self._supervisor.run(gathering.argv, env, log, grant.time_s, memory_limit)
-                outcome = gathering.conclude(outcome, log)
+                roles = RolesAttempt(node, values, log.path, self.hosts, self.launcher)
+                outcome = self._supervisor.run(roles.argv, env, log, grant.time_s, memory_limit)
+                outcome = roles.conclude(outcome, log)
             else:
-                outcome = self._run_command(order.program, values, env, log, grant.time_s, memory_limit)
+                outcome = self._run_command(node.program, values, env, log, grant.time_s, memory_limit)
         except (OSError, ValueError) as error:
             detail = f"it could not be started: {error}"
             log.write(f"{detail}\n".encode(errors="replace"))
             return Outcome(127 if getattr(error, "errno", None) == errno.ENOENT else 126, "cannot_start", detail)
         finally:
             log.close()
-        return self._judge(outcome, order, values)
+        return self._refine(outcome, node, values)
 
     def _run_command(
         self,
@@ -110,7 +110,7 @@ class TaskRunner:
                 argv = [name, *(render(word, values) for word in program.shortcut[1:])]
                 return self._supervisor.run(argv, env, log, time_s, memory_mb)
             except CannotStart:
-                pass  # The shell runs a script that has no `#!`, and words every other complaint.
+                pass  # The shell runs a script that has no `#!`, and gives its usual message for any other fault.
         return self._supervisor.run(command_line(program, values), env, log, time_s, memory_mb)
 
     def _prepare_folders(self, node: int, values: Mapping[str, str]) -> None:
@@ -128,7 +128,8 @@ class TaskRunner:
                 shutil.rmtree(own)
                 os.mkdir(own)
 
-    def _judge(self, outcome: Outcome, order: NodeOrder, values: Mapping[str, str]) -> Outcome:
+    def _refine(self, outcome: Outcome, node: NodeManifest, values: Mapping[str, str]) -> Outcome:
+        """Look for a better reason than the exit code gives: lack of memory, a stop, or a missing output."""
         if outcome.reason not in (None, "exit", "signal"):
             return outcome
         # In a control group of the job's own, any kill was this task's, whatever it then exited with.
@@ -138,9 +139,9 @@ class TaskRunner:
         if self._job is not None and outcome.exit_code in (_KILLED, _TERMINATED):
             self._supervisor.pause(OWN_SIGNAL_DELAY_S)
             if self._supervisor.stopping:
-                return outcome._replace(reason=INTERRUPTED, detail="the runner was told to stop")
+                return outcome._replace(reason="interrupted", detail="the runner was told to stop")
         if outcome.reason is None:
-            for template in order.program.outputs:
+            for template in node.program.outputs:
                 if not os.path.exists(to_bytes(path := render(template, values))):
                     return outcome._replace(reason="missing_output", detail=f"it did not write {path}")
         elif _is_full(values["out"]):

@@ -1,7 +1,7 @@
-"""A long-lived local worker: takes work on standard input, and answers on standard output.
+"""A long-lived worker of the local engine. It takes tasks on standard input, and answers on standard output.
 
-It is given one task, and perhaps followers to run next with the same grant. Those save short tasks a round trip
-to the driver. They are given back as soon as a task fails or turns out not to be short.
+Short tasks come several at a time, to save round trips to the driver. The worker gives the rest back as soon as
+one fails or turns out not to be short.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-from ..planning.program import NodeOrder
+from ..planning.program import NodeManifest
 from ..processes import identify
 from ..store import files
 from ..store.journal import Attempt, JournalWriter
@@ -20,11 +20,11 @@ from ..store.layout import RunFolder
 from .supervisor import Supervisor
 from .task import Grant, TaskRunner
 
-FOLLOWERS_START_WITHIN_S = 0.05
+NEXT_TASKS_START_WITHIN_S = 0.05
 
 
 def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
-    supervisor = Supervisor(lifeline=0)
+    supervisor = Supervisor(parent_pipe=0)
     journal = JournalWriter.claim(path, {"process": identify(os.getpid())}, sync=False)
     if journal is None:
         raise FileExistsError(path)
@@ -40,9 +40,9 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
 
 
 def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], grant: Grant) -> None:
-    """Each answer holds the attempts that have ended, and whether the next task is running."""
+    """Run tasks one after another. Each answer holds the ended attempts, and whether the next task is running."""
     ended: list[Attempt] = []
-    until = time.monotonic() + FOLLOWERS_START_WITHIN_S
+    until = time.monotonic() + NEXT_TASKS_START_WITHIN_S
 
     def give_back() -> None:
         if ended or tasks:
@@ -51,10 +51,10 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
 
     supervisor.on_check = give_back
     while tasks:
-        new_order, chunk, values = tasks.pop(0)
-        if new_order:
-            order = NodeOrder.from_json(new_order)
-        attempt = runner.run(order, chunk, values, grant)
+        new_manifest, chunk, values = tasks.pop(0)
+        if new_manifest:
+            manifest = NodeManifest.from_json(new_manifest)
+        attempt = runner.run(manifest, chunk, values, grant)
         ended.append(attempt)
         if attempt.reason or supervisor.stopping or time.monotonic() > until:
             break

@@ -1,1 +1,1 @@
-"""The run folder: how it is made, read and added to, whatever the engine."""
+"""The work folder: its layout, its records, and the rules for readiness, retries and reuse that every engine shares."""

@@ -1,4 +1,4 @@
-"""Ends a run: its `finally` command, then the entry that makes its state final."""
+"""Ends a run: runs its `finally` command, and records its final state."""
 
 from __future__ import annotations
 
@@ -10,24 +10,26 @@ from contextlib import suppress
 
 from .. import processes
 from ..planning.program import render
+from .driver import Activity
+from .ledger import Event, FinalState, RunClosed
 from .node_state import span_of
 from .run_state import RunState
-from .status import Activity, Status
+from .status import Status
 
 
-def close(state: RunState, outcome: str, give_up: Callable[[], bool] = lambda: False, **also: object) -> None:
-    """Raises Conflict. A kill between the two steps repeats the command, which is why it must be idempotent."""
-    exit_code = _run_finally(state, outcome, give_up) if state.plan.final_argv else None
+def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Callable[[], bool] = lambda: False) -> None:
+    """Close the run. Raises Conflict. A kill or a conflict repeats the command, so it must be idempotent."""
+    exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
-    state.commit(closed=outcome, final_exit_code=exit_code, spans=spans, **also)
+    state.commit(RunClosed(outcome, exit_code, spans), *also)
 
 
-def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> int:
+def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[], bool]) -> int:
     import subprocess
     import tempfile
 
-    paths = state.paths(list(range(len(state.nodes))))
+    paths = state.out_placeholders(range(len(state.nodes)))
     argv = [render(word, paths) for word in state.plan.final_argv or ()]
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
@@ -44,11 +46,11 @@ def _run_finally(state: RunState, outcome: str, give_up: Callable[[], bool]) -> 
             return 127
     with process:
         try:
-            while process.poll() is None and not give_up():
+            while process.poll() is None and not should_stop():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(timeout=0.1)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            processes.send(processes.carrying(f"SUBMIT_FINALLY={env['SUBMIT_FINALLY']}"), signal.SIGKILL)
+            processes.send(processes.with_variable(f"SUBMIT_FINALLY={env['SUBMIT_FINALLY']}"), signal.SIGKILL)
     return process.returncode

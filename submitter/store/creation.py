@@ -13,7 +13,7 @@ from ..planning.plan import Plan
 from . import files
 from .header import Header, run_numbers
 from .layout import RunFolder
-from .reuse import Inheritance, Lineage, Redo, inherit, inherited_json, spare_folder, trace
+from .reuse import EarlierRuns, NodeReuse, Redo, decide_reuse, find_earlier_runs, inherited_json, spare_folder
 from .run_state import RunState
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
@@ -21,18 +21,20 @@ _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
 
 @dataclass
 class Draft:
-    state: RunState
-    inheritances: list[Inheritance]
-    lineage: Lineage
+    """A run that is not on disk yet."""
 
-    def rivals(self) -> dict[str, tuple[RunFolder, str]]:
-        """Earlier runs that use a folder which this one changes, each with one such node."""
-        rivals: dict[str, tuple[RunFolder, str]] = {}
-        for node, inheritance in zip(self.state.plan.nodes, self.inheritances, strict=True):
-            holders = self.lineage.holders.get(node.key, [])
-            for folder in holders if inheritance.owns else ():
-                rivals.setdefault(folder.path, (folder, node.name))
-        return rivals
+    state: RunState
+    reuses: list[NodeReuse]
+    earlier: EarlierRuns
+
+    def overlapping_runs(self) -> dict[str, tuple[RunFolder, str]]:
+        """Earlier runs that use a folder which this one changes, each with the name of one such node."""
+        overlapping: dict[str, tuple[RunFolder, str]] = {}
+        for node, reuse in zip(self.state.plan.nodes, self.reuses, strict=True):
+            holders = self.earlier.holders.get(node.key, [])
+            for folder in holders if reuse.owns else ():
+                overlapping.setdefault(folder.path, (folder, node.name))
+        return overlapping
 
 
 def draft_run(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
@@ -48,11 +50,11 @@ def draft_run(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
         keys={},
     )
     state = RunState(RunFolder.numbered(work, number), header, plan)
-    lineage = trace(work, {node.key for node in plan.nodes})
-    inheritances = inherit(state, lineage, redo)
-    keys = {node.key: inheritance.owns for node, inheritance in zip(plan.nodes, inheritances, strict=True)}
+    earlier = find_earlier_runs(work, {node.key for node in plan.nodes})
+    reuses = decide_reuse(state, earlier, redo)
+    keys = {node.key: reuse.owns for node, reuse in zip(plan.nodes, reuses, strict=True)}
     state.header = replace(header, keys=keys)
-    return Draft(state, inheritances, lineage)
+    return Draft(state, reuses, earlier)
 
 
 def prepare_work_folder(work: str) -> None:
@@ -62,7 +64,7 @@ def prepare_work_folder(work: str) -> None:
 
 
 def write_run(draft: Draft) -> RunState:
-    """The run appears whole or not at all."""
+    """Write the run's folder. It appears whole or not at all."""
     state = draft.state
     staging = RunFolder(files.temporary_name(state.folder.path))
     trash = files.temporary_name(f"{state.folder.work}/trash")
@@ -71,11 +73,11 @@ def write_run(draft: Draft) -> RunState:
             os.makedirs(folder)
         files.replace(staging.header, files.encode(vars(state.header)))
         files.replace(staging.plan, files.encode(state.plan.to_json()))
-        if inherited := inherited_json(state, draft.inheritances):
+        if inherited := inherited_json(state, draft.reuses):
             files.replace(staging.inherited, files.encode(inherited))
-        # Before the run exists: a result whose folder is gone is never reused, so a crash here misleads no one.
-        for position, inheritance in enumerate(draft.inheritances):
-            _arrange_folder(state.out(position), inheritance, f"{trash}/{position}")
+        # This is safe before the run exists, because a result whose folder is gone is never reused.
+        for position, reuse in enumerate(draft.reuses):
+            _prepare_out(state.out(position), reuse, f"{trash}/{position}")
         os.rename(staging.path, state.folder.path)
     finally:
         shutil.rmtree(staging.path, ignore_errors=True)
@@ -85,22 +87,23 @@ def write_run(draft: Draft) -> RunState:
 
 
 def make_latest(state: RunState) -> None:
+    """Point the links in `latest/` at this run's output folders."""
     os.makedirs(f"{state.folder.work}/latest", exist_ok=True)
     for position, node in enumerate(state.plan.nodes):
         os.makedirs(out := state.out(position), exist_ok=True)
         _link_latest(state.folder.work, node.name, out)
 
 
-def _arrange_folder(out: str, inheritance: Inheritance, trash: str) -> None:
-    if inheritance.start_empty and os.path.exists(os.path.dirname(out)):
+def _prepare_out(out: str, reuse: NodeReuse, trash: str) -> None:
+    if reuse.start_empty and os.path.exists(os.path.dirname(out)):
         os.makedirs(os.path.dirname(trash), exist_ok=True)
         os.rename(os.path.dirname(out), trash)
     spare = spare_folder(out)
-    for name in inheritance.to_shelve:
+    for name in reuse.to_set_aside:
         os.makedirs(spare, exist_ok=True)
         shutil.rmtree(f"{spare}/{name}", ignore_errors=True)
         os.rename(f"{out}/{name}", f"{spare}/{name}")
-    for name in inheritance.to_restore:
+    for name in reuse.to_restore:
         os.rename(f"{spare}/{name}", f"{out}/{name}")
 
 
@@ -108,7 +111,7 @@ def _link_latest(work: str, name: str, out: str) -> None:
     name = os.fsdecode(files.to_bytes(name)).replace("/", "%2F")
     link = f"{work}/latest/{'%2E' + name[1:] if name.startswith('.') else name}"
     target = f"..{out[len(work) :]}"
-    # A convenience: some file systems have no links, and some names are too long for one.
+    # The links are only a convenience. Some file systems have no links, and some names are too long for one.
     with suppress(OSError):
         try:
             os.symlink(target, link)

@@ -1,15 +1,39 @@
-"""What the rest of the core needs from whatever carries a run forward."""
+"""A driver carries a run forward. There are two: one for this machine and one for clusters."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..planning.plan import Plan
 from .run_state import RunState
-from .status import Activity, Status
+
+if TYPE_CHECKING:
+    from .status import Status
 
 Warn = Callable[[str], None]
+RESUME_HINT = "`submit resume` carries on from the finished tasks."
+
+
+class Placement(NamedTuple):
+    """The scheduler job that holds a chunk."""
+
+    job: str
+    phase: Literal["pending", "held", "running"]
+    detail: str | None = None
+
+
+@dataclass
+class Activity:
+    """What a driver knows of a run beyond its folder."""
+
+    driven: bool
+    """Whether a process or a job exists that will carry the run on."""
+    placements: dict[int, dict[int, Placement]] | None = None
+    """By node and chunk. None where there is no scheduler."""
+    notes: list[str] = field(default_factory=list)
 
 
 class Driver(ABC):
@@ -18,11 +42,11 @@ class Driver(ABC):
 
     @abstractmethod
     def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
-        """Refuse what can never run here, and settle what depends on the site."""
+        """Refuse what can never run here, and fit the rest of the plan to the site."""
 
     @abstractmethod
     def preview(self, state: RunState) -> str:
-        """The exact scripts and commands that `advance` would start with."""
+        """Return the exact scripts and commands that `advance` would start with."""
 
     @abstractmethod
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
@@ -32,7 +56,7 @@ class Driver(ABC):
         """
 
     @abstractmethod
-    def settle(self, state: RunState) -> None:
+    def judge(self, state: RunState) -> None:
         """Record how the attempts of a stalled run ended, and start nothing."""
 
     @abstractmethod
@@ -40,9 +64,9 @@ class Driver(ABC):
         """Bring the state up to date, and change nothing in the run."""
 
     @abstractmethod
-    def attend(self, state: RunState, status: Status, seconds: float) -> bool:
-        """Let up to `seconds` pass for a caller that waits. False once there is nothing left to wait for."""
+    def wait(self, state: RunState, status: Status, seconds: float) -> bool:
+        """Wait for up to `seconds`, and return False once there is nothing left to wait for."""
 
     @abstractmethod
     def survivors(self, state: RunState) -> list[str]:
-        """After a cancel: wait a while for the run's jobs or processes to go, and name those that have not."""
+        """After a cancel, wait a while for the run's jobs or processes to end, and name those that have not."""

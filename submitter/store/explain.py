@@ -6,13 +6,15 @@ from ..names import some_of
 from ..ranges import format_ranges
 from ..spec.units import format_memory, format_time
 from . import fan_out
-from .journal import INTERRUPTED, Attempt
-from .outlook import look_ahead
+from .driver import Activity
+from .journal import Attempt, Reason
+from .readiness import Readiness, TaskState
+from .retries import FREE_REASONS, next_request
 from .run_state import RunState
-from .status import Activity, Status
+from .status import Status
 
 MAX_GROUPS = 8
-_REMEDIES = {
+_REMEDIES: dict[Reason | None, str] = {
     "out_of_memory": "Raise `resources.memory`, or give `retries`: each retry gets twice as much.",
     "timeout": "Raise `resources.time`, or give `retries`: each retry gets twice as long.",
     "missing_output": "Check the node's `outputs` against what the command writes.",
@@ -21,17 +23,17 @@ _REMEDIES = {
 }
 
 
-def describe_failure(reason: str | None, exit_code: int | None, detail: str | None) -> str:
+def describe_failure(reason: Reason | None, exit_code: int | None, detail: str | None) -> str:
     if reason == "exit" and not (detail or "").startswith("the role "):
         return f"it exited with code {exit_code}" + (f", and {detail}" if detail else "")
     return detail or reason or ""
 
 
-def remedy_for(reason: str | None) -> str:
-    return _REMEDIES.get(reason or "", "")
+def remedy_for(reason: Reason | None) -> str:
+    return _REMEDIES.get(reason, "")
 
 
-def _some_chunks(chunks: list[int]) -> str:
+def _short_ranges(chunks: list[int]) -> str:
     spans = format_ranges(chunks).split(",")
     return ",".join(spans[:8] + ["..."] * (len(spans) > 8))
 
@@ -39,7 +41,7 @@ def _some_chunks(chunks: list[int]) -> str:
 class Explainer:
     def __init__(self, state: RunState, activity: Activity) -> None:
         self._state, self._activity = state, activity
-        self._status, self._outlooks = Status(state, activity), look_ahead(state)
+        self._status, self._readiness = Status(state, activity), Readiness(state)
         self._nodes = list(self._status.nodes.values())
 
     def run(self) -> str:
@@ -58,7 +60,7 @@ class Explainer:
         groups: dict[str, list[int]] = {}
         for index in range(len(node.states)):
             groups.setdefault(self._task(position, index), []).append(index)
-        lines = [f"{node.name}[{_some_chunks(chunks)}] {text}" for text, chunks in groups.items()]
+        lines = [f"{node.name}[{_short_ranges(chunks)}] {text}" for text, chunks in groups.items()]
         more = [f"... and more: name a chunk of {node.name} to see it."] if len(lines) > MAX_GROUPS else []
         return "\n".join(lines[:MAX_GROUPS] + more)
 
@@ -69,9 +71,9 @@ class Explainer:
         if node.state == "succeeded":
             return "succeeded: it has no chunks, so there was nothing to do."
         if node.state == "blocked":
-            return f"is blocked: {self._culprit(position, None)}."
+            return f"is blocked: {self._blocking_failure(position, None)}."
         source = self._state.plan.nodes[position].source
-        then = f" Its items are then read from {fan_out.source_path(self._state, position)}." if source else ""
+        then = f" Its items are then read from {fan_out.item_list_path(self._state, position)}." if source else ""
         return f"waits for {self._awaited(position, None) or 'its item list'}.{then}"
 
     def _task(self, position: int, chunk: int) -> str:
@@ -84,7 +86,7 @@ class Explainer:
                 )
             return f"succeeded.{self._why_not_reused(position)}"
         if state == "blocked":
-            return f"is blocked: {self._culprit(position, chunk)}."
+            return f"is blocked: {self._blocking_failure(position, chunk)}."
         if state == "failed" and latest:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
             used = " Its retries are used up." if node.planned.retries else ""
@@ -100,9 +102,9 @@ class Explainer:
         node, plan = self._state.nodes[position], self._state.plan
         if not (latest := node.latest(chunk)):
             return ""
-        if latest.reason in (None, INTERRUPTED, "preempted"):
+        if latest.reason in FREE_REASONS:
             return "will run again: it was interrupted, which uses no retry. It "
-        request = node.next_request(chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)
+        request = next_request(node, chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)
         more = ""
         if latest.reason == "out_of_memory" and request.memory_mb:
             more = f", with up to {format_memory(request.memory_mb)} of memory"
@@ -111,7 +113,7 @@ class Explainer:
         cause = describe_failure(latest.reason, latest.exit_code, latest.detail).partition("\n")[0]
         return f"will run again{more}: attempt {latest.number} failed because {cause}. It "
 
-    def _wait(self, position: int, chunk: int, state: str) -> str:
+    def _wait(self, position: int, chunk: int, state: TaskState) -> str:
         planned = self._state.plan.nodes[position]
         placement = (self._activity.placements or {}).get(position, {}).get(chunk)
         if state == "paused":
@@ -135,42 +137,38 @@ class Explainer:
         return "is ready, and waits for the next follow-up job to submit it."
 
     def _awaited(self, position: int, chunk: int | None) -> str:
-        state = self._state
-        whole = (self._nodes[other] for other in state.whole_needs(position) if not self._outlooks[other].complete)
         parts = [
             f"{node.name} ({node.counts['succeeded']} of {'?' if node.total is None else node.total} done)"
-            for node in whole
+            for node in (self._nodes[other] for other in self._readiness.unmet_nodes(position))
         ]
-        if chunk is not None:
-            partners = (
-                other for other in state.plan.nodes[position].needs_each if chunk not in state.nodes[other].results
-            )
-            parts += [f"the same chunk of {self._nodes[other].name}" for other in partners]
+        for other, awaited in () if chunk is None else self._readiness.unmet_chunks(position, chunk):
+            name = self._nodes[other].name
+            parts.append(f"the same chunk of {name}" if awaited == chunk else f"{name}[{awaited}]")
         return some_of(parts)
 
-    def _culprit(self, position: int, chunk: int | None) -> str:
-        """Follows the blockage back to a failure."""
+    def _blocking_failure(self, position: int, chunk: int | None) -> str:
+        """Follow a blocked task's prerequisites back to one that has failed."""
+        readiness, failures = self._readiness, self._readiness.failures
         while True:
-            outlook, node = self._outlooks[position], self._nodes[position]
+            node, (failed, blocked, _) = self._nodes[position], failures[position]
             if node.error:
                 return f"{node.name} failed, because {node.error}"
-            if chunk is None and outlook.failed:
-                chunk = min(outlook.failed)
-            if chunk is not None and chunk in outlook.failed:
+            if chunk is None and failed:
+                chunk = min(failed)
+            if chunk is not None and chunk in failed:
                 return f"{node.name}[{chunk}] failed"
-            if doomed := [other for other in self._state.whole_needs(position) if self._outlooks[other].doomed]:
-                position, chunk = doomed[0], None
+            if whole := [other for other in readiness.unmet_nodes(position) if failures[other].cannot_complete]:
+                position, chunk = whole[0], None
                 continue
-            chunk = min(outlook.blocked) if chunk is None else chunk
-            partners = self._state.plan.nodes[position].needs_each
-            direct = (p for p in partners if chunk in self._outlooks[p].failed or chunk in self._outlooks[p].blocked)
-            if (found := next(direct, None)) is None:
-                position, chunk = next(p for p in partners if self._outlooks[p].doomed), None
+            unmet = readiness.unmet_chunks(position, min(blocked) if chunk is None else chunk)
+            if direct := [(p, c) for p, c in unmet if c in failures[p].failed or c in failures[p].blocked]:
+                position, chunk = direct[0]
             else:
-                position = found
+                linked = readiness.dependencies[position].on_chunks
+                position, chunk = next(each.node for each in linked if failures[each.node].cannot_complete), None
 
     def _why_not_reused(self, position: int) -> str:
-        cause = self._state.nodes[position].fresh_because
+        cause = self._state.nodes[position].not_reused_because
         return f" It was not reused because {cause}." if cause else ""
 
     def _attempt(self, attempt: Attempt) -> str:

@@ -1,4 +1,4 @@
-"""The only ways in which state is written. Each is atomic, also on NFS and Lustre."""
+"""Reads and writes the work folder's files. Every write is atomic, also on NFS and Lustre."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def to_bytes(text: str) -> bytes:
-    """In the locale's encoding or, where that cannot hold the text, in UTF-8."""
+    """Encode text for the locale or, where that cannot hold it, as UTF-8."""
     try:
         return os.fsencode(text)
     except UnicodeEncodeError:
@@ -34,7 +34,7 @@ def temporary_name(path: str) -> str:
     return f"{folder}/.{name}.{os.urandom(6).hex()}"
 
 
-def _write_aside(path: str, text: str, mode: int) -> str:
+def _write_temporary(path: str, text: str, mode: int) -> str:
     temporary = temporary_name(path)
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
@@ -50,12 +50,12 @@ def _write_aside(path: str, text: str, mode: int) -> str:
 
 
 def replace(path: str, text: str, mode: int = 0o666) -> None:
-    os.replace(_write_aside(path, text, mode), path)
+    os.replace(_write_temporary(path, text, mode), path)
 
 
 def create(path: str, text: str) -> bool:
     """Write a file unless it exists. Of many callers on many hosts, exactly one gets True."""
-    temporary = _write_aside(path, text, 0o666)
+    temporary = _write_temporary(path, text, 0o666)
     try:
         os.link(temporary, path)
     except FileExistsError:
@@ -73,18 +73,23 @@ def remove(path: str) -> None:
         pass
 
 
+def remove_if_empty(path: str) -> None:
+    if os.path.exists(path) and not os.path.getsize(path):
+        remove(path)
+
+
 def list_names(folder: str) -> list[str]:
-    """A folder's entries, less those still being written."""
+    """A folder's entries, except those still being written."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except FileNotFoundError:
         return []
 
 
-def last_lines(path: str, count: int, most_bytes: int = 16384) -> str:
+def last_lines(path: str, count: int, max_bytes: int = 16384) -> str:
     try:
         with open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - most_bytes))
+            file.seek(max(0, os.fstat(file.fileno()).st_size - max_bytes))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-count:])
     except OSError:
         return ""

@@ -1,4 +1,4 @@
-"""The small file that says what a run is, so that runs can be listed without reading their plans."""
+"""`run.json`: a short description of a run, so that runs can be listed without reading their plans."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..errors import InputError, StorageError
 from . import files
 from .layout import FORMAT, RunFolder
 
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError)
+DAMAGE_ERRORS = (ValueError, TypeError, LookupError, AttributeError)
 """What reading a damaged file raises."""
 
 
@@ -24,7 +24,7 @@ class Header:
     engine: str
     created: float
     keys: dict[str, bool]
-    """Each node's key, and whether this run owns it: that is, may have changed its folder or results."""
+    """Each node's key, and whether this run owns it, which means that it may have changed that node's results."""
     format: int = FORMAT
 
 
@@ -35,7 +35,7 @@ def read_header(folder: RunFolder) -> Header:
             cause = f"this run has format {data['format']}, newer than this dag-submitter reads ({FORMAT})"
             raise InputError(cause, "Upgrade dag-submitter. The run is untouched.", file=folder.path)
         return Header(**{name: data[name] for name in Header.__dataclass_fields__})
-    except DAMAGE as error:
+    except DAMAGE_ERRORS as error:
         raise damaged(folder.header) from error
 
 
@@ -44,7 +44,7 @@ def damaged(path: str) -> StorageError:
 
 
 def run_numbers(work: str) -> list[int]:
-    """Newest first."""
+    """The numbers of the work folder's runs, newest first."""
     return sorted((int(name) for name in files.list_names(f"{work}/runs") if name.isdecimal()), reverse=True)
 
 

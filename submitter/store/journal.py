@@ -5,16 +5,47 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
+from ..processes import ProcessId
 from . import files
 
-INTERRUPTED = "interrupted"
-"""The runner was told to stop. Whether that counts as a failure is decided when the cause is known."""
-FINISHED, STOPPED = "finished", "stopped"
+Reason = Literal[
+    "exit",
+    "signal",
+    "timeout",
+    "out_of_memory",
+    "missing_output",
+    "cannot_start",
+    "lost",
+    "parked",
+    "refused",
+    "cancelled",
+    "preempted",
+    "interrupted",  # The runner was told to stop. A verdict may give the cause later.
+]
+"""Why an attempt did not succeed."""
+JournalEnd = Literal["finished", "stopped"]
+
+
+class JournalHeader(TypedDict, total=False):
+    """The first line, which has one of these keys."""
+
+    restart: str
+    """On a cluster: how often the scheduler had restarted the array element."""
+    process: ProcessId
+    """On one machine: the worker."""
+
+
+class JournalFooter(TypedDict):
+    """The last line. After `stopped`, a scheduler may still start the element again."""
+
+    end: JournalEnd
 
 
 class Attempt(NamedTuple):
+    """One try at a task. The fields from `ended` on are None while it runs."""
+
     number: int
     host: str | None = None
     job: str | None = None
@@ -25,7 +56,7 @@ class Attempt(NamedTuple):
     time_s: int | None = None
     ended: float | None = None
     exit_code: int | None = None
-    reason: str | None = None
+    reason: Reason | None = None
     detail: str | None = None
     peak_mb: float | None = None
     cpu_s: float | None = None
@@ -35,8 +66,12 @@ class Attempt(NamedTuple):
         return self.ended is not None and self.reason is None
 
 
-Record = tuple[int, int, Attempt]
-"""Node, chunk and attempt."""
+class TaskRecord(NamedTuple):
+    """The line that is written when an attempt starts, and again when it ends."""
+
+    node: int
+    chunk: int
+    attempt: Attempt
 
 
 class JournalWriter:
@@ -46,8 +81,8 @@ class JournalWriter:
         self._sync = sync
 
     @classmethod
-    def claim(cls, path: str, header: dict[str, Any], *, sync: bool) -> JournalWriter | None:
-        """Creating the journal is the claim on its work: only one runner can."""
+    def claim(cls, path: str, header: JournalHeader, *, sync: bool) -> JournalWriter | None:
+        """Create the journal, which claims its work. Returns None if another runner was first."""
         return cls(path, sync=sync) if files.create(path, files.encode(header) + "\n") else None
 
     def write(self, node: int, chunk: int, attempt: Attempt) -> None:
@@ -57,8 +92,7 @@ class JournalWriter:
             os.fsync(self._descriptor)
 
     def close(self, *, stopped: bool = False) -> None:
-        """Says that nothing more will come. After a stop, a scheduler may still start the work again."""
-        self._append({"end": STOPPED if stopped else FINISHED})
+        self._append(JournalFooter(end="stopped" if stopped else "finished"))
         os.close(self._descriptor)
 
     def _append(self, row: object, indent: str = "") -> None:
@@ -71,15 +105,15 @@ class JournalWriter:
 
 
 class JournalReader:
-    """Reads what is new each time."""
+    """Reads a journal as it grows. Each `read` returns the records that are new."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.header: dict[str, Any] = {}
-        self.end: str | None = None
+        self.header: JournalHeader = {}
+        self.end: JournalEnd | None = None
         self._offset = 0
 
-    def read(self) -> list[Record]:
+    def read(self) -> list[TaskRecord]:
         try:
             with open(self.path, "rb") as file:
                 file.seek(self._offset)
@@ -94,27 +128,28 @@ class JournalReader:
         lines = data.split(b"\n")[:-1]
         rows = _parse([line for line in lines[:-1] if line[:1] != b" "] + lines[-1:])
         if rows and not self.header and isinstance(rows[0], dict) and rows[0].keys() & {"process", "restart"}:
-            self.header = rows[0]
+            self.header = cast("JournalHeader", rows[0])
         if rows and isinstance(rows[-1], dict):
             self.end = rows[-1].get("end")
+        new = tuple.__new__  # Twice as fast as a named tuple's own constructor.
         return [
-            (row[0], row[1], tuple.__new__(Attempt, row[2:]) if len(row) == _ENDED else Attempt(*row[2:]))
+            new(TaskRecord, (row[0], row[1], new(Attempt, row[2:]) if len(row) == _END_LENGTH else Attempt(*row[2:])))
             for row in rows
             if type(row) is list and _IS_RECORD[tuple(map(type, row))]
         ]
 
 
-_KINDS = (int, int, int, str, str, float, int, int, int, int, float, int, str, str, float, float)
-_STARTED, _ENDED = 10, len(_KINDS)
+_FIELD_TYPES = (int, int, int, str, str, float, int, int, int, int, float, int, str, str, float, float)
+_START_LENGTH, _END_LENGTH = 10, len(_FIELD_TYPES)
 
 
 class _Shapes(dict[tuple[type, ...], bool]):
-    """Whether a row with values of these types is a record. Journals have many rows, and few shapes."""
+    """Caches whether a row with values of these types is a valid record. Journals have many rows, and few shapes."""
 
     def __missing__(self, shape: tuple[type, ...]) -> bool:
-        pairs = zip(shape, _KINDS, strict=False)
+        pairs = zip(shape, _FIELD_TYPES, strict=False)
         fits = (kind in (wanted, type(None)) or (kind, wanted) == (int, float) for kind, wanted in pairs)
-        self[shape] = len(shape) in (_STARTED, _ENDED) and shape[:3] == _KINDS[:3] and all(fits)
+        self[shape] = len(shape) in (_START_LENGTH, _END_LENGTH) and shape[:3] == _FIELD_TYPES[:3] and all(fits)
         return self[shape]
 
 
@@ -122,6 +157,7 @@ _IS_RECORD = _Shapes()
 
 
 def _parse(lines: list[bytes]) -> Sequence[Any]:
+    """Parse lines of JSON, leaving out those that are damaged."""
     try:
         rows: list[Any] = json.loads(b"[" + b",".join(lines) + b"]")
     except (ValueError, RecursionError):

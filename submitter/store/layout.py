@@ -1,4 +1,4 @@
-"""Where everything lies in a run folder."""
+"""The paths of everything in a work folder."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from ..names import slug
 
 VOID = ""
-"""The binding of a job that was given up. If it starts after all, it does nothing."""
+"""Stands for the scheduler id of a job that was abandoned. If such a job starts after all, it exits at once."""
 FORMAT = 1
 """Version of everything under the work folder."""
 
@@ -26,6 +26,7 @@ class RunFolder:
         self.jobs = f"{path}/jobs"
         self.lease = f"{path}/lease"
         self.driver_log = f"{path}/driver.log"
+        self.scheduler_log = f"{path}/scheduler.log"
         self.finally_log = f"{path}/finally.log"
 
     @classmethod
@@ -35,27 +36,29 @@ class RunFolder:
     def entry(self, number: int) -> str:
         return f"{self.ledger}/{number}.json"
 
-    def node_order(self, node: int) -> str:
+    def node_manifest(self, node: int) -> str:
         return f"{self.jobs}/node-{node}.json"
 
-    def job_order(self, job: int) -> str:
+    def job_manifest(self, job: int) -> str:
         return f"{self.jobs}/{job}.json"
 
     def job_script(self, job: int) -> str:
         return f"{self.jobs}/{job}.sh"
 
     def job_binding(self, job: int) -> str:
+        """Holds the id of the one scheduler job that may do this job's work."""
         return f"{self.jobs}/{job}.id"
 
     def job_ready(self, job: int) -> str:
+        """A marker that the nodes which the whole job waits for have succeeded."""
         return f"{self.jobs}/{job}.ready"
 
-    def job_barred(self, job: int) -> str:
-        """Exists once the ledger may hold withdrawals of the job's elements, which spares other runners the reading."""
+    def job_fenced(self, job: int) -> str:
+        """A marker that some of the job's elements may be fenced. Without it, a runner need not read the ledger."""
         return f"{self.jobs}/{job}.barred"
 
     def job_output(self, job: int, index: int | str | None = None) -> str:
-        """What the scheduler captures. `index` is the scheduler's own, or its pattern for it."""
+        """The job's output, as the scheduler captures it. `index` is an array index, or the pattern for one."""
         return f"{self.jobs}/{job}.out" if index is None else f"{self.jobs}/{job}.{index}.out"
 
     def element_journal(self, job: int, element: int, claim: int) -> str:
@@ -65,8 +68,8 @@ class RunFolder:
         return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.{attempt}.log"
 
 
-def member_log(task_log: str, member: str) -> str:
-    return f"{task_log.removesuffix('.log')}.{member}.log"
+def rank_log(task_log: str, rank_name: str) -> str:
+    return f"{task_log.removesuffix('.log')}.{rank_name}.log"
 
 
 def result_folder(work: str, name: str, key: str) -> str:

@@ -1,7 +1,8 @@
-"""A lock that works across hosts and outlives no holder. It saves duplicate work; safety never rests on it."""
+"""A lock that works across hosts, and expires if its holder dies. It saves duplicate work; safety never needs it."""
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
@@ -12,9 +13,11 @@ from typing import Any
 from ..processes import identify, is_alive
 from . import files
 
+logger = logging.getLogger(__name__)
+
 HEARTBEAT_S = 2.0
-SILENCE_S = 70.0
-"""Longer than NFS caches a file's time. Measured on the waiter's own clock."""
+EXPIRY_S = 70.0
+"""A lease with no heartbeat for this long, on the waiter's clock, has expired. NFS caches times for up to 60 s."""
 
 
 @contextmanager
@@ -23,12 +26,12 @@ def lease(path: str) -> Iterator[None]:
     _acquire(path, holder)
     released = threading.Event()
 
-    def beat() -> None:
+    def heartbeat() -> None:
         while not released.wait(HEARTBEAT_S):
             with suppress(OSError):
                 os.utime(path)
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=heartbeat, daemon=True).start()
     try:
         yield
     finally:
@@ -37,19 +40,20 @@ def lease(path: str) -> Iterator[None]:
 
 
 def is_held(path: str) -> bool:
-    """By a live process on this machine."""
+    """Whether a live process on this machine holds the lease."""
     holder = files.read_json(path)
     return holder is not None and is_alive(holder) is True
 
 
 def _acquire(path: str, holder: dict[str, Any]) -> None:
-    last_sign, quiet_since, delay = None, time.monotonic(), 0.005
+    last_seen, unchanged_since, delay = None, time.monotonic(), 0.005
     while not files.create(path, files.encode(holder)):
         while (current := files.read_json(path)) is not None:
             with suppress(FileNotFoundError):
-                if (sign := (current, os.stat(path).st_mtime_ns)) != last_sign:
-                    last_sign, quiet_since = sign, time.monotonic()
-            if is_alive(current) is False or time.monotonic() - quiet_since > SILENCE_S:
+                if (seen := (current, os.stat(path).st_mtime_ns)) != last_seen:
+                    last_seen, unchanged_since = seen, time.monotonic()
+            if is_alive(current) is False or time.monotonic() - unchanged_since > EXPIRY_S:
+                logger.info("taking over the expired lease %s from %s", path, current)
                 _remove_if_held_by(path, current)
                 break
             time.sleep(delay)

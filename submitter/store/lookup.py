@@ -19,21 +19,21 @@ def work_folder(work: PathLike | None, beside: PathLike = ".") -> str:
     return os.path.abspath(work or os.path.join(beside, ".submit"))
 
 
-def _signposts() -> str:
+def _links_folder() -> str:
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return f"{state_home}/dag-submitter/runs"
 
 
 def remember(folder: RunFolder, run_id: str) -> None:
-    """Lets a run's id work from any folder. Nothing depends on it."""
+    """Link to the run from the user's state folder, so that its id works from anywhere. A failure is harmless."""
     with suppress(OSError):
-        os.makedirs(_signposts(), exist_ok=True)
-        os.symlink(folder.path, f"{_signposts()}/{run_id}")
+        os.makedirs(_links_folder(), exist_ok=True)
+        os.symlink(folder.path, f"{_links_folder()}/{run_id}")
 
 
 def forget(run_id: str) -> None:
     with suppress(OSError):
-        os.unlink(f"{_signposts()}/{run_id}")
+        os.unlink(f"{_links_folder()}/{run_id}")
 
 
 def is_run_id(text: str) -> bool:
@@ -41,7 +41,7 @@ def is_run_id(text: str) -> bool:
 
 
 def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, Iterator[tuple[RunFolder, Header]]]:
-    """The work folder, and its runs from the newest: all of them, or one pipeline file's."""
+    """Return the work folder and its runs, newest first: all of them, or those of one pipeline file."""
     if target is None or os.path.isdir(target):
         folder = work_folder(work, target or ".")
         return folder, newest_first(folder)
@@ -54,11 +54,11 @@ def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, Iterat
 
 
 def find_run(target: PathLike | None, work: PathLike | None) -> RunFolder:
-    """`target` is a run's id or number, a pipeline file or its folder, or None for the latest run here."""
+    """Find a run by its id or number, or the latest run of a pipeline file or a folder (by default, this one)."""
     if isinstance(target, str) and not os.path.isfile(target) and (match := _RUN_ID.fullmatch(target)):
         candidates = [RunFolder.numbered(work_folder(work), int(match[1]))]
         if match[2] and not work:
-            candidates.append(RunFolder(os.path.realpath(f"{_signposts()}/{target}")))
+            candidates.append(RunFolder(os.path.realpath(f"{_links_folder()}/{target}")))
         for folder in candidates:
             if os.path.isdir(folder.path) and (not match[2] or read_header(folder).id == target):
                 return folder

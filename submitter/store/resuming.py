@@ -1,4 +1,4 @@
-"""Whether a run can be taken up again, and what that forgives."""
+"""Checks that a run can be resumed, and says what resuming it changes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from ..errors import InputError
 from .header import newest_first
+from .ledger import Event, PauseChanged, RunReleased, RunResumed
+from .retries import counted_failures
 from .reuse import missing_output
 from .run_state import RunState
 
@@ -36,22 +38,22 @@ def _obstacles(state: RunState) -> Iterator[str]:
     for position, node in enumerate(state.nodes):
         if node.results and not os.path.isdir(state.out(position)):
             yield f"{state.out(position)} has been removed"
-        # A live run's later tasks may be using up what the earlier ones made.
+        # A live run's later tasks may have consumed the outputs of earlier ones.
         if state.closed and node.planned.program.outputs:
-            order = state.node_order(position)
-            paths = (missing_output(state, order, chunk, attempt) for chunk, attempt in node.results.items())
+            manifest = state.node_manifest(position)
+            paths = (missing_output(state, manifest, chunk, attempt) for chunk, attempt in node.results.items())
             yield from (f"{path} has been removed" for path in paths if path)
 
 
-def resumption(state: RunState) -> dict[str, object]:
-    """The ledger entry."""
+def resume_events(state: RunState) -> list[Event]:
+    """Release a paused run, or else give every failed chunk its retries back."""
     state.read_journals()
     if state.paused and not state.closed and not state.cancelled:
-        return {"paused": False, "released_at": time.time()}
-    forgiven = [
-        [position, chunk, max(attempt.number for attempt in failures)]
+        return [PauseChanged(False), RunReleased(time.time())]
+    last_failures = [
+        (position, chunk, max(attempt.number for attempt in failures))
         for position, node in enumerate(state.nodes)
-        for chunk in node.tries
-        if (failures := node.failures(chunk))
+        for chunk in node.unsuccessful
+        if (failures := counted_failures(node, chunk))
     ]
-    return {"resumed": forgiven, "released_at": time.time()}
+    return [RunResumed(last_failures), RunReleased(time.time())]

@@ -1,11 +1,13 @@
-"""Decides which earlier results a new run keeps. It only reads.
+"""Decides which earlier results a new run reuses. Start at `decide_reuse`. Nothing here writes to disk.
 
-A result is kept while the results that it consumed are still the current ones. A result's id is the number of
-the run that made it, so the ids of work still to do are known too, and all of reuse is settled before a run starts.
+A result is reused if its node has the same key, and the results that it was made from are still the current ones.
+A result's id is the number of the run that makes it. So the ids of work that is still to do are known too, and
+all reuse is decided before a run starts.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,73 +15,79 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..planning.plan import Plan, PlannedNode, digest
-from ..planning.program import NodeOrder, render
+from ..planning.program import NodeManifest, render
 from ..spec.text import read_items
 from . import files
-from .fan_out import source_path
+from .fan_out import item_list_path
 from .header import newest_first
 from .journal import Attempt
 from .layout import RunFolder
 from .node_state import NodeState, Origin
+from .readiness import dependencies, is_done
 from .run_state import RunState
+
+logger = logging.getLogger(__name__)
 
 Redo = Mapping[int, set[int] | None]
 """By node: the chunks to run again, or None for the whole node."""
-_POSITION = {"chunk.index", "chunk.start", "chunk.stop"}
+_POSITION_PLACEHOLDERS = {"chunk.index", "chunk.start", "chunk.stop"}
 _NEW_KEY = "no earlier run had this command, with these parameters, inputs and prerequisites"
 _CHUNK_CHANGED = "the chunk was new, unfinished, changed or to be redone, or one of its outputs was gone"
 
 
-class Kept(NamedTuple):
+class EarlierResult(NamedTuple):
     fingerprint: str
     origin: Origin
     attempt: Attempt
 
 
 @dataclass
-class Inheritance:
-    """What a new run takes over for one node, and what it must do to the node's folder."""
+class NodeReuse:
+    """What a new run must do to one node's folder, given what it reuses."""
 
     owns: bool = True
+    """Whether the run changes the folder."""
     start_empty: bool = True
-    spare: dict[str, Kept] = field(default_factory=dict)
+    spare: dict[str, EarlierResult] = field(default_factory=dict)
     """Results of chunks that this run does not have, such as frames outside its range, kept for later runs."""
-    to_shelve: list[str] = field(default_factory=list)
+    to_set_aside: list[str] = field(default_factory=list)
+    """Chunk folders to move to the spare folder, from which `to_restore` moves others back."""
     to_restore: list[str] = field(default_factory=list)
     has_leftovers: bool = False
     """Chunks that are gone may have left files in `out`, and there is no telling which."""
 
 
 @dataclass
-class Lineage:
-    """The earlier runs that matter for some keys."""
+class EarlierRuns:
+    """The earlier runs that used some node keys."""
 
     owners: dict[str, RunFolder] = field(default_factory=dict)
+    """By key: the last run that changed its results."""
     holders: dict[str, list[RunFolder]] = field(default_factory=dict)
-    """The owner, and the runs since then that read its results."""
+    """By key: the owner, and the later runs that only read its results."""
     runs: list[RunFolder] = field(default_factory=list)
     """From the newest, back to the oldest owner."""
 
 
-def trace(work: str, keys: set[str]) -> Lineage:
-    lineage, sought = Lineage(), set(keys)
+def find_earlier_runs(work: str, keys: set[str]) -> EarlierRuns:
+    earlier_runs, sought = EarlierRuns(), set(keys)
     for folder, header in newest_first(work):
-        lineage.runs.append(folder)
+        earlier_runs.runs.append(folder)
         for key in sought & header.keys.keys():
-            lineage.holders.setdefault(key, []).append(folder)
+            earlier_runs.holders.setdefault(key, []).append(folder)
             if header.keys[key]:
-                lineage.owners[key] = folder
+                earlier_runs.owners[key] = folder
                 sought.remove(key)
         if not sought:
             break
-    return lineage
+    return earlier_runs
 
 
 def spare_folder(out: str) -> str:
     return f"{os.path.dirname(out)}/spare"
 
 
-class _Ids:
+class _ResultIds:
     """The ids of a run's results, finished or to come."""
 
     def __init__(self, state: RunState) -> None:
@@ -99,7 +107,7 @@ class _Ids:
             if node.total:
                 ids = [self.of_chunk(node, chunk) for chunk in range(node.total)]
             else:
-                ids = sorted(self._of_nodes[other] for other in self.state.whole_needs(earlier))
+                ids = sorted(self._of_nodes[other] for other in dependencies(node).on_nodes)
                 ids += [] if node.chunks else [str(self.state.header.number)]
             self._of_nodes[earlier] = digest(ids)
         return self._of_nodes[position]
@@ -117,80 +125,83 @@ class _Ids:
         columns: list[Any] = []
         if chunks.size is not None:
             columns.append(map(chunks.span, indices))
-        if chunks.items is not None and uses & _POSITION:
+        if chunks.items is not None and uses & _POSITION_PLACEHOLDERS:
             columns.append(indices)
         if "chunk.count" in uses:
             columns.append([chunks.total] * chunks.total)
         if node.planned.input_stamps:
             columns.append(node.planned.input_stamps)
-        for partner in sorted((self.state.nodes[other] for other in node.planned.needs_each), key=_key_of):
-            known = partner.total == chunks.total
-            columns.append([self.of_chunk(partner, chunk) if known else os.urandom(8).hex() for chunk in indices])
+        for dependency in sorted(dependencies(node).on_chunks, key=lambda d: self.state.plan.nodes[d.node].key):
+            other = self.state.nodes[dependency.node]
+            if other.chunks is None or node.error is not None:
+                # What the chunks will be made from is not known, so they must match nothing.
+                columns.append([os.urandom(8).hex()] * chunks.total)
+            else:
+                columns.append(
+                    [" ".join([self.of_chunk(other, c) for c in dependency.prerequisites(i)]) for i in indices]
+                )
         return [files.encode(row) for row in zip(*columns, strict=True)] if columns else [""] * chunks.total
 
-    def results(self, position: int) -> dict[str, Kept]:
-        """By identity."""
+    def results(self, position: int) -> dict[str, EarlierResult]:
+        """The node's results, including its spare ones, by chunk identity."""
         if self._spares is None:
             self._spares = files.read_json(self.state.folder.inherited) or {}
         spare = self._spares.get(str(position), {}).get("spare", {})
-        kept = {identity: Kept(row[0], Origin(*row[1]), Attempt(*row[2])) for identity, row in spare.items()}
+        kept = {identity: EarlierResult(row[0], Origin(*row[1]), Attempt(*row[2])) for identity, row in spare.items()}
         node, fingerprints = self.state.nodes[position], self.fingerprints(position)
         for chunk, attempt in node.results.items():
             if node.chunks:
                 origin = node.reused.get(chunk) or Origin(self.state.header.number, position, chunk)
-                kept[node.chunks.identity(chunk)] = Kept(fingerprints[chunk], origin, attempt)
+                kept[node.chunks.identity(chunk)] = EarlierResult(fingerprints[chunk], origin, attempt)
         return kept
 
 
-def _key_of(node: NodeState) -> str:
-    return node.planned.key
-
-
-def inherit(state: RunState, lineage: Lineage, redo: Redo) -> list[Inheritance]:
-    """Fills a new run's state with the results that it reuses."""
-    new = _Ids(state)
-    earlier: dict[str, _Ids] = {}
+def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list[NodeReuse]:
+    """Put into a new run's state the results that it reuses, and note why the others are not reused."""
+    new = _ResultIds(state)
+    earlier: dict[str, _ResultIds] = {}
     plans: dict[str, Plan] = {}
-    inheritances: list[Inheritance] = []
+    reuses: list[NodeReuse] = []
     complete: list[bool] = []
     for position, node in enumerate(state.nodes):
-        needs_met = all(complete[other] for other in state.whole_needs(position))
+        needs_met = all(complete[other] for other in dependencies(node).on_nodes)
         if node.chunks is None and node.planned.source and needs_met:
             _expand_now(state, position)
         redone = _chunks_to_redo(node, redo.get(position, set()))
-        inheritance, owner = Inheritance(), lineage.owners.get(node.planned.key)
+        reuse, owner = NodeReuse(), earlier_runs.owners.get(node.planned.key)
         if owner is None:
-            node.fresh_because = _NEW_KEY if state.header.number > 1 else None
+            node.not_reused_because = _NEW_KEY if state.header.number > 1 else None
         elif redone is None or not node.planned.reuse:
-            node.fresh_because = "it was to be redone" if node.planned.reuse else "the node has `reuse: false`"
+            node.not_reused_because = "it was to be redone" if node.planned.reuse else "the node has `reuse: false`"
         elif not os.path.isdir(state.out(position)):
-            node.fresh_because = "its output folder was removed"
+            node.not_reused_because = "its output folder was removed"
         elif node.planned.program.outputs and _was_overwritten(
-            node.planned, lineage.runs[: lineage.runs.index(owner)], plans
+            node.planned, earlier_runs.runs[: earlier_runs.runs.index(owner)], plans
         ):
-            node.fresh_because = "a run with other settings has since written the same outputs"
+            node.not_reused_because = "a run with other settings has since written the same outputs"
         else:
             if owner.path not in earlier:
-                earlier[owner.path] = _Ids(RunState.load(owner))
+                earlier[owner.path] = _ResultIds(RunState.load(owner))
             old = earlier[owner.path]
             old_position = old.positions[node.planned.key]
-            partners_kept = not any(inheritances[other].start_empty for other in node.planned.needs_each)
+            partners_kept = not any(reuses[other].start_empty for other in node.planned.needs_each)
             if node.chunks and partners_kept and old.of_needs(old_position) == new.of_needs(position):
-                inheritance = _keep(new, position, old, old_position, redone)
-                node.fresh_because = _CHUNK_CHANGED if len(node.results) < node.total else None
+                reuse = _reuse_chunks(new, position, old, old_position, redone)
+                node.not_reused_because = _CHUNK_CHANGED if len(node.results) < node.total else None
             else:
-                node.fresh_because = "a prerequisite has new results"
-        inheritances.append(inheritance)
-        complete.append(needs_met and node.chunks is not None and len(node.results) == node.total)
-    return inheritances
+                node.not_reused_because = "a prerequisite has new results"
+        logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
+        reuses.append(reuse)
+        complete.append(needs_met and is_done(node))
+    return reuses
 
 
 def _expand_now(state: RunState, position: int) -> None:
     try:
-        state.expand(position, read_items(source_path(state, position)))
+        state.expand(position, read_items(item_list_path(state, position)))
     except InputError:
-        # With prerequisites, the list is their product, and its absence is the run's failure to report.
-        if not state.whole_needs(position):
+        # If a prerequisite should have written the list, the run reports that as its failure.
+        if not dependencies(state.nodes[position]).on_nodes:
             raise
 
 
@@ -201,55 +212,57 @@ def _chunks_to_redo(node: NodeState, chunks: set[int] | None) -> set[int] | None
     return chunks
 
 
-def _keep(ids: _Ids, position: int, old: _Ids, old_position: int, redone: set[int]) -> Inheritance:
+def _reuse_chunks(ids: _ResultIds, position: int, old: _ResultIds, old_position: int, redone: set[int]) -> NodeReuse:
+    """Reuse each chunk whose fingerprint is unchanged, and whose files are still there."""
     state = ids.state
-    node, order, out = state.nodes[position], state.node_order(position), state.out(position)
-    has_folders = "chunk.out" in order.program.uses
-    in_place, shelved = (set(files.list_names(path)) if has_folders else set() for path in (out, spare_folder(out)))
-    inheritance, candidates = Inheritance(start_empty=False), old.results(old_position)
+    node, manifest, out = state.nodes[position], state.node_manifest(position), state.out(position)
+    has_folders = "chunk.out" in manifest.program.uses
+    in_place, set_aside = (set(files.list_names(path)) if has_folders else set() for path in (out, spare_folder(out)))
+    reuse, candidates = NodeReuse(start_empty=False), old.results(old_position)
     for chunk, fingerprint in enumerate(ids.fingerprints(position)):
-        identity = order.chunks.identity(chunk)
+        identity = manifest.chunks.identity(chunk)
         kept = candidates.pop(identity, None)
         if kept is None or kept.fingerprint != fingerprint or chunk in redone:
             continue
         if has_folders and identity not in in_place:
-            if identity not in shelved:
+            if identity not in set_aside:
                 continue
-            inheritance.to_restore.append(identity)
+            reuse.to_restore.append(identity)
         folder = f"{spare_folder(out)}/{identity}" if has_folders and identity not in in_place else None
-        if missing_output(state, order, chunk, kept.attempt, folder):
+        if missing_output(state, manifest, chunk, kept.attempt, folder):
             continue
         node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
     # Files that are named by position may have been written over since.
-    by_position = order.chunks.items is None or bool(_POSITION.intersection(order.program.uses))
+    by_position = manifest.chunks.items is None or bool(_POSITION_PLACEHOLDERS.intersection(manifest.program.uses))
     if candidates and by_position and not has_folders and not node.results:
-        return Inheritance()
-    inheritance.spare = {} if by_position and order.chunks.items is not None and not has_folders else candidates
-    inheritance.has_leftovers = bool(candidates) and not has_folders and "out" in order.program.uses
+        return NodeReuse()
+    reuse.spare = {} if by_position and manifest.chunks.items is not None and not has_folders else candidates
+    reuse.has_leftovers = bool(candidates) and not has_folders and "out" in manifest.program.uses
     # A dependent that lists `out` must not find the folders of chunks that are gone.
     if in_place:
         earlier = old.state.nodes[old_position]
-        earlier_chunks = set(map(earlier.chunks.identity, earlier.tries)) if earlier.chunks else set()
-        current = set(map(order.chunks.identity, range(node.total)))
-        inheritance.to_shelve = sorted(in_place & (candidates.keys() | earlier_chunks) - current)
-    inheritance.owns = len(node.results) < node.total or bool(inheritance.to_shelve or inheritance.to_restore)
-    return inheritance
+        earlier_chunks = set(map(earlier.chunks.identity, earlier.unsuccessful)) if earlier.chunks else set()
+        current = set(map(manifest.chunks.identity, range(node.total)))
+        reuse.to_set_aside = sorted(in_place & (candidates.keys() | earlier_chunks) - current)
+    reuse.owns = len(node.results) < node.total or bool(reuse.to_set_aside or reuse.to_restore)
+    return reuse
 
 
 def missing_output(
-    state: RunState, order: NodeOrder, chunk: int, attempt: Attempt, own_folder: str | None = None
+    state: RunState, manifest: NodeManifest, chunk: int, attempt: Attempt, own_folder: str | None = None
 ) -> str | None:
-    if not order.program.outputs:
+    """Return the first of a finished chunk's `outputs` that does not exist."""
+    if not manifest.program.outputs:
         return None
-    values = order.chunk_values(chunk) | ({"chunk.out": own_folder} if own_folder else {})
+    values = manifest.chunk_values(chunk) | ({"chunk.out": own_folder} if own_folder else {})
     grant = {"slots": attempt.slots, "gpus": attempt.gpus, "memory_mb": attempt.memory_mb, "attempt": attempt.number}
     values.update({name: str(value) for name, value in grant.items()})
-    paths = (os.path.join(state.plan.cwd, render(output, values)) for output in order.program.outputs)
+    paths = (os.path.join(state.plan.cwd, render(output, values)) for output in manifest.program.outputs)
     return next((path for path in paths if not os.path.exists(files.to_bytes(path))), None)
 
 
 def _was_overwritten(node: PlannedNode, later: list[RunFolder], plans: dict[str, Plan]) -> bool:
-    """Outputs outside the node's own folder are shared with its other keys."""
+    """Whether a later run of the node, with another key, wrote the same outputs outside its own folder."""
     shared = [output for output in node.program.outputs if not output or output[0] not in (["out"], ["chunk.out"])]
     for folder in later if shared else ():
         if folder.path not in plans:
@@ -261,18 +274,19 @@ def _was_overwritten(node: PlannedNode, later: list[RunFolder], plans: dict[str,
     return False
 
 
-def inherited_json(state: RunState, inheritances: list[Inheritance]) -> dict[int, Any]:
+def inherited_json(state: RunState, reuses: list[NodeReuse]) -> dict[int, Any]:
+    """The content of `inherited.json`."""
     data: dict[int, Any] = {}
-    for position, (node, inheritance) in enumerate(zip(state.nodes, inheritances, strict=True)):
+    for position, (node, reuse) in enumerate(zip(state.nodes, reuses, strict=True)):
         entry: dict[str, Any] = {
             "results": [[chunk, *origin, *node.results[chunk]] for chunk, origin in node.reused.items()]
         }
         if node.chunks and node.planned.source:
             entry["items"] = node.chunks.items
-        if inheritance.spare and inheritance.owns:
-            entry["spare"] = inheritance.spare
-        if node.fresh_because:
-            entry["fresh_because"] = node.fresh_because
+        if reuse.spare and reuse.owns:
+            entry["spare"] = reuse.spare
+        if node.not_reused_because:
+            entry["fresh_because"] = node.not_reused_because
         if len(entry) > 1 or entry["results"]:
             data[position] = entry
     return data

@@ -1,61 +1,50 @@
-"""A run's state: its plan, with the ledger and the journals folded in.
-
-The ledger holds decisions. Each entry is a new numbered file, made by an atomic link, so of two callers that
-decide from the same state only one is heard. The journals hold what the runners saw.
-"""
+"""A run's state: its plan, brought up to date with its ledger (decisions) and journals (what runners saw)."""
 
 from __future__ import annotations
 
+import logging
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from ..collector import collector_paused
 from ..errors import InputError
 from ..names import suggest
 from ..planning.plan import Plan
-from ..planning.program import PYTHON, Chunks, NodeOrder, nodes_named
-from ..ranges import parse_ranges
-from . import files
-from .header import DAMAGE, Header, damaged, read_header
-from .jobs import Job
-from .journal import Attempt, JournalReader, Record
+from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named
+from . import files, ledger
+from .header import DAMAGE_ERRORS, Header, damaged, read_header
+from .journal import Attempt, JournalEnd, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
-from .node_state import NodeState, Origin, Verdict
+from .node_state import NodeState, Origin
+
+logger = logging.getLogger(__name__)
 
 
 class Conflict(Exception):
-    """Someone else added to the ledger first. Read again, and decide again."""
-
-
-def has_ended(folder: RunFolder) -> bool:
-    """Without reading the plan. False may also mean that an entry came after the closing one."""
-    entries = len(files.list_names(folder.ledger))
-    return bool((files.read_json(folder.entry(entries)) or {}).get("closed"))
+    """Another process added to the ledger first. Read again, and decide again."""
 
 
 class RunState:
     def __init__(self, folder: RunFolder, header: Header, plan: Plan) -> None:
         self.folder, self.header, self.plan = folder, header, plan
         self.nodes = [NodeState(planned) for planned in plan.nodes]
-        self.jobs: dict[int, Job] = {}
         self.journals: dict[str, JournalReader] = {}
+        self._early_records: list[TaskRecord] = []
+        """Of chunks that are not known yet: a fan-out can start after we read the ledger and before the journals."""
         self.entries = 0
+        """How many ledger entries have been applied. Their events, in `ledger`, explain the attributes below."""
+        self.jobs: dict[int, ledger.Job] = {}
         self.paused = False
         self.cancelled = False
-        self.closed: str | None = None
-        """The final state."""
+        self.closed: ledger.FinalState | None = None
         self.final_exit_code: int | None = None
-        self.driver: dict[str, Any] | None = None
-        """The local engine's processes."""
+        self.spans: list[ledger.Span | None] = []
+        self.driver: ledger.DriverProcesses | None = None
         self.learned_cap: int | None = None
         self.unfinished_follow_ups = 0
         self.note: str | None = None
-        self.spans: list[tuple[float, float] | None] = []
-        """Once it has succeeded: each node's first start and last end, so that its status needs no journal."""
-        self._unplaced: list[Record] = []
-        """Of chunks that are unknown here. A fan-out can start between the reading of the ledger and the journals."""
         self.releases: list[float] = []
-        """When it was resumed. For display only."""
 
     @classmethod
     @collector_paused()
@@ -64,17 +53,17 @@ class RunState:
         try:
             state = cls(folder, header, Plan.from_json(files.read_json(folder.plan)))
             for position, inherited in (files.read_json(folder.inherited) or {}).items():
-                state._inherit(int(position), inherited)
-        except DAMAGE as error:
+                state._load_reused(int(position), inherited)
+        except DAMAGE_ERRORS as error:
             raise damaged(folder.plan) from error
         state.read_ledger()
         if journals:
             state.read_journals()
         return state
 
-    def _inherit(self, position: int, inherited: dict[str, Any]) -> None:
+    def _load_reused(self, position: int, inherited: dict[str, Any]) -> None:
         node = self.nodes[position]
-        node.fresh_because = inherited.get("fresh_because")
+        node.not_reused_because = inherited.get("fresh_because")
         if "items" in inherited:
             self.expand(position, inherited["items"])
         for row in inherited["results"]:
@@ -86,12 +75,12 @@ class RunState:
         self.read_journals()
 
     def read_ledger(self) -> bool:
-        """Whether there was a new entry."""
+        """Apply the ledger's new entries, and return whether there were any."""
         before = self.entries
         try:
-            while (entry := files.read_json(self.folder.entry(self.entries + 1))) is not None:
-                self._apply(entry)
-        except DAMAGE as error:
+            while (events := ledger.read_entry(self.folder, self.entries + 1)) is not None:
+                self._apply_entry(events)
+        except DAMAGE_ERRORS as error:
             raise damaged(self.folder.entry(self.entries + 1)) from error
         for job in self.jobs.values():
             if job.id is None:
@@ -100,70 +89,95 @@ class RunState:
 
     @collector_paused()
     def read_journals(self) -> None:
-        unplaced, self._unplaced = self._unplaced, []
-        self._record(unplaced)
+        totals = [node.total for node in self.nodes]
+        records, self._early_records = self._early_records, []
+        self._record(records, totals)
         # A requeued element's later journal sorts after its earlier one.
         for name in sorted(files.list_names(self.folder.journals), key=lambda name: (len(name), name)):
             if name not in self.journals:
                 self.journals[name] = JournalReader(f"{self.folder.journals}/{name}")
             if (reader := self.journals[name]).end is None:
-                self._record(reader.read())
+                self._record(reader.read(), totals)
 
-    def _record(self, records: list[Record]) -> None:
-        nodes = self.nodes
+    def _record(self, records: list[TaskRecord], totals: list[int]) -> None:
         for position, chunk, attempt in records:
-            if 0 <= position < len(nodes) and 0 <= chunk < nodes[position].total:
-                nodes[position].record(chunk, attempt)
+            if 0 <= position < len(totals) and 0 <= chunk < totals[position]:
+                self.nodes[position].record(chunk, attempt)
             else:
-                self._unplaced.append((position, chunk, attempt))
+                self._early_records.append(TaskRecord(position, chunk, attempt))
 
-    def element_end(self, job: int, element: int) -> str | None:
-        """How the element's latest journal ends."""
+    def element_end(self, job: int, element: int) -> JournalEnd | None:
+        """How the array element's latest journal ends."""
         end, claim = None, 0
         while reader := self.journals.get(os.path.basename(self.folder.element_journal(job, element, claim))):
             end, claim = reader.end, claim + 1
         return end
 
-    def commit(self, **entry: Any) -> None:
-        """Add a decision that was made from this very state. Raises Conflict."""
-        text = files.encode(entry)
+    def commit(self, *events: ledger.Event) -> None:
+        """Add a decision to the ledger. Raises Conflict if another was added since this state was read."""
+        text = ledger.encode_entry(events)
         if not files.create(self.folder.entry(self.entries + 1), text):
             raise Conflict
-        self._apply(entry)
+        self._apply_entry(list(events))
+        logger.info("run %s, ledger entry %d: %.1000s", self.header.id, self.entries, text)
 
-    def announce(self, **entry: Any) -> None:
-        """Add a fact that holds whatever others have decided meanwhile."""
+    def commit_regardless(self, *events: ledger.Event) -> None:
+        """Add events that hold whatever others have decided meanwhile."""
         while True:
             try:
-                return self.commit(**entry)
+                return self.commit(*events)
             except Conflict:
                 self.read_ledger()
 
-    def _apply(self, entry: dict[str, Any]) -> None:
-        for data in entry.get("jobs", ()):
-            self.jobs[data["number"]] = Job(**data)
-        for number in entry.get("void", ()):
-            self.jobs[number].id = VOID
-        for key in ("settled", "withdrawn"):
-            for number, elements in entry.get(key, {}).items():
-                getattr(self.jobs[int(number)], key).update(parse_ranges(elements))
-        for number, held in entry.get("held", {}).items():
-            self.jobs[int(number)].held = held
-        for row in entry.get("verdicts", ()):
-            self.nodes[row[0]].judge(Verdict(*row))
-        if "resumed" in entry:
-            self._resume(entry["resumed"])
-        for position, outcome in entry.get("expanded", {}).items():
-            self.expand(int(position), outcome)
-        self.releases += [entry["released_at"]] if "released_at" in entry else []
-        for key in _SETTINGS:
-            if key in entry:
-                setattr(self, key, entry[key])
+    def _apply_entry(self, events: list[ledger.Event]) -> None:
+        for event in events:
+            self._apply(event)
         self.entries += 1
 
-    def _resume(self, forgiven: list[list[int]]) -> None:
-        for position, chunk, number in forgiven:
-            self.nodes[position].forgiven[chunk] = number
+    def _apply(self, event: ledger.Event) -> None:
+        match event:
+            case ledger.JobsPlanned(jobs):
+                self.jobs.update({job.number: job for job in jobs})
+            case ledger.JobsAbandoned(numbers):
+                for number in numbers:
+                    self.jobs[number].id = VOID
+            case ledger.ElementsSettled(elements):
+                for number, indices in elements.items():
+                    self.jobs[number].settled |= indices
+            case ledger.ElementsFenced(elements):
+                for number, indices in elements.items():
+                    self.jobs[number].fenced |= indices
+            case ledger.HoldsChanged(holds):
+                for number, held in holds.items():
+                    self.jobs[number].held = held
+            case ledger.AttemptsJudged(verdicts):
+                for verdict in verdicts:
+                    self.nodes[verdict.node].judge(verdict)
+            case ledger.RunResumed(last_failures):
+                self._resume(last_failures)
+            case ledger.ItemListsRead(lists):
+                for position, items in lists.items():
+                    self.expand(position, items)
+            case ledger.RunReleased(moment):
+                self.releases.append(moment)
+            case ledger.PauseChanged():
+                self.paused = event.paused
+            case ledger.RunCancelled():
+                self.cancelled = event.cancelled
+            case ledger.RunClosed():
+                self.closed, self.final_exit_code, self.spans = event
+            case ledger.DriverChanged():
+                self.driver = event.driver
+            case ledger.CapLearned():
+                self.learned_cap = event.learned_cap
+            case ledger.FollowUpsCounted():
+                self.unfinished_follow_ups = event.unfinished_follow_ups
+            case ledger.NoteChanged():
+                self.note = event.note
+
+    def _resume(self, last_failures: list[tuple[int, int, int]]) -> None:
+        for position, chunk, number in last_failures:
+            self.nodes[position].resumed_after[chunk] = number
         for node in self.nodes:
             if node.chunks is None:
                 node.error = None
@@ -171,12 +185,12 @@ class RunState:
         self.closed = self.note = self.final_exit_code = None
         self.unfinished_follow_ups = 0
 
-    def expand(self, position: int, outcome: list[str] | str) -> None:
-        """Give a fan-out its items, or the reason why it has none, and pass them on along `needs_each`."""
-        if isinstance(outcome, str):
-            self.nodes[position].error = outcome
+    def expand(self, position: int, items: list[str] | str) -> None:
+        """Give a fan-out its items, or the reason why it has none. Nodes that copy its chunks get them too."""
+        if isinstance(items, str):
+            self.nodes[position].error = items
             return
-        self.nodes[position].chunks = Chunks.of_items(outcome)
+        self.nodes[position].chunks = Chunks.of_items(items)
         for node in self.nodes[position:]:
             partners = [self.nodes[other] for other in node.planned.needs_each]
             if node.chunks is None and not node.planned.has_own_chunks:
@@ -186,7 +200,7 @@ class RunState:
                     node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
 
     def locate(self, node: str, chunk: int | None) -> int:
-        """The position of a node that the user has named."""
+        """Return the position of a node that the user has named, and check that it has the chunk."""
         positions = self.plan.positions
         if node not in positions:
             raise InputError(f"run {self.header.id} has no node {node!r}", suggest(node, positions))
@@ -195,23 +209,19 @@ class RunState:
             raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.")
         return positions[node]
 
-    def whole_needs(self, position: int) -> list[int]:
-        """A node without chunks has none to pair, so it passes on the ordering of all its prerequisites."""
-        node = self.nodes[position]
-        return [*node.planned.needs, *(() if node.total else node.planned.needs_each)]
-
     def out(self, position: int) -> str:
         planned = self.plan.nodes[position]
         return out_folder(self.folder.work, planned.name, planned.key)
 
-    def paths(self, positions: list[int]) -> dict[str, str]:
+    def out_placeholders(self, positions: Iterable[int]) -> dict[str, str]:
+        """The value of `nodes.X.out` for each of these nodes."""
         return {f"nodes.{self.plan.nodes[position].name}.out": self.out(position) for position in positions}
 
-    def node_order(self, position: int) -> NodeOrder:
+    def node_manifest(self, position: int) -> NodeManifest:
         node = self.nodes[position]
-        paths = self.paths([self.plan.positions[name] for name in nodes_named(node.planned.program.uses)])
+        paths = self.out_placeholders(self.plan.positions[name] for name in nodes_named(node.planned.program.uses))
         paths.update({"out": self.out(position), PYTHON: self.plan.python})
-        return NodeOrder(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
+        return NodeManifest(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
 
     def log_path(self, position: int, chunk: int, attempt: int) -> str:
         node = self.nodes[position]
@@ -220,26 +230,15 @@ class RunState:
             return folder.log(origin.node, node.planned.name, origin.chunk, attempt)
         return self.folder.log(position, node.planned.name, chunk, attempt)
 
-    def open_elements(self, job: Job) -> list[int]:
-        """Elements that still hold a chunk with no result."""
-        if job.kind != "work" or job.is_void:
-            return []
+    def work_jobs(self) -> list[ledger.Job]:
+        """The jobs that run tasks, less those that were never submitted."""
+        return [job for job in self.jobs.values() if job.kind == "work" and not job.is_void]
+
+    def open_elements(self, job: ledger.Job) -> list[int]:
+        """A work job's array elements that have not been judged, and have a chunk with no result."""
         results = self.nodes[job.node].results
         return [
             index
             for index, chunks in enumerate(job.elements)
             if index not in job.settled and not all(chunk in results for chunk in chunks)
         ]
-
-
-_SETTINGS = (
-    "paused",
-    "cancelled",
-    "closed",
-    "final_exit_code",
-    "spans",
-    "driver",
-    "learned_cap",
-    "unfinished_follow_ups",
-    "note",
-)

@@ -4,50 +4,41 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict, cast, get_args
 
 from ..errors import RunFailed, storage_errors
-from .journal import INTERRUPTED, Attempt
+from .driver import Activity
+from .journal import Attempt, Reason
+from .ledger import FinalState
 from .node_state import NodeState, span_of
-from .outlook import NodeOutlook, final_state, look_ahead
+from .readiness import Readiness, TaskState, is_done, overall_node_state, task_states
 from .run_state import RunState
 
-FINAL_STATES = ("succeeded", "failed", "cancelled")
-STATE_ORDER = ("succeeded", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled")
+OverallState = FinalState | Literal["queued", "running", "paused", "stalled"]
+"""The state of a whole run."""
+STATE_ORDER: tuple[TaskState, ...] = (
+    "succeeded",
+    "running",
+    "queued",
+    "waiting",
+    "paused",
+    "failed",
+    "blocked",
+    "cancelled",
+)
 _NO_ATTEMPT = Attempt(0)
-_MOST_TELLING_FIRST = ("running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded")
-
-
-class Placement(NamedTuple):
-    """Where the scheduler holds a chunk."""
-
-    job: str
-    phase: Literal["pending", "held", "running"]
-    detail: str | None = None
-
-
-@dataclass
-class Activity:
-    """What the engine adds to the run folder's own word."""
-
-    driven: bool
-    """Whether anything exists that will carry the run on."""
-    placements: dict[int, dict[int, Placement]] | None = None
-    """By node and chunk. None where no scheduler is involved."""
-    notes: list[str] = field(default_factory=list)
 
 
 class TaskStatus(NamedTuple):
     node: str
     chunk: int
-    state: str
+    state: TaskState
     reused: bool
     attempts: int
     exit_code: int | None
-    reason: str | None
+    reason: Reason | None
     job: str | None
     host: str | None
     slots: int | None
@@ -60,35 +51,78 @@ class TaskStatus(NamedTuple):
     cpu_s: float | None
 
 
+class TaskJson(TypedDict):
+    chunk: int
+    state: TaskState
+    reused: bool
+    attempts: int
+    exit_code: int | None
+    reason: Reason | None
+    job: str | None
+    host: str | None
+    slots: int | None
+    started: float | None
+    ended: float | None
+    item: str | None
+    detail: str | None
+    memory_mb: int | None
+    peak_mb: float | None
+    cpu_s: float | None
+
+
+class NodeJson(TypedDict):
+    state: TaskState
+    out: str
+    error: str | None
+    tasks: list[TaskJson]
+
+
+class SummaryJson(TypedDict):
+    run: str
+    name: str
+    label: str
+    engine: str
+    state: OverallState
+    work: str
+    created: float
+    notes: list[str]
+    counts: dict[TaskState, int]
+
+
+class StatusJson(SummaryJson):
+    nodes: dict[str, NodeJson]
+
+
 class NodeStatus:
-    def __init__(self, run: RunState, position: int, outlooks: list[NodeOutlook], activity: Activity) -> None:
-        node = run.nodes[position]
+    def __init__(self, readiness: Readiness, position: int, activity: Activity) -> None:
+        run, node = readiness.state, readiness.state.nodes[position]
         self._run, self._position = run, position
         self._placements = (activity.placements or {}).get(position, {})
-        # Only a run that has succeeded cannot change under this snapshot, so only its attempts can be read later.
-        self._is_settled = run.closed == "succeeded"
-        if not self._is_settled:
+        # A run that has succeeded no longer changes, so its attempts can be read later, if anyone asks for them.
+        self._has_succeeded = run.closed == "succeeded"
+        if not self._has_succeeded:
             self.latest_attempts = node.latest_attempts()
         self.name = node.planned.name
         self.error = node.error
         self.total = node.chunks.total if node.chunks else None
         """None until a fan-out is known."""
         self.reused = len(node.reused)
-        self.states = _chunk_states(run, position, outlooks[position], activity)
-        self.state = self._overall(outlooks[position], "cancelled" if run.cancelled else "waiting")
+        self.dependencies = readiness.dependencies[position]
+        self.states = task_states(readiness, position, activity)
+        self.state = overall_node_state(readiness, position, self.states)
 
     @property
     def out(self) -> str:
         return self._run.out(self._position)
 
     @cached_property
-    def counts(self) -> Counter[str]:
+    def counts(self) -> Counter[TaskState]:
         return Counter(self.states)
 
     @cached_property
     def _node(self) -> NodeState:
         node = self._run.nodes[self._position]
-        if self._is_settled and not node.is_done:
+        if self._has_succeeded and not is_done(node):
             with storage_errors():
                 self._run.read_journals()
                 # Raises if the run has been removed meanwhile.
@@ -99,18 +133,11 @@ class NodeStatus:
     def latest_attempts(self) -> dict[int, Attempt]:
         return self._node.latest_attempts()
 
-    def _overall(self, outlook: NodeOutlook, idle: str) -> str:
-        if self.error:
-            return "failed"
-        if not self.states:
-            return "succeeded" if outlook.complete else "blocked" if outlook.doomed else idle
-        return min(set(self.states), key=_MOST_TELLING_FIRST.index)
-
     def task(self, chunk: int) -> TaskStatus:
         attempt, state = self.latest_attempts.get(chunk) or _NO_ATTEMPT, self.states[chunk]
         placement = self._placements.get(chunk)
         reason, detail = attempt.reason, attempt.detail
-        if state == "cancelled" and reason in (None, INTERRUPTED):
+        if state == "cancelled" and reason in (None, "interrupted"):
             reason, detail = "cancelled", None
         items = self._node.chunks.items if self._node.chunks else None
         return TaskStatus(
@@ -152,63 +179,33 @@ class NodeStatus:
     @cached_property
     def span(self) -> tuple[float, float | None] | None:
         """First start and last end of the work that this run did."""
-        span = self._run.spans[self._position] if self._is_settled else span_of(self.own_attempts.values())
+        span = self._run.spans[self._position] if self._has_succeeded else span_of(self.own_attempts.values())
         return span and (span[0], None if self.counts["running"] else span[1])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> NodeJson:
         keys = TaskStatus._fields[1:]
         tasks = [dict(zip(keys, self.task(chunk)[1:], strict=True)) for chunk in range(len(self.states))]
-        return {"state": self.state, "out": self.out, "error": self.error, "tasks": tasks}
-
-
-def _chunk_states(run: RunState, position: int, outlook: NodeOutlook, activity: Activity) -> list[str]:
-    node = run.nodes[position]
-    if outlook.complete:
-        return ["succeeded"] * node.total
-    idle = "cancelled" if run.cancelled else "paused" if run.paused else "waiting"
-    states = [idle] * node.total
-    partners = [run.nodes[other].results for other in node.planned.needs_each]
-    placements = (activity.placements or {}).get(position, {})
-    if idle == "waiting" and outlook.needs_met and activity.driven:
-        for chunk in range(node.total) if activity.placements is None else placements:
-            if all(chunk in results for results in partners):
-                states[chunk] = "queued"
-    for chunk, placement in placements.items():
-        if placement.phase == "held" and not run.cancelled:
-            states[chunk] = "paused"
-    for chunk in outlook.blocked:
-        states[chunk] = "blocked"
-    for chunk in node.tries:
-        attempt = node.latest(chunk) or _NO_ATTEMPT
-        requeued = chunk in placements and placements[chunk].phase != "running"
-        if chunk in outlook.failed:
-            states[chunk] = "cancelled" if attempt.reason == "cancelled" else "failed"
-        elif attempt.reason is None and activity.driven and not requeued:
-            states[chunk] = "running"
-    for chunk in node.results:
-        states[chunk] = "succeeded"
-    return states
+        return {"state": self.state, "out": self.out, "error": self.error, "tasks": cast("list[TaskJson]", tasks)}
 
 
 class Status:
     def __init__(self, run: RunState, activity: Activity) -> None:
-        outlooks = look_ahead(run)
+        readiness = Readiness(run)
         self.run, self.label, self.engine = run.header.id, run.header.label, run.header.engine
         self.work, self.created = run.folder.work, run.header.created
         self.plan, self.releases = run.plan, list(run.releases)
         self.nodes = {
-            planned.name: NodeStatus(run, position, outlooks, activity)
-            for position, planned in enumerate(run.plan.nodes)
+            planned.name: NodeStatus(readiness, position, activity) for position, planned in enumerate(run.plan.nodes)
         }
         self.counts = Counter(chain.from_iterable(node.states for node in self.nodes.values()))
-        outcome = final_state(run, outlooks)
+        outcome = readiness.final_state()
         self.has_work_left = outcome is None or self.counts["running"] > 0
         self.state = self._overall(run, outcome, activity.driven)
         self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes]
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
 
-    def _overall(self, run: RunState, outcome: str | None, driven: bool) -> str:
+    def _overall(self, run: RunState, outcome: FinalState | None, driven: bool) -> OverallState:
         if run.closed:
             return run.closed
         if outcome and not driven:
@@ -217,12 +214,12 @@ class Status:
             return "paused"
         if not driven:
             return "stalled"
-        has_begun = any(node.tries or len(node.results) > len(node.reused) for node in run.nodes)
+        has_begun = any(node.unsuccessful or len(node.results) > len(node.reused) for node in run.nodes)
         return "running" if outcome or has_begun else "queued"
 
     @property
     def is_final(self) -> bool:
-        return self.state in FINAL_STATES
+        return self.state in get_args(FinalState)
 
     def failures(self) -> list[TaskStatus]:
         return [
@@ -234,14 +231,14 @@ class Status:
         ]
 
     def check(self) -> Status:
-        """Raises RunFailed unless the run has succeeded."""
+        """Return this status if the run has succeeded, and otherwise raise RunFailed."""
         if self.state != "succeeded":
             failed = [f"{task.node}[{task.chunk}] ({task.detail or task.reason})" for task in self.failures()[:5]]
             failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
             raise RunFailed(f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else ""))
         return self
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> SummaryJson:
         return {
             "run": self.run,
             "name": self.plan.name,
@@ -254,5 +251,5 @@ class Status:
             "counts": dict(self.counts),
         }
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> StatusJson:
         return {**self.summary(), "nodes": {name: node.to_json() for name, node in self.nodes.items()}}

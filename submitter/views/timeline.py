@@ -9,7 +9,7 @@ import time
 from functools import cached_property
 from typing import NamedTuple
 
-from ..store.node_state import FREE_REASONS
+from ..store.retries import FREE_REASONS
 from ..store.status import Status
 from .lanes import HostLanes, Row, host_lanes
 

@@ -19,11 +19,11 @@ from submitter.api import run as run_module
 from submitter.api.run import Run
 from submitter.cluster import advance as advancing
 from submitter.cluster import cluster_driver as driving
-from submitter.cluster import patience, settling, snapshot
+from submitter.cluster import outcomes
 from submitter.runner import element as elements
 from submitter.store import files
 from submitter.store.creation import draft_run, prepare_work_folder, write_run
-from submitter.store.journal import INTERRUPTED, Attempt, JournalReader
+from submitter.store.journal import Attempt, JournalReader
 from submitter.store.run_state import RunState
 
 from .model_scheduler import ModelScheduler
@@ -91,11 +91,11 @@ class World:
         self.folder = write_run(draft_run(plan, work, "simulated", {})).folder
 
     def _patch(self, patch):
-        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
-        for module in (advancing, driving, patience, settling):
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.sleep)
+        for module in (advancing, driving, outcomes):
             patch.setattr(module, "time", clock)
         # With no lease at all, callers overlap as they would after a lease was wrongly broken.
-        for module in (advancing, snapshot, run_module):
+        for module in (advancing, driving, run_module):
             patch.setattr(module, "lease", lambda _: contextlib.nullcontext())
         patch.setattr(os, "fsync", lambda _: None)
         for name in ("create", "replace"):
@@ -224,7 +224,7 @@ class World:
                 return 137
             assert self.cancelled or not element.reason, f"{task} was stopped although nobody cancelled the run"
             if element.reason or self.fault("preemption"):
-                journal.write(real.node.number, chunk, attempt._replace(ended=2, reason=INTERRUPTED))
+                journal.write(real.node.number, chunk, attempt._replace(ended=2, reason="interrupted"))
                 journal.close(stopped=True)
                 self.visible_at.pop(journal._path, None)
                 element.restarts += 1
@@ -248,7 +248,12 @@ class World:
         for parent in node["needs"] + (node["needs_each"] if chunk is None else []):
             yield from ((parent, index) for index in range(self.counts[parent]))
             yield from () if self.counts[parent] else self.prerequisites(parent, None)
-        yield from ((parent, chunk) for parent in node["needs_each"] if chunk is not None)
+        if chunk is not None:
+            yield from ((parent, other) for parent in node["needs_each"] for other in self.partners(chunk))
+
+    @staticmethod
+    def partners(chunk):
+        return [chunk]
 
     def check_start(self, task):
         assert self.succeeded.issuperset(self.prerequisites(*task)), f"{task} started before its prerequisites"

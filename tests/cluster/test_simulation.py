@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from submitter.cluster import desk, review
+from submitter.cluster import outcomes, scheduler_client
 from submitter.runner import element
 
 from .simulation import FAULTS, simulate
@@ -19,9 +19,9 @@ def test_the_promises_hold_under_every_fault():
     ("owner", "name", "bug", "complaint"),
     [
         (element.Element, "_unsucceeded", lambda *_: set(), "started before its prerequisites"),
-        (review._Ending, "is_whole", lambda *_: True, "was redone|had retries left"),
-        (desk, "bind", lambda folder, job, found: found, "was redone|runs twice|too many|stalled"),
-        (desk.Desk, "_count_fitting", lambda _, new, cap: len(new), "went past max_queued"),
+        (outcomes._EndedElement, "is_fully_known", lambda *_: True, "was redone|had retries left"),
+        (scheduler_client, "bind", lambda folder, job, found: found, "was redone|runs twice|too many|stalled"),
+        (scheduler_client.SchedulerClient, "_count_fitting", lambda _, new, cap: len(new), "went past max_queued"),
     ],
     ids=["trusts the scheduler", "allows no grace", "does not fence an unknown outcome", "ignores the cap"],
 )

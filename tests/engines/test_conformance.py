@@ -16,7 +16,7 @@ class TestLocal(EngineConformance):
             return [
                 f"{header.id} {process}"
                 for run, header in runs
-                for process in (*processes_in(f"{run.path} "), *processes.carrying(f"SUBMIT_RUN={header.id}"))
+                for process in (*processes_in(f"{run.path} "), *processes.with_variable(f"SUBMIT_RUN={header.id}"))
             ]
 
         return SiteUnderTest("local", queue, {"slots": 4, "gpus": [0]}, gpu_hosts=())

@@ -145,7 +145,7 @@ def test_a_deep_node_is_sized_when_it_becomes_ready(on_slurm, slurm, link, busy_
 
 
 def test_a_job_that_was_grown_in_vain_is_shrunk(on_slurm, slurm, wrap, monkeypatch):
-    monkeypatch.setattr("submitter.cluster.desk.GUARD_DELAY_S", 3)
+    monkeypatch.setattr("submitter.cluster.follow_up_scheduling.GUARD_DELAY_S", 3)
     occupy(slurm, "gpu01", leave=2)
     wrap("sinfo", r"""real "$@" | sed 's#|6/2/0/8|#|0/8/0/8|#'; exit""")
     assert on_slurm.finish(on_slurm.submit({"a": ELASTIC})).nodes["a"].task(0).slots == 2

@@ -217,7 +217,7 @@ def test_ctrl_c_in_mid_submission_takes_every_job_back(project, slurm, wrap):
 
 def test_cancel_is_batched_and_lists_survivors(on_slurm, wrap, monkeypatch):
     run = on_slurm.submit({f"n{index}": {"command": "true", "chunks": 3} for index in range(20)}, paused=True)
-    monkeypatch.setattr("submitter.cluster.settling.CANCEL_PATIENCE_S", 0)
+    monkeypatch.setattr("submitter.cluster.advance.CANCEL_TIMEOUT_S", 0)
     wrappers = wrap("scancel", "echo $# >> $here/calls; [ -e $here/obey ] || { shift; [ $# != 0 ] || exit 0; }")
     with pytest.raises(SchedulerError, match=f"job {run.status().nodes['n19'].task(0).job[:-2]}"):
         run.cancel()

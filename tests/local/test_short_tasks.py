@@ -13,17 +13,17 @@ from submitter.testing import eventually
 SHORT = Attempt(1, started=1.0, ended=1.001)
 
 
-def test_followers_are_held_for_one_worker_until_it_gives_them_back(tmp_path):
+def test_next_tasks_are_held_for_one_worker_until_it_gives_them_back(tmp_path):
     pipeline = Pipeline.from_dict({"nodes": {"a": {"command": "true", "chunks": 20}}}, folder=tmp_path)
     state = draft_run(frozen_plan(pipeline), str(tmp_path), "", {}).state
     dispatcher = Dispatcher(state, Machine(1, 4096))
     (first,) = dispatcher.assignments()
-    assert not first.followers
+    assert not first.next_tasks
     dispatcher.finish(first, SHORT)
     (second,) = dispatcher.assignments()
-    assert (second.chunk, second.followers) == (1, [(0, 2), (0, 3), (0, 4), (0, 5)])
+    assert (second.chunk, second.next_tasks) == (1, [(0, 2), (0, 3), (0, 4), (0, 5)])
     dispatcher.rebuild()
-    slow = dispatcher.pass_on(second, [SHORT, SHORT])
+    slow = dispatcher.move_on(second, [SHORT, SHORT])
     assert (slow.chunk, sorted(state.nodes[0].results)) == (3, [0, 1, 2])
     order = []
     while slow:
@@ -42,7 +42,7 @@ def test_only_like_nodes_follow_each_other(tmp_path, keys, followers):
     state = draft_run(frozen_plan(Pipeline.from_dict({"nodes": nodes}, folder=tmp_path)), str(tmp_path), "", {}).state
     dispatcher = Dispatcher(state, Machine(1, 4096))
     dispatcher.finish(next(dispatcher.assignments()), SHORT)
-    assert [node for node, _ in next(dispatcher.assignments()).followers] == followers
+    assert [node for node, _ in next(dispatcher.assignments()).next_tasks] == followers
 
 
 @pytest.fixture(params=["chunks", "nodes"])

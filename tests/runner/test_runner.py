@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 from submitter import Pipeline
-from submitter.processes import KillCounter
+from submitter.processes import OomKillCounter
 from tests.helpers import processes_in
 
 
@@ -73,7 +73,7 @@ def test_the_kernels_kill_count_is_found_in_both_control_group_versions(project)
         ("4:memory:/job_7\n0::/\n", "memory/job_7/memory.oom_control"),
     ):
         project.write(file, "oom_kill_disable 0\noom_kill 1\n")
-        counter = KillCounter(str(project.folder), str(project.write("cgroup", membership)))
+        counter = OomKillCounter(str(project.folder), str(project.write("cgroup", membership)))
         assert not counter.has_risen()
         project.write(file, "oom_kill_disable 0\noom_kill 2\n")
         assert counter.has_risen()

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from submitter import Pipeline, Run
 from submitter.cli.tables import status_table
+from submitter.store.driver import Activity
 from submitter.store.journal import Attempt, JournalReader, JournalWriter
 from submitter.store.layout import RunFolder
 from submitter.store.run_state import RunState
-from submitter.store.status import Activity, Status
+from submitter.store.status import Status
 from tests.seeded import seeded
 
 attempts = st.builds(

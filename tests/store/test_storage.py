@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from submitter import Pipeline, StorageError
-from submitter.cluster.packing import choose_packs
+from submitter.cluster.admission import choose_packs
 from submitter.store import lease as leases
 from submitter.store.journal import Attempt, JournalReader, JournalWriter
 from submitter.store.run_state import RunState
@@ -48,7 +48,7 @@ def test_a_lease_is_exclusive_and_survives_a_killed_holder(tmp_path):
 
 
 def test_a_silent_holder_on_another_host_loses_the_lease_whatever_its_clock_says(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "SILENCE_S", 0.05)
+    monkeypatch.setattr(leases, "EXPIRY_S", 0.05)
     (tmp_path / "lease").write_text(json.dumps({"machine": "elsewhere", "pid": 1}))
     os.utime(tmp_path / "lease", (4e9, 4e9))
     with leases.lease(str(tmp_path / "lease")):

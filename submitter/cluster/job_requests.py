@@ -1,37 +1,71 @@
-"""Turns recorded jobs into requests for the engine, and into the files that their runners read."""
+"""Turns recorded jobs into requests for the engine, and into the manifests that their runners read."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from ..engine.scheduler import JobRequest, SchedulerEngine
+from ..engine.scheduler import Capabilities, JobRequest, SchedulerEngine
 from ..engine.site import MAX_ELEMENTS, Site
 from ..interpreter import module_command, runner_command
 from ..names import slug
 from ..planning.plan import Resources
-from ..runner.element import JobOrder
+from ..runner.element import Awaited, JobManifest
 from ..store import files
-from ..store.jobs import Job
 from ..store.layout import FORMAT
-from ..store.node_state import lowest
+from ..store.ledger import Job
+from ..store.readiness import Readiness
+from ..store.retries import lowest
 from ..store.run_state import RunState
-from .arrange import Limits, NewJob
-from .grace import grace_for
-from .sizing import is_elastic
-from .wake import is_lenient
 
-NUDGING_ELEMENTS = 16
-"""The last elements of an array are the likeliest to finish last."""
+NETWORK_GRACE_S, LOCAL_GRACE_S = 60.0, 3.0
+_LOCAL_FILE_SYSTEMS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "f2fs")
+MAX_ELEMENTS_GROWN = 256
+"""A larger array would hardly ever fit at more than its minimum slots."""
+RESIZING_ELEMENTS = 16
+"""This many of an array's last elements resize the jobs that they release. They are the likeliest to end last."""
+
+
+class Limits(NamedTuple):
+    """What the site allows. Some are functions, so that the scheduler is asked only if there is work to submit."""
+
+    max_elements: Callable[[], int]
+    ceilings: Callable[[int], tuple[int | None, int | None]]
+    """A node's maximum memory and time."""
+    cap: int | None
+    """On queued jobs, counting each array element."""
+    capabilities: Capabilities
+
+
+class NewJob(NamedTuple):
+    job: Job
+    awaited: Sequence[Awaited] = ()
+    hides_failures: bool = False
+
+
+def hides_failures(readiness: Readiness, job: Job) -> bool:
+    """Whether the job's packs exit 0 when only some chunks succeed, so that the dependents of those can start."""
+    return job.pack > 1 and job.node in readiness.chunk_dependents
+
+
+def is_elastic(state: RunState, position: int) -> bool:
+    """Whether a node's jobs are worth growing above their minimum slots."""
+    node = state.nodes[position]
+    elements = -(-(node.total - len(node.results)) // node.planned.pack)
+    # Elements behind a throttle start long after they were sized.
+    fits_at_once = 0 < elements <= min(MAX_ELEMENTS_GROWN, node.planned.max_parallel or elements)
+    return fits_at_once and node.planned.resources.slots[0] < node.planned.resources.slots[1]
 
 
 def with_default_queue(engine: SchedulerEngine, resources: Resources) -> Resources:
     return replace(resources, queue=resources.queue or engine.options.queue)
 
 
-class Orders:
+class JobRequests:
     def __init__(self, state: RunState, engine: SchedulerEngine, *, offline: bool = False) -> None:
         self._state, self._engine, self._offline = state, engine, offline
 
@@ -42,19 +76,19 @@ class Orders:
     @cached_property
     def grace_s(self) -> float:
         chosen: float | None = self._engine.options.grace_s
-        return grace_for(self._state.folder.work) if chosen is None else chosen
+        return _default_grace_s(self._state.folder.work) if chosen is None else chosen
 
     @cached_property
     def _top_priority(self) -> int:
         return max(node.priority for node in self._state.plan.nodes)
 
     def limits(self, learned_cap: int | None) -> Limits:
-        def most_elements() -> int:
+        def max_elements() -> int:
             allowed = lowest(self._engine.options.max_array, self.site.most_elements if self.site else None)
             return min(allowed or 1000, MAX_ELEMENTS)
 
         return Limits(
-            most_elements,
+            max_elements,
             self.ceilings,
             lowest(self._engine.options.max_queued, learned_cap),
             self._engine.capabilities,
@@ -65,22 +99,22 @@ class Orders:
 
     def ceilings(self, position: int) -> tuple[int | None, int | None]:
         hosts = self.site.suitable(self.resources(position)) if self.site else []
-        most_memory_mb = max((host.memory_mb for host in hosts), default=None)
+        max_memory_mb = max((host.memory_mb for host in hosts), default=None)
         plan = self._state.plan
-        return lowest(most_memory_mb, plan.ceiling_memory_mb), lowest(self._most_time_s(position), plan.ceiling_time_s)
+        return lowest(max_memory_mb, plan.ceiling_memory_mb), lowest(self._max_time_s(position), plan.ceiling_time_s)
 
-    def _most_time_s(self, position: int) -> int | None:
+    def _max_time_s(self, position: int) -> int | None:
         limits = [host.most_time_s for host in self.site.suitable(self.resources(position))] if self.site else []
         return max(filter(None, limits)) if limits and all(limits) else None
 
     def request(self, job: Job) -> JobRequest:
         state, plan = self._state, self._state.plan
         subject = plan.nodes[job.node].name if job.kind == "work" else job.kind
-        token = f"{state.header.id}.{job.number}"
+        unique_name = f"{state.header.id}.{job.number}"
         request = JobRequest(
             number=job.number,
-            name=f"{slug(state.header.label, 24)}.{slug(subject, 24)}.{token}",
-            comment=f"dag-submitter:label={slug(state.header.label)}:node={slug(subject)}:run={token}",
+            name=f"{slug(state.header.label, 24)}.{slug(subject, 24)}.{unique_name}",
+            comment=f"dag-submitter:label={slug(state.header.label)}:node={slug(subject)}:run={unique_name}",
             folder=state.folder,
             command=[*module_command(plan.python, "submitter.cluster.follow_up"), state.folder.path, str(job.number)],
             resources=self._follow_up_resources,
@@ -104,10 +138,10 @@ class Orders:
 
     def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
         state, node = self._state, self._state.plan.nodes[job.node]
-        time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._most_time_s(job.node))
+        time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._max_time_s(job.node))
         is_range = self._engine.capabilities.slot_ranges == "native" and self._engine.options.elastic
         slots = (job.slots, node.resources.slots[1] if is_range else job.slots)
-        # Only this interpreter's library is known here.
+        # The faster start needs the path of our package, which is known only for this interpreter.
         start = runner_command if state.plan.python == sys.executable else module_command
         return replace(
             request,
@@ -120,13 +154,13 @@ class Orders:
             options=self._engine.NodeOptions(**node.options),
         )
 
-    def write(self, new: NewJob) -> None:
+    def write_manifests(self, new: NewJob) -> None:
         state, job = self._state, new.job
-        if not os.path.exists(state.folder.node_order(job.node)):
-            files.replace(state.folder.node_order(job.node), files.encode(state.node_order(job.node)))
-        sizes = self._engine.capabilities.slot_ranges == "resize" and self._engine.options.elastic
-        nudges = sizes and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
-        order = JobOrder(
+        if not os.path.exists(state.folder.node_manifest(job.node)):
+            files.replace(state.folder.node_manifest(job.node), files.encode(state.node_manifest(job.node)))
+        can_resize = self._engine.capabilities.slot_ranges == "resize" and self._engine.options.elastic
+        resizes = can_resize and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
+        manifest = JobManifest(
             format=FORMAT,
             run_id=state.header.id,
             cwd=state.plan.cwd,
@@ -134,13 +168,27 @@ class Orders:
             chunks=job.chunks,
             pack=job.pack,
             attempts=job.attempts,
-            awaited=new.awaited,
+            # Without the last field, which is seldom set, workers that have not been upgraded can read it too.
+            awaited=[entry if entry.partners else entry[:-1] for entry in new.awaited],
             slots=job.slots,
             gpus=state.plan.nodes[job.node].resources.gpus[0],
             memory_mb=job.memory_mb,
             time_s=job.time_s,
             grace_s=self.grace_s,
-            lenient=is_lenient(state, job),
-            nudge_from=max(0, len(job.elements) - NUDGING_ELEMENTS) if nudges else None,
+            hides_failures=new.hides_failures,
+            resize_from=max(0, len(job.elements) - RESIZING_ELEMENTS) if resizes else None,
         )
-        files.replace(state.folder.job_order(job.number), files.encode(order))
+        files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
+
+
+def _default_grace_s(path: str) -> float:
+    """How late a file written on another host may appear. NFS remembers a missing file for up to a minute."""
+    try:
+        with open("/proc/self/mounts") as mounts:
+            kinds = {fields[1]: fields[2] for fields in map(str.split, mounts)}
+    except OSError:
+        return NETWORK_GRACE_S
+    path = os.path.realpath(path)
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return LOCAL_GRACE_S if kinds.get(path) in _LOCAL_FILE_SYSTEMS else NETWORK_GRACE_S

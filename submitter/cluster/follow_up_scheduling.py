@@ -1,0 +1,199 @@
+"""Queues the small jobs that call `advance` again.
+
+A *follow-up* starts when work fails or ends. A *guard* is a follow-up on a short timer, which takes over if the
+process that is calling `advance` dies.
+"""
+
+from __future__ import annotations
+
+import logging
+
+from ..errors import QueueFull, SchedulerError
+from ..store.ledger import Event, FollowUpsCounted, Job, Link
+from ..store.readiness import Readiness
+from ..store.run_state import RunState
+from .job_choice import FOLLOW_UP_ROOM, JobChoice
+from .job_requests import Limits, NewJob, hides_failures
+from .scheduler_client import Refusal, SchedulerClient
+
+logger = logging.getLogger(__name__)
+
+GUARD_DELAY_S = 15
+MAX_EARLY_FOLLOW_UPS = 8
+MAX_UNFINISHED_FOLLOW_UPS = 5
+"""A follow-up that always dies must not queue guards for ever."""
+MAX_TRIES_ON_FULL_QUEUE = 240
+# The delay of a follow-up on a timer, as a multiple of `poll_s`.
+POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_OTHERWISE = 12, 120, 6
+
+
+class FollowUpTrigger:
+    """Decides which follow-ups a run needs, and what starts each."""
+
+    def __init__(self, state: RunState, choice: JobChoice, limits: Limits) -> None:
+        self.live = [job for job in state.work_jobs() if state.open_elements(job)]
+        self._state, self._style, self._is_capped = state, limits.capabilities.follow_ups, limits.cap is not None
+        self._polls_for_parked = limits.capabilities.parks_silently and not state.paused and not self._is_capped
+        readiness = Readiness(state)
+        before_fan_outs = _before_fan_outs(readiness)
+        last_of_node = {job.node: job.number for job in self.live}
+        self._act_at_end = {number for node, number in last_of_node.items() if node in before_fan_outs}
+        """The jobs after which there is something to do, even if they succeed."""
+        self._act_at_end.update(
+            job.number
+            for job in self.live
+            if job.number in choice.unlinkable
+            or (state.plan.nodes[job.node].retries and hides_failures(readiness, job))
+        )
+        if choice.held_back and self.live:
+            self._act_at_end.add(self.live[0].number)
+
+    def wanted(self) -> list[list[Link]]:
+        """The links of each follow-up that is needed. One with no links is on a timer."""
+        if not self.live:
+            return [] if self._state.paused else [[]]
+        if self._style == "timer":
+            return [[]]
+        if self._style == "all":
+            return self._wanted_without_or() + [[]] * self._polls_for_parked
+        # One serves the whole run. It also waits for the end of one job, so that it is sure to start.
+        ends = self._act_at_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
+        return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]]
+
+    def _wanted_without_or(self) -> list[list[Link]]:
+        """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
+        nodes = self._state.plan.nodes
+        urgent = [job for job in self.live if job.number in self._act_at_end or nodes[job.node].retries]
+        early = [[Link("ended", job.number)] for job in urgent[:MAX_EARLY_FOLLOW_UPS]]
+        wanted = [*early, *([[Link("ended", job.number) for job in self.live]] if len(self.live) > len(early) else [])]
+        return wanted[:1] if self._is_capped else wanted
+
+    def is_served(self, links: list[Link], follow_up: Job) -> bool:
+        """Whether a pending follow-up does as well as a new one with these links."""
+        if not links or not follow_up.links:
+            return links == follow_up.links
+        if self._style == "all":
+            return follow_up.linked.intersection(job.number for job in self.live) == {link.job for link in links}
+        ends = {link.job for link in follow_up.links if link.condition == "ended"}
+        return self._act_at_end <= ends and all(link.job in follow_up.linked for link in links)
+
+
+def _before_fan_outs(readiness: Readiness) -> set[int]:
+    """The nodes whose end lets an item list be read, directly or through nodes that have no tasks."""
+    nodes = readiness.state.nodes
+    fan_outs = [position for position, node in enumerate(nodes) if node.chunks is None and node.planned.source]
+    if not fan_outs:
+        return set()
+    import networkx as nx
+
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    for position, node in enumerate(nodes):
+        if not node.total:
+            graph.add_node(position)
+            graph.add_edges_from((position, other) for other in readiness.dependencies[position].on_nodes)
+    return {position for layer in nx.bfs_layers(graph, fan_outs) for position in layer}
+
+
+class FollowUps:
+    """Queues one call's guards and follow-ups, and remembers why the scheduler refused them."""
+
+    def __init__(self, client: SchedulerClient, *, in_follow_up: bool) -> None:
+        self._client, self._state, self._in_follow_up = client, client.state, in_follow_up
+        self._is_uncounted = in_follow_up
+        self.refusal: SchedulerError | None = None
+        """Why this worker cannot submit any job."""
+        self.queue_full: QueueFull | None = None
+
+    def has_guard(self) -> bool:
+        return bool(self._client.pending("guard"))
+
+    def needs_guard(self) -> bool:
+        return not self.has_guard() and not self.queue_full
+
+    def guard_this_follow_up(self) -> None:
+        """If the caller is a follow-up job, queue a guard before it first acts."""
+        if self._is_uncounted:
+            self.queue_guard()
+
+    def queue_guard(self) -> bool:
+        """Queue a timer job that takes over if this process dies. Returns whether one is now pending."""
+        unfinished = self._state.unfinished_follow_ups
+        keeps_dying = self._in_follow_up and unfinished >= MAX_UNFINISHED_FOLLOW_UPS
+        if not (self.refusal or keeps_dying or self.has_guard()):
+            self._submit(guard_job(self._client), FollowUpsCounted(unfinished + self._is_uncounted))
+        self._is_uncounted = False
+        return self.has_guard()
+
+    def host_can_submit(self) -> bool:
+        """After a refusal on a worker, use a guard to test whether every job from this host is refused."""
+        return not self._in_follow_up or self._client.has_submitted or self._submit(guard_job(self._client))
+
+    def _submit(self, job: Job, *also: Event) -> bool:
+        """Submit a guard or a follow-up, and return whether the scheduler accepted it."""
+        try:
+            self._client.record_and_submit([NewJob(job)], *also)
+        except Refusal as refusal:
+            error = refusal.error
+            logger.info("the %s job was refused: %s", job.kind, error)
+            if isinstance(error, QueueFull):
+                self.queue_full = error
+            elif self._in_follow_up:
+                self.refusal = error
+            else:
+                raise SchedulerError(f"The scheduler refused the small job that carries the run on. {error}") from None
+            return False
+        return True
+
+    def queue_next(self, trigger: FollowUpTrigger, *, keep_guard: bool) -> None:
+        """Queue the follow-ups that the run needs now, and cancel the others. Raises QueueFull."""
+        needed = {job.number for job in self._find_or_queue(trigger)}
+        if not self.refusal:
+            pending = self._client.pending("follow-up") if keep_guard else self._client.pending("follow-up", "guard")
+            self._client.cancel_follow_ups([job for job in pending if job.number not in needed])
+
+    def _find_or_queue(self, trigger: FollowUpTrigger) -> list[Job]:
+        client = self._client
+        usable = [job for job in client.pending("follow-up") if client.queue.startable(job)]
+        if self.queue_full and not trigger.live and self._timers_since_work() >= MAX_TRIES_ON_FULL_QUEUE:
+            raise self.queue_full
+        needed: list[Job] = []
+        for links in trigger.wanted():
+            job = next((job for job in reversed(usable) if trigger.is_served(links, job)), None)
+            while job is None and not self.refusal:
+                new = Job(client.next_number, "follow-up", links, 0 if links else self._timer_delay_s(trigger))
+                if self._submit(new):
+                    job = new
+                elif self.queue_full and not self.refusal:
+                    # In a full queue one follow-up is enough, and older ones make room for it.
+                    if needed:
+                        return needed
+                    if not (older := client.pending("follow-up", "guard")):
+                        raise self.queue_full
+                    client.cancel_follow_ups(older)
+            needed += [job] if job else []
+        return needed
+
+    def _timer_delay_s(self, trigger: FollowUpTrigger) -> int:
+        polls = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
+        return max(1, round((POLLS_ON_FULL_QUEUE if self.queue_full else polls) * self._client.engine.options.poll_s))
+
+    def _timers_since_work(self) -> int:
+        timers = 0
+        for job in self._state.jobs.values():
+            if not job.is_void:
+                timers = 0 if job.kind == "work" else timers + (job.kind == "follow-up" and not job.links)
+        return timers
+
+    def make_room(self) -> bool:
+        """Fence the last pending work to make room for a follow-up, which will submit that work again."""
+        for job in reversed(self._client.pending("work")):
+            # An element that only waits for the scheduler to consider it may be about to run.
+            rows = self._client.queue.pending(job)
+            stuck = {index for index, row in rows.items() if job.links or row.phase != "waiting"}
+            if elements := sorted(stuck - job.fenced)[-FOLLOW_UP_ROOM:]:
+                return self._client.fence({job.number: set(elements)})
+        return False
+
+
+def guard_job(client: SchedulerClient) -> Job:
+    return Job(client.next_number, "guard", delay_s=GUARD_DELAY_S)

@@ -1,0 +1,233 @@
+"""Chooses the jobs to submit, and finds the pending array elements that can never run. It changes nothing.
+
+A chunk is *covered* if a live job is expected to finish it. A chunk is submitted once each of its prerequisites
+is done or covered. A pending element is *stale* once it covers none of its chunks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..planning.program import split_into_packs
+from ..ranges import format_ranges
+from ..runner.element import Awaited
+from ..store.ledger import Condition, Elements, Job, Link
+from ..store.readiness import Readiness, done_chunks, must_run
+from ..store.retries import next_request
+from ..store.run_state import RunState
+from .job_requests import Limits, NewJob, hides_failures
+from .scheduler_client import Queue
+
+FOLLOW_UP_ROOM = 3
+"""Places kept free under a cap on queued jobs: for the running follow-up, its guard and the next follow-up."""
+MAX_LIVE_JOBS = 2000
+"""Keeps a dependency list well within what schedulers accept."""
+
+
+@dataclass
+class JobChoice:
+    stale: Elements = field(default_factory=dict)
+    new: list[NewJob] = field(default_factory=list)
+    held_back: bool = False
+    """More could be submitted, but for the cap."""
+    unlinkable: set[int] = field(default_factory=set)
+    """Jobs that more work waits for, but that this scheduler cannot make a new job depend on."""
+
+
+def choose_jobs(state: RunState, queue: Queue, limits: Limits, first_number: int) -> JobChoice:
+    return _Chooser(state, queue, limits, first_number).run()
+
+
+class _Chooser:
+    def __init__(self, state: RunState, queue: Queue, limits: Limits, first_number: int) -> None:
+        self.state, self.queue, self.limits, self.next_number = state, queue, limits, first_number
+        self.first_number, self.cancels_pending = first_number, state.paused and not limits.capabilities.holds
+        self.readiness, self.result = Readiness(state), JobChoice()
+        self.jobs = dict(state.jobs)
+        self.cover: list[dict[int, int]] = []
+        """By node and chunk: the number of the job that covers it."""
+        self.completed_by: list[dict[int, str] | None] = []
+        """By node: the jobs, with their chunks, that complete it. None if some chunk is not covered."""
+        self.will_fail: set[int] = set()
+        """Jobs that the scheduler will not see succeed as a whole."""
+        self.by_node: dict[int, list[Job]] = {}
+        self.live_jobs = self.live_elements = 0
+        for job in state.work_jobs():
+            self.by_node.setdefault(job.node, []).append(job)
+            self.live_elements += (live := len(queue.live(job)))
+            self.live_jobs += bool(live)
+
+    def run(self) -> JobChoice:
+        for position, node in enumerate(self.state.nodes):
+            needed = self._needed_jobs(position)
+            self.cover.append({})
+            carried = self._check_live_jobs(position, needed)
+            if needed is not None and not self.cancels_pending:
+                waiting = (c for c in range(node.total) if c not in carried and must_run(node, c))
+                chunks = [c for c in waiting if self._partner_jobs(position, c) is not None]
+                if chunks and self._can_link(needed):
+                    self._add_jobs(position, chunks, needed)
+            self.completed_by.append(self._completing_jobs(position, needed))
+        return self.result
+
+    def _needed_jobs(self, position: int) -> dict[int, str] | None:
+        """The jobs, with their chunks, that the whole node waits for. None if it cannot be submitted yet."""
+        node = self.state.nodes[position]
+        parts = [self.completed_by[other] for other in self.readiness.dependencies[position].on_nodes]
+        if node.chunks is None or node.error is not None or None in parts:
+            return None
+        return {number: chunks for part in parts for number, chunks in (part or {}).items()}
+
+    def _completing_jobs(self, position: int, needed: dict[int, str] | None) -> dict[int, str] | None:
+        node, cover = self.state.nodes[position], self.cover[position]
+        if not node.total or needed is None:
+            return needed
+        if len(done_chunks(node)) + len(cover) < node.total:
+            return None
+        by_job: dict[int, list[int]] = {}
+        for chunk, number in cover.items():
+            by_job.setdefault(number, []).append(chunk)
+        return {number: format_ranges(chunks) for number, chunks in by_job.items()}
+
+    def _partner_jobs(self, position: int, chunk: int) -> list[int] | None:
+        """The jobs that cover the single chunks which this one waits for. None if one of those is not covered."""
+        unmet = self.readiness.unmet_chunks(position, chunk)
+        numbers = [self.cover[other][awaited] for other, awaited in unmet if awaited in self.cover[other]]
+        return numbers if len(numbers) == len(unmet) else None
+
+    def _check_live_jobs(self, position: int, needed: dict[int, str] | None) -> set[int]:
+        """Note what the node's jobs cover, and which elements are stale. Returns the chunks that they still hold."""
+        node, carried = self.state.nodes[position], set()
+        for job in self.by_node.get(position, ()):
+            live = self.queue.live(job)
+            reachable = needed is not None and job.linked.issuperset(needed)
+            if job.settled or job.fenced:
+                self.will_fail.add(job.number)
+            for index in self.state.open_elements(job):
+                chunks = [chunk for chunk in job.elements[index] if chunk not in node.results]
+                carried.update(chunks)
+                may_run = reachable and index in live and index not in job.fenced and live[index].phase != "never"
+                covered = [chunk for chunk in chunks if self._can_finish(job, chunk)] if may_run else []
+                self.cover[position].update(dict.fromkeys(covered, job.number))
+                if len(covered) < len(chunks):
+                    self.will_fail.add(job.number)
+                if (not covered or self.cancels_pending) and index in live and live[index].phase != "running":
+                    self.result.stale.setdefault(job.number, set()).add(index)
+        return carried
+
+    def _can_finish(self, job: Job, chunk: int) -> bool:
+        attempt = self.state.nodes[job.node].attempt(chunk, job.attempt(chunk))
+        if attempt and attempt.reason not in (None, "interrupted"):
+            return False
+        partners = self._partner_jobs(job.node, chunk)
+        return partners is not None and job.linked.issuperset(partners)
+
+    def _add_jobs(self, position: int, chunks: list[int], needed: dict[int, str]) -> None:
+        """Group chunks into arrays whose elements wait for the same jobs and ask for the same resources."""
+        node = self.state.nodes[position]
+        groups: dict[tuple[frozenset[int], int | None, int | None], list[list[int]]] = {}
+        for pack in split_into_packs(chunks, node.planned.pack):
+            memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
+            for chunk in filter(node.unsuccessful.__contains__, pack):
+                request = next_request(node, chunk, *self.limits.ceilings(position))
+                memory_mb, time_s = _highest(memory_mb, request.memory_mb), _highest(time_s, request.time_s)
+            partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
+            if self._can_link(partners) and self._has_turn(position, sum(map(len, groups.values()))):
+                groups.setdefault((partners, memory_mb, time_s), []).append(pack)
+        for (_, memory_mb, time_s), packs in groups.items():
+            while packs and (size := self._room_for(len(packs))):
+                self._add_job(position, packs[:size], needed, memory_mb, time_s)
+                packs = packs[size:]
+
+    def _can_link(self, numbers: Iterable[int]) -> bool:
+        """Whether a new job can depend on these jobs. Notes those that it cannot depend on."""
+        linkable = self.limits.capabilities.dependencies
+        beyond = {
+            number for number in numbers if linkable == "none" or (linkable == "batch" and number < self.first_number)
+        }
+        self.result.unlinkable |= beyond
+        return not beyond
+
+    def _has_turn(self, position: int, chosen: int) -> bool:
+        """Whether `max_parallel` allows another element, where dependencies cannot make arrays take turns."""
+        limit, linkable = self.state.plan.nodes[position].max_parallel, self.limits.capabilities.dependencies
+        if not limit or linkable == "full":
+            return True
+        live = {job.number: len(self.queue.live(job)) for job in self.by_node.get(position, ()) if self.queue.live(job)}
+        return self._can_link(live) if linkable == "batch" else sum(live.values()) + chosen < limit
+
+    def _room_for(self, wanted: int) -> int:
+        """Reserve room in the queue for an array of up to `wanted` elements, and return its size."""
+        size = min(wanted, self.limits.max_elements())
+        room = size
+        if self.limits.cap is not None:
+            # Arrays of half the cap let the queue be refilled before it runs dry.
+            allowed = max(1, self.limits.cap - FOLLOW_UP_ROOM)
+            size, room = min(size, max(1, allowed // 2)), allowed - self.live_elements
+        if room < size or self.live_jobs >= MAX_LIVE_JOBS:
+            self.result.held_back = True
+            return 0
+        self.live_elements += size
+        self.live_jobs += 1
+        return size
+
+    def _add_job(
+        self, position: int, packs: list[list[int]], needed: dict[int, str], memory_mb: int | None, time_s: int | None
+    ) -> None:
+        node = self.state.nodes[position]
+        chunks = [chunk for pack in packs for chunk in pack]
+        job = Job(
+            self.next_number,
+            "work",
+            node=position,
+            chunks=format_ranges(chunks),
+            pack=node.planned.pack,
+            attempts={str(chunk): max(node.unsuccessful[chunk]) + 1 for chunk in chunks if chunk in node.unsuccessful},
+            slots=node.planned.resources.slots[0],
+            memory_mb=memory_mb,
+            time_s=time_s,
+            held=self.state.paused,
+        )
+        paired: dict[int, dict[int, list[int]]] = {}
+        for chunk in chunks:
+            for other, prerequisite in self.readiness.unmet_chunks(position, chunk):
+                paired.setdefault(self.cover[other][prerequisite], {}).setdefault(chunk, []).append(prerequisite)
+        awaited = [
+            Awaited(n, self.jobs[n].chunks, self.jobs[n].pack, ranges, each=False) for n, ranges in needed.items()
+        ]
+        awaited += [Awaited.by_chunk(n, self.jobs[n].chunks, self.jobs[n].pack, pairs) for n, pairs in paired.items()]
+        job.links = self._links(job, awaited)
+        self.next_number += 1
+        self.jobs[job.number] = job
+        self.by_node.setdefault(position, []).append(job)
+        self.cover[position].update(dict.fromkeys(chunks, job.number))
+        self.result.new.append(NewJob(job, awaited, hides_failures(self.readiness, job)))
+
+    def _links(self, job: Job, awaited: list[Awaited]) -> list[Link]:
+        """Choose the scheduler's dependencies. The runner checks its prerequisites too, so `ended` is always safe."""
+        conditions: dict[int, Condition] = {}
+        if self.state.plan.nodes[job.node].max_parallel and self.limits.capabilities.dependencies != "none":
+            # A scheduler's throttle is for one array, so a node's arrays take turns.
+            for earlier in self.by_node.get(job.node, ()):
+                if earlier.id is None or self.queue.live(earlier).keys() - self.result.stale.get(earlier.number, set()):
+                    conditions[earlier.number] = "ended"
+        # In reverse, so that waiting for a whole job overrides waiting for some of its chunks.
+        for entry in reversed(awaited):
+            if entry.each:
+                is_pairwise = entry.partners is None and _line_up(job, self.jobs[entry.job])
+                conditions[entry.job] = "each" if is_pairwise else "ended"
+            else:
+                conditions[entry.job] = "ended" if entry.job in self.will_fail else "succeeded"
+        return [Link(condition, number) for number, condition in sorted(conditions.items())]
+
+
+def _highest(first: int | None, second: int | None) -> int | None:
+    return max(first or 0, second or 0) or None
+
+
+def _line_up(job: Job, other: Job) -> bool:
+    """Whether two arrays hold the same packs of chunks at the same indices."""
+    if job.pack != other.pack or len(job.elements) != len(other.elements):
+        return False
+    return all(a[0] // job.pack == b[0] // job.pack for a, b in zip(job.elements, other.elements, strict=True))

@@ -1,0 +1,158 @@
+"""Judges the array elements that have ended without a result for every chunk, and records why their tasks failed.
+
+Whether a failed task is then retried is decided in `store.retries`.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Hashable
+from typing import cast
+
+from ..store import files
+from ..store.journal import Attempt, Reason
+from ..store.ledger import AttemptsJudged, Elements, ElementsFenced, ElementsSettled, Job, Verdict
+from ..store.readiness import Readiness, is_done
+from .scheduler_client import SchedulerClient
+
+logger = logging.getLogger(__name__)
+
+ElementKey = tuple[int, int]
+"""A job's number and an array index."""
+OUTPUT_LINES = 6
+_CAUSES: dict[Reason, str] = {
+    "out_of_memory": "the scheduler ended it for using more memory than it asked for",
+    "timeout": "the scheduler ended it at its time limit",
+    "cancelled": "its job was cancelled in the scheduler",
+    "preempted": "its job was preempted",
+    "lost": "its job ended without a result: the host was lost or the runner was killed",
+    "parked": "the scheduler set its job aside",
+}
+
+
+def element_keys(elements: Elements) -> list[ElementKey]:
+    return [(number, index) for number, indices in elements.items() for index in indices]
+
+
+class Deadlines:
+    """Timeouts on this process's own clock. Each starts when it is first asked about."""
+
+    def __init__(self) -> None:
+        self._started: dict[Hashable, float] = {}
+
+    def has_passed(self, name: Hashable, seconds: float) -> bool:
+        return time.monotonic() - self._started.setdefault(name, time.monotonic()) >= seconds
+
+    def reset(self, name: Hashable) -> None:
+        self._started.pop(name, None)
+
+
+class Judge:
+    """A journal that was written on another host can show late here, so a missing result gets a grace period."""
+
+    def __init__(self, client: SchedulerClient) -> None:
+        self._client = client
+        self._never_started: set[ElementKey] = set()
+        self._uncertain_since: dict[ElementKey, float] = {}
+
+    def note_never_started(self, elements: Elements) -> None:
+        """Note elements that were cancelled while pending. They wrote nothing, so they need no grace period."""
+        self._never_started.update(element_keys(elements))
+
+    def judge_ended(self, read_at: float) -> bool:
+        """Record how elements ended. Returns False while a journal may still be on its way."""
+        client, state = self._client, self._client.state
+        overdue = {key for key, since in self._uncertain_since.items() if read_at - since >= client.requests.grace_s}
+        certain, readiness = overdue | self._never_started, Readiness(state)
+        settled: Elements = {}
+        parked: Elements = {}
+        verdicts: list[Verdict] = []
+        uncertain: set[ElementKey] = set()
+        uncertain_nodes: set[int] = set()
+        for job in state.work_jobs():
+            for index in state.open_elements(job):
+                seen = client.queue.seen(job, index)
+                if seen and seen.phase == "parked" and index not in job.fenced:
+                    # It is judged now, and fenced so that it is then removed from the queue.
+                    parked.setdefault(job.number, set()).add(index)
+                    verdicts += _EndedElement(client, job, index).verdicts()
+                if seen and seen.phase != "ended":
+                    continue
+                element = _EndedElement(client, job, index)
+                if (job.number, index) in certain or element.is_fully_known(readiness, uncertain_nodes):
+                    settled.setdefault(job.number, set()).add(index)
+                    verdicts += element.verdicts()
+                else:
+                    uncertain.add((job.number, index))
+                    uncertain_nodes.add(job.node)
+        if settled or parked:
+            state.commit(ElementsSettled(settled), ElementsFenced(parked), AttemptsJudged(verdicts))
+        self._uncertain_since = {key: self._uncertain_since.get(key, time.monotonic()) for key in uncertain}
+        if uncertain:
+            logger.info("waiting for the journals of %d array elements that have ended", len(uncertain))
+        return not uncertain
+
+
+class _EndedElement:
+    def __init__(self, client: SchedulerClient, job: Job, index: int) -> None:
+        self.state, self.engine, self.job, self.index = client.state, client.engine, job, index
+        self.seen = client.queue.seen(job, index)
+        self.reason = self.seen.reason if self.seen else None
+        node = self.state.nodes[job.node]
+        self.unstarted: list[int] = []
+        self.cut_short: dict[int, Attempt] = {}
+        self.failed: dict[int, Attempt] = {}
+        for chunk in job.elements[index]:
+            if chunk in node.results:
+                continue
+            attempt = node.attempt(chunk, job.attempt(chunk))
+            if attempt is None:
+                self.unstarted.append(chunk)
+            else:
+                (self.cut_short if attempt.reason in (None, "interrupted") else self.failed)[chunk] = attempt
+
+    def is_fully_known(self, readiness: Readiness, uncertain_nodes: set[int]) -> bool:
+        """Whether no result of this element can still turn up."""
+        end = self.state.element_end(self.job.number, self.index)
+        if end == "finished" or not (self.unstarted or self.cut_short):
+            return True
+        # After a stop the scheduler may have started it again, unless it says why it ended it.
+        if end == "stopped" and self.reason in ("timeout", "cancelled", "preempted", "out_of_memory"):
+            return True
+        if self.cut_short:
+            return False
+        return self.reason == "never" or all(
+            self._was_never_ready(readiness, c, uncertain_nodes) for c in self.unstarted
+        )
+
+    def _was_never_ready(self, readiness: Readiness, chunk: int, uncertain_nodes: set[int]) -> bool:
+        """Whether the chunk lacks a prerequisite's result that cannot merely be late."""
+        position, nodes = self.job.node, self.state.nodes
+        lacking = [other for other in readiness.unmet_nodes(position) if not is_done(nodes[other])]
+        lacking += [other for other, _ in readiness.unmet_chunks(position, chunk)]
+        return not uncertain_nodes.issuperset(lacking)
+
+    def verdicts(self) -> list[Verdict]:
+        job = self.job
+        if self.index in job.fenced:
+            return [self._verdict(chunk, "interrupted", "its job was cancelled") for chunk in self.cut_short]
+        if self.reason == "never":
+            return []
+        output = files.last_lines(self.engine.output_path(self.state.folder, job.number, self.index), OUTPUT_LINES)
+        reason = cast("Reason", self.engine.diagnose(output) or self.reason or "lost")
+        detail = "\n".join(filter(None, [_CAUSES.get(reason, reason), self.seen.detail if self.seen else None, output]))
+        charged = list(self.cut_short)
+        if reason == "out_of_memory":
+            charged += [chunk for chunk, attempt in self.failed.items() if attempt.reason in ("exit", "signal")]
+        # A chunk that never started uses no retry if its job waited for others, or got through some other chunk.
+        # That cannot repeat for ever, because each new job has fewer jobs to wait for or fewer chunks.
+        is_free = reason == "preempted" or bool(job.links) or len(self.unstarted) < len(job.elements[self.index])
+        is_parked = self.seen is not None and self.seen.phase == "parked"
+        if reason == "cancelled" or (is_parked and not charged) or not is_free:
+            charged += self.unstarted
+        return [self._verdict(chunk, reason, detail) for chunk in charged]
+
+    def _verdict(self, chunk: int, reason: Reason, detail: str) -> Verdict:
+        time_s = self.seen.time_s if self.seen and reason == "timeout" else None
+        return Verdict(self.job.node, chunk, self.job.attempt(chunk), reason, detail, time_s)

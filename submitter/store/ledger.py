@@ -1,0 +1,229 @@
+"""The ledger: every decision about a run, as typed events.
+
+An entry is one numbered JSON file that holds one or more events. An event's fields are its keys in that file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
+
+from ..planning.program import split_into_packs
+from ..processes import ProcessId
+from ..ranges import format_ranges, parse_ranges
+from . import files
+from .header import DAMAGE_ERRORS, damaged
+from .journal import Reason
+from .layout import VOID, RunFolder
+
+FinalState = Literal["succeeded", "failed", "cancelled"]
+Condition = Literal["succeeded", "each", "ended", "failed"]
+JobKind = Literal["work", "follow-up", "guard"]
+Elements = dict[int, set[int]]
+"""Array elements, by job number."""
+Span = tuple[float, float]
+"""The first start and the last end of some attempts."""
+
+
+class Link(NamedTuple):
+    """A dependency on another job. `each` joins two arrays of one size, element by element."""
+
+    condition: Condition
+    job: int
+
+
+@dataclass
+class Job:
+    """A scheduler job. Work waits for all of its links; a follow-up waits for any one of them, or for its delay."""
+
+    number: int
+    kind: JobKind
+    links: list[Link] = field(default_factory=list)
+    delay_s: int = 0
+    node: int = -1
+    chunks: str = ""
+    pack: int = 1
+    attempts: dict[str, int] = field(default_factory=dict)
+    """The attempt number of each chunk that is past its first."""
+    slots: int = 1
+    memory_mb: int | None = None
+    time_s: int | None = None
+    held: bool = False
+
+    def __post_init__(self) -> None:
+        self.links = [Link(*link) for link in self.links]
+        self.id: str | None = None
+        """The scheduler's id once it is known, or VOID."""
+        self.settled: set[int] = set()
+        self.fenced: set[int] = set()
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def is_void(self) -> bool:
+        return self.id == VOID
+
+    @cached_property
+    def elements(self) -> list[list[int]]:
+        """The chunks of each array element."""
+        return split_into_packs(parse_ranges(self.chunks), self.pack)
+
+    @cached_property
+    def linked(self) -> set[int]:
+        return {link.job for link in self.links}
+
+    def attempt(self, chunk: int) -> int:
+        return self.attempts.get(str(chunk), 1)
+
+
+class Verdict(NamedTuple):
+    """Why an attempt ended, where its runner could not record that."""
+
+    node: int
+    chunk: int
+    attempt: int
+    reason: Reason
+    detail: str | None = None
+    time_s: int | None = None
+
+
+class DriverProcesses(TypedDict):
+    process: ProcessId
+    owner: ProcessId | None
+    """The process that an attached run ends with."""
+
+
+class JobsPlanned(NamedTuple):
+    jobs: list[Job]
+    """Recorded before they are submitted."""
+
+
+class JobsAbandoned(NamedTuple):
+    void: list[int]
+    """Jobs that were recorded, and never sent to the scheduler."""
+
+
+class ElementsSettled(NamedTuple):
+    settled: Elements
+    """They have ended and been judged, so another job may take their chunks."""
+
+
+class ElementsFenced(NamedTuple):
+    withdrawn: Elements
+    """They exit at once if they start."""
+
+
+class HoldsChanged(NamedTuple):
+    held: dict[int, bool]
+
+
+class AttemptsJudged(NamedTuple):
+    verdicts: list[Verdict]
+
+
+class RunResumed(NamedTuple):
+    resumed: list[tuple[int, int, int]]
+    """A node, a chunk and its last failed attempt. Retries count from there."""
+
+
+class ItemListsRead(NamedTuple):
+    expanded: dict[int, list[str] | str]
+    """By node: its items, or why they could not be read."""
+
+
+class RunReleased(NamedTuple):
+    released_at: float
+    """When it was resumed. Only reports use this."""
+
+
+class PauseChanged(NamedTuple):
+    paused: bool
+
+
+class RunCancelled(NamedTuple):
+    cancelled: bool = True
+
+
+class RunClosed(NamedTuple):
+    closed: FinalState
+    final_exit_code: int | None
+    """Of the `finally` command."""
+    spans: list[Span | None]
+    """By node, if the run succeeded. With these its status needs no journal."""
+
+
+class DriverChanged(NamedTuple):
+    driver: DriverProcesses | None
+
+
+class CapLearned(NamedTuple):
+    learned_cap: int
+    """How many queued jobs the site seems to allow."""
+
+
+class FollowUpsCounted(NamedTuple):
+    unfinished_follow_ups: int
+    """How many follow-up jobs in a row have started and not finished."""
+
+
+class NoteChanged(NamedTuple):
+    note: str | None
+    """Tells the user why the run cannot go on by itself."""
+
+
+# The events of one entry apply in this order.
+Event = (
+    JobsPlanned
+    | JobsAbandoned
+    | ElementsSettled
+    | ElementsFenced
+    | HoldsChanged
+    | AttemptsJudged
+    | RunResumed
+    | ItemListsRead
+    | RunReleased
+    | PauseChanged
+    | RunCancelled
+    | RunClosed
+    | DriverChanged
+    | CapLearned
+    | FollowUpsCounted
+    | NoteChanged
+)
+
+# These fields have another form in JSON.
+_TO_JSON: dict[str, Callable[[Any], Any]] = {
+    "jobs": lambda jobs: [job.to_json() for job in jobs],
+    **dict.fromkeys(("settled", "withdrawn"), lambda jobs: {n: format_ranges(jobs[n]) for n in jobs}),
+}
+_FROM_JSON: dict[str, Callable[[Any], Any]] = {
+    "jobs": lambda rows: [Job(**row) for row in rows],
+    "verdicts": lambda rows: [Verdict(*row) for row in rows],
+    **dict.fromkeys(("settled", "withdrawn"), lambda jobs: {int(n): set(parse_ranges(jobs[n])) for n in jobs}),
+    **dict.fromkeys(("held", "expanded"), lambda values: {int(key): values[key] for key in values}),
+}
+
+
+def encode_entry(events: Iterable[Event]) -> str:
+    fields = (item for event in events for item in event._asdict().items())
+    return files.encode({key: _TO_JSON[key](value) if key in _TO_JSON else value for key, value in fields})
+
+
+def read_entry(folder: RunFolder, number: int) -> list[Event] | None:
+    """The events of an entry, or None if there is no such entry yet."""
+    try:
+        if (entry := files.read_json(folder.entry(number))) is None:
+            return None
+        fields = {key: _FROM_JSON[key](value) if key in _FROM_JSON else value for key, value in entry.items()}
+        return [kind(*(fields[key] for key in kind._fields)) for kind in get_args(Event) if kind._fields[0] in fields]
+    except DAMAGE_ERRORS as error:
+        raise damaged(folder.entry(number)) from error
+
+
+def has_ended(folder: RunFolder) -> bool:
+    """Whether the last entry closes the run. This is quick, but misses a closed run that has a later entry."""
+    last = read_entry(folder, len(files.list_names(folder.ledger)))
+    return any(isinstance(event, RunClosed) for event in last or ())

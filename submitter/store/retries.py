@@ -1,0 +1,57 @@
+"""Decides whether a failed task is retried, and with how much memory and time. Every engine asks here."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .journal import Attempt, Reason
+from .node_state import NodeState
+
+FREE_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted")
+"""An attempt that ends for one of these does not count against `retries`. None is one that has not ended."""
+FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled")
+"""An attempt that ends for one of these is not retried."""
+
+
+class Request(NamedTuple):
+    """What a chunk's next attempt asks for."""
+
+    attempt: int
+    memory_mb: int | None
+    time_s: int | None
+
+
+def counted_failures(node: NodeState, chunk: int) -> list[Attempt]:
+    """The chunk's attempts that count against its retries. A resume starts the count again."""
+    since = node.resumed_after.get(chunk, 0)
+    return [a for a in node.unsuccessful.get(chunk, {}).values() if a.number > since and a.reason not in FREE_REASONS]
+
+
+def has_failed_for_good(node: NodeState, chunk: int) -> bool:
+    """Whether the chunk has failed and gets no further retry."""
+    if chunk in node.results or chunk not in node.unsuccessful:
+        return False
+    failures = counted_failures(node, chunk)
+    return len(failures) > node.planned.retries or any(a.reason in FINAL_REASONS for a in failures)
+
+
+def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_time_s: int | None) -> Request:
+    """Double the memory or time each time that it ran out, up to the limits. A resume keeps the raised amounts."""
+    memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
+    attempts = node.unsuccessful.get(chunk, {})
+    for number in sorted(attempts):
+        attempt = attempts[number]
+        if attempt.reason == "out_of_memory":
+            memory_mb = _doubled(attempt.memory_mb or memory_mb, max_memory_mb)
+        elif attempt.reason == "timeout":
+            time_s = _doubled(attempt.time_s or time_s, max_time_s)
+    return Request(max(attempts, default=0) + 1, memory_mb, time_s)
+
+
+def _doubled(amount: int | None, ceiling: int | None) -> int | None:
+    return amount and max(amount, min(2 * amount, ceiling or 2 * amount))
+
+
+def lowest(*limits: int | None) -> int | None:
+    """The lowest of the limits that are set."""
+    return min((limit for limit in limits if limit), default=None)
