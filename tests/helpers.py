@@ -79,7 +79,7 @@ def processes_in(folder):
             cwd = os.readlink(f"/proc/{pid}/cwd")
         except OSError:
             continue
-        if (str(folder) in command or cwd.startswith(str(folder))) and processes.birth(int(pid)):
+        if (str(folder) in command or cwd.startswith(str(folder))) and processes.identify(int(pid))["birth"]:
             found.append(f"{pid} {command}")
     return found
 

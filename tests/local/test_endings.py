@@ -55,7 +55,7 @@ def test_a_task_that_outlived_all_its_keepers_is_ended_before_it_runs_again(proj
     eventually(lambda: project.latest().status().state == "stalled")
     assert project.json("wait", code=1)["state"] == "stalled"
     project.cli("resume", env={**os.environ, "OLD": str(task)})
-    assert processes.birth(task) is None
+    assert processes.identify(task)["birth"] is None
 
 
 @pytest.mark.slow
