@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
-.PHONY: bench install demo clusters test quick lint check-wheel check-install check-pythons
+.PHONY: bench install demo clusters test quick lint check-wheel check-upgrade check-install check-pythons
 
 install: .venv/installed
 
@@ -32,7 +32,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# Installs the peers under .bench, and wants an idle machine. ONLY names groups, such as ONLY="local planning".
+# Run this on an idle machine. It installs what it compares under .bench. ONLY picks groups, such as ONLY="local planning".
 bench: install clusters
 	$(BIN)/python -m benchmarks $(ONLY)
 
@@ -40,7 +40,10 @@ bench: install clusters
 check-wheel: install
 	$(BIN)/pytest tests/installation/check_wheel.py
 
-check-install: install
+check-upgrade: install clusters
+	$(BIN)/pytest tests/installation/check_upgrade.py
+
+check-install: install clusters
 	$(BIN)/pytest --timeout 1800 tests/installation/check_*.py
 
 check-pythons:

@@ -11,16 +11,18 @@ from tests.helpers import REPOSITORY
 class Environment:
     """A fresh virtual environment, used from a folder outside the checkout."""
 
-    def __init__(self, folder, requirement):
+    def __init__(self, folder, requirement, variables=None):
         self.folder, self.python = folder, folder / "a venv/bin/python"
+        self.variables = variables or {}
         subprocess.run([sys.executable, "-m", "venv", folder / "a venv"], check=True)
         self.run("pip", "install", "--quiet", "--no-compile", requirement)
 
-    def run(self, *argv, code=0):
+    def run(self, *argv, code=0, cwd=None):
         env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+        env.update(self.variables)
         env["PATH"] = f"{self.python.parent}:{os.defpath}"
         env["PIP_CONSTRAINT"] = (REPOSITORY / "constraints.txt").as_uri()
-        done = subprocess.run(argv, cwd=self.folder, env=env, capture_output=True, text=True)
+        done = subprocess.run(argv, cwd=cwd or self.folder, env=env, capture_output=True, text=True)
         assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stdout + done.stderr
         return done
 
@@ -29,7 +31,7 @@ class Environment:
         assert "Hello, Venus!" in (self.folder / "demo/.submit/latest/gather/all.txt").read_text()
 
     def remedy_for(self, *argv, extra):
-        """The command that a refusal gives."""
+        """Run a command that lacks an extra, and return the install command from its error message."""
         _, found, command = self.run(*argv, code=2).stderr.partition(f"Install the {extra} extra: ")
         assert found
         return command.strip()
@@ -37,7 +39,7 @@ class Environment:
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    """A copy, since a build leaves files in its tree."""
+    """A copy of the working tree, because a build leaves files in the tree that it builds."""
     ignored = [line.rstrip("/") for line in (REPOSITORY / ".gitignore").read_text().split()]
     copy = tmp_path_factory.mktemp("source") / "dag-submitter"
     return shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".git", *ignored))
