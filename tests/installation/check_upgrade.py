@@ -26,7 +26,7 @@ SHORT_PIPELINE = {
 }
 SHORT_TASKS = ["encode.0", "encode.1", "prepare.0", "render.0", "render.1"]
 
-# During the upgrade, `finished` is over, `running` is running, and the jobs of the next four are pending.
+# During the upgrade, `finished` is over, `running` is running, and the jobs of PENDING_NODES are pending.
 # Follow-up jobs that the release queued must then retry packed[1], and submit `fan_out` and `last`.
 QUEUED_PIPELINE = {
     "finished": {"command": TRACE},
@@ -48,6 +48,7 @@ QUEUED_PIPELINE = {
     "fan_out": {"command": TRACE, "chunks": {"from": "{{ nodes.find.out }}/items"}},
     "last": {"command": TRACE, "needs": ["each", "fan_out"]},
 }
+PENDING_NODES = {"slot_range", "packed", "each", "find"}
 QUEUED_CHUNKS = {"packed": 4, "each": 4, "fan_out": 2}
 
 
@@ -66,8 +67,10 @@ class InstalledProject(Project):
     def run(self, *args, code=0):
         return super().run("--engine", self.engine, *args, code=code)
 
-    def job_outputs(self):
-        return "".join(f"{path.name}: {path.read_text()}\n" for path in self.folder.glob(".submit/runs/1/jobs/*.out"))
+    def tracebacks(self):
+        """The text of each file in the run folders that shows a crash, such as a job's output."""
+        texts = [path.read_text() for path in self.folder.glob(".submit/runs/**/*") if path.is_file()]
+        return "\n".join(text for text in texts if "Traceback" in text)
 
 
 class Upgrade(NamedTuple):
@@ -77,6 +80,7 @@ class Upgrade(NamedTuple):
     failed: dict[str, InstalledProject]
     queued: InstalledProject
     old_statuses: dict[str, dict]
+    old_job_ids: list[str]
 
 
 def installed_files(environment):
@@ -105,7 +109,7 @@ def stop_starting_jobs(slurm, queued):
     slurm.run("scontrol", "update", "partition=main", "state=down")
     eventually(lambda: started_nodes() == ["running"], "the other jobs to end")
     pending = {line.split(".")[1] for line in slurm.queue("%j %T") if line.endswith(" PENDING")}
-    assert pending - {"guard"} == {"slot_range", "packed", "each", "find", "follow-up"}
+    assert pending - {"guard"} == {*PENDING_NODES, "follow-up"}
 
 
 @pytest.fixture(scope="module")
@@ -132,8 +136,9 @@ def upgrade(slurm_cluster, release_source, wheel, tmp_path_factory):
     stop_starting_jobs(slurm_cluster, queued)
     upgrade_in_place(environment, wheel)
     assert queued.lines() == ["finished.0", "running.0"]
+    old_job_ids = slurm_cluster.queue("%i")
     slurm_cluster.run("scontrol", "update", "partition=main", "state=up")
-    return Upgrade(finished, failed, queued, old_statuses)
+    return Upgrade(finished, failed, queued, old_statuses, old_job_ids)
 
 
 class TestUpgradeFromTheRelease:
@@ -145,13 +150,19 @@ class TestUpgradeFromTheRelease:
         queued.write("upgraded", "")
         # No `submit` command may run before the end, because it could advance the run.
         slurm_cluster.wait_until_empty()
-        assert queued.lines("ended") == ["succeeded"], queued.job_outputs()
+        assert not queued.tracebacks(), queued.tracebacks()
+        assert queued.lines("ended") == ["succeeded"]
 
         tasks = [f"{node}.{chunk}" for node in QUEUED_PIPELINE for chunk in range(QUEUED_CHUNKS.get(node, 1))]
         assert sorted(queued.lines()) == sorted([*tasks, "packed.1"])
         assert queued.lines()[-1] == "last.0"
         assert queued.lines("slots") == ["3"], "the release's runner starts the new code to enlarge this job"
-        assert queued.json("status")["counts"] == {"succeeded": len(tasks)}
+
+        status = queued.json("status")
+        assert status["counts"] == {"succeeded": len(tasks)}
+        # A follow-up job replaces a job that could not start, which would hide that the release's jobs are broken.
+        for node in PENDING_NODES:
+            assert status["nodes"][node]["tasks"][-1]["job"] in upgrade.old_job_ids, node
 
     @pytest.mark.parametrize("engine", ENGINES)
     def test_a_failed_run_resumes(self, upgrade, engine):
@@ -161,6 +172,7 @@ class TestUpgradeFromTheRelease:
         failed.write("fixed", "")
         assert failed.json("resume", "--wait")["counts"] == {"succeeded": len(SHORT_TASKS)}
         assert failed.take_trace() == ["encode.1", "render.1"]
+        assert not failed.tracebacks(), failed.tracebacks()
 
     @pytest.mark.parametrize("engine", ENGINES)
     def test_a_finished_run_opens_and_is_not_redone(self, upgrade, engine):
@@ -187,7 +199,8 @@ class TestWithoutTheRelease:
             "For the whole test, use a clone with the full history (git fetch --unshallow).",
             stacklevel=1,
         )
-        environment = Environment(tmp_path, f"{wheel}[test]")
+        # The stored job scripts have no quotes around Python's path, so it must have no space.
+        environment = Environment(tmp_path, f"{wheel}[test]", name="venv")
         # The source is left behind, so that the tests import the installed package.
         shutil.copytree(source / "tests", tmp_path / "tests")
         shutil.copy(source / "pyproject.toml", tmp_path)

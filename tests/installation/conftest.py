@@ -11,10 +11,10 @@ from tests.helpers import REPOSITORY
 class Environment:
     """A fresh virtual environment, used from a folder outside the checkout."""
 
-    def __init__(self, folder, requirement, variables=None):
-        self.folder, self.python = folder, folder / "a venv/bin/python"
+    def __init__(self, folder, requirement, variables=None, name="a venv"):
+        self.folder, self.python = folder, folder / name / "bin/python"
         self.variables = variables or {}
-        subprocess.run([sys.executable, "-m", "venv", folder / "a venv"], check=True)
+        subprocess.run([sys.executable, "-m", "venv", folder / name], check=True)
         self.run("pip", "install", "--quiet", "--no-compile", requirement)
 
     def run(self, *argv, code=0, cwd=None):
