@@ -1,4 +1,4 @@
-"""Installs each contender in an environment of its own, once, under `.bench`."""
+"""Installs each contender in an environment of its own, under `.bench`. Other tools are installed only once."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parent.parent
+from tests.helpers import REPOSITORY
+from tests.installation.release import RELEASE_MISSING, export_release, has_release
+
 HOME = REPOSITORY / ".bench"
 
 
@@ -59,13 +61,32 @@ def from_debian(program: str, package: str) -> str:
     return program
 
 
+def _from_source(name: str, source: Path) -> Path:
+    """Install a version of dag-submitter as a user would, and return the environment's `bin`.
+
+    The environment is always new, so that two versions get the same releases of their dependencies. The installation
+    is not editable, because that would slow every start of Python.
+    """
+    shutil.rmtree(HOME / name, ignore_errors=True)
+    return from_pypi(name, str(source))
+
+
 @cache
 def ours() -> Path:
-    """The working tree, installed as a user would. An editable installation slows every start of Python."""
+    """Install the working tree, and return the environment's `bin`."""
     # From a copy, because a build leaves files behind that would get into the next.
     source = HOME / "source"
     shutil.rmtree(source, ignore_errors=True)
     shutil.copytree(REPOSITORY, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
-    folder = from_pypi("ours", str(source))
-    _run(folder / "pip", "install", "--quiet", "--no-deps", "--force-reinstall", source)
-    return folder
+    return _from_source("ours", source)
+
+
+@cache
+def release() -> Path | None:
+    """Install the release, and return the environment's `bin`, or None if the checkout's history lacks it."""
+    if not has_release():
+        print(f"{RELEASE_MISSING}, so the rows that compare with it are left out.", file=sys.stderr)
+        return None
+    source = HOME / "release-source"
+    shutil.rmtree(source, ignore_errors=True)
+    return _from_source("release", export_release(source))

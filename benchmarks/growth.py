@@ -6,7 +6,7 @@ from pathlib import Path
 from .environments import ours
 from .finished_runs import finished, run_anew, status
 from .graphs import fan
-from .local import running
+from .local import submitting
 from .measuring import Contender, Growth, Sample, timed
 from .planning import planning
 
@@ -21,14 +21,12 @@ def _rerun(chunks: int) -> Contender:
 
 
 def measurements(scratch: Path) -> Iterator[Growth]:
-    def of_nodes(count: int) -> Contender:
-        return running(fan(count, as_chunks=False), scratch, ours() / "submit", "pipeline.json", "--slots=2")
-
+    submit = ours() / "submit"
     for work, size, contender, rounds in (
-        ("Plan chunks", 100_000, lambda count: planning(fan(count), scratch), 3),
-        ("Plan nodes", 10_000, lambda count: planning(fan(count, as_chunks=False), scratch), 3),
+        ("Plan chunks", 100_000, lambda count: planning(fan(count), scratch, submit), 3),
+        ("Plan nodes", 10_000, lambda count: planning(fan(count, as_chunks=False), scratch, submit), 3),
         ("Run chunks", 10_000, lambda count: lambda: run_anew(count)[1], 1),
-        ("Run nodes", 1000, of_nodes, 3),
+        ("Run nodes", 1000, lambda count: submitting(fan(count, as_chunks=False), scratch, submit), 3),
         ("`status`", 10_000, status, 3),
         ("`status --json`", 10_000, lambda count: status(count, as_json=True), 3),
         ("Rerun with nothing to do", 10_000, _rerun, 3),

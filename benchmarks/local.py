@@ -1,14 +1,17 @@
 """Whole commands that run short tasks on two slots of this machine."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from .environments import from_debian, from_pypi, ours
 from .graphs import SNAKEMAKE_FLAGS, Graph, chain, fan
-from .measuring import US, Contender, Mark, Race, Sample, timed
+from .measuring import US, Contender, Mark, Race, Sample, against_release, timed
 
 
 def running(graph: Graph, scratch: Path, *argv: object) -> Contender:
+    """A contender that runs the graph with this command, in a new folder each time."""
+
     def once() -> Sample:
         folder = graph.write(scratch)
         sample = timed(argv, cwd=folder)
@@ -18,9 +21,13 @@ def running(graph: Graph, scratch: Path, *argv: object) -> Contender:
     return once
 
 
+def submitting(graph: Graph, scratch: Path, submit: Path) -> Contender:
+    """A contender that runs the graph with this `submit` program."""
+    return running(graph, scratch, submit, "pipeline.json", "--slots=2")
+
+
 def measurements(scratch: Path) -> Iterator[Race]:
-    commands = {
-        US: (ours() / "submit", "pipeline.json", "--slots=2"),
+    peer_commands = {
         "make": (from_debian("make", "make"), "-j2", "--silent", "--no-builtin-rules"),
         "Snakemake": (from_pypi("snakemake", "snakemake") / "snakemake", *SNAKEMAKE_FLAGS, "--quiet=all"),
         "HyperQueue": (
@@ -28,12 +35,12 @@ def measurements(scratch: Path) -> Iterator[Race]:
             Path(__file__).with_name("hyperqueue_client.py"),
         ),
     }
-
-    def race(work: str, graph: Graph, *marks: Mark, rounds: int) -> Race:
-        names = (US, *(mark.peer for mark in marks))
-        return Race(work, {name: running(graph, scratch, *commands[name]) for name in names}, marks, rounds)
-
-    yield race("1 → 5,000 chunks → 1", fan(5000), Mark("make", at_most=2), rounds=5)
-    yield race("1 → 5,000 nodes → 1", fan(5000, as_chunks=False), Mark("make", at_most=2), rounds=5)
-    yield race("1 → 1,000 chunks → 1", fan(1000), Mark("Snakemake", as_fast=8), Mark("HyperQueue"), rounds=3)
-    yield race("A chain of 200 nodes", chain(200), Mark("Snakemake", as_fast=4), Mark("HyperQueue"), rounds=3)
+    for work, graph, marks, rounds in (
+        ("1 → 5,000 chunks → 1", fan(5000), [Mark("make", at_most=2)], 5),
+        ("1 → 5,000 nodes → 1", fan(5000, as_chunks=False), [Mark("make", at_most=2)], 5),
+        ("1 → 1,000 chunks → 1", fan(1000), [Mark("Snakemake", as_fast=8), Mark("HyperQueue")], 3),
+        ("A chain of 200 nodes", chain(200), [Mark("Snakemake", as_fast=4), Mark("HyperQueue")], 3),
+    ):
+        peers = {mark.peer: running(graph, scratch, *peer_commands[mark.peer]) for mark in marks}
+        yield Race(work, {US: submitting(graph, scratch, ours() / "submit"), **peers}, marks, rounds)
+        yield from against_release(work, partial(submitting, graph, scratch))

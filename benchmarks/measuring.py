@@ -5,11 +5,13 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from .environments import from_debian
+from .environments import from_debian, ours, release
 
 US = "dag-submitter"
+RELEASE = "the release"
 
 
 class Sample(NamedTuple):
@@ -30,14 +32,14 @@ class Mark(NamedTuple):
     at_most: float | None = None
     """or take at most this many times its time."""
 
-    def judge(self, ours: float, theirs: float) -> tuple[str, str]:
+    def judge(self, our_s: float, their_s: float) -> tuple[str, str]:
         if self.at_most:
-            verdict = "met" if ours / theirs <= self.at_most else "**missed**"
-            return f"{ours / theirs:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
-        if not self.as_fast and ours > theirs:
-            return f"{ours / theirs:.2f}× its time", ""
-        verdict = "met" if theirs / ours >= (self.as_fast or 0) else "**missed**"
-        return f"{theirs / ours:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
+            verdict = "met" if our_s / their_s <= self.at_most else "**missed**"
+            return f"{our_s / their_s:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
+        if not self.as_fast and our_s > their_s:
+            return f"{our_s / their_s:.2f}× its time", ""
+        verdict = "met" if their_s / our_s >= (self.as_fast or 0) else "**missed**"
+        return f"{their_s / our_s:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
 
 
 class Race(NamedTuple):
@@ -56,12 +58,12 @@ class Race(NamedTuple):
         marks = {mark.peer: mark for mark in self.marks}
         for name in sorted(samples, key=lambda name: name != US):
             seconds = [sample.seconds for sample in samples[name]]
-            middle, ours = statistics.median(seconds), median_s(samples[US])
-            rate = f" ({self.items[0] / middle / 1e6:.1f}M {self.items[1]}/s)" if self.items else ""
-            spread = f"{min(seconds) / middle - 1:+.0%} to {max(seconds) / middle - 1:+.0%}"
-            verdict = ("", "") if name == US else marks.get(name, Mark(name)).judge(ours, middle)
+            median, our_median = statistics.median(seconds), median_s(samples[US])
+            rate = f" ({self.items[0] / median / 1e6:.1f}M {self.items[1]}/s)" if self.items else ""
+            spread = f"{min(seconds) / median - 1:+.0%} to {max(seconds) / median - 1:+.0%}"
+            verdict = ("", "") if name == US else marks.get(name, Mark(name)).judge(our_median, median)
             work = self.work if name == US else ""
-            yield [work, name, _duration(middle) + rate, spread, _peak(samples[name]), *verdict]
+            yield [work, name, _duration(median) + rate, spread, _peak(samples[name]), *verdict]
 
 
 class Growth(NamedTuple):
@@ -91,6 +93,14 @@ class Figure(NamedTuple):
 
     def rows(self, rounds: int | None) -> Iterator[list[str]]:
         yield [self.what, self.value]
+
+
+def against_release(work: str, contender: Callable[[Path], Contender]) -> Iterator[Race]:
+    """Compare the working tree with the release, if the checkout has it. `contender` is given each one's `submit`."""
+    if released := release():
+        contenders = {US: contender(ours() / "submit"), RELEASE: contender(released / "submit")}
+        # A difference of a tenth takes more rounds to see. With an even number, each goes first equally often.
+        yield Race(f"{work}, against the release", contenders, [Mark(RELEASE, at_most=1.1)], rounds=10)
 
 
 def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Sample]]:

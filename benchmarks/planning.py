@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from .environments import from_pypi, ours
 from .graphs import SNAKEMAKE_FLAGS, Graph, fan
-from .measuring import US, Contender, Mark, Race, Sample, timed
+from .measuring import US, Contender, Mark, Race, Sample, against_release, timed
 
 
-def planning(graph: Graph, scratch: Path) -> Contender:
+def planning(graph: Graph, scratch: Path, submit: Path) -> Contender:
+    """A contender that plans the graph with this `submit` program."""
+
     def once() -> Sample:
-        sample = timed([ours() / "submit", "plan", "pipeline.json"], cwd=graph.write(scratch))
+        sample = timed([submit, "plan", "pipeline.json"], cwd=graph.write(scratch))
         assert f" {len(graph.prerequisites):,} tasks" in sample.output
         assert len(sample.output.splitlines()) == 2 + len(graph.nodes)
         return sample
@@ -34,5 +37,6 @@ def measurements(scratch: Path) -> Iterator[Race]:
         ("Plan 100,000 chunks", fan(100_000), 100),
         ("Plan 10,000 nodes", fan(10_000, as_chunks=False), 8),
     ):
-        contenders = {US: planning(graph, scratch), "Snakemake": _dry_run(graph, scratch)}
+        contenders = {US: planning(graph, scratch, ours() / "submit"), "Snakemake": _dry_run(graph, scratch)}
         yield Race(work, contenders, [Mark("Snakemake", as_fast)], rounds=3)
+        yield from against_release(work, partial(planning, graph, scratch))
