@@ -1,1 +1,1 @@
-"""`make bench`: our speed beside the fastest peers. docs/speed.md has the figures and the method."""
+"""`make bench`: compares our speed with other tools and with the release. See docs/speed.md."""

@@ -8,10 +8,10 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from .measuring import Figure, Growth, Race
+from .measuring import Comparison, Figure, Growth
 
 GROUPS = ("local", "planning", "growth", "starting", "first_paint", "file_calls", "slurm", "stages")
-"""Modules here. Each has `measurements(scratch)`, which yields races, growths and figures."""
+"""The modules that measure. Each has `measurements(scratch)`, which yields Comparison, Growth or Figure objects."""
 
 
 def hardware() -> str:
@@ -23,13 +23,13 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; default: all")
-    parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose name holds this")
-    parser.add_argument("--rounds", type=int, metavar="N", help="instead of each row's own number")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; default: all")
+    parser.add_argument("--only", default="", metavar="TEXT", help="measure only the rows whose name contains TEXT")
+    parser.add_argument("--rounds", type=int, metavar="N", help="run N rounds instead of each row's own number")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown group {min(unknown)!r}; choose from {', '.join(GROUPS)}")
-    tables: dict[type, list[list[str]]] = {Race: [], Growth: [], Figure: []}
+    tables: dict[type, list[list[str]]] = {Comparison: [], Growth: [], Figure: []}
     try:
         for group in arguments.groups or GROUPS:
             with tempfile.TemporaryDirectory(prefix="bench-") as scratch:

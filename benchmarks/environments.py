@@ -22,7 +22,7 @@ def _run(*argv: object, **variables: str) -> None:
 
 
 def _is_installed(folder: Path, packages: Sequence[str]) -> bool:
-    """Clears away an installation that is half done, or of other packages."""
+    """Whether the folder has exactly these packages. If not, it is removed, to be installed again."""
     if (folder / "installed").exists() and (folder / "installed").read_text() == " ".join(packages):
         return True
     shutil.rmtree(folder, ignore_errors=True)
@@ -30,7 +30,7 @@ def _is_installed(folder: Path, packages: Sequence[str]) -> bool:
 
 
 def from_pypi(name: str, *packages: str) -> Path:
-    """Returns the environment's `bin`."""
+    """Install the packages with pip unless they are there already, and return the environment's `bin`."""
     folder = HOME / name
     if not _is_installed(folder, packages):
         _run(sys.executable, "-m", "venv", folder)
@@ -40,7 +40,7 @@ def from_pypi(name: str, *packages: str) -> Path:
 
 
 def from_conda_forge(name: str, *packages: str, then_pip: Sequence[str] = ()) -> Path:
-    """Returns the environment's `bin`. `then_pip` is installed without its dependencies."""
+    """Like `from_pypi`, but from conda-forge. pip then adds `then_pip`, without its dependencies."""
     folder = HOME / name
     if not _is_installed(folder, [*packages, *then_pip]):
         if not (conda := shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")):
@@ -54,6 +54,7 @@ def from_conda_forge(name: str, *packages: str, then_pip: Sequence[str] = ()) ->
 
 
 def from_debian(program: str, package: str) -> str:
+    """Install the package if the program is missing, and return the program's name."""
     if not shutil.which(program):
         if os.geteuid() != 0:
             sys.exit(f"{program} is missing. Install Debian's package {package}, and run this again.")

@@ -11,7 +11,8 @@ from .measuring import Contender, Sample, timed
 _SCRATCH = TemporaryDirectory(prefix="bench-")
 
 
-def run_anew(chunks: int) -> tuple[Path, Sample]:
+def run_chunks(chunks: int) -> tuple[Path, Sample]:
+    """Run this many chunks without reuse, and return the pipeline's folder and the time."""
     folder = Path(_SCRATCH.name, str(chunks))
     folder.mkdir(exist_ok=True)
     (folder / "pipeline.json").write_text(json.dumps({"nodes": {"many": {"command": ["true"], "chunks": chunks}}}))
@@ -22,12 +23,14 @@ def run_anew(chunks: int) -> tuple[Path, Sample]:
 
 @cache
 def finished(chunks: int) -> Path:
-    """The pipeline's folder. Its run 1 ran every chunk."""
+    """Return the folder of a pipeline whose run 1 ran this many chunks."""
     folder = Path(_SCRATCH.name, str(chunks))
-    return folder if folder.exists() else run_anew(chunks)[0]
+    return folder if folder.exists() else run_chunks(chunks)[0]
 
 
 def status(chunks: int, *, as_json: bool = False, peak: bool = True) -> Contender:
+    """A contender that runs `submit status` on a finished run of this many chunks."""
+
     def once() -> Sample:
         sample = timed([ours() / "submit", "status", "1", *["--json"] * as_json], cwd=finished(chunks), peak=peak)
         if as_json:

@@ -1,4 +1,4 @@
-"""The dashboard's page for a run of 100,000 chunks, beside a static page in the same browser."""
+"""Times the first paint of the dashboard's page for a run of 100,000 chunks, and that of a static page."""
 
 import shutil
 import subprocess
@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from .environments import from_debian
 from .finished_runs import finished
-from .measuring import US, Mark, Race, Sample
+from .measuring import US, Comparison, Goal, Sample
 
 STATIC = "A static page"
 FIRST_PAINT = """() => new Promise((done) => new PerformanceObserver((seen) => {
@@ -29,7 +29,7 @@ def _serving() -> Iterator[str]:
             server.terminate()
 
 
-def measurements(scratch: Path) -> Iterator[Race]:
+def measurements(scratch: Path) -> Iterator[Comparison]:
     (scratch / "static.html").write_text(f"<h1>{STATIC}</h1>")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which(from_debian("chromium", "chromium")))
@@ -45,4 +45,4 @@ def measurements(scratch: Path) -> Iterator[Race]:
                 return paint(address, "100,000")
 
         static = {STATIC: lambda: paint((scratch / "static.html").as_uri(), STATIC)}
-        yield Race("Dashboard, first paint of 100,000 chunks", {US: first_visit, **static}, [Mark(STATIC)])
+        yield Comparison("Dashboard, first paint of 100,000 chunks", {US: first_visit, **static}, [Goal(STATIC)])

@@ -14,17 +14,19 @@ SNAKEMAKE_FLAGS = (
     "--ignore-incomplete",
     "--nolock",
 )
-"""Its fastest: no solver, no rate limit and no record of provenance."""
+"""Snakemake's fastest settings: no solver, no rate limit and no record of provenance."""
 
 
 class Graph(NamedTuple):
+    """One graph in three forms: plain prerequisites, our pipeline's nodes, and Snakemake's rules."""
+
     prerequisites: dict[str, list[str]]
-    """By task. Each touches `made/` and its name, and the last one needs all the others."""
+    """The tasks that each task needs. A task creates `made/NAME`. The last one depends on all the others."""
     nodes: dict[str, object]
     rules: str
 
     def write(self, scratch: Path) -> Path:
-        """A new folder with the graph in every form."""
+        """Write every contender's input file into a new folder, and return the folder."""
         folder = Path(tempfile.mkdtemp(dir=scratch))
         (folder / "made").mkdir()
         (folder / "pipeline.json").write_text(json.dumps({"nodes": self.nodes}))
@@ -38,7 +40,7 @@ class Graph(NamedTuple):
         return folder
 
     def check(self, folder: Path) -> None:
-        """Every task ran, and none before its prerequisites."""
+        """Check that every task ran, and that none ran before its prerequisites."""
         times = {path.name: path.stat().st_mtime_ns for path in (folder / "made").iterdir()}
         assert times.keys() == self.prerequisites.keys()
         assert all(times[need] <= times[task] for task, needs in self.prerequisites.items() for need in needs)
@@ -49,7 +51,7 @@ def _nodes(prerequisites: dict[str, list[str]]) -> dict[str, object]:
 
 
 def fan(width: int, *, as_chunks: bool = True) -> Graph:
-    """1 → width → 1."""
+    """A graph of one task, then `width` tasks in parallel, then one task."""
     middle = [str(index) for index in range(width)]
     prerequisites = {"first": [], **{task: ["first"] for task in middle}, "last": middle}
     chunked = {
@@ -74,6 +76,7 @@ rule first:
 
 
 def chain(length: int) -> Graph:
+    """A graph in which each task needs the one before it."""
     prerequisites = {str(index): [str(index - 1)] if index else [] for index in range(length)}
     rules = f"""
 import sys

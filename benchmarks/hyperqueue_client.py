@@ -13,5 +13,5 @@ for name, needs in json.loads(Path("graph.json").read_text()).items():
 cluster = LocalCluster(os.path.abspath("server"), WorkerConfig(cores=2))
 client = cluster.client()
 succeeded = client.wait_for_jobs([client.submit(job)])
-# Its orderly shutdown is not part of the work.
+# Exit at once, so that HyperQueue's shutdown is not timed.
 os._exit(0 if succeeded else 1)

@@ -1,4 +1,4 @@
-"""Runs contenders in alternation, and puts their figures side by side."""
+"""Times contenders (our code, another tool or the release) in turn, and makes table rows of the results."""
 
 import statistics
 import subprocess
@@ -15,24 +15,28 @@ RELEASE = "the release"
 
 
 class Sample(NamedTuple):
+    """The result of one round of one contender. All contenders report the time for the same amount of work."""
+
     seconds: float
-    """For the same work as the other contenders."""
     peak_mb: float | None = None
     output: str = ""
 
 
 Contender = Callable[[], Sample]
-"""Does the work once, and raises unless the result is right."""
+"""A function that does the work once. It raises an exception if the result is wrong."""
 
 
-class Mark(NamedTuple):
+class Goal(NamedTuple):
+    """How fast we aim to be, relative to one other contender. With neither limit, only the ratio is shown."""
+
     peer: str
     as_fast: float | None = None
-    """We must be this many times as fast,"""
+    """We must be at least this many times as fast as the peer."""
     at_most: float | None = None
-    """or take at most this many times its time."""
+    """We must take at most this many times the peer's time."""
 
     def judge(self, our_s: float, their_s: float) -> tuple[str, str]:
+        """Return two table cells: the ratio of the times, and whether it meets the goal."""
         if self.at_most:
             verdict = "met" if our_s / their_s <= self.at_most else "**missed**"
             return f"{our_s / their_s:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
@@ -42,32 +46,34 @@ class Mark(NamedTuple):
         return f"{their_s / our_s:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
 
 
-class Race(NamedTuple):
+class Comparison(NamedTuple):
+    """One piece of work, timed for us and for other contenders."""
+
     work: str
     contenders: Mapping[str, Contender]
-    """Ours is under `US`."""
-    marks: Sequence[Mark]
+    """By name. Our own has the name `US`."""
+    goals: Sequence[Goal]
     rounds: int = 5
     items: tuple[int, str] | None = None
-    """How much of what one round does, such as `(100_000, "keys")`, to show a rate."""
+    """The count and unit of what one round processes, such as `(100_000, "keys")`. If given, a rate is shown."""
 
-    HEADINGS = ("Work", "Who", "Median", "Range", "Peak", "We are", "Mark")
+    HEADINGS = ("Work", "Who", "Median", "Range", "Peak", "Our speed", "Goal")
 
     def rows(self, rounds: int | None) -> Iterator[list[str]]:
         samples = alternate(self.contenders, rounds or self.rounds)
-        marks = {mark.peer: mark for mark in self.marks}
+        goals = {goal.peer: goal for goal in self.goals}
         for name in sorted(samples, key=lambda name: name != US):
             seconds = [sample.seconds for sample in samples[name]]
             median, our_median = statistics.median(seconds), median_s(samples[US])
             rate = f" ({self.items[0] / median / 1e6:.1f}M {self.items[1]}/s)" if self.items else ""
             spread = f"{min(seconds) / median - 1:+.0%} to {max(seconds) / median - 1:+.0%}"
-            verdict = ("", "") if name == US else marks.get(name, Mark(name)).judge(our_median, median)
+            verdict = ("", "") if name == US else goals.get(name, Goal(name)).judge(our_median, median)
             work = self.work if name == US else ""
             yield [work, name, _duration(median) + rate, spread, _peak(samples[name]), *verdict]
 
 
 class Growth(NamedTuple):
-    """One job at its usual size, and at ten times that."""
+    """One piece of work, timed at its usual size and at ten times that size."""
 
     work: str
     usual_size: str
@@ -84,7 +90,7 @@ class Growth(NamedTuple):
 
 
 class Figure(NamedTuple):
-    """A measurement that has no peer."""
+    """A single measurement that is compared with nothing."""
 
     what: str
     value: str
@@ -95,16 +101,16 @@ class Figure(NamedTuple):
         yield [self.what, self.value]
 
 
-def against_release(work: str, contender: Callable[[Path], Contender]) -> Iterator[Race]:
+def against_release(work: str, contender: Callable[[Path], Contender]) -> Iterator[Comparison]:
     """Compare the working tree with the release, if the checkout has it. `contender` is given each one's `submit`."""
     if released := release():
         contenders = {US: contender(ours() / "submit"), RELEASE: contender(released / "submit")}
         # A difference of a tenth takes more rounds to see. With an even number, each goes first equally often.
-        yield Race(f"{work}, against the release", contenders, [Mark(RELEASE, at_most=1.1)], rounds=10)
+        yield Comparison(f"{work}, against the release", contenders, [Goal(RELEASE, at_most=1.1)], rounds=10)
 
 
 def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Sample]]:
-    """Each round starts with another contender, so that none always follows the same one."""
+    """Run every contender once in each round. They take turns to go first, so that the order favours none."""
     names = list(contenders)
     samples: dict[str, list[Sample]] = {name: [] for name in names}
     for first in range(rounds):
@@ -121,9 +127,9 @@ def median_s(samples: Sequence[Sample]) -> float:
 def timed(
     argv: Sequence[object], cwd: object = None, env: Mapping[str, str] | None = None, *, peak: bool = True
 ) -> Sample:
-    """A whole command's time, its output, and the peak memory of its largest process."""
+    """Run a command, and return its time, its output, and the peak memory of its largest process."""
     with tempfile.TemporaryFile("w+") as output:
-        # A process inherits its parent's peak, so a small parent must take the measure. It costs a millisecond.
+        # A process inherits its parent's peak memory, so the small program `time` starts it. That adds a millisecond.
         command = [from_debian("time", "time"), "--format=\\n%M"] * peak + [str(word) for word in argv]
         began = time.perf_counter()
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""`submit plan` beside Snakemake's dry run of as many jobs."""
+"""Compares `submit plan` with Snakemake's dry run of the same number of jobs."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .environments import from_pypi, ours
 from .graphs import SNAKEMAKE_FLAGS, Graph, fan
-from .measuring import US, Contender, Mark, Race, Sample, against_release, timed
+from .measuring import US, Comparison, Contender, Goal, Sample, against_release, timed
 
 
 def planning(graph: Graph, scratch: Path, submit: Path) -> Contender:
@@ -32,11 +32,11 @@ def _dry_run(graph: Graph, scratch: Path) -> Contender:
     return once
 
 
-def measurements(scratch: Path) -> Iterator[Race]:
+def measurements(scratch: Path) -> Iterator[Comparison]:
     for work, graph, as_fast in (
         ("Plan 100,000 chunks", fan(100_000), 100),
         ("Plan 10,000 nodes", fan(10_000, as_chunks=False), 8),
     ):
         contenders = {US: planning(graph, scratch, ours() / "submit"), "Snakemake": _dry_run(graph, scratch)}
-        yield Race(work, contenders, [Mark("Snakemake", as_fast)], rounds=3)
+        yield Comparison(work, contenders, [Goal("Snakemake", as_fast)], rounds=3)
         yield from against_release(work, partial(planning, graph, scratch))

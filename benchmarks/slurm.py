@@ -1,4 +1,4 @@
-"""Short chunks and large submissions on a real Slurm cluster, which is started anew for each sample."""
+"""Times short chunks and large submissions on real Slurm. Each sample gets a new cluster."""
 
 import json
 import os
@@ -15,15 +15,15 @@ import pytest
 from tests.clusters.slurm import Slurm
 
 from .environments import ours
-from .measuring import US, Mark, Race, Sample, timed
+from .measuring import US, Comparison, Goal, Sample, timed
 
 CHUNKS, PACK, NODES = 1000, 100, 10
 FOR_SHORT_JOBS = "sched_interval=1,sched_min_interval=0,batch_sched_delay=0,default_queue_depth=1000,bf_interval=1"
 FOR_SUBMITTING = "defer"
-"""The controller does not try to start each job as it arrives."""
+"""With this scheduler parameter, the controller does not try to start each job as it arrives."""
 ARRAY, SBATCH_EACH = "plain array", "one sbatch per task"
 
-# One of several loops. It submits every chain whose index is its own, modulo their number.
+# Several copies of this loop run at once. Copy $1 of $2 submits the chains of chunks $1, $1 + $2, and so on.
 SBATCH_LOOP = f"""
 for ((chunk = $1; chunk < {CHUNKS}; chunk += $2)); do
   previous=
@@ -36,7 +36,7 @@ done
 
 @contextmanager
 def cluster(scratch: Path, parameters: str) -> Iterator[tuple[Slurm, Path, dict[str, str]]]:
-    """With an empty folder and the environment to work in."""
+    """Start a cluster, and yield it with an empty folder and the environment variables to use it."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     with Slurm(SCHED_PARAMS=parameters, EXTRA_CONF="MaxJobCount=20000", ENFORCE_MEMORY="") as slurm:
         own = {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_STATE_HOME": str(folder / "state")}
@@ -50,7 +50,7 @@ def submit_command(folder: Path, nodes: dict[str, object]) -> list[object]:
 
 
 def short_chunks(scratch: Path, pack: int | str | None) -> Sample:
-    """From the start of the command to the time of the last chunk's file. Without `pack`, a plain array."""
+    """Time from the command's start until the last chunk has made its file. Without `pack`, use a plain job array."""
     with cluster(scratch, FOR_SHORT_JOBS) as (slurm, folder, env):
         (folder / "made").mkdir()
         argv = [
@@ -74,7 +74,7 @@ def short_chunks(scratch: Path, pack: int | str | None) -> Sample:
 
 
 def submission(scratch: Path, by_us: bool) -> Sample:
-    """The whole command, into a partition that takes jobs but starts none. A chunk needs that of the node before."""
+    """Time the submission to a partition that starts no jobs. Each chunk needs the same chunk of the node before."""
     with cluster(scratch, FOR_SUBMITTING) as (slurm, folder, env):
         slurm.run("scontrol", "update", "partition=main", "state=down")
         loops = len(os.sched_getaffinity(0))
@@ -89,22 +89,22 @@ def submission(scratch: Path, by_us: bool) -> Sample:
         return Sample(sample.seconds)
 
 
-def measurements(scratch: Path) -> Iterator[Race]:
+def measurements(scratch: Path) -> Iterator[Comparison]:
     try:
         Slurm.check_requirements()
     except pytest.skip.Exception as reason:
         print(f"Slurm is not measured: {reason}", file=sys.stderr)
         return
     packs = {US: PACK, 'ours with `pack: "auto"`, first run': "auto", ARRAY: None}
-    yield Race(
+    yield Comparison(
         f"Slurm, {CHUNKS:,} short chunks in packs of {PACK}",
         {name: partial(short_chunks, scratch, pack) for name, pack in packs.items()},
-        [Mark(ARRAY, as_fast=5)],
+        [Goal(ARRAY, as_fast=5)],
         rounds=3,
     )
-    yield Race(
+    yield Comparison(
         f"Slurm, submit {NODES} nodes of {CHUNKS:,} chunks",
         {US: partial(submission, scratch, by_us=True), SBATCH_EACH: partial(submission, scratch, by_us=False)},
-        [Mark(SBATCH_EACH, as_fast=30)],
+        [Goal(SBATCH_EACH, as_fast=30)],
         rounds=2,
     )

@@ -1,4 +1,4 @@
-"""What must answer at once, beside a Python that does nothing."""
+"""Compares the commands that must answer quickly with a Python that starts and does nothing."""
 
 import json
 import subprocess
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from .environments import ours
 from .finished_runs import status
-from .measuring import US, Mark, Race, Sample, timed
+from .measuring import US, Comparison, Goal, Sample, timed
 from .runner_job import RunnerJob
 
-BARE = "python -c pass"
+BARE_PYTHON = "python -c pass"
 
 
-def _bare() -> Sample:
+def _bare_python() -> Sample:
     return timed([ours() / "python", "-c", "pass"], peak=False)
 
 
@@ -25,7 +25,7 @@ def _help() -> Sample:
     return sample
 
 
-def measurements(scratch: Path) -> Iterator[Race]:
+def measurements(scratch: Path) -> Iterator[Comparison]:
     def runner() -> Sample:
         job = RunnerJob(scratch, chunks=1)
         began = time.time()
@@ -33,14 +33,14 @@ def measurements(scratch: Path) -> Iterator[Race]:
         return Sample(job.attempts()[0].started - began)
 
     @cache
-    def fail_last() -> Path:
+    def run_that_failed() -> Path:
         nodes = {"many": {"command": ["true"], "chunks": 100_000}, "last": {"command": ["false"], "needs": "many"}}
         (scratch / "pipeline.json").write_text(json.dumps({"nodes": nodes}))
         subprocess.run([ours() / "submit", "pipeline.json"], cwd=scratch, capture_output=True)
         return scratch
 
     def failed_status() -> Sample:
-        sample = timed([ours() / "submit", "status"], cwd=fail_last(), peak=False)
+        sample = timed([ours() / "submit", "status"], cwd=run_that_failed(), peak=False)
         assert "100,000/100,000" in sample.output and "last[0]" in sample.output
         return sample
 
@@ -50,4 +50,6 @@ def measurements(scratch: Path) -> Iterator[Race]:
         ("`--help`", _help, 8),
         ("A cluster's runner, until its first task starts", runner, 3),
     ):
-        yield Race(work, {US: contender, BARE: _bare}, [Mark(BARE, at_most=at_most)], rounds=31)
+        yield Comparison(
+            work, {US: contender, BARE_PYTHON: _bare_python}, [Goal(BARE_PYTHON, at_most=at_most)], rounds=31
+        )

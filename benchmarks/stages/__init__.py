@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..environments import HOME, from_conda_forge
-from ..measuring import US, Contender, Growth, Mark, Race
+from ..measuring import US, Comparison, Contender, Goal, Growth
 from .processes import Command, resident, run_once
 
 NODES, KEYS = 1_000_000, 100_000
@@ -44,7 +44,7 @@ def graph(nodes: int = NODES) -> Path:
     return folder
 
 
-def sampling(fanouts: str, start: Start) -> Race:
+def sampling(fanouts: str, start: Start) -> Comparison:
     def sampler(python: Callable[[], Path], who: str) -> Contender:
         return start(lambda: [python(), "sample.py", who, graph(), fanouts, 30, "cpu"])
 
@@ -55,19 +55,19 @@ def sampling(fanouts: str, start: Start) -> Race:
         "DGL GraphBolt": sampler(dgl, "graphbolt"),
         "pyg-lib": sampler(pyg_lib, "pyg"),
     }
-    marks = [Mark(DGL_FUSED, as_fast=3), Mark(DGL, as_fast=3)]
-    return Race(f"Sample 1M edges, fan-out {fanouts}, one thread", contenders, marks, 5, (1_000_000, "edges"))
+    goals = [Goal(DGL_FUSED, as_fast=3), Goal(DGL, as_fast=3)]
+    return Comparison(f"Sample 1M edges, fan-out {fanouts}, one thread", contenders, goals, 5, (1_000_000, "edges"))
 
 
-def sampling_on_two_slots(start: Start) -> Race:
+def sampling_on_two_slots(start: Start) -> Comparison:
     def sampler(who: str) -> Contender:
         return start(lambda: [ours(), "sample.py", who, graph(), "15,10,5", 200, "wall"])
 
     contenders = {US: sampler("two_slots"), "itself on one slot": sampler("one_slot")}
-    return Race("Sample 1M edges, fan-out 15,10,5, two slots", contenders, [], 5, (1_000_000, "edges"))
+    return Comparison("Sample 1M edges, fan-out 15,10,5, two slots", contenders, [], 5, (1_000_000, "edges"))
 
 
-def pulling(start: Start) -> Race:
+def pulling(start: Start) -> Comparison:
     def puller(python: Callable[[], Path], who: str) -> Contender:
         return start(lambda: [python(), "pull.py", who, NODES, KEYS])
 
@@ -81,8 +81,8 @@ def pulling(start: Start) -> Race:
         "numpy.take, in one process": puller(ours, "take"),
     }
     work = "Pull 100,000 rows of 64 floats from another process"
-    return Race(
-        work, contenders, [Mark(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES, RPC_SHARED)], 21, (KEYS, "keys")
+    return Comparison(
+        work, contenders, [Goal(peer, as_fast=1.5) for peer in (RPC, RPC_IN_PIECES, RPC_SHARED)], 21, (KEYS, "keys")
     )
 
 
@@ -93,21 +93,21 @@ def pulling_more(start: Start) -> Growth:
     return Growth("Pull from a server", "100,000 of 1M rows", puller(NODES, KEYS), puller(10 * NODES, 10 * KEYS))
 
 
-def messaging(start: Start) -> Race:
+def messaging(start: Start) -> Comparison:
     def echoed(who: str) -> Contender:
         return start(lambda: [ours(), "message.py", who, 1_000_000])
 
     contenders = {US: echoed("transport"), TCP: echoed("tcp"), "bare pyzmq": echoed("zeromq")}
-    return Race("One-way 1 MB message", contenders, [Mark(TCP, at_most=1.5)], 21)
+    return Comparison("One-way 1 MB message", contenders, [Goal(TCP, at_most=1.5)], 21)
 
 
-def training(start: Start) -> Race:
+def training(start: Start) -> Comparison:
     contenders = {
         US: start(lambda: [ours(), "epoch.py", "trainer", graph()]),
         DGL: start(lambda: [dgl(), "epoch.py", "dgl", graph()]),
         "DGL, without dropout": start(lambda: [dgl(), "epoch.py", "dgl_without_dropout", graph()]),
     }
-    return Race("One training epoch, one thread", contenders, [Mark(DGL, as_fast=1.3)], 3)
+    return Comparison("One training epoch, one thread", contenders, [Goal(DGL, as_fast=1.3)], 3)
 
 
 def stage_growth(stage: str, scratch: Path) -> Growth:
@@ -119,7 +119,7 @@ def stage_growth(stage: str, scratch: Path) -> Growth:
     )
 
 
-def measurements(scratch: Path) -> Iterator[Race | Growth]:
+def measurements(scratch: Path) -> Iterator[Comparison | Growth]:
     samplings = [partial(sampling, fanouts) for fanouts in ("10,10", "15,10,5")]
     for measurement in (*samplings, sampling_on_two_slots, pulling, messaging, training, pulling_more):
         with ExitStack() as processes:

@@ -1,4 +1,4 @@
-"""Every way to install, with and without extras. It installs PyTorch four times."""
+"""Tries every way to install, with and without extras. This installs PyTorch four times."""
 
 import json
 import shutil
@@ -52,9 +52,9 @@ def test_the_commands_that_refusals_give_install_the_extras(wheel, folder):
     shutil.copy(REPOSITORY / "examples/gnn/model.yaml", folder)
     train = ("submit", "train", "--model", "model.yaml", "--engine", "LocalMPI", "--set", "epochs=2")
     for extra in ("mpi", "gnn"):
-        fresh.run("sh", "-c", fresh.remedy_for(*train, extra=extra) + " --no-compile")
+        fresh.run("sh", "-c", fresh.suggested_install(*train, extra=extra) + " --no-compile")
     fresh.run(*train)
-    fresh.run("sh", "-c", fresh.remedy_for("submit", "dashboard", "--port", "0", extra="dashboard"))
+    fresh.run("sh", "-c", fresh.suggested_install("submit", "dashboard", "--port", "0", extra="dashboard"))
     fresh.run("python", "-c", "import submitter.dashboard.app")
 
 

@@ -1,4 +1,4 @@
-"""The core alone, from a wheel that was built from the sdist."""
+"""Tries the package with no extras, installed from a wheel that was built from the sdist."""
 
 import shlex
 import zipfile
@@ -17,10 +17,10 @@ def core(wheel, tmp_path_factory):
 
 
 def test_the_wheel_holds_our_packages_whole_and_no_others(wheel, source):
-    homes = {"submitter": "submitter", "plugins": "submitter_plugins", "templates": "submitter_templates"}
+    packages = {"submitter": "submitter", "plugins": "submitter_plugins", "templates": "submitter_templates"}
     expected = {
         f"{package}/{path.relative_to(source / folder)}"
-        for folder, package in homes.items()
+        for folder, package in packages.items()
         for path in (source / folder).rglob("*")
         if path.is_file()
     }
@@ -51,6 +51,6 @@ def test_reports_and_job_scripts_need_no_extra(core):
     ],
 )
 def test_a_missing_extra_gives_its_command(core, command, extra, requirement):
-    words = shlex.split(core.remedy_for("sh", "-c", command, extra=extra))
+    words = shlex.split(core.suggested_install("sh", "-c", command, extra=extra))
     assert (Path(words[0]).parent, words[1:4]) == (core.python.parent, ["-m", "pip", "install"])
     assert requirement in [word.partition(">=")[0] for word in words[4:]]

@@ -30,7 +30,7 @@ class Environment:
         self.run("sh", "-c", "submit init demo && submit demo/pipeline.json")
         assert "Hello, Venus!" in (self.folder / "demo/.submit/latest/gather/all.txt").read_text()
 
-    def remedy_for(self, *argv, extra):
+    def suggested_install(self, *argv, extra):
         """Run a command that lacks an extra, and return the install command from its error message."""
         _, found, command = self.run(*argv, code=2).stderr.partition(f"Install the {extra} extra: ")
         assert found

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from submitter import registry as extras
+from submitter import registry
 
 
 def test_the_hint_names_one_extras_requirements_and_never_our_own_name(monkeypatch):
-    monkeypatch.setattr(extras, "find_spec", lambda name: name == "pip")
-    words = shlex.split(extras.install_hint("dashboard").removeprefix("Install the dashboard extra: "))
+    monkeypatch.setattr(registry, "find_spec", lambda name: name == "pip")
+    words = shlex.split(registry.install_hint("dashboard").removeprefix("Install the dashboard extra: "))
     assert words[:4] == [sys.executable, "-m", "pip", "install"]
     assert [word.partition(">=")[0] for word in words[4:]] == ["flask", "prometheus-client", "waitress"]
 
@@ -27,4 +27,4 @@ def test_an_environment_without_pip(monkeypatch, tmp_path, installer, command):
     (record / "INSTALLER").write_text(installer)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "pip", None)
-    assert extras.install_hint("mpi") == f"Install the mpi extra: {shlex.join([*command, 'mpi4py>=4'])}"
+    assert registry.install_hint("mpi") == f"Install the mpi extra: {shlex.join([*command, 'mpi4py>=4'])}"
