@@ -18,8 +18,9 @@ from .interpreter import module_command
 from .registry import install_hint, load_stage
 from .runner.meeting import Meeting
 from .spec.leniency import leniently
+from .spec.text import decode_text
 
-__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "install_hint", "module_command"]
+__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "decode_text", "install_hint", "module_command"]
 
 
 class StageArgs(BaseModel):

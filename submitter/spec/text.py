@@ -2,51 +2,55 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 
 from ..errors import InputError
 
 MAX_BYTES = 64 << 20
 MAX_ITEMS = 1_000_000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _DOS_END_OF_FILE = "\x1a"
 
 
 class NotUnicode(InputError):
-    """A code page is not guessed, because a wrong guess would silently change file names and commands."""
+    """The file is not valid Unicode. We guess no code page, since a wrong guess would change names and commands."""
 
-    def __init__(self, path: str | os.PathLike[str], data: bytes, encoding: str, start: int) -> None:
-        line = _plain_lines(data[:start].decode(encoding, "replace")).count("\n") + 1
-        cause = f"byte 0x{data[start]:02x} is not valid {encoding.upper()}"
+    def __init__(self, path: str | os.PathLike[str], error: UnicodeDecodeError, legible: str) -> None:
+        line = decode_text(error.object[: error.start], "replace").count("\n") + 1
+        cause = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}"
         super().__init__(cause, "Save the file as UTF-8.", file=path, place=f"line {line}")
-        self.legible = _plain_lines(data.decode(encoding, "replace"))
-        """The text, with U+FFFD for what cannot be read."""
+        self.legible = legible
+        """The text, with U+FFFD in place of the invalid bytes."""
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, and make every line end a newline. `errors` is as for `bytes.decode`."""
+    # Despite its module, `detect_encoding` suits any text: it looks only at the byte order mark and at zero bytes.
+    text = data.decode(json.detect_encoding(data), errors)
+    if "\r" in text:  # CR CR LF is a line end that was converted for Windows twice
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Concatenated files keep their byte order marks.
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix(_DOS_END_OF_FILE)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The text, with every line ending in a plain newline."""
+    """Read a text file. One that is binary, too large or not valid Unicode is refused."""
     data = _read_bytes(path)
-    encoding = _encoding_of(data)
-    if "\0" in data.decode(encoding, "replace"):
+    legible = decode_text(data, "replace")
+    if "\0" in legible:
         raise InputError("is not a text file", "Save it as UTF-8 text.", file=path)
     try:
-        return _plain_lines(data.decode(encoding))
+        return decode_text(data) if "\ufffd" in legible else legible
     except UnicodeDecodeError as error:
-        raise NotUnicode(path, data, encoding, error.start) from None
+        raise NotUnicode(path, error, legible) from None
 
 
 def read_items(path: str | os.PathLike[str]) -> list[str]:
-    """One item a line, byte for byte. Blank lines are no items."""
+    """Read a list with one item on each line. Blank lines are skipped, and spaces in an item are kept."""
     text, start = read_text(path), 0
     items: list[str] = []
     while start < len(text):
-        # A piece at a time, so that a list far over the limit is never held whole.
+        # Split a piece at a time, so that a list far over the limit is refused before it fills the memory.
         end = text.find("\n", start + MAX_ITEMS) + 1 or len(text)
         items += filter(str.strip, text[start:end].split("\n"))
         if len(items) > MAX_ITEMS:
@@ -67,18 +71,3 @@ def _read_bytes(path: str | os.PathLike[str]) -> bytes:
     if len(data) > MAX_BYTES:
         raise InputError(f"is larger than the limit of {MAX_BYTES >> 20} MB", "Split it.", file=path)
     return data
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data[:2].count(0) == 1:  # no mark, and an ASCII character first
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
-
-
-def _plain_lines(text: str) -> str:
-    # Windows turns a line end into CR CR LF when it converts it twice, and joined files keep their marks.
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix(_DOS_END_OF_FILE)

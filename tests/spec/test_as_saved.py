@@ -85,6 +85,17 @@ def test_a_code_page_is_not_guessed_where_the_text_matters(name):
         read(saved(name, text.encode("cp1252")))
 
 
+def test_a_byte_order_mark_does_not_shift_the_place_of_an_invalid_byte():
+    with pytest.raises(InputError, match="line 3: byte 0xe9 is not valid UTF-8"):
+        read_items(saved("items.txt", "a\rb\r".encode("utf-8-sig") + b"\xe9\r"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["", "a", "a\n", "a\ufffd"])
+def test_a_very_short_file_is_read(text, encoding):
+    assert read_items(saved("items.txt", text.encode(encoding))) == text.split()
+
+
 @pytest.mark.parametrize("name", ["p.yaml", "site.yml", "model.yaml"])
 def test_a_comment_may_be_in_any_code_page(name):
     text, read, expected = READERS[name]

@@ -94,6 +94,7 @@ SPELLINGS = {
     "windows-1252": lambda text: text.encode("cp1252"),
     "utf-32": lambda text: text.encode("utf-32"),
     "two encodings": lambda text: text.encode().replace("é".encode(), b"\xe9", 1),
+    "bom and windows-1252": lambda text: b"\xef\xbb\xbf" + text.encode("cp1252"),
     "accents apart": lambda text: text.replace("é", "e\u0301", 1),
     "joined files": lambda text: text.replace("\n3", "\n\ufeff3"),
     "converted twice": lambda text: text.replace("\n", "\r\r\n") + "\x1a",

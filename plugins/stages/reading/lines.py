@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import codecs
 import gzip
-import re
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 from pyarrow import compute
 
-from submitter.stage import InputError
+from submitter.stage import InputError, decode_text
 
 from ..arrays import Int64s
 from ..log import log
 
 GZIP_MAGIC = b"\x1f\x8b"
-MARKED_ENCODINGS = {  # UTF-32 comes first because its little-endian mark begins like UTF-16's
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 BLANK_OR_COMMENT = r'^[\s,;|"]*$|^\s*(#|%\s)'
 SPREADSHEET_ERROR = r"^#(N/A|(NULL|DIV/0|VALUE|REF|NUM)!|NAME\?)"
 TRAILING_COMMENT = r'[ \t]+# [^"\t,;\n]*\n'
 WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
-"""For the bytes that the `surrogateescape` handler has set aside."""
+"""Maps each byte that `surrogateescape` has escaped to its character in Windows-1252."""
+ERROR_HANDLER = "dag-submitter-table"
 SAVE_AS_TEXT = "Save it as CSV in UTF-8."
 
 
@@ -54,10 +51,10 @@ class Lines:
 
 def read_lines(path: Path) -> Lines:
     """All but blank rows and comments. Arrow does the work, since there may be tens of millions."""
-    data = _as_utf8(_read_bytes(path), path)
-    if b"\r" in data:
-        data = re.sub(rb"\r+\n?", b"\n", data) if b"\r\r\n" in data else data.replace(b"\r\n", b"\n")
-        data = data.replace(b"\r", b"\n")
+    codecs.register_error(ERROR_HANDLER, partial(_on_invalid_bytes, path))
+    data = decode_text(_read_bytes(path), ERROR_HANDLER).encode()
+    if b"\0" in data:
+        raise InputError("not a text file", SAVE_AS_TEXT, file=path)
     if not data.endswith(b"\n"):
         data += b"\n"
     characters = np.frombuffer(data, np.uint8)
@@ -91,27 +88,16 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"cannot be read: {error.strerror}", "Check its permissions.", file=path) from error
 
 
-def _as_utf8(data: bytes, path: Path) -> bytes:
-    if not data.isascii() or b"\0" in data:
-        # Files that were joined keep their marks.
-        data = _decode(data, path).lstrip("\ufeff").replace("\n\ufeff", "\n").encode()
-    if b"\0" in data:
-        raise InputError("not a text file", SAVE_AS_TEXT, file=path)
-    return data.removesuffix(b"\x1a")  # the end of a file in DOS
+def _on_invalid_bytes(path: Path, error: UnicodeError) -> tuple[str, int]:
+    """Handle a decoding error: read bytes that are not UTF-8 as Windows-1252, and refuse damaged UTF-16 or UTF-32.
 
-
-def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for marks, name in MARKED_ENCODINGS.items() if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 without a mark, starting with an ASCII character
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        if encoding != "utf-8":
-            raise InputError(
-                f"damaged {encoding.upper()} text", SAVE_AS_TEXT, file=path, place=f"line {line}"
-            ) from error
-    # Ids and categories are only compared with each other, so another code page changes nothing but their looks.
+    Ids and categories are only compared with each other, so a wrong code page changes only how they are shown.
+    """
+    assert isinstance(error, UnicodeDecodeError)
+    line = decode_text(error.object[: error.start], "replace").count("\n") + 1
+    if error.encoding != "utf-8":
+        raise InputError(f"damaged {error.encoding.upper()} text", SAVE_AS_TEXT, file=path, place=f"line {line}")
     log(f"warning: {path.name}, line {line}: reading the bytes that are not UTF-8 as Windows-1252")
-    return data.decode(errors="surrogateescape").translate(WINDOWS_1252)
+    # Take all the rest at once. That gives one warning, and is much faster than a call for each byte.
+    rest = error.object[error.start :].decode(errors="surrogateescape")
+    return rest.translate(WINDOWS_1252), len(error.object)
