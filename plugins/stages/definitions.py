@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from submitter.stage import Stage, Task, install_hint
 
-from .arguments import PrepareArgs, PullArgs, SampleArgs, TrainArgs
+from .graph_settings import PrepareArgs, PullArgs, SampleArgs, TrainArgs
 
 
 class Prepare(Stage[PrepareArgs]):
@@ -30,7 +30,7 @@ class Sample(Stage[SampleArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: SampleArgs, task: Task) -> None:
-        from .passes import sample_pass
+        from .stored_passes import sample_pass
 
         sample_pass(args, task)
 
@@ -44,7 +44,7 @@ class Pull(Stage[PullArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: PullArgs, task: Task) -> None:
-        from .passes import pull_pass
+        from .stored_passes import pull_pass
 
         pull_pass(args, task)
 
@@ -58,6 +58,6 @@ class Train(Stage[TrainArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: TrainArgs, task: Task) -> None:
-        from .gcn.staged import train
+        from .gcn.training_task import train
 
         train(args, task)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from submitter import InputError
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
-from submitter_plugins.stages.reading.folder import read_graph_folder
+from submitter_plugins.stages.reading.graph_folder import read_graph_folder
 from tests.seeded import seeded, text_of
 
 FILES = {

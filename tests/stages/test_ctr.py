@@ -9,7 +9,7 @@ from submitter_plugins.stages.ctr.model import Ctr, PrepareClicks
 from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings
 from submitter_plugins.stages.ctr.trainer import ClickTrainer
 from submitter_plugins.stages.ctr.worker import share_of_pass
-from submitter_plugins.stages.models import Layout
+from submitter_plugins.stages.model_base import Layout
 from submitter_plugins.stages.table import Table
 from tests.helpers import REPOSITORY
 

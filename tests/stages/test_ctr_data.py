@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import InputError
-from submitter_plugins.stages.ctr.clicks import area_under_curve, keys_of
-from submitter_plugins.stages.ctr.generated import generate_clicks
+from submitter_plugins.stages.ctr.clicks import area_under_curve, generate_clicks, keys_of
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
 from tests.seeded import seeded

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from submitter_plugins.stages.gcn.dropout import drop
-from submitter_plugins.stages.gcn.network import GCN, weigh
+from submitter_plugins.stages.gcn.network import GCN, drop, weigh
 from submitter_plugins.stages.graph import Adjacency
 from submitter_plugins.stages.sampler import NeighbourSampler
 

@@ -6,8 +6,8 @@ import pytest
 from submitter import InputError
 from submitter_plugins.stages.launching.engines import choose_engine
 from submitter_plugins.stages.launching.model_file import read_model_file
-from submitter_plugins.stages.launching.pipeline import training_pipeline
-from submitter_plugins.stages.models import load_trainer
+from submitter_plugins.stages.launching.training_pipeline import training_pipeline
+from submitter_plugins.stages.model_base import load_trainer
 from tests.helpers import REPOSITORY
 
 EXAMPLE = REPOSITORY / "examples/gnn/model.yaml"
@@ -122,8 +122,8 @@ def test_a_trainer_must_extend_the_standard_one(monkeypatch, name, message):
     ("modules", "unwanted"),
     [
         (["launching.command"], "pydantic"),
-        (["launching.model_file", "launching.pipeline", "launching.stage", "gcn.model"], "numpy"),
-        (["gcn.suppliers"], "torch"),
+        (["launching.model_file", "launching.training_pipeline", "launching.stage", "gcn.gcn_model"], "numpy"),
+        (["gcn.data_roles"], "torch"),
     ],
 )
 def test_slow_imports_wait_until_they_are_needed(modules, unwanted):

@@ -10,7 +10,7 @@ import pytest
 
 from submitter import InputError, SubmitError
 from submitter.testing import eventually
-from submitter_plugins.stages.probe import mpi, roles
+from submitter_plugins.stages.probe import mpi, ping_echo
 from submitter_plugins.stages.probe.arguments import ProbeArgs
 from submitter_plugins.stages.probe.report import End, placement_warnings
 from submitter_plugins.stages.probe.timing import MIN_ITERATIONS, measure
@@ -63,9 +63,9 @@ def test_two_real_hosts_give_no_warning():
 
 def test_missing_mpi_is_a_warning_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(mpi, "obstacle", lambda: "there is no mpiexec")
-    assert roles.usable_transports(ProbeArgs()) == ({"zeromq"}, ["MPI was not measured: there is no mpiexec"])
+    assert ping_echo.usable_transports(ProbeArgs()) == ({"zeromq"}, ["MPI was not measured: there is no mpiexec"])
     with pytest.raises(InputError, match="no mpiexec"):
-        roles.usable_transports(ProbeArgs(transports=["mpi"]))
+        ping_echo.usable_transports(ProbeArgs(transports=["mpi"]))
 
 
 def check_measurements(report, transports):

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 from scipy.stats import chisquare
 
-from submitter_plugins.stages.batch import Batch
 from submitter_plugins.stages.graph import Adjacency
-from submitter_plugins.stages.sampler import EpochSampler, NeighbourSampler
-from submitter_plugins.stages.settings import SamplingSettings
+from submitter_plugins.stages.graph_settings import SamplingSettings
+from submitter_plugins.stages.sampler import Batch, EpochSampler, NeighbourSampler
 from tests.seeded import seeded
 
 NODES = 12

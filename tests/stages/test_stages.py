@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from submitter.stage import InputError
-from submitter_plugins.stages.arguments import PullArgs, SampleArgs
 from submitter_plugins.stages.definitions import Prepare, Pull, Sample, Train
-from submitter_plugins.stages.passes import StoredPass
-from submitter_plugins.stages.planted import planted_graph
+from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
+from submitter_plugins.stages.prepare import planted_graph
+from submitter_plugins.stages.stored_passes import StoredPass
 from submitter_plugins.stages.table import MissingKey, Table
 from tests.stages.running import run_example, run_stage
 

@@ -17,9 +17,9 @@ from submitter_plugins.stages.ctr.model import Ctr
 from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings
 from submitter_plugins.stages.definitions import Train
 from submitter_plugins.stages.graph import Graph, Split
-from submitter_plugins.stages.models import Layout
-from submitter_plugins.stages.passes import StoredPass
+from submitter_plugins.stages.model_base import Layout
 from submitter_plugins.stages.storage import FORMAT, MANIFEST
+from submitter_plugins.stages.stored_passes import StoredPass
 from submitter_plugins.stages.table import Table, locate
 from tests.helpers import REPOSITORY
 from tests.stages.running import run_stage

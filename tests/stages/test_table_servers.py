@@ -16,9 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
-from submitter_plugins.stages.table import Embedding, MissingKey, Table, hatch, locate
+from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate
 from submitter_plugins.stages.table import client as table_client
 from submitter_plugins.stages.table import owner as table_owner
+from submitter_plugins.stages.table import shared_memory as hatch
 from submitter_plugins.stages.table.client import TableClient, TableError
 from submitter_plugins.stages.table.owner import TableOwner
 from submitter_plugins.stages.table.server import TableServer

@@ -21,8 +21,8 @@ def trainer(folder: Path):
     """As `submit train --engine Single` trains, without validation."""
     from submitter_plugins.stages.gcn.trainer import Pass, Trainer
     from submitter_plugins.stages.graph import Graph, Split
+    from submitter_plugins.stages.graph_settings import SamplingSettings, TrainingSettings
     from submitter_plugins.stages.sampler import EpochSampler
-    from submitter_plugins.stages.settings import SamplingSettings, TrainingSettings
     from submitter_plugins.stages.table import Table
 
     graph, features = Graph.load(folder / "prepared/graph"), Table.load(folder / "prepared/features")

@@ -17,8 +17,8 @@ CLOCKS = {"cpu": time.process_time, "wall": time.perf_counter}
 
 def ours(folder: Path, fanouts: list[int], threads: int):
     from submitter_plugins.stages.graph import Graph
+    from submitter_plugins.stages.graph_settings import SamplingSettings
     from submitter_plugins.stages.sampler import EpochSampler
-    from submitter_plugins.stages.settings import SamplingSettings
 
     adjacency = Graph.load(folder / "prepared/graph").adjacency
     settings = SamplingSettings(neighbours=fanouts, layers=len(fanouts) - 1, batch_size=BATCH_SIZE)

@@ -9,9 +9,9 @@ import numpy as np
 from rounds import report, require
 
 from submitter.stage import Task
-from submitter_plugins.stages.arguments import PrepareArgs, PullArgs, SampleArgs
 from submitter_plugins.stages.graph import Graph, Split
-from submitter_plugins.stages.passes import StoredPass, pull_pass, sample_pass
+from submitter_plugins.stages.graph_settings import PrepareArgs, PullArgs, SampleArgs
+from submitter_plugins.stages.stored_passes import StoredPass, pull_pass, sample_pass
 from submitter_plugins.stages.table import Table
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from submitter.stage import Stage, Task, install_hint
 
-from ..log import log
-from ..models import Model, Role
-from ..roles import SERVER, WORKER, meeting_of
+from ..model_base import Model, Role
+from ..task_helpers import SERVER, WORKER, log, meeting_of
 from .settings import ClickSettings, DataSettings, FeedSettings
 
 PREPARE = "prepare"
@@ -25,7 +24,7 @@ class PrepareClicks(Stage[DataSettings]):
     install_hint = install_hint("gnn")
 
     def run(self, args: DataSettings, task: Task) -> None:
-        from .generated import generate_clicks
+        from .clicks import generate_clicks
         from .reader import read_clicks
 
         clicks = read_clicks(args) if args.data else generate_clicks(args.generated_rows, args.seed)

@@ -11,12 +11,11 @@ import numpy as np
 from submitter.stage import InputError
 
 from ..arrays import Floats
-from ..log import log
-from ..reading.cells import plain_cell
-from ..reading.columns import Column, parse_columns
-from ..reading.folder import TEXT_ENDINGS
+from ..reading.columns import Column, parse_columns, plain_cell
+from ..reading.graph_folder import TEXT_ENDINGS
 from ..reading.layout import Layout, find_delimiter, plain_heading, sample_lines, split_line, usual_width
 from ..reading.lines import Lines, read_lines
+from ..task_helpers import log
 from .clicks import SPLITS, Clicks, Impressions, keys_of
 from .settings import DataSettings
 

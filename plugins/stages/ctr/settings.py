@@ -8,8 +8,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from submitter.stage import StageArgs
 
-from ..models import Level, TrainSettings
-from ..settings import Seed
+from ..model_base import Level, Seed, TrainSettings
 
 
 class DataSettings(StageArgs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +14,6 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from ..arrays import Floats, Keys
 from ..table.client import TableClient
 from .clicks import Clicks, Impressions
-from .network import FactorisationMachine
 from .settings import ClickSettings
 from .state import DENSE, DENSE_WIDTH, EMBEDDINGS
 
@@ -74,3 +74,18 @@ class ClickTrainer:
     def _pull_parameters(self) -> None:
         moved = self.tables.pull(DENSE, self._dense_keys).ravel()[: len(self._start)]
         vector_to_parameters(self._start + torch.from_numpy(moved).to(self.device), self._parameters)
+
+
+class FactorisationMachine(torch.nn.Module):
+    """A row is a value's own weight, followed by the factors through which it interacts with other values."""
+
+    def __init__(self, click_rate: float) -> None:
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.tensor(math.log(click_rate / (1 - click_rate))))
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        """From (impression, column, width) to log odds."""
+        weights, factors = rows[..., 0], rows[..., 1:]
+        pairs = (factors.sum(dim=1).square() - factors.square().sum(dim=1)).sum(dim=1) / 2
+        # Pairs grow with the square of the columns, and would otherwise make the first steps overshoot.
+        return self.bias + weights.sum(dim=1) + pairs / rows.shape[1]

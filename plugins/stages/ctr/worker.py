@@ -15,13 +15,12 @@ import torch
 
 from submitter.stage import Task
 
-from ..devices import take_device
-from ..log import log
-from ..models import load_trainer
-from ..roles import WORKER
+from ..model_base import load_trainer
 from ..storage import save_archive, write_text
 from ..table.client import TableClient
 from ..table.owner import TableOwner
+from ..task_helpers import WORKER, log
+from ..torch_helpers import take_device
 from .clicks import Impressions, area_under_curve
 from .settings import FeedSettings
 from .state import EMBEDDINGS, TrainingState

@@ -8,13 +8,17 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..batch import Batch
+from ..arrays import Floats
 from ..graph import Adjacency
-from ..kernels import derive_key
-from .dropout import drop
+from ..kernels import GOLDEN_GAMMA, derive_key, kernel, mix
+from ..sampler import Batch
+
+_DRAW_STEPS = 1 << 16
+_WORDS_AT_A_TIME = 512
 
 
 @dataclass(frozen=True)
@@ -112,3 +116,30 @@ class GCN(nn.Module):
     def _activate(self, layer: int, convolved: Tensor) -> Tensor:
         values: Tensor = convolved + self.biases[layer]
         return values if layer == len(self.weights) - 1 else values.relu()
+
+
+def drop(values: Tensor, rate: float, key: int) -> Tensor:
+    """Zero each value with the probability `rate`, without rescaling. It may change values that need no gradient."""
+    if not values.is_cpu:
+        generator = torch.Generator(values.device).manual_seed(key)
+        return values * torch.empty_like(values).uniform_(generator=generator).ge_(rate)
+    if values.requires_grad:
+        return values * drop(torch.ones(values.shape), rate, key)
+    # On the CPU, PyTorch's generator would take longer than the rest of a step.
+    values = values.contiguous()
+    _zero_some(values.numpy().reshape(-1), np.uint16(rate * _DRAW_STEPS), np.uint64(key))
+    return values
+
+
+@kernel(types.float32[::1], types.uint16, types.uint64)
+def _zero_some(values: Floats, threshold: np.uint16, counter: np.uint64) -> None:
+    """Two simple loops, which the compiler vectorises."""
+    words = np.empty(_WORDS_AT_A_TIME, np.uint64)
+    draws = words.view(np.uint16)
+    for start in range(0, len(values), len(draws)):
+        for index in range(len(words)):
+            counter += GOLDEN_GAMMA
+            words[index] = mix(counter)
+        piece = values[start : start + len(draws)]
+        for index in range(len(piece)):
+            piece[index] *= np.float32(draws[index] >= threshold)

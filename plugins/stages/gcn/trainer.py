@@ -17,13 +17,12 @@ from torch.nn import functional
 from submitter.stage import InputError
 
 from ..arrays import Array, Floats, Int32s
-from ..batch import Batch
-from ..distributed import own_place, sum_over_workers
 from ..graph import Graph, Split
+from ..graph_settings import ALL_NEIGHBOURS, SamplingSettings, TrainingSettings
 from ..kernels import derive_key
-from ..sampler import NeighbourSampler
-from ..settings import ALL_NEIGHBOURS, SamplingSettings, TrainingSettings
+from ..sampler import Batch, NeighbourSampler
 from ..table import RowSource
+from ..torch_helpers import own_place, sum_over_workers
 from .network import GCN, weigh
 
 WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4

@@ -30,11 +30,10 @@ def train(model_file: str, engine: str | None, params: dict[str, str], **flags: 
     """Train a model, in one process or as samplers, workers and table servers."""
     from submitter.commands import submit_and_follow, warn
 
-    from ..models import Layout
+    from ..model_base import Layout
     from .engines import choose_engine
-    from .model_file import read_model_file
-    from .pipeline import training_pipeline
-    from .summary import settings_table
+    from .model_file import read_model_file, settings_table
+    from .training_pipeline import training_pipeline
 
     chosen = choose_engine(engine)
     given = {name: value for name in Layout.model_fields if (value := flags.pop(name, None)) is not None}

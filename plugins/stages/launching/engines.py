@@ -10,7 +10,7 @@ from typing import Any, Literal
 from submitter.commands import training_settings
 from submitter.stage import InputError
 
-from ..models import Layout, Model
+from ..model_base import Layout, Model
 from .mpi_launcher import find_mpiexec
 
 Launch = Literal["single", "roles", "mpi"]

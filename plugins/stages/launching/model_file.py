@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -13,7 +14,9 @@ from pydantic import BaseModel, BeforeValidator, Field, create_model, field_vali
 from submitter.commands import read_settings
 from submitter.stage import InputError, StageArgs
 
-from ..models import HIGHEST_PORT, MODELS, Layout, Model, load_model
+from ..model_base import HIGHEST_PORT, MODELS, Layout, Model, load_model
+from ..task_helpers import SAMPLER
+from .engines import TrainingEngine
 
 Section = Annotated[dict[str, Any], BeforeValidator(lambda section: {} if section is None else section)]
 
@@ -83,3 +86,19 @@ def _only(settings: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any
 
 def _part(settings: type[BaseModel], section: BaseModel) -> Any:
     return settings.model_validate(section.model_dump(include=set(settings.model_fields), exclude_unset=True))
+
+
+def settings_table(name: str, model: Model[Any, Any], engine: TrainingEngine) -> str:
+    unused = {*engine.ignores, *(() if SAMPLER in model.roles() else ("sender_num",))}
+    settings = {"model": name, "engine": engine.name, **model.layout.model_dump(mode="json", exclude=unused)}
+    for title, section in (("sampler", model.sampler), ("train", model.train)):
+        settings |= {f"{title}.{key}": value for key, value in section.model_dump(mode="json").items()}
+    rows = {"Setting": "Value", **{key: _shown(value) for key, value in settings.items()}}
+    width = max(map(len, rows))
+    return "".join(f"{key:<{width}}  {value}\n" for key, value in rows.items())
+
+
+def _shown(value: object) -> str:
+    if value is None or value == "":
+        return "-"
+    return value if isinstance(value, str) else json.dumps(value)

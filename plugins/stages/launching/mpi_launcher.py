@@ -17,7 +17,7 @@ from typing import BinaryIO
 from submitter import InputError, SubmitError
 from submitter.stage import Meeting, Task, install_hint, module_command
 
-from ..models import Role
+from ..model_base import Role
 from ..mpiexec import HYDRA_ON_THIS_HOST, locate_mpiexec, rank_environment, version_of
 
 ROLE_LOGS_VARIABLE = "SUBMIT_ROLE_LOGS"

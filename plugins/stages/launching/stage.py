@@ -10,7 +10,7 @@ from pydantic import Field
 
 from submitter.stage import Stage, StageArgs, Task, install_hint
 
-from ..models import Layout, Model, load_model
+from ..model_base import Layout, Model, load_model
 
 
 class TrainModelArgs(StageArgs):

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import shlex
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import click
+
+NODE = "probe"
+_START_UP_S = 600
 
 
 def _words(_context: click.Context, _option: click.Parameter, command: str) -> list[str]:
@@ -44,11 +49,9 @@ def probe(
     as_json: bool,
 ) -> None:
     """Measure latency and throughput between two tasks."""
-    from submitter import Run, RunFailed, Status
+    from submitter import Pipeline, Run, RunFailed, Status
     from submitter.commands import warn
 
-    from .arguments import ProbeArgs
-    from .pipeline import NODE, probe_pipeline
     from .report import JSON_FILE, PLOT_FILE, Report
 
     shown = set()
@@ -62,8 +65,8 @@ def probe(
         if "one machine" not in message:  # the report says so too, and what it means for the figures
             warn(message)
 
-    args = ProbeArgs.model_validate({"budget_s": budget, "transports": [transport] if transport else []})
-    pipeline = probe_pipeline(args, ping_wrapper, echo_wrapper)
+    node = _probe_node(budget, transport, ping_wrapper, echo_wrapper)
+    pipeline = Pipeline.from_dict({"name": "probe", "nodes": {NODE: node}})
     status = pipeline.run(engine=engine, work=work, warn=warn_unless_of_placement, progress=show_each_state_once)
     for task in status.failures():
         log = Run.open(status.run, work=work).log(NODE)
@@ -76,3 +79,24 @@ def probe(
         click.echo(f"{report.table()}\n\nJSON: {out / JSON_FILE}\nPlot: {out / PLOT_FILE}")
     for message in report.warnings:
         warn(message)
+
+
+def _probe_node(
+    budget_s: float, transport: str | None, ping_wrapper: list[str], echo_wrapper: list[str]
+) -> dict[str, Any]:
+    """Describe the probe's only node, with its two roles, as a pipeline file would."""
+    from .arguments import ECHO, PING, ProbeArgs
+
+    args = ProbeArgs.model_validate({"budget_s": budget_s, "transports": [transport] if transport else []})
+
+    def role(slots: int, wrapper: list[str]) -> dict[str, Any]:
+        stage = {"stage": "probe", "args": args.model_dump(), "resources": {"slots": slots, "memory": "512M"}}
+        return {**stage, "wrapper": wrapper} if wrapper else stage
+
+    # Both MPI ranks run in the `ping` task, and each keeps a core busy while it waits.
+    ping_slots = 1 if transport == "zeromq" else 2
+    return {
+        "roles": {PING: role(ping_slots, ping_wrapper), ECHO: role(1, echo_wrapper)},
+        "resources": {"hosts": 2, "time": f"{math.ceil(budget_s) + _START_UP_S}s"},
+        "reuse": False,
+    }

@@ -16,6 +16,6 @@ class Probe(Stage[ProbeArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: ProbeArgs, task: Task) -> None:
-        from .roles import play
+        from .ping_echo import play
 
         play(args, task)

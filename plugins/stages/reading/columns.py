@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +17,13 @@ from pyarrow import compute, csv
 from submitter.stage import InputError
 
 from ..arrays import Array, Int32s, Int64s
-from ..log import log
-from .cells import plain_cell
+from ..task_helpers import log
 from .layout import SPACE, Layout, Schema, find_layout, refuse_long_line, split_line
 from .lines import Lines, read_lines
 
 BLOCK_BYTES = 16 << 20
+
+_FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d{1,30})?[eE]\+[01]?\d")
 
 
 @dataclass(frozen=True)
@@ -131,3 +135,20 @@ def _single_spaced(lines: Lines) -> Lines:
     space, line_end, nothing = (pa.scalar(text, pa.large_string()) for text in (SPACE, "\n", ""))
     text = compute.binary_join_element_wise(compute.binary_join(words, space), line_end, nothing)
     return dataclasses.replace(lines, text=text.view(pa.large_binary()))
+
+
+def plain_cell(text: str) -> str:
+    if text.isascii() and text.isalnum():
+        return text
+    text = text.strip()
+    if len(text) > 1 and text[0] == text[-1] == '"':  # Arrow keeps the quotes after a space, as in `a, "b"`
+        text = text[1:-1]
+    # macOS stores an accent apart from its letter, and web pages have no-break spaces.
+    return _as_whole_number(unicodedata.normalize("NFC", text).replace("\xa0", " "))
+
+
+def _as_whole_number(text: str) -> str:
+    """Undo a float's spelling: pandas saves 3 as 3.0 if its column has a gap, and R 100000 as 1e+05."""
+    if _FLOAT_SPELLING.fullmatch(text) and (number := Decimal(text)) == int(number):
+        return str(int(number))
+    return text

@@ -11,7 +11,7 @@ from submitter.stage import InputError
 
 from ..arrays import Array, Int32s
 from ..graph import NO_LABEL, Split
-from ..log import log
+from ..task_helpers import log
 from .columns import Column
 from .layout import NUMBER
 

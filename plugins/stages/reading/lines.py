@@ -16,7 +16,7 @@ from pyarrow import compute
 from submitter.stage import InputError, decode_text
 
 from ..arrays import Int64s
-from ..log import log
+from ..task_helpers import log
 
 GZIP_MAGIC = b"\x1f\x8b"
 BLANK_OR_COMMENT = r'^[\s,;|"]*$|^\s*(#|%\s)'

@@ -9,9 +9,8 @@ from pathlib import Path
 from submitter.stage import InputError
 
 from ..arrays import Int32s
-from ..log import log
-from .cells import plain_cell
-from .columns import Column
+from ..task_helpers import log
+from .columns import Column, plain_cell
 from .layout import SPACE, Schema, find_delimiter, refuse_long_line, sample_lines, split_line
 from .lines import Lines, read_lines
 

@@ -15,14 +15,14 @@ from submitter import SubmitError
 from submitter.stage import Meeting
 
 from ..arrays import Floats, Int64s, Keys
-from ..roles import SERVER
 from ..storage import FolderWriter
+from ..task_helpers import SERVER
 from ..transport import TIMEOUT_S, Client, Closing, Message, RemoteError
-from .hatch import Hatch
 from .keys import as_keys, partition
 from .local import KIND, as_gradients
 from .owner import TableOwner
 from .shard import MissingKey, copy_rows
+from .shared_memory import Hatch
 
 REPLY_MARGIN_S = 5
 """An owner's time-out says who is late, so it must come before the client's own."""

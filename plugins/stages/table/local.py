@@ -13,10 +13,9 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Array, Floats, Int64s, Keys
 from ..storage import FolderReader, FolderWriter
-from .embedding import Embedding
 from .index import build_index
 from .keys import as_keys, partition
-from .shard import MissingKey, Shard
+from .shard import Embedding, MissingKey, Shard
 
 KIND = "table"
 PIECE_BYTES = 32 << 20

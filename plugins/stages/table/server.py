@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from submitter.stage import Meeting
 
-from ..log import log
-from ..roles import SERVER
+from ..task_helpers import SERVER, log
 from ..transport import Message, Request, Server
 from .local import Table
 from .owner import TableOwner

@@ -14,11 +14,10 @@ A header is a small JSON object. Arrays are sent without a copy, so leave them u
 Received arrays are writable, aligned and the receiver's to keep.
 """
 
-from .client import Client, Peer
-from .closing import Closing
-from .errors import RemoteError, Timeout, TransportError
+from .base import Closing, RemoteError, Timeout, TransportError
 from .frames import BadMessage, Message
-from .server import Request, Server
+from .rpc_client import Client, Peer
+from .rpc_server import Request, Server
 from .sockets import TIMEOUT_S
 from .streams import Receiver, Sender
 

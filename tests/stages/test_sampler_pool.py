@@ -8,11 +8,11 @@ from submitter import SubmitError
 from submitter.stage import Meeting
 from submitter.testing import eventually
 from submitter_plugins.stages.definitions import Prepare, Sample
-from submitter_plugins.stages.gcn.pool import BatchReceiver, Schedule, send_batches
-from submitter_plugins.stages.gcn.settings import PoolSettings
-from submitter_plugins.stages.gcn.suppliers import epoch_sampler
+from submitter_plugins.stages.gcn.data_roles import epoch_sampler
+from submitter_plugins.stages.gcn.sampler_pool import BatchReceiver, Schedule, send_batches
 from submitter_plugins.stages.graph import GRAPH_FOLDER, Graph
-from submitter_plugins.stages.passes import StoredPass
+from submitter_plugins.stages.graph_settings import PoolSettings
+from submitter_plugins.stages.stored_passes import StoredPass
 from tests.clusters.cluster import free_ports
 from tests.seeded import seeded
 from tests.stages.running import run_stage

@@ -6,17 +6,16 @@ from pathlib import Path
 
 from submitter.stage import Task
 
-from ..distributed import worker_group
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
-from ..log import log
-from ..roles import WORKER, meeting_of
+from ..graph_settings import GcnModel
 from ..table import RowSource, Table
 from ..table.client import TableClient
-from .pool import BatchReceiver
-from .settings import GcnModel
-from .suppliers import FEATURES_TABLE, epoch_sampler
+from ..task_helpers import WORKER, log, meeting_of
+from ..torch_helpers import worker_group
+from .data_roles import FEATURES_TABLE, epoch_sampler
+from .sampler_pool import BatchReceiver
 from .trainer import Pass
-from .training import Training
+from .training_task import Training
 
 
 def run_alone(model: GcnModel, task: Task, prepared: Path) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 
 from submitter.stage import Task
 
-from ..arguments import PrepareArgs
-from ..models import Role
-from ..roles import SAMPLER, SERVER, WORKER
-from .settings import GcnModel, GcnSamplerSettings, GcnTrainSettings
+from ..graph_settings import GcnModel, GcnSamplerSettings, GcnTrainSettings, PrepareArgs
+from ..model_base import Role
+from ..task_helpers import SAMPLER, SERVER, WORKER
 
 PREPARE = "prepare"
 
@@ -40,15 +39,15 @@ class Gcn(GcnModel):
     def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
         # Only workers pay for importing PyTorch.
         if task.role == WORKER:
-            from .worker import run_worker
+            from .worker_role import run_worker
 
             run_worker(self, task, prepared[PREPARE])
         else:
-            from .suppliers import run_sampler, run_server
+            from .data_roles import run_sampler, run_server
 
             {SAMPLER: run_sampler, SERVER: run_server}[task.role](self, task, prepared[PREPARE])
 
     def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
-        from .worker import run_alone
+        from .worker_role import run_alone
 
         run_alone(self, task, prepared[PREPARE])

@@ -1,4 +1,4 @@
-"""The workers of a node as a `torch.distributed` group."""
+"""Where PyTorch computes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,20 @@ from torch import Tensor, distributed
 
 from submitter.stage import InputError, Task
 
-from .roles import meeting_of
+from .task_helpers import log, meeting_of
 
 _GET_INTERFACE_ADDRESS = 0x8915
+
+
+def take_device(task: Task) -> torch.device:
+    """Keep to the task's slots, and use its GPU if it has one."""
+    torch.set_num_threads(task.slots)
+    if task.gpus and torch.cuda.is_available():
+        log(f"training on {torch.cuda.get_device_name()}")
+        return torch.device("cuda")
+    reason = ": a GPU was granted, but PyTorch finds no CUDA device" if task.gpus else ""
+    log(f"training on the CPU{reason}")
+    return torch.device("cpu")
 
 
 @contextmanager

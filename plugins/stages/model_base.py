@@ -15,16 +15,17 @@ from pydantic import Field, PositiveInt, field_validator
 
 from submitter.stage import InputError, StageArgs, Task
 
-from .roles import SERVER, WORKER
+from .task_helpers import SERVER, WORKER
 
 MODELS = {
-    "gcn": "submitter_plugins.stages.gcn.model:Gcn",
+    "gcn": "submitter_plugins.stages.gcn.gcn_model:Gcn",
     "ctr": "submitter_plugins.stages.ctr.model:Ctr",
 }
 HIGHEST_PORT = 65535
 
 Level = Literal["none", "normal", "intensive", "extreme"]
 Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Layout(StageArgs):

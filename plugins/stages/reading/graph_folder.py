@@ -6,12 +6,11 @@ from pathlib import Path
 
 from submitter.stage import InputError
 
-from ..features import Features
 from ..graph import Adjacency, Graph, encode_ids
 from .columns import read_columns
+from .features import Features, read_features
 from .labels import label_nodes
 from .layout import Schema
-from .matrix import read_features
 from .nodes import NODE_HEADINGS, index_from_list, infer_index
 
 EDGES = Schema(

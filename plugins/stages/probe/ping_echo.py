@@ -7,12 +7,11 @@ import os
 from submitter import InputError, SubmitError
 from submitter.stage import Meeting, Task
 
-from ..log import log
+from ..task_helpers import log
 from ..transport import TIMEOUT_S, Client, Server
 from . import mpi
 from .arguments import ECHO, PING, ProbeArgs
-from .plot import probe_svg
-from .report import JSON_FILE, PLOT_FILE, End, Measurement, Report, placement_warnings
+from .report import JSON_FILE, PLOT_FILE, End, Measurement, Report, placement_warnings, probe_svg
 from .timing import Payload, measure
 
 

@@ -9,15 +9,13 @@ import numpy as np
 
 from submitter.stage import InputError, Task
 
-from .arguments import PullArgs, SampleArgs
 from .arrays import Int32s
-from .batch import Batch
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
-from .log import log
-from .sampler import EpochSampler
-from .settings import SamplingSettings
+from .graph_settings import PullArgs, SampleArgs, SamplingSettings
+from .sampler import Batch, EpochSampler
 from .storage import FolderReader, FolderWriter
 from .table import MissingKey, Table, write_table
+from .task_helpers import log
 
 KIND = "pass of batches"
 

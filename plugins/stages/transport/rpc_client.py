@@ -13,8 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from submitter.stage import Meeting
 
-from .closing import Closing
-from .errors import RemoteError, Timeout, TransportError
+from .base import Closing, RemoteError, Timeout, TransportError
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, decode, encode
 from .sockets import TIMEOUT_S, has_input, open_socket, password, send_frames, waiting_frames
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from submitter import InputError, Pipeline
 
-from ..models import Level, Model, Role
+from ..model_base import Level, Model, Role
 from .engines import Launch
 from .mpi_launcher import ROLE_LOGS_VARIABLE
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from submitter.stage import StageArgs
 
+from .model_base import Level, Model, Port, Seed, TrainSettings
+
 ALL_NEIGHBOURS = -1
 
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Scaling = Literal["auto", "rows", "columns", "none"]
 
 
@@ -58,3 +61,44 @@ class TrainingSettings(StageArgs):
     validate_every: PositiveInt = Field(1, description="Epochs between validations")
     checkpoint_seconds: float = Field(10, ge=0, description="Time between checkpoints within a pass")
     seed: Seed = 0
+
+
+class PrepareArgs(StageArgs):
+    data: str = Field("", description="A graph folder; empty generates a graph")
+    directed: bool = Field(False, description="Keep edges one-way instead of adding their reverses")
+    scaling: Scaling = "auto"
+    shards: int = Field(4, ge=1, le=1024)
+    seed: Seed = Field(0, description="For a generated graph or split")
+
+
+class SampleArgs(SamplingSettings):
+    graph: Path = Field(description="The folder of the prepare node")
+
+
+class PullArgs(StageArgs):
+    graph: Path = Field(description="The folder of the prepare node")
+    batches: Path = Field(description="The folder of the sample node")
+
+
+class TrainArgs(TrainingSettings, PullArgs):
+    rows: Path = Field(description="The folder of the pull node")
+
+
+class PoolSettings(SamplingSettings):
+    window: PositiveInt = Field(8, description="Batches that a sender may be ahead of each worker")
+    ip: IPv4Address | None = Field(None, description="Where the workers listen for batches")
+    port: Port | None = Field(None, description="The first worker's. The others count up from it")
+
+
+class GcnSamplerSettings(PoolSettings, PrepareArgs):
+    shards: int = Field(16, ge=1, le=1024)
+    test_batch_size: PositiveInt | None = Field(None, description="Takes the place of train.test_batch_size")
+
+
+class GcnTrainSettings(TrainingSettings, TrainSettings):
+    cpu: Level = Field("normal", description="For each worker, as are `ram` and `gpu`")
+    ram: Level = "normal"
+    gpu: Level = "normal"
+
+
+GcnModel = Model[GcnSamplerSettings, GcnTrainSettings]

@@ -7,14 +7,12 @@ from pathlib import Path
 from submitter.stage import Task
 
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
-from ..log import log
-from ..roles import SERVER, meeting_of
+from ..graph_settings import GcnModel, SamplingSettings
 from ..sampler import EpochSampler
-from ..settings import SamplingSettings
 from ..table import Table
 from ..table.server import serve_tables
-from .pool import send_batches
-from .settings import GcnModel
+from ..task_helpers import SERVER, log, meeting_of
+from .sampler_pool import send_batches
 
 FEATURES_TABLE = "features"
 

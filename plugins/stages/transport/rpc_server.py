@@ -16,8 +16,7 @@ import zmq
 
 from submitter.stage import Meeting
 
-from .closing import Closing
-from .errors import TransportError
+from .base import Closing, TransportError
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, decode, encode
 from .sockets import TIMEOUT_S, has_input, open_socket, send_frames, start_doorkeeper, waiting_frames
 

@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from submitter import SubmitError
 from submitter.stage import Meeting
 
-from ..batch import Batch
-from ..roles import SAMPLER, WORKER
-from ..sampler import EpochSampler
+from ..graph_settings import PoolSettings
+from ..sampler import Batch, EpochSampler
+from ..task_helpers import SAMPLER, WORKER
 from ..transport import Closing, Peer, Receiver, Sender
-from .settings import PoolSettings
 
 FIRST_EPOCH = "first-epoch"
 PATIENCE_S = 1800.0

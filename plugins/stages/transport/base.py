@@ -1,5 +1,9 @@
 """What can go wrong with a peer."""
 
+from abc import ABC, abstractmethod
+
+from typing_extensions import Self
+
 from submitter import SubmitError
 
 
@@ -13,3 +17,14 @@ class Timeout(TransportError):
 
 class RemoteError(TransportError):
     """The server answered with `Request.fail`. The connection is still good."""
+
+
+class Closing(ABC):
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

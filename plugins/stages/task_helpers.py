@@ -11,3 +11,8 @@ def meeting_of(task: Task) -> Meeting:
     if task.meeting is None:
         raise ValueError("this task is not a role")
     return task.meeting
+
+
+def log(message: str) -> None:
+    # Flushed, so that a killed task's log shows how far it came.
+    print(message, flush=True)
