@@ -1,4 +1,4 @@
-"""Python stages: the class that a plugin implements, and the entry of a stage's process."""
+"""Python stages: the class that a plugin implements, and the `main` that runs one in a task."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ __all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "decode_text",
 
 
 class StageArgs(BaseModel):
-    """Base of a stage's arguments. They are validated at planning, and again in the task."""
+    """The base class of a stage's arguments. They are validated at planning, and again in the task."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _as_people_write_them(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+    def _validate_leniently(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
         return leniently(validate, data)
 
 
 @dataclass(frozen=True)
 class Task:
-    """What a stage knows of the task that runs it."""
+    """The task in which a stage runs: its output folders, chunk, resources and role."""
 
     out: Path
     chunk_out: Path
@@ -50,10 +50,11 @@ class Task:
     rank: int = 0
     ranks: int = 1
     meeting: Meeting | None = None
-    """For a role: where it finds the others."""
+    """Where a role publishes its address and looks up those of the other roles. None if the task is not a role."""
 
     @classmethod
     def from_environment(cls) -> Task:
+        """Build it from the `SUBMIT_*` variables that the runner sets."""
         env = os.environ
         return cls(
             out=Path(env["SUBMIT_OUT"]),
@@ -84,7 +85,7 @@ class Stage(ABC, Generic[ArgsT]):
     version: ClassVar[str] = "1"
     """Part of the node's key: change it when the same arguments give another result."""
     uses: ClassVar[tuple[str, ...]] = ("chunk.index", "chunk.count", "chunk.out")
-    """What `run` reads of its chunk. Without `chunk.out`, `task.chunk_out` is `task.out`."""
+    """The chunk values that `run` uses. If `chunk.out` is not listed, `task.chunk_out` is the same as `task.out`."""
     requires: ClassVar[tuple[str, ...]] = ()
     """Modules that must be installed."""
     install_hint: ClassVar[str] = ""
@@ -95,10 +96,12 @@ class Stage(ABC, Generic[ArgsT]):
 
     @classmethod
     def missing_modules(cls) -> list[str]:
+        """List the modules in `requires` that are not installed."""
         return [module for module in cls.requires if find_spec(module) is None]
 
 
 def main() -> None:
+    """Run one stage. The command line holds its name, and its arguments as JSON."""
     name, args = sys.argv[1:]
     try:
         stage = load_stage(name)

@@ -1,1 +1,1 @@
-"""Sampling, pulling and training, as stages and as `submit train`, and the network probe."""
+"""The built-in stages for graph and click models, and the commands `submit train` and `submit probe`."""

@@ -1,4 +1,7 @@
-"""The four stages. Planning imports this, so heavy libraries load inside `run`."""
+"""The stages `prepare`, `sample`, `pull` and `train`.
+
+Planning imports this module, so heavy libraries are imported inside `run`.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ class Prepare(Stage[PrepareArgs]):
 
 
 class Sample(Stage[SampleArgs]):
-    """Sample the mini-batches of one pass, a range of epochs, in each chunk."""
+    """Sample mini-batches. Each chunk does one pass, which is a range of epochs."""
 
     args = SampleArgs
     uses = ("chunk.index", "chunk.count", "chunk.out")
@@ -36,7 +39,7 @@ class Sample(Stage[SampleArgs]):
 
 
 class Pull(Stage[PullArgs]):
-    """Pull the distinct feature rows that one pass touches, in each chunk."""
+    """Copy feature rows out of the table. Each chunk copies the rows that the batches of its pass use."""
 
     args = PullArgs
     uses = ("chunk.index", "chunk.out")

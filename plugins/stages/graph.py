@@ -1,4 +1,4 @@
-"""A prepared graph: its edges, and what is known of its nodes."""
+"""A prepared graph: its edges, and each node's id, label and split."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ FEATURES_FOLDER = "features"
 
 
 class Split(IntEnum):
+    """The part of the data that a node belongs to."""
+
     NONE = 0
     TRAIN = 1
     VAL = 2
@@ -29,7 +31,10 @@ class Split(IntEnum):
 
 @dataclass(frozen=True)
 class Adjacency:
-    """The in-neighbours of node `v` are `sources[offsets[v]:offsets[v + 1]]`, distinct and without `v`."""
+    """The edges in compressed sparse row (CSR) form.
+
+    The in-neighbours of node `v` are `sources[offsets[v]:offsets[v + 1]]`. They are distinct, and never include `v`.
+    """
 
     offsets: Int64s
     sources: Int32s
@@ -43,10 +48,10 @@ class Adjacency:
 
     @classmethod
     def from_edges(cls, sources: Array, targets: Array, node_count: int, *, directed: bool) -> Adjacency:
-        from scipy import sparse  # only `prepare` pays for this import
+        from scipy import sparse  # slow to import, and only `prepare` needs it
 
-        proper = sources != targets
-        entries = (np.ones(np.count_nonzero(proper), bool), (targets[proper], sources[proper]))
+        not_a_loop = sources != targets
+        entries = (np.ones(np.count_nonzero(not_a_loop), bool), (targets[not_a_loop], sources[not_a_loop]))
         matrix = sparse.csr_matrix(entries, shape=(node_count, node_count))
         if not directed:
             matrix = matrix + matrix.T
@@ -56,7 +61,7 @@ class Adjacency:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes are numbered from 0, and a node's number is its key in the feature table."""
+    """A prepared graph. Nodes are numbered from 0, and a node's number is its key in the feature table."""
 
     adjacency: Adjacency
     labels: Int32s
@@ -66,7 +71,7 @@ class Graph:
     """The user's node ids, kept as bytes because only the predictions need them."""
     generated: bool = False
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Tells a checkpoint whether the graph was prepared again."""
+    """Changes each time the graph is prepared, so that a checkpoint of an earlier graph is not resumed."""
 
     def nodes_in(self, split: Split) -> Int32s:
         return np.flatnonzero(self.splits == split).astype(np.int32)

@@ -1,4 +1,7 @@
-"""What a user can set for sampling and training. Planning imports this, so it stays light."""
+"""The arguments of the four graph stages, and the sections of a GCN's model file.
+
+Planning imports this module, so it must not import heavy libraries.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ Scaling = Literal["auto", "rows", "columns", "none"]
 
 
 class SamplingSettings(StageArgs):
+    """The settings that decide which batches are drawn."""
+
     epochs: PositiveInt = 200
     batch_size: PositiveInt = 1000
     neighbours: tuple[int, ...] = Field((3,), description="One number, or one per hop from the seeds out")
@@ -31,6 +36,7 @@ class SamplingSettings(StageArgs):
 
     @property
     def fanouts(self) -> tuple[int, ...]:
+        """The number of neighbours to draw at each hop."""
         return self.neighbours * self.hops if len(self.neighbours) == 1 else self.neighbours
 
     @field_validator("neighbours", mode="before")
@@ -53,6 +59,8 @@ class SamplingSettings(StageArgs):
 
 
 class TrainingSettings(StageArgs):
+    """The settings of the network and its training loop."""
+
     hidden: PositiveInt = 16
     learning_rate: float = Field(0.01, gt=0, allow_inf_nan=False)
     weight_decay: float = Field(5e-4, ge=0, allow_inf_nan=False)
@@ -85,17 +93,23 @@ class TrainArgs(TrainingSettings, PullArgs):
 
 
 class PoolSettings(SamplingSettings):
+    """The settings for streaming batches from the samplers to the workers."""
+
     window: PositiveInt = Field(8, description="Batches that a sender may be ahead of each worker")
     ip: IPv4Address | None = Field(None, description="Where the workers listen for batches")
-    port: Port | None = Field(None, description="The first worker's. The others count up from it")
+    port: Port | None = Field(None, description="The first worker's port. The other workers count up from it")
 
 
 class GcnSamplerSettings(PoolSettings, PrepareArgs):
+    """The `sampler` section of a GCN's model file."""
+
     shards: int = Field(16, ge=1, le=1024)
-    test_batch_size: PositiveInt | None = Field(None, description="Takes the place of train.test_batch_size")
+    test_batch_size: PositiveInt | None = Field(None, description="Overrides train.test_batch_size")
 
 
 class GcnTrainSettings(TrainingSettings, TrainSettings):
+    """The `train` section of a GCN's model file."""
+
     cpu: Level = Field("normal", description="For each worker, as are `ram` and `gpu`")
     ram: Level = "normal"
     gpu: Level = "normal"

@@ -1,4 +1,4 @@
-"""Compiling with Numba, and the hash that the sampler and the table share."""
+"""Helpers for Numba kernels, and the hash function that the sampler and the tables share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ HALF_WORD = np.uint64(32)
 
 
 def readonly(element: Any, dimensions: int = 1) -> Any:
-    """The type of an array argument that may be memory-mapped. Writable arrays fit it too."""
+    """Return the Numba type of an array argument that may be memory-mapped. Writable arrays match it too."""
     return types.Array(element, dimensions, "C", readonly=True)
 
 
@@ -40,7 +40,7 @@ def kernel(*argument_types: Any) -> Callable[[FunctionT], FunctionT]:
 
 
 def _prefetch(_typing: Any, array: Any, offset: Any) -> Any:
-    """In a kernel: start loading the element at a flat `offset` into the cache. Any offset is harmless."""
+    """Start loading the element at a flat `offset` into the CPU cache. For kernels only; any offset is safe."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         first = context.make_array(array)(context, builder, arguments[0]).data
@@ -58,13 +58,13 @@ prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
 
 @register_jitable
 def ahead(array: Any, position: int, distance: int = 96) -> Any:
-    """In a kernel: the element that a loop reaches a little later, whose memory it should `prefetch` now."""
+    """Return the element that a kernel's loop will reach `distance` steps later, for use with `prefetch`."""
     return array[min(position + distance, len(array) - 1)]
 
 
 @kernel(types.uint64)
 def mix(value: np.uint64) -> np.uint64:
-    """SplitMix64's output for the state `value`."""
+    """Hash `value`, by taking SplitMix64's output for that state."""
     value += GOLDEN_GAMMA
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -78,7 +78,7 @@ def below(bits: np.uint64, bound: int) -> np.int64:
 
 
 def derive_key(*parts: int) -> int:
-    """The key of a random stream that depends on these numbers alone."""
+    """Hash some numbers into the key of a random stream."""
     key = 0
     for part in parts:
         key = int(mix(np.uint64(key ^ part)))

@@ -1,4 +1,7 @@
-"""How a model plugs into `submit train`. Planning imports this, so it stays light."""
+"""The base classes of a model for `submit train`, and the loading of models and trainers.
+
+Planning imports this module, so it must not import heavy libraries.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Layout(StageArgs):
-    """How the work is spread. A model file has these keys in its `train` section, whatever its model."""
+    """How many processes train, and where. Every model file may have these keys in its `train` section."""
 
     server_num: PositiveInt = 1
     worker_num: PositiveInt = 1
@@ -40,14 +43,14 @@ class Layout(StageArgs):
     retries: int = Field(0, ge=0)
 
     def port_of(self, role: str, rank: int) -> int:
-        """Servers count up from `start_port`, and workers follow them. 0 means any free port."""
+        """Return a rank's port, or 0 for any free port. Servers count up from `start_port`, and then workers."""
         if self.start_port is None:
             return 0
         return self.start_port + {SERVER: 0, WORKER: self.server_num}[role] + rank
 
 
 class TrainSettings(StageArgs):
-    """Base of a model's `train` section."""
+    """The base class of a model's `train` section."""
 
     trainer: str | None = Field(None, description="The user's own trainer, as module:Class")
 
@@ -63,6 +66,8 @@ class TrainSettings(StageArgs):
 
 @dataclass(frozen=True)
 class Role:
+    """One kind of process that a model needs, such as its workers."""
+
     count: int
     service: bool = False
     """A service never ends by itself: it gets SIGTERM once the other roles have finished."""
@@ -77,10 +82,12 @@ TrainerT = TypeVar("TrainerT")
 
 @dataclass(frozen=True)
 class Model(ABC, Generic[SamplerT, TrainT]):
-    """A model with its settings. Planning imports its module, so heavy libraries are imported inside `run_*`.
+    """A model with its settings.
 
-    The parameters `data` and `seed` reach the settings of those names, in either section. Both ways of
-    running leave `metrics.json` in `task.out`, which a retry finds as the last attempt left it.
+    Planning imports a model's module, so heavy libraries are imported inside `run_role` and `run_single`. Both must
+    write `metrics.json` to `task.out`. A retry finds that folder as the last attempt left it.
+
+    The parameters `data` and `seed` fill the settings of those names, in either section.
     """
 
     sampler: SamplerT
@@ -96,11 +103,11 @@ class Model(ABC, Generic[SamplerT, TrainT]):
 
     @abstractmethod
     def preparation(self) -> dict[str, dict[str, Any]]:
-        """The nodes that come before `train`, as a pipeline file would hold them."""
+        """Return the nodes that run before `train`, as a pipeline file would describe them."""
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
-        """By name: SERVER, WORKER and, if the model streams its batches, SAMPLER."""
+        """Return the roles by name: SERVER, WORKER and, if the model streams its batches, SAMPLER."""
 
     @abstractmethod
     def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
@@ -118,7 +125,7 @@ def load_model(name: str) -> type[Model[Any, Any]]:
 
 
 def load_trainer(reference: str | None, standard: type[TrainerT]) -> type[TrainerT]:
-    """The subclass of `standard` that `train.trainer` names, or `standard` itself."""
+    """Import the subclass of `standard` that `train.trainer` names. If it names none, return `standard`."""
     if reference is None:
         return standard
     module, _, name = reference.partition(":")

@@ -16,14 +16,15 @@ from .reading.graph_folder import read_graph_folder
 from .table import write_table
 from .task_helpers import log
 
+# The generated graph.
 COMMUNITIES = 6
 MEMBERS = 500
 EDGES_PER_NODE = 4
 SHARE_INSIDE = 0.7
-"""Of the edges, those drawn within a community. The rest join any two nodes."""
+"""The share of edges that are drawn within a community. The rest join any two nodes."""
 WIDTH = 32
 SIGNAL = 0.25
-"""The spread of the communities' centres against noise of 1: too weak to classify a node by itself."""
+"""The spread of the communities' mean features. The noise is 1, so a node's own features cannot classify it."""
 SPLIT_SHARES = {Split.NONE: 0.4, Split.TRAIN: 0.1, Split.VAL: 0.2, Split.TEST: 0.3}
 
 
@@ -32,18 +33,18 @@ def prepare(args: PrepareArgs, task: Task) -> None:
         folder = Path(args.data).expanduser()
         graph, features = read_graph_folder(folder, directed=args.directed, seed=args.seed)
     else:
-        log(f"no data given: using a generated graph with planted communities (seed {args.seed})")
-        graph, matrix = planted_graph(args.seed, directed=args.directed)
+        log(f"no data given: using a generated graph of {COMMUNITIES} communities (seed {args.seed})")
+        graph, matrix = generate_graph(args.seed, directed=args.directed)
         features = Features(matrix)
     scaled = ScaledFeatures(features, args.scaling)
     nodes = np.arange(features.count, dtype=np.uint64)
     write_table(task.out / FEATURES_FOLDER, nodes, scaled.rows, features.width, args.shards)
     graph.save(task.out / GRAPH_FOLDER)
-    _describe(graph, directed=args.directed)
+    _log_summary(graph, directed=args.directed)
     log(f"{features.width:,} features in {args.shards} shards, scaling: {scaled.scaling}")
 
 
-def _describe(graph: Graph, *, directed: bool) -> None:
+def _log_summary(graph: Graph, *, directed: bool) -> None:
     adjacency = graph.adjacency
     edges = len(adjacency.sources) // (1 if directed else 2)
     isolated = np.count_nonzero(np.diff(adjacency.offsets) == 0)
@@ -58,14 +59,15 @@ def _describe(graph: Graph, *, directed: bool) -> None:
     )
 
 
-def planted_graph(seed: int, *, directed: bool) -> tuple[Graph, Floats]:
+def generate_graph(seed: int, *, directed: bool) -> tuple[Graph, Floats]:
+    """Generate a graph of communities and its features, for trying the pipeline without data."""
     random = np.random.default_rng(seed)
     count = COMMUNITIES * MEMBERS
     labels = np.repeat(np.arange(COMMUNITIES, dtype=np.int32), MEMBERS)
     targets = np.repeat(np.arange(count), EDGES_PER_NODE)
-    fellows = labels[targets] * MEMBERS + random.integers(MEMBERS, size=len(targets))
-    anyone = random.integers(count, size=len(targets))
-    sources = np.where(random.random(len(targets)) < SHARE_INSIDE, fellows, anyone)
+    same_community = labels[targets] * MEMBERS + random.integers(MEMBERS, size=len(targets))
+    any_node = random.integers(count, size=len(targets))
+    sources = np.where(random.random(len(targets)) < SHARE_INSIDE, same_community, any_node)
     centres = random.normal(scale=SIGNAL, size=(COMMUNITIES, WIDTH))
     features = centres[labels] + random.normal(size=(count, WIDTH))
     graph = Graph(

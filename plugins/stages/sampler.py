@@ -1,4 +1,4 @@
-"""A mini-batch, and its form as one flat array for a file or a socket."""
+"""Mini-batches, and drawing them by uniform sampling of in-neighbours without replacement."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ SHUFFLE_STREAM, NEIGHBOUR_STREAM = 1, 2
 
 @dataclass(frozen=True)
 class Block:
-    """One hop. Target `t` draws on `sources[offsets[t]:offsets[t + 1]]`, its self-loop first if it has one.
+    """The sampled edges of one hop.
 
-    Targets and sources are local ids: positions in `Batch.nodes`.
+    The neighbours of target `t` are `sources[offsets[t]:offsets[t + 1]]`. A self-loop comes first. Targets and sources
+    are local ids, which are positions in `Batch.nodes`.
     """
 
     offsets: Int32s
@@ -38,7 +39,11 @@ class Block:
 
 @dataclass(frozen=True)
 class Batch:
-    """`nodes` begins with the seeds. Each block's targets are a prefix of it; the last block's, the seeds."""
+    """A mini-batch: the seed nodes to train on, and their sampled neighbourhood.
+
+    `nodes` begins with the seeds. Each block's targets are a prefix of `nodes`, and the last block's targets are the
+    seeds.
+    """
 
     nodes: Int32s
     blocks: tuple[Block, ...]
@@ -52,20 +57,20 @@ class Batch:
         return sum(len(block.sources) for block in self.blocks)
 
     def pack(self) -> Int32s:
-        """The number of arrays, their lengths, and the arrays."""
+        """Flatten the batch for a file or a socket: the number of arrays, their lengths, and then the arrays."""
         parts = [self.nodes, *(part for block in self.blocks for part in (block.offsets, block.sources))]
         return np.concatenate([np.array([len(parts), *map(len, parts)], np.int32), *parts])
 
     @classmethod
     def unpack(cls, packed: Int32s) -> Batch:
-        """The inverse of `pack`, as views of `packed`."""
+        """Rebuild a batch from the result of `pack`, without copying."""
         header_length = 1 + int(packed[0])
         nodes, *parts = np.split(packed[header_length:], np.cumsum(packed[1 : header_length - 1]))
         return cls(nodes, tuple(map(Block, parts[::2], parts[1::2])))
 
 
 class NeighbourSampler:
-    """Samples blocks around any seeds. Threads may share one."""
+    """Samples the neighbourhood of given seed nodes. Several threads may share one."""
 
     def __init__(self, adjacency: Adjacency, fanouts: Sequence[int], *, self_loops: bool) -> None:
         self._adjacency = adjacency
@@ -74,12 +79,12 @@ class NeighbourSampler:
         self._scratch = threading.local()
 
     def sample(self, seeds: Int32s, key: int = 0) -> Batch:
-        """The batch around distinct `seeds`. The same `key` gives the same draw."""
+        """Sample the batch around `seeds`, which must be distinct. The same `key` gives the same batch."""
         graph = self._adjacency
         nodes = np.ascontiguousarray(seeds, np.int32)
         if len(nodes) and not 0 <= nodes.min() <= nodes.max() < graph.node_count:
             raise IndexError(f"seeds must be nodes from 0 to {graph.node_count - 1}")
-        # Taken while in use, so that an exception cannot leave stale ids for the next batch.
+        # The array is removed from the thread's storage while in use, so that an exception cannot leave stale ids.
         local_ids = vars(self._scratch).pop("local_ids", None)
         if local_ids is None:
             local_ids = np.full(graph.node_count, UNSEEN, np.int32)
@@ -91,13 +96,13 @@ class NeighbourSampler:
             sources = _gather_sources(graph.sources, edges, nodes)
             nodes = _relabel(sources, nodes, local_ids)
             blocks.append(Block(offsets, sources))
-        _forget(nodes, local_ids)
+        _reset_local_ids(nodes, local_ids)
         self._scratch.local_ids = local_ids
         return Batch(nodes, tuple(reversed(blocks)))
 
 
 class EpochSampler:
-    """The training batches. Each depends on (seed, epoch, batch number) alone."""
+    """Draws the training batches. Each depends only on the seed, the epoch and the batch number."""
 
     def __init__(self, adjacency: Adjacency, seeds: Int32s, settings: SamplingSettings) -> None:
         self._sampler = NeighbourSampler(adjacency, settings.fanouts, self_loops=settings.self_loops)
@@ -106,18 +111,18 @@ class EpochSampler:
         self.batches_per_epoch = -(-len(seeds) // settings.batch_size)
 
     def batches(self, epochs: Iterable[int], numbers: Sequence[int] | None = None, threads: int = 1) -> Iterator[Batch]:
-        """The batches of `epochs` in order. `numbers` picks one sender's share of each epoch."""
+        """Yield the batches of `epochs` in order. `numbers` selects only some batches of each epoch."""
         draws = self._draws(epochs, range(self.batches_per_epoch) if numbers is None else numbers)
         if threads == 1:
             yield from (self._sampler.sample(*draw) for draw in draws)
             return
         with ThreadPoolExecutor(threads) as pool:
-            ahead: deque[Future[Batch]] = deque()
+            pending: deque[Future[Batch]] = deque()
             for draw in draws:
-                ahead.append(pool.submit(self._sampler.sample, *draw))
-                if len(ahead) > 2 * threads:  # a slow consumer holds the threads back
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+                pending.append(pool.submit(self._sampler.sample, *draw))
+                if len(pending) > 2 * threads:  # a slow consumer holds the threads back
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
 
     def _draws(self, epochs: Iterable[int], numbers: Sequence[int]) -> Iterator[tuple[Int32s, int]]:
         seed, size = self._settings.seed, self._settings.batch_size
@@ -130,7 +135,7 @@ class EpochSampler:
 
 @kernel(readonly(types.int32), types.uint64)
 def _shuffled(nodes: Int32s, counter: np.uint64) -> Int32s:
-    """Fisher-Yates. NumPy's own shuffle may change between the versions that two hosts have."""
+    """Shuffle a copy by Fisher-Yates. NumPy's own shuffle could differ between hosts with different versions."""
     order = nodes.copy()
     for last in range(len(order) - 1, 0, -1):
         counter += GOLDEN_GAMMA
@@ -143,7 +148,10 @@ def _shuffled(nodes: Int32s, counter: np.uint64) -> Int32s:
 def _choose_edges(
     graph_offsets: Int64s, targets: Int32s, fanout: int, self_loops: bool, counter: np.uint64
 ) -> tuple[Int32s, Int64s]:
-    """A block's offsets, and its edges as positions in the graph; target t's self-loop is `~t`."""
+    """Draw one hop's edges, and return the block's offsets and the edges' positions in the graph.
+
+    The self-loop of target `t` is written as `~t`.
+    """
     starts = np.empty(len(targets), np.int64)
     degrees = np.empty(len(targets), np.int64)
     offsets = np.zeros(len(targets) + 1, np.int32)
@@ -179,7 +187,7 @@ def _choose_edges(
 
 @kernel(readonly(types.int32), readonly(types.int64), readonly(types.int32))
 def _gather_sources(graph_sources: Int32s, edges: Int64s, targets: Int32s) -> Int32s:
-    """A loop of its own, so that the processor overlaps the cache misses."""
+    """Look up each edge's source node. In a separate loop, the processor can overlap the cache misses."""
     sources = np.empty(len(edges), np.int32)
     for position, edge in enumerate(edges):
         prefetch(graph_sources, ahead(edges, position))
@@ -207,6 +215,6 @@ def _relabel(sources: Int32s, known: Int32s, local_ids: Int32s) -> Int32s:
 
 
 @kernel(readonly(types.int32), types.int32[::1])
-def _forget(nodes: Int32s, local_ids: Int32s) -> None:
+def _reset_local_ids(nodes: Int32s, local_ids: Int32s) -> None:
     for node in nodes:
         local_ids[node] = UNSEEN

@@ -1,4 +1,4 @@
-"""Versioned arrays on disk. Files appear whole, by rename, and nothing is pickled."""
+"""Storing arrays on disk, with a format version. Files appear whole, by rename, and nothing is pickled."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ REDO = "Run the node that wrote it again, with --redo."
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk."""
+    """Open a temporary file, and rename it to `path` once it is complete and on disk."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with temporary.open("wb") as file:
@@ -44,7 +44,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 class FolderWriter:
-    """Writes `.npy` files and then the manifest, without which the folder does not count."""
+    """Writes `.npy` files and then a manifest. A folder without a manifest is incomplete, and is never read."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self._folder = folder
@@ -68,6 +68,7 @@ class FolderWriter:
             npy.write_array_header_1_0(file, {**header, "shape": (length, *row_shape)})
 
     def finish(self, **facts: object) -> None:
+        """Complete the folder by writing its manifest. `facts` are JSON values for `FolderReader.facts`."""
         write_text(self._folder / MANIFEST, _manifest(self._kind, facts))
 
 
@@ -97,6 +98,7 @@ def save_archive(path: Path, kind: str, arrays: Mapping[str, Array], **facts: ob
 
 
 def load_archive(path: Path, kind: str) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Load the arrays and the facts that `save_archive` stored."""
     with _reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         facts = _checked_facts(archive[MANIFEST].item(), kind, path)
         return {name: archive[name] for name in archive.files if name != MANIFEST}, facts

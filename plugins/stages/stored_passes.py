@@ -1,4 +1,7 @@
-"""Passes as files: `sample` stores a pass's batches, `pull` its rows, and `train` reads both."""
+"""Passes stored as files. A pass is a range of epochs, handled by one chunk.
+
+The `sample` stage stores the batches of a pass, `pull` stores their feature rows, and `train` reads both.
+"""
 
 from __future__ import annotations
 
@@ -40,11 +43,12 @@ class StoredPass:
 
 
 def pass_epochs(epochs: int, index: int, passes: int) -> range:
-    """An even share of the epochs. With more passes than epochs, some are empty."""
+    """Return the epochs of pass `index`. Epochs are shared evenly, so with more passes than epochs some get none."""
     return range(epochs * index // passes, epochs * (index + 1) // passes)
 
 
 def sample_pass(args: SampleArgs, task: Task) -> None:
+    """Run one chunk of the `sample` stage."""
     graph = Graph.load(args.graph / GRAPH_FOLDER)
     sampler = EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), args)
     epochs = pass_epochs(args.epochs, task.chunk, task.chunks)
@@ -72,6 +76,7 @@ def sample_pass(args: SampleArgs, task: Task) -> None:
 
 
 def pull_pass(args: PullArgs, task: Task) -> None:
+    """Run one chunk of the `pull` stage."""
     nodes = StoredPass(args.batches, task.chunk).nodes
     features = Table.load(args.graph / FEATURES_FOLDER, threads=task.slots)
     try:

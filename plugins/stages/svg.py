@@ -1,4 +1,4 @@
-"""The frame of an SVG picture. A few line charts do not justify a plotting library on every worker."""
+"""The outer elements of an SVG chart. We draw charts ourselves, so that workers need no plotting library."""
 
 from __future__ import annotations
 

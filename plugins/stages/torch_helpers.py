@@ -1,4 +1,4 @@
-"""Where PyTorch computes."""
+"""Setting up PyTorch in a task: its device, and the `torch.distributed` group of the workers."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from .task_helpers import log, meeting_of
 _GET_INTERFACE_ADDRESS = 0x8915
 
 
-def take_device(task: Task) -> torch.device:
-    """Keep to the task's slots, and use its GPU if it has one."""
+def choose_device(task: Task) -> torch.device:
+    """Limit PyTorch's threads to the task's slots, and return the task's GPU if it has one, or else the CPU."""
     torch.set_num_threads(task.slots)
     if task.gpus and torch.cuda.is_available():
         log(f"training on {torch.cuda.get_device_name()}")
@@ -34,25 +34,25 @@ def take_device(task: Task) -> torch.device:
 def worker_group(task: Task) -> Iterator[None]:
     """Make the ranks of this task's role the default process group."""
     meeting = meeting_of(task)
-    # Gloo would listen on whatever the host's name stands for, even when all ranks share the host.
+    # By default Gloo listens on the address of the host's name, even when all ranks are on one host.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(meeting.address))
-    # A file in the private folder, where a TCP store would be open to every user of the cluster.
+    # The store is a file in the private folder, because a TCP store would be open to every user of the cluster.
     store = distributed.FileStore(f"{meeting.folder}/{task.role}.store", task.ranks)  # type: ignore[attr-defined]
     distributed.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks)
     yield
-    # Not after a failure: the others must not see this rank leave before its own error is on record.
+    # This is skipped after a failure, so that this rank's error is recorded before the others see it leave.
     distributed.barrier()
     distributed.destroy_process_group()
 
 
-def own_place() -> tuple[int, int]:
-    """This worker's rank, and how many there are. Outside a group it is the only one."""
+def rank_and_size() -> tuple[int, int]:
+    """Return this worker's rank and the number of workers. Outside a process group, that is (0, 1)."""
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
 
 
 def sum_over_workers(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the group, in one exchange. Outside a group they stay as they are."""
-    if own_place()[1] == 1:
+    if rank_and_size()[1] == 1:
         return
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
     distributed.all_reduce(flat)
@@ -61,6 +61,7 @@ def sum_over_workers(tensors: Sequence[Tensor]) -> None:
 
 
 def _interface_with(address: str) -> str:
+    """Return the name of the network interface that has this IPv4 address."""
     if address.startswith("127."):
         return "lo"
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:

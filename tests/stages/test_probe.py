@@ -12,7 +12,7 @@ from submitter import InputError, SubmitError
 from submitter.testing import eventually
 from submitter_plugins.stages.probe import mpi, ping_echo
 from submitter_plugins.stages.probe.arguments import ProbeArgs
-from submitter_plugins.stages.probe.report import End, placement_warnings
+from submitter_plugins.stages.probe.report import Endpoint, placement_warnings
 from submitter_plugins.stages.probe.timing import MIN_ITERATIONS, measure
 from tests.helpers import processes_in
 
@@ -57,12 +57,12 @@ def test_a_wrong_echo_fails(fault):
 
 
 def test_two_real_hosts_give_no_warning():
-    ping, echo = (End(role="", host=f"host{n}", address=ADDRESSES[n], pid=1) for n in (0, 1))
+    ping, echo = (Endpoint(role="", host=f"host{n}", address=ADDRESSES[n], pid=1) for n in (0, 1))
     assert placement_warnings(ping, echo) == []
 
 
 def test_missing_mpi_is_a_warning_unless_it_was_asked_for(monkeypatch):
-    monkeypatch.setattr(mpi, "obstacle", lambda: "there is no mpiexec")
+    monkeypatch.setattr(mpi, "why_unavailable", lambda: "there is no mpiexec")
     assert ping_echo.usable_transports(ProbeArgs()) == ({"zeromq"}, ["MPI was not measured: there is no mpiexec"])
     with pytest.raises(InputError, match="no mpiexec"):
         ping_echo.usable_transports(ProbeArgs(transports=["mpi"]))

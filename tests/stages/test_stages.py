@@ -12,7 +12,7 @@ import torch
 from submitter.stage import InputError
 from submitter_plugins.stages.definitions import Prepare, Pull, Sample, Train
 from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
-from submitter_plugins.stages.prepare import planted_graph
+from submitter_plugins.stages.prepare import generate_graph
 from submitter_plugins.stages.stored_passes import StoredPass
 from submitter_plugins.stages.table import MissingKey, Table
 from tests.stages.running import run_example, run_stage
@@ -69,7 +69,7 @@ def test_passes_left_by_a_run_with_more_chunks_are_ignored(graph, uninterrupted,
 
 
 def test_a_pass_pulls_exactly_the_rows_it_touches(inputs):
-    _, features = planted_graph(0, directed=False)
+    _, features = generate_graph(0, directed=False)
     stored, pulled = StoredPass(inputs["batches"], 1), Table.load(inputs["rows"] / "1")
     touched = np.unique(np.concatenate([b.nodes for epoch in stored.epochs for b in stored.batches(epoch)]))
     assert len(pulled) == len(touched)

@@ -16,10 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
-from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate
+from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate, shared_memory
 from submitter_plugins.stages.table import client as table_client
 from submitter_plugins.stages.table import owner as table_owner
-from submitter_plugins.stages.table import shared_memory as hatch
 from submitter_plugins.stages.table.client import TableClient, TableError
 from submitter_plugins.stages.table.owner import TableOwner
 from submitter_plugins.stages.table.server import TableServer
@@ -82,7 +81,7 @@ def tables(tmp_path_factory):
 def small_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table_owner, "PIECE_VALUES", 12)
-        patch.setattr(table_client, "LEAST_HATCHED_VALUES", 10)
+        patch.setattr(table_client, "MIN_SHARED_VALUES", 10)
         patch.setattr(table_client, "MAX_PULLED_VALUES", 60)
         yield
 
@@ -276,38 +275,38 @@ def test_a_server_that_has_ended_is_named(tmp_path, ending):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("obstacle", [None, "another host", "no room", "no shared memory"])
-def test_rows_pass_through_a_hatch_or_else_the_network(tables, monkeypatch, ranks, obstacle):
+def test_rows_pass_through_shared_memory_or_else_the_network(tables, monkeypatch, ranks, obstacle):
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def note_parts(*arguments):
         for part in pieces(*arguments):
-            hatched.append("in_hatch" in part.header)
+            shared.append(shared_memory.ROW_COUNT_KEY in part.header)
             yield part
 
-    hatched, pieces = [], table_owner._pieces
+    shared, pieces = [], table_owner._pieces
     monkeypatch.setattr(table_owner, "_pieces", note_parts)
     if obstacle == "another host":
         monkeypatch.setattr(os, "getpid", os.getppid)
     if obstacle == "no room":
         monkeypatch.setattr(os, "posix_fallocate", no_room)
     if obstacle == "no shared memory":
-        monkeypatch.setattr(hatch, "_PREFIX", "/missing/rows-")
+        monkeypatch.setattr(shared_memory, "_PREFIX", "/missing/rows-")
     with cluster(tables, ranks, workers=1) as (_, (client,)):
         with pytest.raises(MissingKey):
             client.pull("features", [*range(29), 777])
         for keys in (list(range(12)), list(range(199, 0, -3))):
             assert_rows(client.pull("features", keys), np.array([FEATURES[key] for key in keys]))
-    assert any(hatched) == (obstacle is None)
+    assert any(shared) == (obstacle is None)
 
 
-def test_an_owner_maps_only_hatches_and_lets_go_of_closed_ones(tmp_path):
-    hatches, first, second = hatch.Hatches(), hatch.Hatch(4), hatch.Hatch(4)
+def test_an_owner_maps_only_shared_buffers_and_lets_go_of_closed_ones(tmp_path):
+    buffers, first, second = shared_memory.BufferCache(), shared_memory.SharedBuffer(4), shared_memory.SharedBuffer(4)
     (tmp_path / "precious").write_bytes(bytes(16))
     with open(tmp_path / "precious", "r+b") as file:
-        assert hatches.reach([os.getpid(), file.fileno(), "token"]) is None
-    hatches.reach(first.address)[:] = 7
+        assert buffers.open([os.getpid(), file.fileno(), "token"]) is None
+    buffers.open(first.address)[:] = 7
     assert first.values.tolist() == [7] * 4
     first.close()
-    assert (hatches.reach(second.address).tolist(), hatches.reach(first.address)) == ([0] * 4, None)
+    assert (buffers.open(second.address).tolist(), buffers.open(first.address)) == ([0] * 4, None)
     second.close()

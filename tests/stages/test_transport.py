@@ -417,4 +417,4 @@ def test_an_unknown_or_second_sender_is_turned_away(meeting, name, complaint):
 def test_closing_leaves_no_thread(meeting):
     before = set(threading.enumerate())
     Server(meeting, "server.0").close()
-    eventually(lambda: set(threading.enumerate()) <= before, "the doorkeeper to end")
+    eventually(lambda: set(threading.enumerate()) <= before, "the authenticator to end")

@@ -41,7 +41,7 @@ def table(folder: Path, count: int, over_tcp: bool = False):
     from submitter_plugins.stages.table.client import TableClient
 
     if over_tcp:
-        clients.LEAST_HATCHED_VALUES = sys.maxsize
+        clients.MIN_SHARED_VALUES = sys.maxsize
     meeting = Meeting.create(folder / "meeting", {"server": 1})
     with other_process(serve_table, meeting, count), TableClient(meeting) as client:
         yield partial(client.pull, "rows")

@@ -1,1 +1,1 @@
-"""Click prediction, with the embeddings in a table."""
+"""The `ctr` model: click-through rate prediction, with the embeddings held by table servers."""

@@ -1,4 +1,4 @@
-"""Impressions as arrays: one key per column, and whether there was a click."""
+"""Click data as arrays, and the generation of test data."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ KIND = "click log"
 SPLITS = ("train", "val", "test")
 HELD_OUT_SHARE = 0.1
 
+# The generated data.
 VOCABULARIES = {"user": 2000, "advert": 500, "site": 200, "region": 50, "hour": 24, "topic": 20, "age": 8, "device": 4}
 BASE_LOG_ODDS = -1.5
 EFFECT = 0.5
-TASTES = 2
+INTERACTION_FACTORS = 2
 
 
 def keys_of(column: str, values: Iterable[str]) -> Keys:
-    """A key depends on nothing but the text, so a saved table applies to other files too."""
+    """Hash a column's values to table keys. A key depends only on the text, so a saved table fits other files too."""
     heading = column.lower()
     digests = (hashlib.blake2b(f"{heading}\0{value}".encode(), digest_size=8).digest() for value in values)
     return np.frombuffer(b"".join(digests), "<u8")
@@ -31,8 +32,10 @@ def keys_of(column: str, values: Iterable[str]) -> Keys:
 
 @dataclass(frozen=True)
 class Impressions:
+    """Rows of a click log. Each has one key per column, and says whether there was a click."""
+
     keys: Keys
-    """(impression, column)"""
+    """Of shape (impression, column)."""
     clicked: Floats
 
     def __len__(self) -> int:
@@ -47,6 +50,8 @@ class Impressions:
 
 @dataclass(frozen=True)
 class Clicks:
+    """A click log, split into training, validation and test rows."""
+
     columns: list[str]
     train: Impressions
     val: Impressions
@@ -54,17 +59,20 @@ class Clicks:
     identity: str
     """A digest of the contents."""
     best_possible_auc: float | None = None
-    """For generated data: what the true probabilities score on the test rows."""
+    """The AUC of the true probabilities on the test rows. It is known only for generated data."""
 
     @classmethod
     def split(cls, columns: list[str], rows: Impressions, seed: int, truth: Array | None = None) -> Clicks:
-        """Clicks are rare, so each split gets its share of them. That takes three, and three rows without."""
+        """Split the rows at random, giving each split its share of the clicks, which are rare.
+
+        It needs at least three rows with a click and three without. `truth` holds the true log odds of generated data.
+        """
         random = np.random.default_rng(seed)
         shares = []
         for outcome in (0, 1):
-            alike = random.permutation(np.flatnonzero(rows.clicked == outcome))
-            held_out = max(1, round(HELD_OUT_SHARE * len(alike)))
-            shares.append(np.split(alike, [-2 * held_out, -held_out]))
+            matching = random.permutation(np.flatnonzero(rows.clicked == outcome))
+            held_out = max(1, round(HELD_OUT_SHARE * len(matching)))
+            shares.append(np.split(matching, [-2 * held_out, -held_out]))
         train, val, test = (np.sort(np.concatenate(share)) for share in zip(*shares, strict=True))
         digest = hashlib.sha256()
         for array in (rows.keys, rows.clicked, val, test):
@@ -87,14 +95,18 @@ class Clicks:
 
 
 def area_under_curve(clicked: Array, scores: Array) -> float:
-    """The chance that a click outscores a row without one. A tie counts half."""
+    """Compute the AUC: the chance that a row with a click scores above a row without. A tie counts half."""
     _, level = np.unique(scores, return_inverse=True)
     hits, misses = np.bincount(level, clicked), np.bincount(level, 1 - clicked)
     return float(hits @ (misses.cumsum() - misses / 2) / (hits.sum() * misses.sum()))
 
 
 def generate_clicks(count: int, seed: int) -> Clicks:
-    """Values follow Zipf's law, and each shifts the log odds. Age and topic also interact, which no sum can fit."""
+    """Generate clicks whose true probabilities are known.
+
+    Values follow Zipf's law, and each shifts the log odds. Age and topic also interact, which a linear model cannot
+    fit.
+    """
     random = np.random.default_rng([seed, count])
     log_odds = np.full(count, BASE_LOG_ODDS)
     codes, keys = {}, []
@@ -104,8 +116,10 @@ def generate_clicks(count: int, seed: int) -> Clicks:
         effects = random.normal(0, EFFECT, size)[codes[name]]
         log_odds += effects - effects.mean()
         keys.append(keys_of(name, map(str, range(size)))[codes[name]])
-    likes, offers = (random.normal(size=(VOCABULARIES[name], TASTES))[codes[name]] for name in ("age", "topic"))
-    affinity = ((likes - likes.mean(axis=0)) * (offers - offers.mean(axis=0))).sum(axis=1)
+    age_factors, topic_factors = (
+        random.normal(size=(VOCABULARIES[name], INTERACTION_FACTORS))[codes[name]] for name in ("age", "topic")
+    )
+    affinity = ((age_factors - age_factors.mean(axis=0)) * (topic_factors - topic_factors.mean(axis=0))).sum(axis=1)
     log_odds += affinity / affinity.std()
     clicked = random.logistic(size=count) < log_odds
     rows = Impressions(np.stack(keys, axis=1), clicked.astype(np.float32))

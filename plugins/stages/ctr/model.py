@@ -34,6 +34,8 @@ class PrepareClicks(Stage[DataSettings]):
 
 
 class Ctr(Model[FeedSettings, ClickSettings]):
+    """A factorisation machine that predicts clicks. It runs as table servers and workers."""
+
     sampler_settings = FeedSettings
     train_settings = ClickSettings
     outputs = ("metrics.json", "network.npz", "embeddings/manifest.json")
@@ -57,7 +59,7 @@ class Ctr(Model[FeedSettings, ClickSettings]):
             meeting = meeting_of(task)
             serve_tables(meeting, tables, task.rank, clients=meeting.roles[WORKER], port=port, threads=task.slots)
         else:
-            from .worker import run_worker  # only workers pay for importing PyTorch
+            from .worker import run_worker  # imports PyTorch, which servers do not need
 
             run_worker(state, task)
 

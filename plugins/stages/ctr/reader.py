@@ -1,4 +1,4 @@
-"""Reading a table of impressions: which column holds the clicks, and which hold categories."""
+"""Reading a click log, and finding out which column holds the clicks and which hold categories."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ NAME_THE_LABEL = "Name the column of 0s and 1s `click`, or give its name as `sam
 
 
 def read_clicks(settings: DataSettings) -> Clicks:
+    """Read the click log that the settings name, and split its rows."""
     path = _find_file(Path(settings.data))
     lines = read_lines(path)
     layout, label = _find_layout(lines, settings.label, path)
     columns = parse_columns(lines, layout, path)
     clicked = _read_outcomes(columns.pop(label))
-    names = _named(settings.columns, columns, path) if settings.columns else _categorical(columns)
+    names = _named_columns(settings.columns, columns, path) if settings.columns else _categorical_columns(columns)
     if not names:
         raise InputError("no column holds categories", "Name the columns to use in `sampler.columns`.", file=path)
     log(f"{path.name}: {len(clicked):,} rows, {int(clicked.sum()):,} clicks in {label!r}, from {', '.join(names)}")
@@ -52,7 +53,7 @@ def _find_file(data: Path) -> Path:
     if not data.is_dir():
         return data
     tables = sorted(path for path in data.glob("[!.]*") if path.name.lower().endswith(TEXT_ENDINGS))
-    # Beside a real table, a text file is a note or a licence.
+    # If there are other tables, a .txt file is probably a README or a licence.
     tables = [path for path in tables if path.suffix.lower() != ".txt"] or tables
     if len(tables) != 1:
         found = ", ".join(path.name for path in tables) or "none"
@@ -61,7 +62,11 @@ def _find_file(data: Path) -> Path:
 
 
 def _find_layout(lines: Lines, label: str, path: Path) -> tuple[Layout, str]:
-    """The header is the row that names the label. Without one, columns are called 1, 2, ... and clicks come first."""
+    """Find the table's layout and the name of its label column.
+
+    The header is the row that names the label. Without a header, the columns are called 1, 2, ... and the first holds
+    the clicks.
+    """
     sample = sample_lines(lines)
     headings = [plain_heading(label)] if label else LABEL_HEADINGS
     delimiter = find_delimiter(sample, lambda row: any(plain_heading(cell) in headings for cell in row))
@@ -82,12 +87,12 @@ def _find_layout(lines: Lines, label: str, path: Path) -> tuple[Layout, str]:
 
 
 def _is_filled(row: list[str]) -> bool:
-    """A title has one cell, even where a spreadsheet has padded it."""
+    """Tell a row from a title, which has only one filled cell even if a spreadsheet has padded it."""
     return sum(map(bool, row)) > 1
 
 
 def _positions(header: list[str], path: Path) -> dict[str, int]:
-    """A column with no heading is a data frame's index, or padding."""
+    """Map each heading to its position. A column with no heading is a data frame's index or padding, so skip it."""
     for name, count in Counter(name.lower() for name in header if name).items():
         if count > 1:
             raise InputError(f"{count} columns are called {name!r}", "Give each its own name.", file=path)
@@ -112,7 +117,7 @@ def _read_outcomes(column: Column) -> Floats:
     return clicked.astype(np.float32)
 
 
-def _named(wanted: tuple[str, ...], columns: dict[str, Column], path: Path) -> list[str]:
+def _named_columns(wanted: tuple[str, ...], columns: dict[str, Column], path: Path) -> list[str]:
     known = {plain_heading(name): name for name in columns}
     for name in wanted:
         if plain_heading(name) not in known:
@@ -121,7 +126,8 @@ def _named(wanted: tuple[str, ...], columns: dict[str, Column], path: Path) -> l
     return list(dict.fromkeys(known[plain_heading(name)] for name in wanted))
 
 
-def _categorical(columns: dict[str, Column]) -> list[str]:
+def _categorical_columns(columns: dict[str, Column]) -> list[str]:
+    """Choose the columns that hold categories, and log why each other one is left out."""
     names = []
     for name, column in columns.items():
         values = set(column.values)

@@ -1,4 +1,4 @@
-"""What a user can set for click prediction. Planning imports this, so it stays light."""
+"""The settings of the `ctr` model. Planning imports this module, so it must not import heavy libraries."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from ..model_base import Level, Seed, TrainSettings
 
 
 class DataSettings(StageArgs):
+    """The arguments of the `prepare-clicks` stage."""
+
     data: str = Field("", description="A CSV file, or a folder that holds one; empty generates data")
     label: str = Field("", description="The column that says whether there was a click; empty finds it")
     columns: tuple[str, ...] = Field((), description="The categorical columns; empty finds them")
@@ -25,6 +27,8 @@ class DataSettings(StageArgs):
 
 
 class FeedSettings(DataSettings):
+    """The `sampler` section of the model file. Each epoch is divided into passes, with a checkpoint after each."""
+
     epochs: PositiveInt = 2
     passes_per_epoch: PositiveInt = 3
     batch_size: PositiveInt = 512
@@ -35,6 +39,8 @@ class FeedSettings(DataSettings):
 
 
 class ClickSettings(TrainSettings):
+    """The `train` section of the model file."""
+
     factors: int = Field(8, ge=0, description="Numbers per value for interactions; 0 is logistic regression")
     optimiser: Literal["adagrad", "sgd"] = "adagrad"
     learning_rate: float = Field(0.1, gt=0, allow_inf_nan=False)
@@ -48,4 +54,5 @@ class ClickSettings(TrainSettings):
 
     @property
     def width(self) -> int:
+        """The length of an embedding row: one weight, and then the factors."""
         return 1 + self.factors

@@ -1,4 +1,4 @@
-"""What every role starts from: the data, the settings and the last complete checkpoint."""
+"""The state that every role starts from: the data, the settings and the last complete checkpoint."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ KIND = "checkpoint"
 
 
 class TrainingState:
-    """All roles find the same checkpoint, since a new one needs a pass in which each has taken part."""
+    """Finds the checkpoint to resume from, and saves new ones.
+
+    All roles find the same checkpoint, because no new one is saved until every role has started and taken part in a
+    pass.
+    """
 
     def __init__(self, feed: FeedSettings, settings: ClickSettings, prepared: Path, out: Path) -> None:
         self.feed, self.settings = feed, settings
@@ -28,7 +32,7 @@ class TrainingState:
         self.history: list[dict[str, Any]] = []
         """A record of each finished pass."""
         self._folder = out / "checkpoints"
-        # Without defaults, so that a later version with a further setting still resumes.
+        # Defaults are left out, so that a later version with more settings can still resume.
         sections = (section.model_dump(mode="json", exclude_defaults=True) for section in (feed, settings))
         self._definition = [self.clicks.identity, *sections]
         for manifest in self._folder.glob(f"*/{MANIFEST}"):
@@ -38,6 +42,7 @@ class TrainingState:
         self.resumed_after = len(self.history)
 
     def tables(self, rank: int = 0, ranks: int = 1) -> dict[str, Table]:
+        """Load this server's shards from the checkpoint, or create empty ones."""
         if self.resumed_after:
             saved = self._folder / str(self.resumed_after)
             return {name: Table.load(saved / name, rank=rank, ranks=ranks) for name in (EMBEDDINGS, DENSE)}
@@ -50,7 +55,10 @@ class TrainingState:
         return {name: Table.of_embeddings(*content, rank=rank, ranks=ranks) for name, content in contents.items()}
 
     def save(self, client: TableClient, record: dict[str, Any], trainer_file: str | None) -> None:
-        """Add a finished pass. Nobody may push meanwhile. `trainer_file` holds the user's own trainer."""
+        """Save a checkpoint after a pass. No worker may push meanwhile.
+
+        `trainer_file` is the source file of the user's own trainer, if there is one.
+        """
         self.history.append(record)
         saved = self._folder / str(len(self.history))
         writer = FolderWriter(saved, KIND)
@@ -58,7 +66,7 @@ class TrainingState:
             client.save(name, saved / name)
         definition = [*self._definition, _digest(trainer_file)]
         writer.finish(definition=definition, trainer_file=trainer_file, history=self.history)
-        # The servers may still have the first one mapped, and NFS would not keep it for them.
+        # Keep the checkpoint that we resumed from. Servers may have it memory-mapped, and NFS would drop its data.
         for folder in set(self._folder.iterdir()) - {saved, self._folder / str(self.resumed_after)}:
             _remove(folder)
 
@@ -69,13 +77,13 @@ class TrainingState:
 
 
 def _digest(source: str | None) -> str | None:
-    """An edited trainer may have another network, so it starts afresh."""
+    """Hash the trainer's source file. An edited trainer may have another network, so it must not resume."""
     if source is None or not Path(source).is_file():
         return None
     return hashlib.sha256(Path(source).read_bytes()).hexdigest()
 
 
 def _remove(checkpoint: Path) -> None:
-    """The manifest goes first, so that an interrupted removal leaves nothing that counts."""
+    """Remove a checkpoint. The manifest goes first, so that a half-removed checkpoint is never loaded."""
     (checkpoint / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(checkpoint, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The standard trainer for clicks. `train.trainer` may name a subclass."""
+"""The standard trainer and network for clicks. `train.trainer` may name a subclass of the trainer."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from .state import DENSE, DENSE_WIDTH, EMBEDDINGS
 
 
 class ClickTrainer:
-    """Pulls, computes and pushes each batch without waiting for other workers, so their batch counts may differ.
+    """Trains the click model in one worker.
 
-    The network's own parameters live on the servers too, as their distance from a seeded start.
+    For each batch it pulls rows, computes gradients and pushes them. It never waits for other workers, so their batch
+    counts may differ. The network's own parameters are on the servers too, stored as the difference from their seeded
+    initial values.
     """
 
     def __init__(self, clicks: Clicks, settings: ClickSettings, tables: TableClient, device: torch.device) -> None:
@@ -33,59 +35,64 @@ class ClickTrainer:
         self._dense_keys = np.arange(-(-len(self._start) // DENSE_WIDTH), dtype=np.uint64)
 
     def build_network(self) -> torch.nn.Module:
-        """From rows of shape (impression, column, `settings.width`) to the log odds of a click."""
+        """Build the network, which maps rows of shape (impression, column, `settings.width`) to log odds of a click."""
         return FactorisationMachine(float(self.clicks.train.clicked.mean()))
 
     def loss(self, log_odds: Tensor, clicked: Tensor) -> Tensor:
-        """A sum, so that the step for a rare key does not shrink as batches grow."""
+        """Return the summed loss of a batch. With a mean, the step for a rare key would shrink as batches grow."""
         return binary_cross_entropy_with_logits(log_odds, clicked, reduction="sum")
 
     def train_pass(self, number: int, batches: Iterable[Impressions]) -> float:
-        """The summed loss over this worker's share of a pass. Passes count from 1."""
+        """Train on this worker's share of a pass, and return the summed loss. Passes count from 1."""
         self.network.train()
         return sum(map(self.train_batch, batches))
 
     def train_batch(self, batch: Impressions) -> float:
+        """Train on one batch, and return its loss."""
         self._pull_parameters()
-        keys, rows, places = self._pull_rows(batch)
-        loss = self.loss(self.network(torch.embedding(rows, places)), torch.tensor(batch.clicked, device=self.device))
-        of_rows, *of_parameters = torch.autograd.grad(loss, [rows, *self._parameters], materialize_grads=True)
-        dense = torch.cat([gradient.reshape(-1) for gradient in of_parameters]).cpu().numpy()
-        self.tables.push(EMBEDDINGS, keys, of_rows.cpu().numpy())
+        keys, rows, indices = self._pull_rows(batch)
+        loss = self.loss(self.network(torch.embedding(rows, indices)), torch.tensor(batch.clicked, device=self.device))
+        row_gradients, *parameter_gradients = torch.autograd.grad(
+            loss, [rows, *self._parameters], materialize_grads=True
+        )
+        dense = torch.cat([gradient.reshape(-1) for gradient in parameter_gradients]).cpu().numpy()
+        self.tables.push(EMBEDDINGS, keys, row_gradients.cpu().numpy())
         self.tables.push(
             DENSE, self._dense_keys, np.pad(dense, (0, -len(dense) % DENSE_WIDTH)).reshape(-1, DENSE_WIDTH)
         )
         return loss.item()
 
     def predict(self, impressions: Impressions) -> Floats:
-        """The log odds of a click."""
+        """Return the log odds of a click for each impression."""
         self.network.eval()
         self._pull_parameters()
         pulled = map(self._pull_rows, impressions.batches(self.settings.test_batch_size))
         with torch.no_grad():
-            return torch.cat([self.network(torch.embedding(rows, places)) for _, rows, places in pulled]).cpu().numpy()
+            return (
+                torch.cat([self.network(torch.embedding(rows, indices)) for _, rows, indices in pulled]).cpu().numpy()
+            )
 
     def _pull_rows(self, batch: Impressions) -> tuple[Keys, Tensor, Tensor]:
-        """The distinct keys, their rows, and the place among them of each cell's."""
-        keys, places = np.unique(batch.keys, return_inverse=True)
+        """Return the batch's distinct keys, their rows, and for each cell the index of its row."""
+        keys, indices = np.unique(batch.keys, return_inverse=True)
         rows = torch.from_numpy(self.tables.pull(EMBEDDINGS, keys)).to(self.device).requires_grad_()
-        return keys, rows, torch.from_numpy(places.reshape(batch.keys.shape)).to(self.device)
+        return keys, rows, torch.from_numpy(indices.reshape(batch.keys.shape)).to(self.device)
 
     def _pull_parameters(self) -> None:
-        moved = self.tables.pull(DENSE, self._dense_keys).ravel()[: len(self._start)]
-        vector_to_parameters(self._start + torch.from_numpy(moved).to(self.device), self._parameters)
+        change = self.tables.pull(DENSE, self._dense_keys).ravel()[: len(self._start)]
+        vector_to_parameters(self._start + torch.from_numpy(change).to(self.device), self._parameters)
 
 
 class FactorisationMachine(torch.nn.Module):
-    """A row is a value's own weight, followed by the factors through which it interacts with other values."""
+    """The standard network. A value's row holds its weight, and then its factors for interactions with other values."""
 
     def __init__(self, click_rate: float) -> None:
         super().__init__()
         self.bias = torch.nn.Parameter(torch.tensor(math.log(click_rate / (1 - click_rate))))
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        """From (impression, column, width) to log odds."""
+        """Map rows of shape (impression, column, width) to log odds."""
         weights, factors = rows[..., 0], rows[..., 1:]
         pairs = (factors.sum(dim=1).square() - factors.square().sum(dim=1)).sum(dim=1) / 2
-        # Pairs grow with the square of the columns, and would otherwise make the first steps overshoot.
+        # The number of pairs grows with the square of the columns. Unscaled, they make the first steps overshoot.
         return self.bias + weights.sum(dim=1) + pairs / rows.shape[1]

@@ -1,4 +1,4 @@
-"""A worker's way through the passes. Worker 0 also evaluates, saves and writes the results."""
+"""The training loop of a `ctr` worker. Worker 0 also evaluates, saves checkpoints and writes the results."""
 
 from __future__ import annotations
 
@@ -20,25 +20,26 @@ from ..storage import save_archive, write_text
 from ..table.client import TableClient
 from ..table.owner import TableOwner
 from ..task_helpers import WORKER, log
-from ..torch_helpers import take_device
+from ..torch_helpers import choose_device
 from .clicks import Impressions, area_under_curve
 from .settings import FeedSettings
 from .state import EMBEDDINGS, TrainingState
 from .trainer import ClickTrainer
 
 KEYS_ONLY = 0
-"""The width of a pass. Other workers keep changing the rows, so each batch pulls them afresh."""
+"""The row width that a pass asks for. Other workers keep changing the rows, so each batch pulls its own."""
 
 
 def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner] | None = None) -> None:
+    """Train the remaining passes. `local` holds the table owners in this process, when there are no servers."""
     settings, feed = state.settings, state.feed
     trainer_class = load_trainer(settings.trainer, ClickTrainer)
     connect = partial(TableClient, task.meeting, task.rank, local=local, timeout_s=settings.timeout_s)
-    gather = partial(_gather, task, timeout_s=settings.timeout_s)
+    gather = partial(_all_gather, task, timeout_s=settings.timeout_s)
     if state.resumed_after:
         log(f"resuming from the checkpoint after pass {state.resumed_after}")
-    with connect() as tables, connect() as loader, closing(_loaded_passes(state, task, loader)) as passes:
-        trainer = trainer_class(state.clicks, settings, tables, take_device(task))
+    with connect() as tables, connect() as loader, closing(_prefetched_passes(state, task, loader)) as passes:
+        trainer = trainer_class(state.clicks, settings, tables, choose_device(task))
         for number, share in passes:
             keys, _ = tables.take(EMBEDDINGS, number, KEYS_ONLY)
             seed = np.random.SeedSequence([settings.seed, number, task.rank]).generate_state(1)
@@ -47,7 +48,7 @@ def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner]
             log(f"pass {number}/{feed.passes}: trained on {len(share):,} rows")
             reports = gather(f"trained-{number}", [loss, len(share), len(keys)])
             if task.rank == 0:
-                record = _record(trainer, number, *map(sum, zip(*reports, strict=True)))
+                record = _evaluate_pass(trainer, number, *map(sum, zip(*reports, strict=True)))
                 state.save(tables, record, inspect.getfile(trainer_class) if settings.trainer else None)
             gather(f"saved-{number}", [])
         # A retry that finds every pass done must not remove the checkpoint under a worker that is starting.
@@ -57,16 +58,16 @@ def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner]
 
 
 def share_of_pass(rows: Impressions, feed: FeedSettings, number: int, worker: int, workers: int) -> Impressions:
-    """The passes of an epoch share out one shuffle, which depends on the seed and the epoch alone."""
+    """Return one worker's rows for a pass. An epoch's passes divide one shuffle, fixed by the seed and the epoch."""
     epoch, part = divmod(number - 1, feed.passes_per_epoch)
     order = np.random.default_rng([feed.seed, epoch]).permutation(len(rows))
     return rows[order[part :: feed.passes_per_epoch][worker::workers]]
 
 
-def _loaded_passes(
+def _prefetched_passes(
     state: TrainingState, task: Task, loader: TableClient
 ) -> Generator[tuple[int, Impressions], None, None]:
-    """While the caller trains on one, the next is shuffled and read here, and its rows are loaded by their owners."""
+    """Yield each pass's number and rows. Meanwhile, a thread reads the next pass and has the servers load its keys."""
 
     def load(number: int) -> Impressions:
         share = share_of_pass(state.clicks.train, state.feed, number, task.rank, task.ranks)
@@ -83,8 +84,8 @@ def _loaded_passes(
             yield number, current.result()
 
 
-def _gather(task: Task, step: str, report: list[float], timeout_s: float) -> list[Any]:
-    """Every worker's report, once all have reached this step."""
+def _all_gather(task: Task, step: str, report: list[float], timeout_s: float) -> list[Any]:
+    """Wait until all workers have reached `step`, and return their reports."""
     if task.meeting is None:
         return [report]
     task.meeting.publish(f"{WORKER}.{task.rank}.{step}", report)
@@ -95,7 +96,7 @@ def _auc(trainer: ClickTrainer, rows: Impressions) -> float:
     return area_under_curve(rows.clicked, trainer.predict(rows))
 
 
-def _record(trainer: ClickTrainer, number: int, loss: float, rows: int, keys: int) -> dict[str, Any]:
+def _evaluate_pass(trainer: ClickTrainer, number: int, loss: float, rows: int, keys: int) -> dict[str, Any]:
     mean_loss, auc = loss / max(1, rows), _auc(trainer, trainer.clicks.val)
     log(f"pass {number}: {keys:,} keys, loss {mean_loss:.4f}, validation AUC {auc:.4f}")
     return {"pass": number, "rows": rows, "keys": keys, "train_loss": mean_loss, "val_auc": auc}

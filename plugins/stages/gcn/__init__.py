@@ -1,1 +1,1 @@
-"""Node classification with a graph convolutional network: staged through files, or streamed between roles."""
+"""The `gcn` model: node classification with a graph convolutional network, fed from files or by other roles."""

@@ -1,4 +1,4 @@
-"""The roles that supply the workers with batches and rows. They run without PyTorch."""
+"""The sampler and server roles, which send batches and feature rows to the workers. They do not import PyTorch."""
 
 from __future__ import annotations
 

@@ -16,6 +16,8 @@ PREPARE = "prepare"
 
 
 class Gcn(GcnModel):
+    """A graph convolutional network. It runs as samplers, table servers and workers."""
+
     sampler_settings = GcnSamplerSettings
     train_settings = GcnTrainSettings
     outputs = ("metrics.json", "model.npz", "predictions.csv")
@@ -24,7 +26,7 @@ class Gcn(GcnModel):
         return max(super().highest_port(), (self.sampler.port or 0) + self.layout.worker_num - 1)
 
     def preparation(self) -> dict[str, dict[str, Any]]:
-        # Without the sampler's seed: runs that differ in it are compared on one graph and one split.
+        # The seed is left out, so that runs with different seeds use the same graph and the same split.
         args = self.sampler.model_dump(include=set(PrepareArgs.model_fields) - {"seed"})
         outputs = ["{{ out }}/graph/manifest.json", "{{ out }}/features/manifest.json"]
         return {PREPARE: {"stage": "prepare", "args": args, "inputs": [self.sampler.data], "outputs": outputs}}
@@ -37,7 +39,7 @@ class Gcn(GcnModel):
         }
 
     def run_role(self, task: Task, prepared: Mapping[str, Path]) -> None:
-        # Only workers pay for importing PyTorch.
+        # PyTorch is slow to import, and only workers need it.
         if task.role == WORKER:
             from .worker_role import run_worker
 
@@ -48,6 +50,6 @@ class Gcn(GcnModel):
             {SAMPLER: run_sampler, SERVER: run_server}[task.role](self, task, prepared[PREPARE])
 
     def run_single(self, task: Task, prepared: Mapping[str, Path]) -> None:
-        from .worker_role import run_alone
+        from .worker_role import run_single_process
 
-        run_alone(self, task, prepared[PREPARE])
+        run_single_process(self, task, prepared[PREPARE])

@@ -1,4 +1,4 @@
-"""Kipf and Welling's graph convolutional network, on blocks."""
+"""Kipf and Welling's graph convolutional network, computed on sampled blocks."""
 
 from __future__ import annotations
 
@@ -34,20 +34,22 @@ class WeightedBlock:
         return len(self.offsets) - 1
 
     def targets(self, start: int, stop: int) -> WeightedBlock:
+        """Return the part of the block for the targets from `start` to `stop`."""
         offsets = self.offsets[start : stop + 1]
         edges = slice(int(offsets[0]), int(offsets[-1]))
         return WeightedBlock(offsets - edges.start, self.sources[edges], self.weights[edges])
 
     def convolve(self, values: Tensor, projection: Tensor) -> Tensor:
-        """This matrix times `values` times `projection`, in the order that takes fewer multiplications."""
+        """Multiply this matrix, `values` and `projection`, in the order that takes fewer multiplications."""
         inputs, outputs = projection.shape
-        spared_projections = (len(values) - self.target_count) * inputs * outputs
-        if spared_projections > len(self.sources) * (inputs - outputs):
+        saved_multiplications = (len(values) - self.target_count) * inputs * outputs
+        if saved_multiplications > len(self.sources) * (inputs - outputs):
             return self.aggregate(values) @ projection
         return self.aggregate(values @ projection)
 
     def aggregate(self, values: Tensor) -> Tensor:
-        # A bag of embeddings is a CSR product, with a gradient and no tensor of edges x width.
+        """Multiply this matrix by `values`."""
+        # `embedding_bag` is a CSR matrix product that has a gradient, and builds no tensor of edges x width.
         return functional.embedding_bag(
             self.sources.to(values.device),
             values,
@@ -59,9 +61,10 @@ class WeightedBlock:
 
 
 def weigh(batch: Batch, adjacency: Adjacency, *, self_loops: bool) -> list[WeightedBlock]:
-    """Weigh u -> v by 1 / sqrt(d(u) d(v)), over the share of v's neighbours that was drawn.
+    """Give each edge of a batch its weight.
 
-    A sampled block then estimates the product with the whole normalised adjacency without bias.
+    The weight of u -> v is 1 / sqrt(d(u) d(v)), divided by the share of v's neighbours that was drawn. A sampled block
+    is then an unbiased estimate of the whole normalised adjacency matrix.
     """
     degrees = adjacency.degrees(batch.nodes).astype(np.float32)
     norms = 1 / np.sqrt(np.maximum(degrees + self_loops, 1))
@@ -78,8 +81,10 @@ def weigh(batch: Batch, adjacency: Adjacency, *, self_loops: bool) -> list[Weigh
 
 
 class GCN(nn.Module):
+    """A graph convolutional network. `forward` is for training, and `infer` for evaluation."""
+
     def __init__(self, widths: Sequence[int], dropout: float, generator: torch.Generator) -> None:
-        """`widths` runs from the features to the classes."""
+        """`widths` lists the size of each layer, from the number of features to the number of classes."""
         super().__init__()
         self.dropout = dropout
         self.weights = nn.ParameterList(
@@ -88,7 +93,7 @@ class GCN(nn.Module):
         self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
 
     def forward(self, blocks: Sequence[WeightedBlock], values: Tensor, dropout_key: int) -> Tensor:
-        """The seeds' logits for training. Dropout may change `values`."""
+        """Compute the seeds' logits for training. Dropout may change `values` in place."""
         for layer, block in enumerate(blocks):
             if self.dropout:
                 values = drop(values, self.dropout, derive_key(dropout_key, layer))
@@ -99,10 +104,10 @@ class GCN(nn.Module):
     def infer(
         self, blocks: Sequence[WeightedBlock], features: Callable[[slice], Tensor], nodes: int, step: int
     ) -> Tensor:
-        """The seeds' logits, a layer at a time and `step` nodes at a time.
+        """Compute the seeds' logits, one layer at a time and `step` nodes at a time.
 
-        Each hidden state is computed once. Expanding every batch of seeds through all hops instead would
-        visit most of a power-law graph for each of them.
+        That computes each hidden state once. Expanding each batch of seeds through all hops would instead visit most of
+        a power-law graph for every batch.
         """
         pieces: Iterable[Tensor] = (features(slice(start, start + step)) for start in range(0, nodes, step))
         for layer, block in enumerate(blocks):
@@ -119,7 +124,11 @@ class GCN(nn.Module):
 
 
 def drop(values: Tensor, rate: float, key: int) -> Tensor:
-    """Zero each value with the probability `rate`, without rescaling. It may change values that need no gradient."""
+    """Apply dropout: zero each value with the probability `rate`, without rescaling.
+
+    The result depends only on `key`, so a checkpoint needs no generator state. Values that need no gradient may be
+    changed in place.
+    """
     if not values.is_cpu:
         generator = torch.Generator(values.device).manual_seed(key)
         return values * torch.empty_like(values).uniform_(generator=generator).ge_(rate)
@@ -133,7 +142,7 @@ def drop(values: Tensor, rate: float, key: int) -> Tensor:
 
 @kernel(types.float32[::1], types.uint16, types.uint64)
 def _zero_some(values: Floats, threshold: np.uint16, counter: np.uint64) -> None:
-    """Two simple loops, which the compiler vectorises."""
+    """Zero each value whose 16-bit random draw is below `threshold`. The inner loops are simple enough to vectorise."""
     words = np.empty(_WORDS_AT_A_TIME, np.uint64)
     draws = words.view(np.uint16)
     for start in range(0, len(values), len(draws)):

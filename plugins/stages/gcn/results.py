@@ -1,4 +1,4 @@
-"""What a training reports: its progress, and then model, predictions, learning curve and metrics."""
+"""The output of GCN training: progress lines, the model, predictions, the learning curve and metrics."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def log_progress(record: EpochRecord, epochs: int) -> None:
 
 
 def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str, self_loops: bool) -> None:
+    """Write all result files, using the model of the best epoch."""
     best = trainer.best
     if best is None:
         raise ValueError("no epoch has been validated")
@@ -54,7 +55,7 @@ def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str, sel
         "device": device,
         "generated_data": graph.generated,
     }
-    write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")  # last: it marks success
+    write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")  # written last, since it marks success
     note = " on a generated graph" if graph.generated else ""
     log(f"epoch {best.epoch} is best: validation {best.val_accuracy:.1%}, test {test_accuracy:.1%}{note}")
 
@@ -82,6 +83,8 @@ def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object
 
 
 def learning_curve_svg(curve: Sequence[EpochRecord], best_epoch: int) -> str:
+    """Draw the losses and the validation accuracy by epoch."""
+
     def line(name: str, colour: str, field: str) -> Line:
         points = [(record.epoch, getattr(record, field)) for record in curve]
         return name, colour, [(epoch, value) for epoch, value in points if value is not None]

@@ -1,7 +1,7 @@
-"""The sampler pool: senders split the batches of every epoch, and stream each to the worker that trains on it.
+"""The sampler pool: the samplers share the batches of each epoch, and stream each to the worker that trains on it.
 
-Who samples a batch and who gets it follow from its epoch and number. So a worker knows which stream its next
-batch comes from: epochs are exact without end signals, and a fast sender cannot reorder anything.
+A batch's epoch and number decide which sampler sends it and which worker gets it. So a worker always knows which stream
+to read next. No message has to mark the end of an epoch, and a fast sampler cannot change the order.
 """
 
 from __future__ import annotations
@@ -19,18 +19,20 @@ from ..task_helpers import SAMPLER, WORKER
 from ..transport import Closing, Peer, Receiver, Sender
 
 FIRST_EPOCH = "first-epoch"
-PATIENCE_S = 1800.0
-"""A sender waits while a worker validates, which on a large graph takes minutes. A death is noticed at once."""
+STREAM_TIMEOUT_S = 1800.0
+"""Long, because a sender waits while a worker validates, which can take minutes. A dead peer is noticed at once."""
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """Assigns each batch to a sender and a worker, round-robin."""
+
     batches_per_epoch: int
     senders: int
     workers: int
 
     def sender_of(self, epoch: int, number: int) -> int:
-        """The turn carries over between epochs, so all senders have work even if an epoch is one batch."""
+        """Return a batch's sender. The rotation continues across epochs, so one-batch epochs use all senders."""
         return (epoch * self.batches_per_epoch + number) % self.senders
 
     def worker_of(self, number: int) -> int:
@@ -44,15 +46,19 @@ class Schedule:
 
 
 def send_batches(meeting: Meeting, rank: int, sampler: EpochSampler, settings: PoolSettings, threads: int = 1) -> int:
-    """Stream one sender's share. Returns how many batches that was, once the workers have taken them all."""
+    """Send this rank's batches, wait until the workers have taken them all, and return how many there were."""
     schedule = _schedule(meeting, sampler.batches_per_epoch)
-    epochs = range(meeting.lookup(FIRST_EPOCH, PATIENCE_S), settings.epochs)
+    epochs = range(meeting.lookup(FIRST_EPOCH, STREAM_TIMEOUT_S), settings.epochs)
     sent = 0
     with ExitStack() as stack:
         streams = [
             stack.enter_context(
                 Sender(
-                    meeting, _peer(settings, worker), f"{SAMPLER}.{rank}", window=settings.window, timeout_s=PATIENCE_S
+                    meeting,
+                    _peer(settings, worker),
+                    f"{SAMPLER}.{rank}",
+                    window=settings.window,
+                    timeout_s=STREAM_TIMEOUT_S,
                 )
             )
             for worker in range(schedule.workers)
@@ -68,7 +74,7 @@ def send_batches(meeting: Meeting, rank: int, sampler: EpochSampler, settings: P
 
 
 class BatchReceiver(Closing):
-    """One worker's end of the pool."""
+    """Receives one worker's batches from all samplers."""
 
     def __init__(
         self, meeting: Meeting, rank: int, batches_per_epoch: int, settings: PoolSettings, port: int = 0
@@ -81,12 +87,12 @@ class BatchReceiver(Closing):
             [f"{SAMPLER}.{sender}" for sender in range(self._schedule.senders)],
             ip=str(settings.ip) if settings.ip else None,
             port=settings.port + rank if settings.port else port,
-            timeout_s=PATIENCE_S,
+            timeout_s=STREAM_TIMEOUT_S,
         )
         self.address = f"{self._receiver.ip}:{self._receiver.port}"
 
     def start_at(self, epoch: int) -> None:
-        """Senders wait for this, because a resumed run has no use for the earlier epochs."""
+        """Tell the senders which epoch to start with. They wait for this, since a resumed run skips some epochs."""
         if self._rank == 0:
             self._meeting.publish(FIRST_EPOCH, epoch)
 

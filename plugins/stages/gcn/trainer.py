@@ -22,7 +22,7 @@ from ..graph_settings import ALL_NEIGHBOURS, SamplingSettings, TrainingSettings
 from ..kernels import derive_key
 from ..sampler import Batch, NeighbourSampler
 from ..table import RowSource
-from ..torch_helpers import own_place, sum_over_workers
+from ..torch_helpers import rank_and_size, sum_over_workers
 from .network import GCN, weigh
 
 WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4
@@ -30,7 +30,7 @@ WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4
 
 @dataclass(frozen=True)
 class Pass:
-    """A range of epochs, this worker's batches of them, and at least the rows that those touch."""
+    """The input for a range of epochs: this worker's batches, and a source of their feature rows."""
 
     epochs: range
     batches: Callable[[int], Iterable[Batch]]
@@ -65,10 +65,10 @@ class FullNeighbourhoods:
 
 
 class Trainer:
-    """Trains a GCN and keeps the model of the best validation. `features` has the rows of all nodes.
+    """Trains a GCN, and keeps the model that did best in validation. `features` must have the rows of all nodes.
 
-    In a `torch.distributed` group of W workers, worker w takes the batches w, w + W, ... of each epoch, and
-    each step is one update from W batches. All workers hold the same state after every step.
+    In a `torch.distributed` group of W workers, worker w takes the batches w, w + W, ... of each epoch, and each step
+    is one update from W batches. All workers hold the same state after every step.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Trainer:
         self._sampling = sampling
         self._settings = settings
         self._device = device
-        self._rank, self._workers = own_place()
+        self._rank, self._workers = rank_and_size()
         self._seed_count = len(graph.nodes_in(Split.TRAIN))
         self.widths = [features.width, *[settings.hidden] * sampling.layers, len(graph.classes)]
         generator = torch.Generator().manual_seed(derive_key(settings.seed, WEIGHTS_STREAM))
@@ -95,15 +95,15 @@ class Trainer:
         self._optimiser = self.make_optimiser(settings)
 
     def make_optimiser(self, settings: TrainingSettings) -> torch.optim.Optimizer:
-        """For a subclass to replace. The optimiser's state must consist of tensors, to be checkpointed."""
+        """Create the optimiser. A subclass may override this; checkpoints need a state that consists of tensors."""
         return torch.optim.Adam(self.model.parameters(), settings.learning_rate, weight_decay=settings.weight_decay)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """For a subclass to replace: the mean training loss of a batch."""
+        """Return the mean training loss of a batch. A subclass may override this."""
         return functional.cross_entropy(logits, labels)
 
     def fit(self, current: Pass) -> Iterator[EpochRecord]:
-        """Train the epochs of a pass that are still to do. The state may be saved after each."""
+        """Train the remaining epochs of a pass, and yield a record after each. The state may be saved at that point."""
         done = len(self.curve)
         if current.epochs.start > done:
             raise ValueError(f"epoch {done} comes next, but the pass starts at {current.epochs.start}")
@@ -116,14 +116,14 @@ class Trainer:
             yield record
 
     def predict(self) -> Floats:
-        """The best model's class probabilities for every node."""
+        """Return the best model's class probabilities for every node."""
         nodes = np.arange(self._graph.adjacency.node_count, dtype=np.int32)
         everything = FullNeighbourhoods(self._graph, nodes, self._sampling)
         logits = everything.logits(self.best_model, self._features, self._settings.test_batch_size)
         return logits.softmax(dim=1).cpu().numpy()
 
     def state(self) -> dict[str, Array]:
-        """With `curve`, all that a resumed run needs: dropout is keyed by batch, so it has no state."""
+        """Return the arrays for a checkpoint. A resumed run needs only these and `curve`."""
         groups = {"model": self.model.state_dict(), "best": self.best_model.state_dict()}
         groups |= {f"optimiser{index}": state for index, state in self._optimiser.state_dict()["state"].items()}
         return {
@@ -133,6 +133,7 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Array], curve: Iterable[EpochRecord]) -> None:
+        """Continue from the `state` and the `curve` of an earlier attempt."""
         groups: dict[str, dict[str, Tensor]] = {}
         for path, array in state.items():
             group, name = path.split("/")
@@ -164,7 +165,7 @@ class Trainer:
             sum_over_workers(self._gradients())
             self._optimiser.step()
         sum_over_workers([total])
-        return _finite(total.item() / self._seed_count)
+        return _check_finite(total.item() / self._seed_count)
 
     def _gradients(self) -> list[Tensor]:
         gradients = []
@@ -177,11 +178,12 @@ class Trainer:
 
     @cached_property
     def _validation(self) -> tuple[FullNeighbourhoods, Tensor]:
-        """This worker's share."""
+        """The neighbourhoods and labels of this worker's share of the validation nodes."""
         nodes = self._graph.nodes_in(Split.VAL)[self._rank :: self._workers]
         return FullNeighbourhoods(self._graph, nodes, self._sampling), self._labels(nodes)
 
     def _validate(self) -> tuple[float, float]:
+        """Return the validation loss and accuracy over all workers."""
         neighbourhoods, labels = self._validation
         sums = torch.tensor([0, 0, len(labels)], dtype=torch.float64)
         if len(labels):
@@ -190,12 +192,12 @@ class Trainer:
             sums[1] = (logits.argmax(dim=1) == labels).sum().item()
         sum_over_workers([sums])
         loss, correct, count = sums.tolist()
-        return _finite(loss / count), correct / count
+        return _check_finite(loss / count), correct / count
 
     def _record(self, record: EpochRecord) -> bool:
         """Extend the curve, and say whether this is the best epoch so far."""
         self.curve.append(record)
-        if record.val_accuracy is None or (self.best and _merit(record) <= _merit(self.best)):
+        if record.val_accuracy is None or (self.best and _score(record) <= _score(self.best)):
             return False
         self.best = record
         return True
@@ -204,13 +206,13 @@ class Trainer:
         return torch.from_numpy(self._graph.labels[nodes]).to(self._device, torch.int64)
 
 
-def _finite(loss: float) -> float:
+def _check_finite(loss: float) -> float:
     if not math.isfinite(loss):
         remedy = "Lower `learning_rate`, or let `prepare` scale the features."
         raise InputError(f"training diverged: the loss is {loss}", remedy)
     return loss
 
 
-def _merit(record: EpochRecord) -> tuple[float, float]:
-    """Validation accuracy, and the lower loss on a tie."""
+def _score(record: EpochRecord) -> tuple[float, float]:
+    """Rank an epoch by its validation accuracy. In a tie, the lower loss wins."""
     return record.val_accuracy or 0, -(record.val_loss or 0)

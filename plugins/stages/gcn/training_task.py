@@ -1,4 +1,4 @@
-"""A trainer's state on disk, for the next attempt."""
+"""Running a GCN's trainer in a task: resuming, saving checkpoints and writing the results."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..storage import load_archive, save_archive
 from ..stored_passes import StoredPass
 from ..table import RowSource, Table
 from ..task_helpers import log
-from ..torch_helpers import take_device
+from ..torch_helpers import choose_device
 from .results import log_progress, write_results
 from .trainer import EpochRecord, Pass, Trainer
 
@@ -24,8 +24,10 @@ KIND = "checkpoint"
 
 
 class Checkpoint:
+    """A trainer's state on disk, from which the next attempt resumes."""
+
     def __init__(self, path: Path, trainer: Trainer, definition: object) -> None:
-        """`definition` is whatever decides the result, as JSON values. Another's state is not resumed."""
+        """`definition` holds all that decides the result, as JSON values. A checkpoint with another is ignored."""
         self._path = path
         self._trainer = trainer
         self._definition = json.dumps(definition, sort_keys=True)
@@ -51,7 +53,7 @@ class Checkpoint:
 
 
 class Training:
-    """All workers hold the same state, so the first one saves it."""
+    """One task's training, wherever its batches come from. All workers hold the same state, so only rank 0 saves it."""
 
     def __init__(
         self,
@@ -60,17 +62,17 @@ class Training:
         features: RowSource,
         sampling: SamplingSettings,
         settings: TrainingSettings,
-        own_trainer: str | None = None,
+        trainer_reference: str | None = None,
     ) -> None:
         self._task, self._graph, self._sampling, self._settings = task, graph, sampling, settings
-        self._device = take_device(task)
-        self._trainer = load_trainer(own_trainer, Trainer)(graph, features, sampling, settings, self._device)
-        # Without defaults, so that a later version with a further setting still resumes.
+        self._device = choose_device(task)
+        self._trainer = load_trainer(trainer_reference, Trainer)(graph, features, sampling, settings, self._device)
+        # Defaults are left out, so that a later version with more settings can still resume.
         definition = {
             "graph": graph.identity,
             "sampling": sampling.model_dump(include=set(SamplingSettings.model_fields), exclude_defaults=True),
             "training": settings.model_dump(include=set(TrainingSettings.model_fields), exclude_defaults=True),
-            "trainer": own_trainer,
+            "trainer": trainer_reference,
             "workers": task.ranks,
         }
         self._checkpoint = Checkpoint(task.out / "checkpoint.npz", self._trainer, definition)
@@ -94,7 +96,8 @@ class Training:
 
 
 def train(args: TrainArgs, task: Task) -> None:
-    # The first pass knows the count. The folder may also hold passes left by a run with more chunks.
+    """Run the `train` stage, which feeds the stored passes to a trainer."""
+    # Take the number of passes from the first one. The folder may hold more, left by a run with more chunks.
     first = StoredPass(args.batches, 0)
     graph, features = Graph.load(args.graph / GRAPH_FOLDER), Table.load(args.graph / FEATURES_FOLDER)
     training = Training(task, graph, features, first.settings, args)

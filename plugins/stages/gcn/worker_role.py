@@ -1,4 +1,4 @@
-"""Training the GCN: as one of the workers, or alone in a process that also samples."""
+"""The worker role, and training in a single process that does the work of all roles."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .trainer import Pass
 from .training_task import Training
 
 
-def run_alone(model: GcnModel, task: Task, prepared: Path) -> None:
+def run_single_process(model: GcnModel, task: Task, prepared: Path) -> None:
     graph = Graph.load(prepared / GRAPH_FOLDER)
     sampler = epoch_sampler(graph, model.sampler)
     features = Table.load(prepared / FEATURES_FOLDER)

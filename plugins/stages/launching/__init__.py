@@ -1,1 +1,1 @@
-"""`submit train`: from a model file to a pipeline, and from its tasks to the model."""
+"""`submit train`: turning a model file into a pipeline, and starting the model in that pipeline's tasks."""

@@ -1,4 +1,4 @@
-"""`submit train`."""
+"""The `submit train` command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `--engine` means for training."""
+"""The choices for `submit train --engine`."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from submitter.commands import training_settings
 from submitter.stage import InputError
 
 from ..model_base import Layout, Model
-from .mpi_launcher import find_mpiexec
+from .mpi_launcher import require_mpiexec
 
 Launch = Literal["single", "roles", "mpi"]
 
 
 @dataclass(frozen=True)
 class TrainingEngine:
+    """A way to run a model: in one process, as roles, or under `mpiexec`."""
+
     name: str
     launch: Launch
     scheduler: str = "local"
     """The engine or profile that the pipeline is submitted to."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The part of the layout that a profile sets."""
+    """The layout settings from the profile."""
     ignores: tuple[str, ...] = ()
 
     def adapt(self, model: Model[Any, Any], warn: Callable[[str], None]) -> Model[Any, Any]:
-        """The model without the settings that mean nothing here."""
+        """Reset the layout settings that this engine ignores, and warn if any was set."""
         defaults = {name: Layout.model_fields[name].default for name in self.ignores}
         if ignored := [name for name, default in defaults.items() if getattr(model.layout, name) != default]:
             warn(f"the engine {self.name} ignores {', '.join(ignored)}")
@@ -43,10 +45,11 @@ BUILT_IN = {engine.name.lower(): engine for engine in (SINGLE, LOCAL_CLUSTER, LO
 
 
 def choose_engine(choice: str | None) -> TrainingEngine:
+    """Return the built-in engine or the site profile that `--engine` names."""
     choice = choice or SINGLE.name
     if engine := BUILT_IN.get(choice.lower()):
         if engine is LOCAL_MPI:
-            find_mpiexec()  # refused now, and not after the data has been prepared
+            require_mpiexec()  # fail now if it is missing, and not after the data has been prepared
         return engine
     try:
         return TrainingEngine(choice, "roles", choice, training_settings(choice))

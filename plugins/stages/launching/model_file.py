@@ -1,4 +1,4 @@
-"""The model file, with `--set`, the profile and the flags laid over it."""
+"""Reading a model file, applying `--set`, the profile and the flags, and showing the resulting settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Section = Annotated[dict[str, Any], BeforeValidator(lambda section: {} if sectio
 
 
 class ModelFile(StageArgs):
-    """Its shape. What the sections may hold depends on the model."""
+    """The top-level keys of a model file. What the sections may hold depends on the model."""
 
     model: str
     params: Section = Field(default_factory=dict)
@@ -38,7 +38,7 @@ class ModelFile(StageArgs):
 
 
 class SenderCount(StageArgs):
-    """A part of the layout that is just as much at home in the `sampler` section."""
+    """The one layout setting that may also be given in the `sampler` section."""
 
     sender_num: int = Field(1, gt=0)
 
@@ -46,7 +46,10 @@ class SenderCount(StageArgs):
 def read_model_file(
     path: Path, assignments: Mapping[str, str], *, site: Mapping[str, Any], flags: Mapping[str, Any]
 ) -> tuple[str, Model[Any, Any]]:
-    """The model's name, and the model. Flags win over `--set`, that over the profile, and that over the file."""
+    """Return the model's name and the model.
+
+    Flags override `--set`, which overrides the profile (`site`), which overrides the file.
+    """
     source = read_settings(path)
     file = source.check(ModelFile)
     kind = load_model(file.model)
@@ -56,18 +59,22 @@ def read_model_file(
     params = {**file.params, **assignments}
 
     def section(name: str, settings: type[BaseModel], written: Mapping[str, Any]) -> BaseModel:
-        implied = {key: f"{{{{ params.{key} }}}}" for key in _only(settings, params)}
+        implied = {key: f"{{{{ params.{key} }}}}" for key in _known_fields(settings, params)}
         filled = source.fill_section(name, {**implied, **written}, params)
-        # A parameter that its setting is built from has already had its effect.
+        # If a setting's text uses the parameter of the same name, `--set` has already been applied through it.
         assigned = {
             key: filled[key] if re.search(rf"params\.{key}\s*}}}}", str(written.get(key))) else value
-            for key, value in _only(settings, assignments).items()
+            for key, value in _known_fields(settings, assignments).items()
         }
-        return source.check_section(name, filled | _only(settings, site) | assigned | _only(settings, flags), settings)
+        return source.check_section(
+            name, filled | _known_fields(settings, site) | assigned | _known_fields(settings, flags), settings
+        )
 
     sampler = section("sampler", sampler_kind, file.sampler)
-    train = section("train", train_kind, _only(SenderCount, file.sampler) | file.train)
-    model = kind(_part(kind.sampler_settings, sampler), _part(kind.train_settings, train), _part(Layout, train))
+    train = section("train", train_kind, _known_fields(SenderCount, file.sampler) | file.train)
+    model = kind(
+        _extract(kind.sampler_settings, sampler), _extract(kind.train_settings, train), _extract(Layout, train)
+    )
     if model.highest_port() > HIGHEST_PORT:
         raise InputError(f"the roles would need ports above {HIGHEST_PORT}", "Start at a lower port.", file=path)
     return file.model, model
@@ -80,25 +87,28 @@ def _check_assignments(assignments: Mapping[str, str], known: set[str], path: Pa
         raise InputError(f"{name!r} is neither a parameter nor a setting", remedy, file=path, place="--set")
 
 
-def _only(settings: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:
+def _known_fields(settings: type[BaseModel], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the values whose keys are fields of `settings`."""
     return {key: value for key, value in values.items() if key in settings.model_fields}
 
 
-def _part(settings: type[BaseModel], section: BaseModel) -> Any:
+def _extract(settings: type[BaseModel], section: BaseModel) -> Any:
+    """Build `settings` from its own fields in a section that has more."""
     return settings.model_validate(section.model_dump(include=set(settings.model_fields), exclude_unset=True))
 
 
 def settings_table(name: str, model: Model[Any, Any], engine: TrainingEngine) -> str:
+    """Format the effective settings as a table."""
     unused = {*engine.ignores, *(() if SAMPLER in model.roles() else ("sender_num",))}
     settings = {"model": name, "engine": engine.name, **model.layout.model_dump(mode="json", exclude=unused)}
     for title, section in (("sampler", model.sampler), ("train", model.train)):
         settings |= {f"{title}.{key}": value for key, value in section.model_dump(mode="json").items()}
-    rows = {"Setting": "Value", **{key: _shown(value) for key, value in settings.items()}}
+    rows = {"Setting": "Value", **{key: _format_value(value) for key, value in settings.items()}}
     width = max(map(len, rows))
     return "".join(f"{key:<{width}}  {value}\n" for key, value in rows.items())
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if value is None or value == "":
         return "-"
     return value if isinstance(value, str) else json.dumps(value)

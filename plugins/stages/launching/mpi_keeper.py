@@ -1,6 +1,6 @@
-"""What `mpiexec` starts: the parent of one rank.
+"""The process that `mpiexec` starts. It forks one rank, and records the time if a signal kills that rank.
 
-When a signal ends a rank, `mpiexec` kills all the others at once. The keeper notes the time before `mpiexec` hears.
+When a signal ends one rank, `mpiexec` kills all the others at once. The recorded times show which rank died first.
 """
 
 import os
@@ -12,7 +12,7 @@ from submitter.stage import Meeting
 
 
 def main() -> None:
-    # Hydra tells the other ranks of an exit with this signal, which must end neither them nor their keepers.
+    # Hydra, MPICH's launcher, sends this signal when another rank exits. It must not end this process or its child.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if (rank := os.fork()) == 0:
         from . import mpi_rank

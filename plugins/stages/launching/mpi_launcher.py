@@ -1,4 +1,4 @@
-"""Starts a model's roles as the ranks of one `mpiexec`, and says which of them failed."""
+"""Starts a model's roles as the ranks of one `mpiexec`, and reports which of them failed."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ HYDRA_OPTIONS = (*HYDRA_ON_THIS_HOST, "-disable-auto-cleanup")
 OPEN_MPI_OPTIONS = ("--oversubscribe", "--bind-to", "none")
 
 
-def find_mpiexec() -> str:
+def require_mpiexec() -> str:
+    """Return the path of `mpiexec`, or raise if it or mpi4py is missing."""
     found = locate_mpiexec()
     if found is None or find_spec("mpi4py") is None:
         missing = "mpiexec" if found is None else "mpi4py"
@@ -36,28 +37,29 @@ def find_mpiexec() -> str:
     return found
 
 
-def places(counts: Mapping[str, int]) -> list[tuple[str, int]]:
-    """The role, and the rank within it, of each MPI rank."""
+def role_ranks(counts: Mapping[str, int]) -> list[tuple[str, int]]:
+    """List, for each MPI rank, its role and its rank within that role."""
     return [(role, rank) for role in sorted(counts) for rank in range(counts[role])]
 
 
 def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> None:
+    """Run all roles, and copy their logs to this task's log. Raise as soon as one fails."""
     counts = {name: role.count for name, role in roles.items()}
-    names = [f"{role}.{rank}" for role, rank in places(counts)]
+    names = [f"{role}.{rank}" for role, rank in role_ranks(counts)]
     logs = Path(os.environ.get(ROLE_LOGS_VARIABLE) or task.out / "logs")
     logs.mkdir(parents=True, exist_ok=True)
     folder = task.out / ".meeting"
     shutil.rmtree(folder, ignore_errors=True)  # a killed attempt leaves it
     meeting = Meeting.create(folder, counts)
     rank_command = module_command(sys.executable, f"{__package__}.mpi_keeper")
-    command = [*_mpiexec(), "-n", str(len(names)), *rank_command, str(folder), str(logs), args_json]
+    command = [*_mpiexec_command(), "-n", str(len(names)), *rank_command, str(folder), str(logs), args_json]
     threads = str(max(1, task.slots // len(names)))
     env = rank_environment() | dict.fromkeys(("SUBMIT_SLOTS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
 
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         files = {name: stack.enter_context(_new_log(logs / f"{name}.log")) for name in names}
-        stack.callback(_relay, files)
+        stack.callback(_copy_new_lines, files)
         print(f"mpiexec starts {len(names)} ranks: {', '.join(names)}. Their logs are in {logs}", flush=True)
         mpiexec = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL)
         stack.callback(_stop, mpiexec)
@@ -69,18 +71,18 @@ def run_under_mpiexec(roles: Mapping[str, Role], args_json: str, task: Task) -> 
                 return
             if code is not None:
                 raise SubmitError(f"mpiexec ended with the code {code}")
-            _relay(files)
+            _copy_new_lines(files)
             time.sleep(POLL_S)
 
 
 def _new_log(path: Path) -> BinaryIO:
-    """Earlier attempts are in the task's own logs."""
+    """Create an empty log for a rank. The output of earlier attempts is still in the task's own logs."""
     path.unlink(missing_ok=True)  # it may be a link to the log of a run on another engine
     return path.open("x+b")
 
 
-def _mpiexec() -> list[str]:
-    program = find_mpiexec()
+def _mpiexec_command() -> list[str]:
+    program = require_mpiexec()
     version = version_of(program)
     if "HYDRA" in version:
         return [program, *HYDRA_OPTIONS]
@@ -88,7 +90,10 @@ def _mpiexec() -> list[str]:
 
 
 def _first_failure(meeting: Meeting, names: Sequence[str]) -> str | None:
-    """One failure causes others. A rank that left no word is the cause, and otherwise the earliest."""
+    """Describe the failure that caused any others, or return None if no rank has failed.
+
+    A rank that died without reporting an outcome is taken as the cause. Otherwise the earliest error is.
+    """
     # A rank reports before it exits, so the reports are read after the processes have been looked at.
     gone = {name: pid for name in names if (pid := meeting.peek(f"{name}.pid")) and not _is_alive(pid)}
     reports = {name: meeting.peek(f"{name}.outcome") for name in names}
@@ -110,7 +115,7 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _relay(files: Mapping[str, BinaryIO]) -> None:
+def _copy_new_lines(files: Mapping[str, BinaryIO]) -> None:
     """Copy the ranks' new whole lines to this task's log."""
     for name, file in files.items():
         lines, newline, rest = file.read().rpartition(b"\n")
@@ -120,7 +125,7 @@ def _relay(files: Mapping[str, BinaryIO]) -> None:
 
 
 def _stop(mpiexec: subprocess.Popen[bytes]) -> None:
-    """It passes the signal on. If it has to be killed, its helper kills the ranks."""
+    """Stop `mpiexec`, which passes SIGTERM on to the ranks. If it has to be killed, its proxy process kills them."""
     mpiexec.terminate()
     try:
         mpiexec.wait(GRACE_S)

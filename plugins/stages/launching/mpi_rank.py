@@ -1,4 +1,4 @@
-"""One rank under `mpiexec`: it takes the role that its number stands for."""
+"""One rank under `mpiexec`. It runs the role that belongs to its MPI rank."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ from mpi4py import MPI
 from submitter import SubmitError
 from submitter.stage import Meeting, Task
 
-from .mpi_launcher import POLL_S, places
+from .mpi_launcher import POLL_S, role_ranks
 from .stage import TrainModelArgs
 
 
-class _Dismissed(BaseException):
-    """Unwinds a service that does not handle SIGTERM itself."""
+class _StopService(BaseException):
+    """Raised on SIGTERM, to end a service that has no handler of its own."""
 
 
 def main() -> None:
     folder, logs, args_json = sys.argv[1:]
     meeting = Meeting(folder)
-    role, rank = places(meeting.roles)[MPI.COMM_WORLD.Get_rank()]
+    role, rank = role_ranks(meeting.roles)[MPI.COMM_WORLD.Get_rank()]
     name = f"{role}.{rank}"
     meeting.publish(f"{name}.pid", os.getpid())
     with open(f"{logs}/{name}.log", "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        _play(
+        _run_role(
             TrainModelArgs.model_validate_json(args_json),
             replace(Task.from_environment(), role=role, rank=rank, ranks=meeting.roles[role], meeting=meeting),
         )
@@ -50,33 +50,36 @@ def main() -> None:
     meeting.publish(f"{name}.outcome", {"error": None})
 
 
-def _play(args: TrainModelArgs, task: Task) -> None:
+def _run_role(args: TrainModelArgs, task: Task) -> None:
     if (size := MPI.COMM_WORLD.Get_size()) == 1:
         raise SubmitError(f"mpi4py sees {size} rank: it was built for another MPI than this mpiexec's")
     model = args.build()
     work = partial(model.run_role, task, args.prepared)
     if model.roles()[task.role].service:
-        _serve(work)
+        _run_service(work)
     else:
         work()
         _await_all_ranks()
 
 
-def _serve(work: Callable[[], None]) -> None:
-    """A service counts as finished from the start, so the barrier opens when the other roles are done."""
+def _run_service(work: Callable[[], None]) -> None:
+    """Run a service until the other roles have finished.
+
+    A thread enters the final barrier at once, so the barrier opens when the other roles reach it.
+    """
     others_done = threading.Event()
 
-    def dismiss() -> None:
+    def stop_when_others_finish() -> None:
         _await_all_ranks()
         others_done.set()
         os.kill(os.getpid(), signal.SIGTERM)
 
-    def unwind(*_: object) -> None:
-        raise _Dismissed
+    def raise_stop(*_: object) -> None:
+        raise _StopService
 
-    signal.signal(signal.SIGTERM, unwind)
-    threading.Thread(target=dismiss, daemon=True).start()
-    with suppress(_Dismissed):
+    signal.signal(signal.SIGTERM, raise_stop)
+    threading.Thread(target=stop_when_others_finish, daemon=True).start()
+    with suppress(_StopService):
         work()
     if not others_done.is_set():
         raise SubmitError("the service stopped before the other roles had finished")

@@ -1,4 +1,4 @@
-"""The stage behind every task of the `train` node."""
+"""The `train-model` stage, which every task of the `train` node runs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class TrainModel(Stage[TrainModelArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: TrainModelArgs, task: Task) -> None:
-        # Roles may share cores, and there OpenMP's idle threads would spin away the time of the working ones.
+        # Roles may share cores. OpenMP's idle threads must then sleep, or they take CPU time from other roles.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         model = args.build()
         if args.mpi:

@@ -1,4 +1,4 @@
-"""A model as a pipeline: its preparation, then `train`."""
+"""Builds the pipeline for a model: its preparation nodes, and then `train`."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ STAGE = "train-model"
 
 def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Launch) -> Pipeline:
     folder, layout = file.absolute().parent, model.layout
-    sampler, train = (_literal(section.model_dump(mode="json")) for section in (model.sampler, model.train))
+    sampler, train = (_escape_placeholders(section.model_dump(mode="json")) for section in (model.sampler, model.train))
     escaped = replace(model, sampler=model.sampler.model_validate(sampler), train=model.train.model_validate(train))
     preparation, roles = escaped.preparation(), model.roles()
     args = {
         "model": name,
         "sampler": sampler,
         "train": train,
-        # Arguments are part of the node's key, and these make no difference to its result.
+        # Arguments are part of the node's key, so settings that cannot change the result are left out.
         "layout": layout.model_dump(mode="json", exclude={"hosts", "log_dir", "retries"}),
         "prepared": {node: f"{{{{ nodes.{node}.out }}}}" for node in preparation},
         "mpi": launch == "mpi",
@@ -36,7 +36,7 @@ def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Lau
     node: dict[str, Any] = {
         "needs": list(preparation),
         "retries": layout.retries,
-        "inputs": _literal(_trainer_sources(model.train.trainer, file)),
+        "inputs": _escape_placeholders(_trainer_sources(model.train.trainer, file)),
         "outputs": [f"{{{{ out }}}}/{output}" for output in model.outputs],
     }
     if launch == "roles":
@@ -49,7 +49,7 @@ def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Lau
     if layout.hosts > 1:
         node["resources"] = {"hosts": layout.hosts}
     if layout.log_dir is not None:
-        node["env"] = {ROLE_LOGS_VARIABLE: _literal(str(folder / layout.log_dir.expanduser()))}
+        node["env"] = {ROLE_LOGS_VARIABLE: _escape_placeholders(str(folder / layout.log_dir.expanduser()))}
     return Pipeline.from_dict({"name": name, "nodes": {**preparation, "train": node}}, folder=folder, file=file)
 
 
@@ -62,7 +62,7 @@ def _highest_levels(roles: Iterable[Role]) -> dict[str, str]:
 
 
 def _trainer_sources(reference: str | None, file: Path) -> list[str]:
-    """The user's trainer, so that an edit to it trains again. Nothing of it is run here."""
+    """Find the source file of the user's trainer, without running it. As an input, an edit to it reruns `train`."""
     if reference is None:
         return []
     top, *inner = reference.partition(":")[0].split(".")
@@ -75,10 +75,10 @@ def _trainer_sources(reference: str | None, file: Path) -> list[str]:
     return [spec.origin] if spec.origin and spec.has_location else []
 
 
-def _literal(value: Any) -> Any:
-    """Keeps a user's text from being read for placeholders a second time."""
+def _escape_placeholders(value: Any) -> Any:
+    """Escape `{{` in the user's values, so that planning does not expand them a second time."""
     if isinstance(value, dict):
-        return {key: _literal(entry) for key, entry in value.items()}
+        return {key: _escape_placeholders(entry) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_literal(entry) for entry in value]
+        return [_escape_placeholders(entry) for entry in value]
     return value.replace("{{", "{{ '{{' }}") if isinstance(value, str) else value

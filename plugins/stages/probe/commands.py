@@ -1,4 +1,4 @@
-"""`submit probe`."""
+"""The `submit probe` command."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ NODE = "probe"
 _START_UP_S = 600
 
 
-def _words(_context: click.Context, _option: click.Parameter, command: str) -> list[str]:
+def _split_command(_context: click.Context, _option: click.Parameter, command: str) -> list[str]:
     try:
         return shlex.split(command)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
 
-def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
+def _check_budget(_context: click.Context, _option: click.Parameter, seconds: float) -> float:
     if not 0 < seconds <= 3600:
         raise click.BadParameter("it must be above 0 and at most 3600")
     return seconds
@@ -30,12 +30,16 @@ def _seconds(_context: click.Context, _option: click.Parameter, seconds: float) 
 
 @click.command()
 @click.option("--engine", metavar="NAME|FILE", help="An engine, or a site profile. Default: local.")
-@click.option("--budget", metavar="SECONDS", default=10.0, callback=_seconds, help="Time to measure for. Default: 10.")
+@click.option(
+    "--budget", metavar="SECONDS", default=10.0, callback=_check_budget, help="Time to measure for. Default: 10."
+)
 @click.option(
     "--transport", type=click.Choice(["zeromq", "mpi"]), help="Only this one. Default: all that are installed."
 )
-@click.option("--ping-wrapper", metavar="COMMAND", default="", callback=_words, help="A prefix for the measuring task.")
-@click.option("--echo-wrapper", metavar="COMMAND", default="", callback=_words, help="A prefix for its peer.")
+@click.option(
+    "--ping-wrapper", metavar="COMMAND", default="", callback=_split_command, help="A prefix for the measuring task."
+)
+@click.option("--echo-wrapper", metavar="COMMAND", default="", callback=_split_command, help="A prefix for its peer.")
 @click.option("--work", metavar="DIR", help="Where state is kept. Default: .submit here.")
 @click.option("--wait", is_flag=True, expose_value=False, help="Changes nothing: the probe always waits.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -61,13 +65,13 @@ def probe(
             shown.add(state)
             click.echo(f"run {status.run}: {state}", err=True)
 
-    def warn_unless_of_placement(message: str) -> None:
-        if "one machine" not in message:  # the report says so too, and what it means for the figures
+    def warn_except_about_one_host(message: str) -> None:
+        if "one machine" not in message:  # the report has its own, more useful warning about that
             warn(message)
 
     node = _probe_node(budget, transport, ping_wrapper, echo_wrapper)
     pipeline = Pipeline.from_dict({"name": "probe", "nodes": {NODE: node}})
-    status = pipeline.run(engine=engine, work=work, warn=warn_unless_of_placement, progress=show_each_state_once)
+    status = pipeline.run(engine=engine, work=work, warn=warn_except_about_one_host, progress=show_each_state_once)
     for task in status.failures():
         log = Run.open(status.run, work=work).log(NODE)
         raise RunFailed(f"the probe failed: {task.detail or task.reason}\n{textwrap.indent(log, '  | ')}".rstrip())

@@ -1,4 +1,4 @@
-"""The probe's stage. Planning imports this, so heavy libraries load inside `run`."""
+"""The probe's stage. Planning imports this module, so heavy libraries are imported inside `run`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,6 @@ class Probe(Stage[ProbeArgs]):
     install_hint = install_hint("gnn")
 
     def run(self, args: ProbeArgs, task: Task) -> None:
-        from .ping_echo import play
+        from .ping_echo import run_role
 
-        play(args, task)
+        run_role(args, task)

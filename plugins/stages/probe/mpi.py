@@ -1,4 +1,4 @@
-"""The same measurement between two MPI ranks on this host. `mpiexec` runs this module as both of them."""
+"""The probe's measurement between two MPI ranks on this host. `mpiexec` runs this module as both ranks."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _START_UP_S = 120
 _ECHO_TAG, _STOP_TAG = 0, 1
 
 
-def obstacle() -> str | None:
-    """Why MPI cannot be used here."""
+def why_unavailable() -> str | None:
+    """Return the reason why MPI cannot be used here, or None if it can."""
     if find_spec("mpi4py") is None:
         return f"mpi4py is not installed. {install_hint('mpi')}"
     if locate_mpiexec() is None:
@@ -36,7 +36,7 @@ def obstacle() -> str | None:
 def measure_under_mpiexec(budget_s: float) -> list[Row]:
     mpiexec = str(locate_mpiexec())
     is_mpich = "HYDRA" in version_of(mpiexec)
-    # A folder of its own, because `-m` would import a user's `json.py` from the current one.
+    # Run in an empty folder, because `-m` would import a user's `json.py` from the current one.
     with tempfile.TemporaryDirectory(prefix="probe-") as folder:
         ranks = ["-n", "2", sys.executable, "-m", "mpi4py", "-m", __name__, str(budget_s)]
         try:
@@ -53,17 +53,17 @@ def measure_under_mpiexec(budget_s: float) -> list[Row]:
         return _ROWS.validate_json(Path(folder, _RESULT).read_bytes())
 
 
-def _be_a_rank(budget_s: float) -> None:
+def _run_rank(budget_s: float) -> None:
     from mpi4py import MPI
 
     world, status = MPI.COMM_WORLD, MPI.Status()
     if world.size != 2:
         raise SubmitError("mpiexec and mpi4py belong to different MPI libraries")
-    inbox = np.zeros(max(SIZES), np.uint8)
+    buffer = np.zeros(max(SIZES), np.uint8)
 
     def receive() -> Payload:
-        world.Recv(inbox, 1 - world.rank, MPI.ANY_TAG, status)
-        return inbox[: status.count]
+        world.Recv(buffer, 1 - world.rank, MPI.ANY_TAG, status)
+        return buffer[: status.count]
 
     def round_trip(payload: Payload) -> Payload:
         world.Send(payload, 1, _ECHO_TAG)
@@ -71,7 +71,7 @@ def _be_a_rank(budget_s: float) -> None:
 
     if world.rank == 0:
         Path(_RESULT).write_bytes(_ROWS.dump_json(measure(round_trip, budget_s)))
-        world.Send(inbox[:0], 1, _STOP_TAG)
+        world.Send(buffer[:0], 1, _STOP_TAG)
         return
     while True:
         payload = receive()
@@ -81,4 +81,4 @@ def _be_a_rank(budget_s: float) -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(float(sys.argv[1]))
+    _run_rank(float(sys.argv[1]))

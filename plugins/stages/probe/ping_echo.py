@@ -11,11 +11,11 @@ from ..task_helpers import log
 from ..transport import TIMEOUT_S, Client, Server
 from . import mpi
 from .arguments import ECHO, PING, ProbeArgs
-from .report import JSON_FILE, PLOT_FILE, End, Measurement, Report, placement_warnings, probe_svg
+from .report import JSON_FILE, PLOT_FILE, Endpoint, Measurement, Report, placement_warnings, probe_svg
 from .timing import Payload, measure
 
 
-def play(args: ProbeArgs, task: Task) -> None:
+def run_role(args: ProbeArgs, task: Task) -> None:
     if task.meeting is None or task.meeting.roles != {PING: 1, ECHO: 1}:
         raise InputError(f"the probe needs the roles {PING} and {ECHO}, with one rank each", "Run `submit probe`.")
     if task.role == ECHO:
@@ -32,7 +32,7 @@ def echo(meeting: Meeting) -> None:
         log(f"echoing on {server.ip}:{server.port}")
         while request := server.receive():
             if request.header.get("stop"):
-                request.reply(_this_end(meeting, ECHO).model_dump())
+                request.reply(_own_endpoint(meeting, ECHO).model_dump())
                 return
             request.reply(arrays=request.arrays)
     raise SubmitError(f"nothing from {PING} reached {server.ip}:{server.port} within {TIMEOUT_S:g} s")
@@ -47,7 +47,7 @@ def ping(args: ProbeArgs, meeting: Meeting) -> Report:
             return client.call(arrays={"payload": payload}).arrays["payload"]
 
         rows = measure(round_trip, budget_s) if "zeromq" in transports else []
-        here, there = _this_end(meeting, PING), End(**client.call({"stop": True}).header)
+        here, there = _own_endpoint(meeting, PING), Endpoint(**client.call({"stop": True}).header)
     route = f"TCP from {here.host} to {there.host} at {client.address}"
     measurements = [Measurement(transport="zeromq", route=route, rows=rows)] if rows else []
     if "mpi" in transports:
@@ -64,14 +64,14 @@ def ping(args: ProbeArgs, meeting: Meeting) -> Report:
 
 
 def usable_transports(args: ProbeArgs) -> tuple[set[str], list[str]]:
-    """Decided here, because the submitting host may have other software."""
+    """Return the transports to measure, and warnings. The task decides, since the submitting host may differ."""
     wanted: set[str] = set(args.transports or ("zeromq", "mpi"))
-    if "mpi" not in wanted or not (obstacle := mpi.obstacle()):
+    if "mpi" not in wanted or not (reason := mpi.why_unavailable()):
         return wanted, []
     if args.transports:
-        raise InputError(f"MPI cannot be measured: {obstacle}")
-    return {"zeromq"}, [f"MPI was not measured: {obstacle}"]
+        raise InputError(f"MPI cannot be measured: {reason}")
+    return {"zeromq"}, [f"MPI was not measured: {reason}"]
 
 
-def _this_end(meeting: Meeting, role: str) -> End:
-    return End(role=role, host=meeting.host_of(role, 0), address=meeting.address, pid=os.getpid())
+def _own_endpoint(meeting: Meeting, role: str) -> Endpoint:
+    return Endpoint(role=role, host=meeting.host_of(role, 0), address=meeting.address, pid=os.getpid())

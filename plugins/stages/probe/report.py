@@ -1,4 +1,4 @@
-"""What the probe found, as data and as a table."""
+"""The probe's results: as data, as a table and as a chart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SOLID, DASHED = "none", "4"
 
 
 class Row(BaseModel):
-    """Times are one-way: half a round trip."""
+    """The result for one message size. Times are one-way, which is half a round trip."""
 
     bytes: int
     iterations: int
@@ -30,7 +30,9 @@ class Row(BaseModel):
     megabits_per_s: float
 
 
-class End(BaseModel):
+class Endpoint(BaseModel):
+    """Where one of the two tasks ran."""
+
     role: str
     host: str
     address: str
@@ -38,6 +40,8 @@ class End(BaseModel):
 
 
 class Measurement(BaseModel):
+    """The results for one transport."""
+
     transport: str
     route: str
     rows: list[Row]
@@ -48,7 +52,7 @@ class Measurement(BaseModel):
 
 
 class Report(BaseModel):
-    layout: list[End]
+    layout: list[Endpoint]
     same_host: bool
     measurements: list[Measurement]
     warnings: list[str]
@@ -62,7 +66,8 @@ class Report(BaseModel):
         return "\n".join(lines)
 
 
-def placement_warnings(ping: End, echo: End) -> list[str]:
+def placement_warnings(ping: Endpoint, echo: Endpoint) -> list[str]:
+    """Warn if both tasks ran on one machine."""
     consequence = "so this measures one machine, not the network between two"
     if ping.host == echo.host:
         return [f"both ends ran on the same host, {ping.host}, {consequence}"]
@@ -83,6 +88,7 @@ def _columns(rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
 
 
 def probe_svg(measurements: Sequence[Measurement]) -> str:
+    """Draw latency and throughput against message size, on logarithmic axes."""
     times = {"median_us": SOLID, "p99_us": DASHED}
     legend = [
         f'<text x="{LEFT}" y="{BOTTOM + 60 + 18 * index}" fill="{COLOURS[each.transport]}">{escape(each.title)}</text>'
@@ -102,21 +108,21 @@ def _panel(shift: int, title: str, measurements: Sequence[Measurement], dashes: 
         for each in measurements
         for field, dash in dashes.items()
     }
-    across, up = map(_decades, zip(*(point for points in lines.values() for point in points), strict=True))
+    x_powers, y_powers = map(_decades, zip(*(point for points in lines.values() for point in points), strict=True))
 
     def x(power: float) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * (power - across[0]) / (len(across) - 1):.1f}"
+        return f"{LEFT + (RIGHT - LEFT) * (power - x_powers[0]) / (len(x_powers) - 1):.1f}"
 
     def y(power: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * (power - up[0]) / (len(up) - 1):.1f}"
+        return f"{BOTTOM - (BOTTOM - TOP) * (power - y_powers[0]) / (len(y_powers) - 1):.1f}"
 
     yield f'<g transform="translate({shift})">'
     yield f'<text x="{LEFT}" y="{TOP - 14}">{title}</text>'
     yield f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 36}" text-anchor="middle">bytes in a message</text>'
-    for power in across:
+    for power in x_powers:
         yield f'<path d="M{x(power)} {TOP}V{BOTTOM}" stroke="#ddd"/>'
         yield f'<text x="{x(power)}" y="{BOTTOM + 18}" text-anchor="middle">{_label(power)}</text>'
-    for power in up:
+    for power in y_powers:
         yield f'<path d="M{LEFT} {y(power)}H{RIGHT}" stroke="#ddd"/>'
         yield f'<text x="{LEFT - 6}" y="{y(power)}" dy="4" text-anchor="end">{_label(power)}</text>'
     for (colour, dash), points in lines.items():
@@ -126,6 +132,7 @@ def _panel(shift: int, title: str, measurements: Sequence[Measurement], dashes: 
 
 
 def _decades(powers: Sequence[float]) -> range:
+    """Return the whole powers of ten that an axis needs to cover these logarithms."""
     lowest = math.floor(min(powers))
     return range(lowest, max(math.ceil(max(powers)), lowest + 1) + 1)
 

@@ -1,4 +1,4 @@
-"""Times round trips of each size within a budget, whatever carries them."""
+"""Times round trips of each message size within a time budget, over any transport."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Clock = Callable[[], float]
 
 
 def measure(round_trip: RoundTrip, budget_s: float, clock: Clock = time.perf_counter) -> list[Row]:
-    """Each size gets an equal share of the budget, but never fewer than `MIN_ITERATIONS`."""
+    """Time each message size. Each gets an equal share of the budget, and at least `MIN_ITERATIONS` round trips."""
     share_s = budget_s / len(SIZES)
     rows = []
     for size in SIZES:
@@ -34,11 +34,11 @@ def measure(round_trip: RoundTrip, budget_s: float, clock: Clock = time.perf_cou
     return rows
 
 
-def _repeat(round_trip: RoundTrip, payload: Payload, budget_s: float, at_least: int, clock: Clock) -> list[float]:
+def _repeat(round_trip: RoundTrip, payload: Payload, budget_s: float, min_trips: int, clock: Clock) -> list[float]:
     trips_s: list[float] = []
     deadline = clock() + budget_s
-    while len(trips_s) < at_least or (len(trips_s) < MAX_ITERATIONS and clock() < deadline):
-        # Changed each time, so that a stale buffer cannot pass for the echo.
+    while len(trips_s) < min_trips or (len(trips_s) < MAX_ITERATIONS and clock() < deadline):
+        # Changed each time, so that a stale buffer cannot be mistaken for the echo.
         payload[:1] += 1
         payload[-1:] += 2
         started = clock()

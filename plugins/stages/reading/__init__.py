@@ -1,1 +1,1 @@
-"""Reading a user's graph folder, as people and their programs save it."""
+"""Reading users' tables and feature matrices, in the forms in which people and their programs save them."""

@@ -1,4 +1,4 @@
-"""Reading the named columns of a delimited text file."""
+"""Reading the columns of a delimited text file, with one spelling for each value."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d{1,30})?[eE]\+[01]?\d")
 
 @dataclass(frozen=True)
 class Column:
-    """Row `r` holds `values[codes[r]]`, so that a value is examined once however often it occurs."""
+    """A dictionary-encoded column. Row `r` holds `values[codes[r]]`, so a repeated value is examined only once."""
 
     path: Path
     line_numbers: Int64s
@@ -36,15 +36,15 @@ class Column:
     """In order of first appearance. Cells that differ only in their spelling give equal values."""
     codes: Int32s
 
-    def decode(self, meanings: Iterable[int]) -> Int32s:
-        """Each row's meaning, given each value's."""
-        return np.fromiter(meanings, np.int32, len(self.values))[self.codes]
+    def decode(self, numbers: Iterable[int]) -> Int32s:
+        """Return a number for each row, given a number for each of `values`."""
+        return np.fromiter(numbers, np.int32, len(self.values))[self.codes]
 
     def text(self, row: int) -> str:
         return self.values[int(self.codes[row])]
 
     def refuse(self, bad_rows: Array, cause: Callable[[str], str], remedy: str) -> None:
-        """Raise for the first row that the mask marks, if any."""
+        """Raise an `InputError` for the first row that `bad_rows` marks, if there is one."""
         if bad_rows.any():
             row = int(bad_rows.argmax())
             place = f"line {self.line_numbers[row]}"
@@ -52,6 +52,7 @@ class Column:
 
 
 def read_columns(path: Path, schema: Schema) -> dict[str, Column]:
+    """Read the columns of `schema` from a file, and log where they were found."""
     lines = read_lines(path)
     layout = find_layout(lines, schema, path)
     columns = parse_columns(lines, layout, path)
@@ -61,6 +62,7 @@ def read_columns(path: Path, schema: Schema) -> dict[str, Column]:
 
 
 def parse_columns(lines: Lines, layout: Layout, path: Path) -> dict[str, Column]:
+    """Parse the columns that `layout` names."""
     body = lines[layout.skipped :]
     if not len(body):
         raise InputError("the file has a header and no data", "Export it again, with its rows.", file=path)
@@ -69,17 +71,17 @@ def parse_columns(lines: Lines, layout: Layout, path: Path) -> dict[str, Column]
     for name, index in layout.positions.items():
         encoded = table[str(index)].dictionary_encode().combine_chunks()
         table = table.drop_columns(str(index))
-        pa.default_memory_pool().release_unused()  # Arrow would keep it, where Python and NumPy cannot use it
+        pa.default_memory_pool().release_unused()  # or Arrow keeps the memory from Python and NumPy
         values = list(map(plain_cell, encoded.dictionary.to_numpy(zero_copy_only=False)))
         columns[name] = Column(path, body.numbers, values, encoded.indices.to_numpy())
     return columns
 
 
 def _parse(lines: Lines, layout: Layout, path: Path) -> pa.Table:
-    """Arrow parses the regular rows. Shorter and longer ones are mended here, and put back in place."""
+    """Parse the rows with Arrow. Those with too few or too many cells are fitted here, and put back in order."""
     irregular: dict[int, str] = {}
 
-    def set_aside(row: csv.InvalidRow) -> str:
+    def keep_irregular(row: csv.InvalidRow) -> str:
         irregular[row.number - 1] = row.text
         return "skip"
 
@@ -88,9 +90,9 @@ def _parse(lines: Lines, layout: Layout, path: Path) -> pa.Table:
     try:
         table = csv.read_csv(
             pa.BufferReader(lines.joined()),
-            # Rows are only numbered on one thread.
+            # Arrow reports the numbers of invalid rows only when it uses one thread.
             csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK_BYTES),
-            csv.ParseOptions(delimiter=layout.delimiter, invalid_row_handler=set_aside),
+            csv.ParseOptions(delimiter=layout.delimiter, invalid_row_handler=keep_irregular),
             csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
         )
     except pa.ArrowInvalid as error:
@@ -102,15 +104,16 @@ def _parse(lines: Lines, layout: Layout, path: Path) -> pa.Table:
     if not irregular:
         return table
 
-    rows = [_mend(text, layout, path, lines.numbers[row]) for row, text in irregular.items()]
-    mended = pa.table({name: [row[int(name)] for row in rows] for name in wanted}, table.schema)
-    is_mended = np.zeros(len(lines), bool)
-    is_mended[list(irregular)] = True
-    order = np.where(is_mended, len(table) + is_mended.cumsum(), (~is_mended).cumsum()) - 1
-    return pa.concat_tables([table, mended]).take(order)
+    rows = [_fit_to_width(text, layout, path, lines.numbers[row]) for row, text in irregular.items()]
+    fitted = pa.table({name: [row[int(name)] for row in rows] for name in wanted}, table.schema)
+    is_fitted = np.zeros(len(lines), bool)
+    is_fitted[list(irregular)] = True
+    order = np.where(is_fitted, len(table) + is_fitted.cumsum(), (~is_fitted).cumsum()) - 1
+    return pa.concat_tables([table, fitted]).take(order)
 
 
-def _mend(line: str, layout: Layout, path: Path, number: int) -> list[str]:
+def _fit_to_width(line: str, layout: Layout, path: Path, number: int) -> list[str]:
+    """Split a line and pad it to the table's width. Extra cells are refused unless they are empty."""
     refuse_long_line(line, path, number)
     cells = split_line(line, layout.delimiter)
     if len(cells) == 1 and layout.delimiter == "\t":  # typed by hand, with tabs here and spaces there
@@ -131,6 +134,7 @@ def _refuse_open_quotes(lines: Lines, path: Path) -> None:
 
 
 def _single_spaced(lines: Lines) -> Lines:
+    """Trim each line, and replace each run of white space by one space."""
     words = compute.ascii_split_whitespace(compute.ascii_trim_whitespace(lines.text.view(pa.large_string())))
     space, line_end, nothing = (pa.scalar(text, pa.large_string()) for text in (SPACE, "\n", ""))
     text = compute.binary_join_element_wise(compute.binary_join(words, space), line_end, nothing)
@@ -138,6 +142,7 @@ def _single_spaced(lines: Lines) -> Lines:
 
 
 def plain_cell(text: str) -> str:
+    """Normalise a cell, so that a value has one spelling whichever program saved it."""
     if text.isascii() and text.isalnum():
         return text
     text = text.strip()

@@ -1,4 +1,4 @@
-"""A feature matrix, dense or sparse, served as scaled float32 rows a piece at a time."""
+"""Reading `features.npy` or `features.npz`, and scaling its rows."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ SAVE_AS_MATRIX = "Save a matrix of numbers, one row per node, with numpy.save or
 
 
 class Features:
+    """A dense or sparse feature matrix, which is read as dense rows a piece at a time."""
+
     def __init__(self, matrix: Any) -> None:
         """`matrix` is a two-dimensional NumPy array, which may be memory-mapped, or a SciPy CSR matrix."""
         self._matrix = matrix
@@ -32,12 +34,16 @@ class Features:
         return np.asarray(rows.toarray() if sparse.issparse(rows) else rows, np.float64)
 
     def pieces(self) -> Iterator[tuple[int, Array]]:
+        """Yield the matrix in pieces, each with the number of its first row."""
         step = rows_per_piece(self.width)
         return ((start, self.rows(slice(start, start + step))) for start in range(0, self.count, step))
 
 
 class ScaledFeatures:
-    """`rows` scales each row to an absolute sum of 1; `columns`, each column to mean 0 and variance 1."""
+    """Scales features as they are read.
+
+    The scaling `rows` gives each row an absolute sum of 1, and `columns` gives each column mean 0 and variance 1.
+    """
 
     def __init__(self, features: Features, scaling: Scaling) -> None:
         self._features = features
@@ -59,7 +65,7 @@ class ScaledFeatures:
 
 
 def _looks_like_counts(features: Features) -> bool:
-    """Mostly zeros and nothing negative, as in a bag of words."""
+    """Tell whether the features are mostly zero and never negative, as in a bag of words."""
     nonzero = 0
     for _, piece in features.pieces():
         if piece.min() < 0:
@@ -73,6 +79,7 @@ def _divide(values: Array, scale: Array) -> Array:
 
 
 def read_features(path: Path) -> Features:
+    """Load a feature matrix, and check that it holds only finite numbers."""
     try:
         matrix = _load(path)
     except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,4 +1,4 @@
-"""Finding the files of a graph folder, and joining what they say."""
+"""Finding the files of a graph folder, and combining them into a graph."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ LABELS = Schema(
         "split": ("set", "subset", "partition"),
     }
 )
-TEXT_ENDINGS = tuple(f"{kind}{packing}" for kind in (".csv", ".tsv", ".txt") for packing in ("", ".gz"))
+TEXT_ENDINGS = tuple(f"{kind}{compression}" for kind in (".csv", ".tsv", ".txt") for compression in ("", ".gz"))
 MATRIX_ENDINGS = (".npy", ".npz")
 CONTENTS = "A graph folder holds edges.csv, labels.csv, and features.npy or features.npz."
 

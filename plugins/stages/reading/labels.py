@@ -1,4 +1,4 @@
-"""Each node's class and split."""
+"""Reading each node's class and split from the labels file."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Labels:
 
 
 def label_nodes(columns: dict[str, Column], nodes: Int32s, node_count: int, seed: int) -> Labels:
-    """`nodes` gives the node of each row in `columns`."""
+    """Give every node its class and split. `nodes` holds the node number for each row of `columns`."""
     label, split = columns["label"], columns.get("split")
     row_splits = _read_splits(split) if split else np.full(len(nodes), Split.TRAIN)
     classes, row_labels = _read_classes(label, row_splits != Split.NONE)
@@ -50,7 +50,7 @@ def label_nodes(columns: dict[str, Column], nodes: Int32s, node_count: int, seed
     unlabelled = (labels == NO_LABEL) & (splits != Split.NONE)
     splits[unlabelled] = Split.NONE
     if split is None:
-        _hold_out(splits, seed)
+        _draw_split(splits, seed)
         log(f"{label.path.name} has no split column: drew 60% train, 20% val and 20% test (seed {seed})")
     elif unlabelled.any():
         log(f"warning: {unlabelled.sum():,} nodes have no label, and are left out of their split")
@@ -68,10 +68,10 @@ def _read_splits(column: Column) -> Int32s:
 
 
 def _read_classes(column: Column, in_a_split: Array) -> tuple[list[str], Int32s]:
-    """Only nodes in a split define classes, so any placeholder will do for the others."""
+    """Return the class names and each row's class. Only nodes in a split define classes; others may have any label."""
     names = column.values
     used = {names[code] for code in np.unique(column.codes[in_a_split])} - {""}
-    # Among numbers "NA" is a gap. Among words it may be North America.
+    # Among numbers, "NA" is a missing value. Among words, it may mean North America.
     numbers = {name for name in used if name.lower() not in MISSING_NUMBER}
     classes = sorted(numbers, key=lambda name: (float(name), name)) if _all_numbers(numbers) else sorted(used)
     if "-1" in classes and "0" in classes:
@@ -97,7 +97,8 @@ def _all_numbers(names: set[str]) -> bool:
     return all(map(NUMBER.fullmatch, names))
 
 
-def _hold_out(splits: Array, seed: int) -> None:
+def _draw_split(splits: Array, seed: int) -> None:
+    """Move a random share of the labelled nodes to validation, and as many to test."""
     labelled = np.random.default_rng(seed).permutation(np.flatnonzero(splits))
     count = max(1, round(len(labelled) * HELD_OUT_SHARE))
     splits[labelled[:count]] = Split.VAL

@@ -1,5 +1,11 @@
 """Working out a table's delimiter, title, header and columns from its first lines."""
 
+# Libraries do the parsing: pyarrow.csv for the rows, the csv module for single lines, and NumPy and SciPy for
+# matrices. Finding the layout, here and in ctr/reader.py, is our own code because no library does it. pyarrow.csv and
+# numpy.loadtxt must be told the delimiter and the rows to skip. csv.Sniffer fails on titles, aligned columns and
+# trailing delimiters, and cannot use the headings that we expect. lines.py drops comments itself, because pyarrow.csv
+# knows none, and error messages need each row's line number.
+
 from __future__ import annotations
 
 import csv
@@ -16,13 +22,13 @@ from .lines import Lines
 SAMPLE_LINES = 100
 SPACE = " "
 DELIMITERS = ("\t", ";", "|", ",", SPACE)
-"""Those least likely to stand inside a value come first."""
+"""Those least likely to occur inside a value come first."""
 NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Column names in their usual order, each with the headings that mean it. The first two are required."""
+    """A table's columns in their usual order, each with its other accepted headings. The first two are required."""
 
     headings: Mapping[str, tuple[str, ...]]
 
@@ -38,7 +44,7 @@ class Schema:
         return self.match(cells).keys() >= set(self.required)
 
     def match(self, cells: list[str]) -> dict[str, int]:
-        """The positions of the columns that these cells name."""
+        """Return the position of each column that these cells name."""
         plain = [plain_heading(cell) for cell in cells]
         positions = {}
         for name, headings in self.headings.items():
@@ -49,14 +55,17 @@ class Schema:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where the data is in a file. `positions` maps each wanted column's name to its index."""
+
     delimiter: str
     skipped: int
-    """Lines of title and header."""
+    """The number of title and header lines."""
     width: int
     positions: dict[str, int]
 
 
 def plain_heading(cell: str) -> str:
+    """Reduce a heading to its letters and digits, in lower case."""
     return re.sub(r"[\W_]+", "", cell.lower())
 
 
@@ -65,7 +74,7 @@ def sample_lines(lines: Lines) -> list[str]:
 
 
 def refuse_long_line(line: str, path: Path, number: int) -> None:
-    """For a line that `split_line` is to read whole."""
+    """Refuse a line that is too long for `split_line`."""
     if len(line) > csv.field_size_limit():
         cause = f"this line is over the limit of {csv.field_size_limit():,} characters"
         raise InputError(cause, "Keep each row on a line of its own.", file=path, place=f"line {number}")
@@ -78,6 +87,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
+    """Work out a table's layout from its first lines, or refuse the file if that is ambiguous."""
     sample = sample_lines(lines)
     if not sample:
         raise InputError("the file has no data", f"Give it rows of {', '.join(schema.headings)}.", file=path)
@@ -100,7 +110,10 @@ def find_layout(lines: Lines, schema: Schema, path: Path) -> Layout:
 
 
 def find_delimiter(sample: list[str], is_header: Callable[[list[str]], bool]) -> str | None:
-    """One that splits most rows. Values may hold another, such as `a;b`, so a header that it reveals decides."""
+    """Find a delimiter that splits most rows.
+
+    Several may do so, since values can hold another one, as in `a;b`. One that gives a known header is then preferred.
+    """
     body = sample[len(sample) // 2 :]  # past any title
     usual = [mark for mark in DELIMITERS if 2 * sum(len(split_line(line, mark)) > 1 for line in body) > len(body)]
     for mark in usual:
@@ -112,12 +125,12 @@ def find_delimiter(sample: list[str], is_header: Callable[[list[str]], bool]) ->
 
 
 def usual_width(rows: list[list[str]]) -> int:
-    """In a tie the later rows win, since a title comes first."""
+    """Return the most common number of cells in a row. In a tie the later rows win, since a title comes first."""
     return Counter(len(row) for row in reversed(rows) if len(row) > 1).most_common(1)[0][0]
 
 
 def _count_title_rows(rows: list[list[str]], schema: Schema, width: int) -> int:
-    """A title is what stands above a known header; with none, the leading words that fill no row."""
+    """Count the rows above a known header. Without such a header, count the leading text that is not a full row."""
     for index, row in enumerate(rows):
         if schema.is_header(row) and len(row) <= width + 1:
             return index
@@ -135,13 +148,13 @@ def _looks_like_a_header(first: list[str], rest: list[list[str]], schema: Schema
         return True
     if any(map(NUMBER.fullmatch, first)):
         return False
-    # Words above a column of numbers.
+    # Words above a column of numbers are a header too.
     columns = zip(*(row for row in rest if len(row) == len(first)), strict=True)
     return any(all(map(NUMBER.fullmatch, column)) for column in columns)
 
 
 def _assign_columns(header: list[str], schema: Schema) -> dict[str, int] | None:
-    """By name, and then by order if that leaves no choice."""
+    """Match the columns by name, and the rest by order. Return None if that is ambiguous."""
     positions = schema.match(header)
     missing = [name for name in schema.headings if name not in positions]
     spare = [index for index, cell in enumerate(header) if cell and index not in positions.values()]

@@ -1,4 +1,4 @@
-"""The lines of a text file that hold data, whatever its compression, encoding and line ends."""
+"""Reading the data lines of a text file, whatever its compression, encoding and line ends."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ SAVE_AS_TEXT = "Save it as CSV in UTF-8."
 
 @dataclass(frozen=True)
 class Lines:
+    """Lines of a file, with their line numbers."""
+
     text: pa.LargeBinaryArray
     """UTF-8, each with its line end."""
     numbers: Int64s
@@ -37,20 +39,21 @@ class Lines:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, share: slice) -> Lines:
-        return Lines(self.text[share], self.numbers[share])
+    def __getitem__(self, part: slice) -> Lines:
+        return Lines(self.text[part], self.numbers[part])
 
     def strings(self) -> list[str]:
         return [line.decode().rstrip("\n") for line in self.text.to_pylist()]
 
     def joined(self) -> pa.Buffer:
+        """Return all lines as one buffer, without copying."""
         _, offsets, data = self.text.buffers()
         bounds = np.frombuffer(offsets, np.int64)[self.text.offset :]
         return data[int(bounds[0]) : int(bounds[len(self)])]
 
 
 def read_lines(path: Path) -> Lines:
-    """All but blank rows and comments. Arrow does the work, since there may be tens of millions."""
+    """Read all lines except blank rows and comments. There may be tens of millions, so Arrow does the filtering."""
     codecs.register_error(ERROR_HANDLER, partial(_on_invalid_bytes, path))
     data = decode_text(_read_bytes(path), ERROR_HANDLER).encode()
     if b"\0" in data:
@@ -62,15 +65,16 @@ def read_lines(path: Path) -> Lines:
     buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
     text = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
 
-    can_hold_no_data = np.array([not chr(byte).isalnum() for byte in range(256)])
-    suspects = np.flatnonzero(can_hold_no_data[characters[bounds[:-1]]])
-    suspect_text = text.take(suspects)
+    # A line that starts with a letter or a digit holds data, so only the others are matched against the patterns.
+    is_not_alphanumeric = np.array([not chr(byte).isalnum() for byte in range(256)])
+    candidates = np.flatnonzero(is_not_alphanumeric[characters[bounds[:-1]]])
+    candidate_text = text.take(candidates)
     matches = compute.and_not(
-        compute.match_substring_regex(suspect_text, BLANK_OR_COMMENT),
-        compute.match_substring_regex(suspect_text, SPREADSHEET_ERROR),
+        compute.match_substring_regex(candidate_text, BLANK_OR_COMMENT),
+        compute.match_substring_regex(candidate_text, SPREADSHEET_ERROR),
     )
     keep = np.ones(len(text), bool)
-    keep[suspects] = ~matches.to_numpy(zero_copy_only=False)
+    keep[candidates] = ~matches.to_numpy(zero_copy_only=False)
     if not keep.all():
         text = text.filter(keep)
     if b" # " in data or b"\t# " in data:

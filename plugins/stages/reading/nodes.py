@@ -1,4 +1,4 @@
-"""Which feature row belongs to which of the user's node ids."""
+"""Matching the user's node ids to the rows of the feature matrix."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of t
 
 
 class NodeIndex:
+    """Maps node ids to feature rows. `rule` says how they were matched, for the log and for error messages."""
+
     def __init__(self, ids: list[str], rule: str, remedy: str, spellings: dict[str, int] | None = None) -> None:
         self.ids = ids
         self._rule = rule
@@ -29,6 +31,7 @@ class NodeIndex:
         log(f"feature rows: {rule}")
 
     def rows(self, column: Column) -> Int32s:
+        """Return the feature row for each node id in a column, and refuse an unknown id."""
         rows = column.decode(map(self._rows.get, column.values, repeat(UNKNOWN)))
         column.refuse(rows == UNKNOWN, self._cause, self._remedy)
         return rows
@@ -38,7 +41,7 @@ class NodeIndex:
 
 
 def index_from_list(path: Path, row_count: int) -> NodeIndex:
-    """Ids from `nodes.csv`: from the column that a header names, or else from the first."""
+    """Take the ids from `nodes.csv`: from the column that a header names, or else from the first column."""
     lines = read_lines(path)
     delimiter = _delimiter_of(lines)
     spare = len(lines) - row_count
@@ -61,14 +64,17 @@ def index_from_list(path: Path, row_count: int) -> NodeIndex:
 
 
 def _delimiter_of(lines: Lines) -> str:
-    """The list may have one column, of ids with spaces or signs in them, so a delimiter must stand in every row."""
+    """Find the list's delimiter. It must occur in every row, since a single column of ids may contain signs too."""
     sample = sample_lines(lines)
     delimiter = find_delimiter(sample, NODE_LIST.is_header) or SPACE
     return delimiter if delimiter != SPACE and all(delimiter in line for line in sample[len(sample) // 2 :]) else ","
 
 
 def infer_index(labelled: Column, endpoints: Sequence[Column], row_count: int) -> NodeIndex:
-    """Ids are row numbers if they all can be. Otherwise the rows follow the labels file."""
+    """Match ids to rows without `nodes.csv`.
+
+    If all ids can be row numbers, they are. Otherwise the rows follow the order of the labels file.
+    """
     listed = list(dict.fromkeys(filter(None, labelled.values)))
     named = dict.fromkeys(chain(listed, *(column.values for column in endpoints)))
     numbers = {node: int(node) for node in named if node.isdecimal() and len(node) < 20}

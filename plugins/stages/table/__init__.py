@@ -1,4 +1,4 @@
-"""Sharded tables of float32 rows under uint64 keys. `server` and `client` spread them over the ranks of a run."""
+"""Sharded tables of float32 rows under uint64 keys. The modules `server` and `client` spread them over ranks."""
 
 from .keys import locate
 from .local import RowSource, Table, rows_per_piece, write_table

@@ -1,4 +1,8 @@
-"""Using tables whose shards are spread over the ranks of a run."""
+"""The client for tables whose shards are spread over the ranks of a run.
+
+An owner is the rank that holds a shard. A pass is a stretch of training whose keys the clients announce in advance, so
+that the owners can load those rows while the previous pass trains.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +26,14 @@ from .keys import as_keys, partition
 from .local import KIND, as_gradients
 from .owner import TableOwner
 from .shard import MissingKey, copy_rows
-from .shared_memory import Hatch
+from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, SharedBuffer
 
 REPLY_MARGIN_S = 5
-"""An owner's time-out says who is late, so it must come before the client's own."""
+"""The client waits this much longer than an owner, because the owner's timeout message says who is late."""
 MAX_PULLED_VALUES = 1 << 23
-"""At a time, which keeps a hatch, and what an owner queues, within 32 MB."""
-LEAST_HATCHED_VALUES = 1 << 16
+"""Larger pulls are split. That keeps a shared buffer, and the replies that an owner queues, within 32 MB."""
+MIN_SHARED_VALUES = 1 << 16
+"""Smaller pulls always use the network."""
 
 
 class TableError(SubmitError):
@@ -36,10 +41,10 @@ class TableError(SubmitError):
 
 
 class TableClient(Closing):
-    """Talks to every rank of the `server` role. For one thread at a time; a process may have several.
+    """A connection to every rank of the `server` role. Only one thread may use it at a time.
 
-    `client` numbers this participant in pass pulls. `local` has the owners in this process, by rank, which
-    are reached without the network. With no meeting, they are all there is.
+    `client` is this client's number in `pass_pull` and `take`. `local` holds the owners in this process by rank, which
+    are called without the network. If `meeting` is None, there are no other owners. A process may have several clients.
     """
 
     def __init__(
@@ -53,15 +58,15 @@ class TableClient(Closing):
         self._client, self._timeout_s = client, timeout_s
         self._local = local or {}
         self._remote: dict[int, Client] = {}
-        self._hatches: dict[int, Hatch] = {}
-        self._unhatched: set[int] = set()
-        """Owners with which no memory can be shared."""
+        self._buffers: dict[int, SharedBuffer] = {}
+        self._network_only: set[int] = set()
+        """The owners with which no memory can be shared."""
         self._ranks = range(meeting.roles[SERVER] if meeting else len(self._local))
         try:
             for rank in self._ranks:
                 if meeting and rank not in self._local:
                     self._remote[rank] = Client(meeting, f"{SERVER}.{rank}", timeout_s=timeout_s)
-            first, *others = (part.header for _, part in self._ask_alike(self._ranks, {"op": "describe"}))
+            first, *others = (part.header for _, part in self._broadcast(self._ranks, {"op": "describe"}))
             if any(other != first for other in others):
                 raise TableError("the servers differ in their tables, or in their number of clients")
         except BaseException:
@@ -71,10 +76,11 @@ class TableClient(Closing):
         self._clients: int = first["clients"]
 
     def table(self, name: str) -> ServedTable:
+        """Return one table as a `RowSource`."""
         return ServedTable(self, name, self._facts(name)["width"])
 
     def pull(self, table: str, keys: ArrayLike) -> Floats:
-        """One row per key, in the caller's order. Raises `MissingKey` for a table of features."""
+        """Return one row per key, in order. A table of features raises `MissingKey` for an unknown key."""
         wanted = as_keys(keys)
         pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
         step = max(1, MAX_PULLED_VALUES // max(1, pulled.shape[1]))
@@ -82,8 +88,8 @@ class TableClient(Closing):
             for start in range(0, len(wanted), step):
                 self._pull_into(pulled[start : start + step], table, wanted[start : start + step])
         except BaseException:
-            # An owner may still be writing, so the next pull gets new ones.
-            self._close_hatches()
+            # An owner may still be writing to these buffers, so the next pull must use new ones.
+            self._close_buffers()
             raise
         return pulled
 
@@ -91,16 +97,17 @@ class TableClient(Closing):
         shares = {rank: share for rank, share in self._split(table, keys).items() if len(share)}
         header, width = {"op": "pull", "table": table}, pulled.shape[1]
         requests = {
-            rank: Message(header | self._offer_hatch(rank, len(share) * width), {"keys": keys[share]})
+            rank: Message(header | self._offer_buffer(rank, len(share) * width), {"keys": keys[share]})
             for rank, share in shares.items()
         }
-        for rank, part in self._ask(requests):
+        for rank, part in self._request(requests):
             start, rows = part.header["start"], part.arrays.get("rows")
             if rows is None:
-                rows = self._hatches[rank].values[start * width :][: part.header["in_hatch"] * width].reshape(-1, width)
-            elif "hatch" in requests[rank].header and rank not in self._unhatched:
-                self._unhatched.add(rank)
-                self._hatches.pop(rank).close()
+                count = part.header[ROW_COUNT_KEY]
+                rows = self._buffers[rank].values[start * width :][: count * width].reshape(-1, width)
+            elif ADDRESS_KEY in requests[rank].header and rank not in self._network_only:
+                self._network_only.add(rank)
+                self._buffers.pop(rank).close()
             positions = shares[rank][start:][: len(rows)]
             if rows.shape != (len(positions), width):  # the kernel checks no bounds
                 raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
@@ -109,28 +116,29 @@ class TableClient(Closing):
             else:
                 copy_rows(rows, np.arange(len(rows)), pulled, positions)
 
-    def _offer_hatch(self, rank: int, values: int) -> dict[str, Any]:
-        if values < LEAST_HATCHED_VALUES or rank in self._local or rank in self._unhatched:
+    def _offer_buffer(self, rank: int, values: int) -> dict[str, Any]:
+        """Return the header field that offers an owner a shared buffer, or nothing if the network is to be used."""
+        if values < MIN_SHARED_VALUES or rank in self._local or rank in self._network_only:
             return {}
-        if rank in self._hatches and len(self._hatches[rank].values) < values:
-            self._hatches.pop(rank).close()
+        if rank in self._buffers and len(self._buffers[rank].values) < values:
+            self._buffers.pop(rank).close()
         try:
-            if rank not in self._hatches:
-                self._hatches[rank] = Hatch(1 << (values - 1).bit_length())
+            if rank not in self._buffers:
+                self._buffers[rank] = SharedBuffer(1 << (values - 1).bit_length())
         except OSError:
-            self._unhatched.add(rank)
+            self._network_only.add(rank)
             return {}
-        return {"hatch": self._hatches[rank].address}
+        return {ADDRESS_KEY: self._buffers[rank].address}
 
-    def _close_hatches(self) -> None:
-        while self._hatches:
-            self._hatches.popitem()[1].close()
+    def _close_buffers(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].close()
 
     def push(self, table: str, keys: ArrayLike, gradients: ArrayLike) -> None:
-        """Returns once every owner has applied its part."""
+        """Send gradients for these keys, and wait until every owner has applied its part."""
         changed = as_keys(keys)
         rows = as_gradients(gradients, len(changed), self._facts(table)["width"])
-        self._do(
+        self._request_and_wait(
             {
                 rank: Message({"op": "push", "table": table}, {"keys": changed[share], "gradients": rows[share]})
                 for rank, share in self._split(table, changed).items()
@@ -143,7 +151,7 @@ class TableClient(Closing):
         needed = np.unique(as_keys(keys))
         header = {"op": "pass_pull", "client": self._client, **_pass_fields(table, number, width)}
         shares = self._split(table, needed)
-        self._do({rank: Message(header, {"keys": needed[share]}) for rank, share in shares.items()})
+        self._request_and_wait({rank: Message(header, {"keys": needed[share]}) for rank, share in shares.items()})
 
     def take(self, table: str, number: int, width: int) -> tuple[Keys, Floats]:
         """Wait until every owner has loaded every client's keys, and take this client's share of the pass, once.
@@ -154,25 +162,27 @@ class TableClient(Closing):
         fields = _pass_fields(table, number, width)
         # Nothing is handed over until all is there, so a take that timed out can be repeated.
         waiting = Message({"op": "await_pass", "timeout_s": self._timeout_s, **fields})
-        self._do(dict.fromkeys(self._ranks, waiting), self._timeout_s + REPLY_MARGIN_S)
+        self._request_and_wait(dict.fromkeys(self._ranks, waiting), self._timeout_s + REPLY_MARGIN_S)
         owners = self._ranks[self._client :: self._clients]
-        parts = [part.arrays for _, part in self._ask_alike(owners, {"op": "take", **fields})]
+        parts = [part.arrays for _, part in self._broadcast(owners, {"op": "take", **fields})]
         keys = [as_keys([]), *(part["keys"] for part in parts if "keys" in part)]
         rows = [np.empty((0, width), np.float32), *(part["rows"] for part in parts if "rows" in part)]
         return np.concatenate(keys), np.concatenate(rows)
 
     def save(self, table: str, folder: Path) -> None:
-        """All owners write at once, to a folder that they share. `Table.load` reads it under any rank count."""
+        """Have all owners write their shards to a shared folder. `Table.load` reads it with any number of ranks."""
         facts = self._facts(table)
         writer = FolderWriter(folder, KIND)
-        self._do(dict.fromkeys(self._ranks, Message({"op": "save", "table": table, "folder": str(folder.absolute())})))
+        self._request_and_wait(
+            dict.fromkeys(self._ranks, Message({"op": "save", "table": table, "folder": str(folder.absolute())}))
+        )
         writer.finish(**facts)
 
     def stop_servers(self) -> None:
-        self._do(dict.fromkeys(self._remote, Message({"op": "stop"})))
+        self._request_and_wait(dict.fromkeys(self._remote, Message({"op": "stop"})))
 
     def close(self) -> None:
-        self._close_hatches()
+        self._close_buffers()
         for connection in self._remote.values():
             connection.close()
 
@@ -184,14 +194,16 @@ class TableClient(Closing):
     def _split(self, table: str, keys: Keys) -> dict[int, Int64s]:
         return dict(enumerate(partition(keys, self._facts(table)["shards"], len(self._ranks))))
 
-    def _do(self, requests: Mapping[int, Message], timeout_s: float | None = None) -> None:
-        list(self._ask(requests, timeout_s))
+    def _request_and_wait(self, requests: Mapping[int, Message], timeout_s: float | None = None) -> None:
+        list(self._request(requests, timeout_s))
 
-    def _ask_alike(self, ranks: Iterable[int], header: dict[str, Any]) -> Iterator[tuple[int, Message]]:
-        return self._ask(dict.fromkeys(ranks, Message(header)))
+    def _broadcast(self, ranks: Iterable[int], header: dict[str, Any]) -> Iterator[tuple[int, Message]]:
+        return self._request(dict.fromkeys(ranks, Message(header)))
 
-    def _ask(self, requests: Mapping[int, Message], timeout_s: float | None = None) -> Iterator[tuple[int, Message]]:
-        """The parts of each rank's reply. The remote owners all work while the local ones do."""
+    def _request(
+        self, requests: Mapping[int, Message], timeout_s: float | None = None
+    ) -> Iterator[tuple[int, Message]]:
+        """Send each rank its request, and yield the parts of the replies. Remote owners work in parallel."""
         replies = {rank: self._local[rank].answer(requests[rank]) for rank in requests if rank in self._local}
         for rank, request in requests.items():
             if rank in self._remote:
@@ -209,7 +221,7 @@ class TableClient(Closing):
 
 @dataclass(frozen=True)
 class ServedTable:
-    """A `RowSource`."""
+    """One table of a `TableClient`, as a `RowSource`."""
 
     client: TableClient
     name: str

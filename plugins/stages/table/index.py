@@ -1,4 +1,4 @@
-"""A hash index from uint64 keys to row numbers: (key, row) slots, open addressing, at most half full."""
+"""A hash index from uint64 keys to row numbers. Its (key, row) slots use open addressing, and are at most half full."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NOT_FOUND = -1
 
 
 def build_index(keys: Keys) -> Keys:
-    """Key `keys[n]` gets row `n`."""
+    """Build an index in which `keys[n]` has row `n`."""
     slots = np.full((1 << (2 * len(keys)).bit_length(), 2), EMPTY, np.uint64)
     repeated = _insert(slots, keys, 0)
     if repeated != NOT_FOUND:
@@ -23,7 +23,7 @@ def build_index(keys: Keys) -> Keys:
 
 
 def extend_index(slots: Keys, count: int, new_keys: Keys) -> Keys:
-    """Number distinct new keys from `count`, the size so far. In place, if there is room."""
+    """Add distinct new keys to an index of `count` keys. It is changed in place if it has room."""
     if slots.flags.writeable and 2 * (count + len(new_keys)) < len(slots):
         _insert(slots, new_keys, count)
         return slots
@@ -35,13 +35,13 @@ def extend_index(slots: Keys, count: int, new_keys: Keys) -> Keys:
 
 @kernel(types.uint64, types.int64, types.int64)
 def _slot(key: np.uint64, probe: int, slot_count: int) -> np.uint64:
-    """Linear probing from the hash's low bits, since the high ones chose the shard."""
+    """Return the slot for a linear probe. It uses the hash's low bits, since the high bits choose the shard."""
     return (mix(key) + np.uint64(probe)) & np.uint64(slot_count - 1)
 
 
 @kernel(types.uint64[:, ::1], readonly(types.uint64), types.int64)
 def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
-    """Fill `slots`. Returns the position of the first repeated key, or NOT_FOUND."""
+    """Insert keys into `slots`. Return the position of the first repeated key, or NOT_FOUND."""
     for row, key in enumerate(keys):
         for probe in range(len(slots)):
             slot = _slot(key, probe, len(slots))
@@ -56,7 +56,7 @@ def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
 
 @kernel(readonly(types.uint64, 2), readonly(types.uint64))
 def find_rows(slots: Keys, keys: Keys) -> Int64s:
-    """The row numbers of `keys`. EMPTY, read as signed, is NOT_FOUND."""
+    """Return each key's row number. A missing key gives NOT_FOUND, which is EMPTY read as a signed number."""
     found = np.empty(len(keys), np.int64)
     for position, key in enumerate(keys):
         prefetch(slots, 2 * np.int64(_slot(ahead(keys, position, 48), 0, len(slots))))

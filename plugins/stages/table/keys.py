@@ -1,4 +1,4 @@
-"""Keys, and the rank and shard that own each."""
+"""Table keys, and the shard and rank that each belongs to."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from ..kernels import below, kernel, mix, readonly
 
 
 def as_keys(keys: ArrayLike) -> Keys:
-    # Left to itself, NumPy makes floats of a list that has keys on both sides of 2**63.
+    """Check keys, and convert them to a uint64 array."""
+    # Without a dtype, NumPy converts a list that has keys on both sides of 2**63 to floats.
     array = keys if isinstance(keys, np.ndarray) else np.array(keys, np.uint64)
     if array.ndim != 1 or (array.size and array.dtype.kind != "u" and (array.dtype.kind != "i" or array.min() < 0)):
         raise ValueError("keys must be a flat sequence of integers from 0 to 2**64 - 1")
@@ -21,17 +22,17 @@ def as_keys(keys: ArrayLike) -> Keys:
 
 
 def locate(keys: ArrayLike, shards: int, ranks: int = 1) -> tuple[Int64s, Int64s]:
-    """Each key's owning rank and shard.
+    """Return each key's rank and shard.
 
-    shard = (splitmix64(key) >> 32) * shards >> 32, and rank = shard % ranks. The shard does not depend
-    on the rank count, so a saved table loads under any.
+    shard = (splitmix64(key) >> 32) * shards >> 32, and rank = shard % ranks. The shard does not depend on the number of
+    ranks, so a saved table can be loaded by any number of them.
     """
     shard = _shards_of(as_keys(keys), shards)
     return shard % ranks, shard
 
 
 def partition(keys: Keys, shards: int, ranks: int | None = None) -> list[Int64s]:
-    """For each shard, or for each rank if `ranks` is given, the positions of its keys."""
+    """Return the positions of the keys that belong to each shard, or to each rank if `ranks` is given."""
     if (ranks or shards) == 1:
         return [np.arange(len(keys))]
     numbers = _shards_of(keys, shards)
@@ -51,7 +52,7 @@ def _shards_of(keys: Keys, shards: int) -> Int64s:
 
 @kernel(readonly(types.int64), types.int64)
 def _sort_by_shard(numbers: Int64s, shards: int) -> tuple[Int64s, Int64s]:
-    """A counting sort: the positions in shard order, and where each shard's run ends."""
+    """Sort positions by shard with a counting sort. Return them, and the index at which each shard's positions end."""
     cursors = np.zeros(shards + 1, np.int64)
     for number in numbers:
         cursors[number + 1] += 1

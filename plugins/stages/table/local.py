@@ -22,11 +22,13 @@ PIECE_BYTES = 32 << 20
 
 
 class RowSource(Protocol):
+    """Anything that rows can be pulled from: a table in this process, or one on servers."""
+
     @property
     def width(self) -> int: ...
 
     def pull(self, keys: ArrayLike) -> Floats:
-        """One row per key, in the caller's order."""
+        """Return one row per key, in the order of `keys`."""
 
 
 class Table:
@@ -51,7 +53,7 @@ class Table:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What all ranks have in common."""
+        """The description of the table, which is the same on all ranks."""
         return {"shards": self.shard_count, "width": self.width, "embedding": self.embedding and asdict(self.embedding)}
 
     @classmethod
@@ -69,6 +71,8 @@ class Table:
     def of_embeddings(
         cls, embedding: Embedding, width: int, shards: int = 1, *, rank: int = 0, ranks: int = 1, threads: int = 1
     ) -> Table:
+        """Create the shards that `rank` owns of an empty, trainable table."""
+
         def empty_shard() -> Shard:
             rows, state = (np.empty((0, columns), np.float32) for columns in (width, embedding.state_width(width)))
             return Shard(build_index(as_keys([])), rows, embedding, state)
@@ -93,7 +97,7 @@ class Table:
         self.save_shards(folder).finish(**self.facts)
 
     def save_shards(self, folder: Path) -> FolderWriter:
-        """This rank's part of a save. The folder counts once someone finishes it."""
+        """Write this rank's shards. The folder is complete only once some rank calls the writer's `finish`."""
         writer = FolderWriter(folder, KIND)
         for number, shard in self._shards.items():
             for name, array in shard.snapshot().items():
@@ -101,7 +105,7 @@ class Table:
         return writer
 
     def pull(self, keys: ArrayLike, width: int | None = None) -> Floats:
-        """One row per key, in the caller's order, or its first `width` columns. Raises `MissingKey`."""
+        """Return one row per key, in order, or only the first `width` columns of each. Raises `MissingKey`."""
         wanted = as_keys(keys)
         pulled = np.empty((len(wanted), self.checked_width(width)), np.float32)
         self.pull_into(pulled, wanted)
@@ -114,10 +118,12 @@ class Table:
         self._on_shards(keys, lambda shard, positions: shard.pull(keys[positions], rows, positions))
 
     def preload(self, keys: ArrayLike) -> None:
+        """Make the rows of these keys ready in memory, for later pulls."""
         wanted = as_keys(keys)
         self._on_shards(wanted, lambda shard, positions: shard.preload(wanted[positions]))
 
     def push(self, keys: ArrayLike, gradients: ArrayLike) -> None:
+        """Apply one step of the optimiser to the rows of these keys."""
         if self.embedding is None:
             raise ValueError("a table of features takes no gradients")
         changed = as_keys(keys)
@@ -125,6 +131,7 @@ class Table:
         self._on_shards(changed, lambda shard, positions: shard.push(changed[positions], rows[positions]))
 
     def checked_width(self, width: int | None) -> int:
+        """Return `width` if the rows have that many columns. None means all of them."""
         if width is not None and not 0 <= width <= self.width:
             raise ValueError(f"the rows have {self.width} columns, so their width cannot be {width}")
         return self.width if width is None else width
@@ -156,6 +163,7 @@ def rows_per_piece(width: int) -> int:
 
 
 def as_gradients(gradients: ArrayLike, count: int, width: int) -> Floats:
+    """Check the shape and values of gradients, and convert them to float32."""
     rows = np.ascontiguousarray(gradients, np.float32)
     if rows.shape != (count, width):
         raise ValueError(f"{count} keys need gradients of shape {(count, width)}, not {rows.shape}")

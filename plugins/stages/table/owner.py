@@ -1,4 +1,4 @@
-"""One rank's answers to table requests, the same for a caller in its process and one on the network."""
+"""One rank's answers to table requests, whether they come from its own process or over the network."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..arrays import Floats, Keys
 from ..transport import Message
 from .keys import as_keys
 from .local import Table
-from .shared_memory import Hatches
+from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, BufferCache
 
 PIECE_VALUES = 1 << 20
 """Rows go out in pieces of 4 MB, so that one travels while the next is gathered."""
@@ -24,14 +24,14 @@ class TableOwner:
     """Holds one rank's shards of some tables. Any number of threads may use it."""
 
     def __init__(self, tables: Mapping[str, Table], clients: int = 1) -> None:
-        """A pass is complete once each of `clients` has sent its keys."""
+        """`clients` is the number of clients that must send their keys before a pass is complete."""
         self._tables = tables
         self._clients = clients
-        self._passes = PassLedger(clients)
-        self._hatches = Hatches()
+        self._passes = PassTracker(clients)
+        self._buffers = BufferCache()
 
     def answer(self, request: Message) -> Iterator[Message]:
-        """The parts of the reply. Raises `MissingKey`, or `ValueError` for a request that it refuses."""
+        """Yield the parts of the reply. Raises `MissingKey`, or `ValueError` for a request that is refused."""
         header, arrays = request.header, request.arrays
         match header:
             case {"op": "describe"}:
@@ -39,8 +39,8 @@ class TableOwner:
                 yield Message({"tables": tables, "clients": self._clients})
             case {"op": "pull", "table": str(name)} if "keys" in arrays:
                 table = self._table(name)
-                hatch = self._hatches.reach(header.get("hatch"))
-                yield from _pieces(table, as_keys(arrays["keys"]), table.width, hatch)
+                buffer = self._buffers.open(header.get(ADDRESS_KEY))
+                yield from _pieces(table, as_keys(arrays["keys"]), table.width, buffer)
             case {"op": "push", "table": str(name)} if arrays.keys() == {"keys", "gradients"}:
                 self._table(name).push(arrays["keys"], arrays["gradients"])
             case {"op": "pass_pull", "table": str(name), "client": int(client)} if "keys" in arrays:
@@ -68,18 +68,21 @@ class TableOwner:
         raise ValueError("a pass is named by its table, number and width")
 
 
-def _pieces(table: Table, keys: Keys, width: int, hatch: Floats | None = None) -> Iterator[Message]:
+def _pieces(table: Table, keys: Keys, width: int, buffer: Floats | None = None) -> Iterator[Message]:
+    """Yield the rows of `keys` in pieces. With a `buffer`, write them there and yield only their place in it."""
     step = max(1, PIECE_VALUES // max(1, width))
     for start in range(0, len(keys), step):
         piece = keys[start : start + step]
-        if hatch is None:
+        if buffer is None:
             yield Message({"start": start}, {"rows": table.pull(piece, width)})
         else:
-            table.pull_into(hatch[start * width :][: len(piece) * width].reshape(len(piece), width), piece)
-            yield Message({"start": start, "in_hatch": len(piece)})
+            table.pull_into(buffer[start * width :][: len(piece) * width].reshape(len(piece), width), piece)
+            yield Message({"start": start, ROW_COUNT_KEY: len(piece)})
 
 
 class PassName(NamedTuple):
+    """Identifies a pass."""
+
     table: str
     number: int
     width: int
@@ -88,8 +91,11 @@ class PassName(NamedTuple):
         return f"pass {self.number} of table {self.table!r} at width {self.width}"
 
 
-class PassLedger:
-    """Any number of passes may be open at once. Each of `clients` reports once to each, even with no keys."""
+class PassTracker:
+    """Collects the keys that the clients need for each pass.
+
+    Any number of passes may be open at once. Every client reports once for each pass, even if it needs no keys.
+    """
 
     def __init__(self, clients: int) -> None:
         self._clients = range(clients)
@@ -98,7 +104,7 @@ class PassLedger:
         self._changed = threading.Condition()
 
     def report(self, name: PassName, client: int, keys: Keys, load: Callable[[Keys], None]) -> None:
-        """It counts only once `load` has returned. If that fails, so does the pass."""
+        """Load a client's keys, and then record them. If loading fails, the whole pass fails."""
         if client not in self._clients:
             raise ValueError(f"there is no client {client}: the table was set up for {len(self._clients)}")
         try:
@@ -109,14 +115,14 @@ class PassLedger:
         self._record(name, client, keys.copy())
 
     def wait(self, name: PassName, timeout_s: float) -> None:
-        """Until the pass is complete, as one that has been taken is."""
+        """Wait until every client has reported. Return at once if the pass has already been taken."""
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._absent(name), timeout_s):
-                late = ", ".join(f"client {client}" for client in self._absent(name))
+            if not self._changed.wait_for(lambda: not self._missing_clients(name), timeout_s):
+                late = ", ".join(f"client {client}" for client in self._missing_clients(name))
                 raise ValueError(f"{name} has no keys from {late} after {timeout_s:g} s")
 
     def take(self, name: PassName) -> Keys:
-        """The distinct keys of a complete pass, in order, once."""
+        """Return the sorted, distinct keys of a complete pass. Each pass can be taken only once."""
         with self._changed:
             self._refuse_if_taken(name)
             self.wait(name, 0)
@@ -124,7 +130,7 @@ class PassLedger:
             self._taken.add(name)
         return np.unique(np.concatenate([keys for keys in reports.values() if isinstance(keys, np.ndarray)]))
 
-    def _absent(self, name: PassName) -> list[int]:
+    def _missing_clients(self, name: PassName) -> list[int]:
         reports = self._reports.get(name, {})
         for client, report in reports.items():
             if isinstance(report, Exception):

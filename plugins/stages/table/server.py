@@ -22,7 +22,7 @@ def serve_tables(
     """Serve until SIGTERM or `TableClient.stop_servers`.
 
     `tables` holds this rank's shards, as from `Table.load(folder, rank=rank, ranks=ranks)`.
-    `clients` is how many take part in each pass pull.
+    `clients` is the number of clients that call `pass_pull` for each pass.
     """
     server = TableServer(meeting, TableOwner(tables, clients), rank, port=port, threads=threads)
     if threading.current_thread() is threading.main_thread():
@@ -33,7 +33,7 @@ def serve_tables(
 
 
 class TableServer:
-    """Listens from its creation, and answers during `run`, up to `threads` pulls and pushes at a time."""
+    """Serves one owner's tables. It listens once created, and `run` answers up to `threads` requests at a time."""
 
     def __init__(self, meeting: Meeting, owner: TableOwner, rank: int, *, port: int = 0, threads: int = 1) -> None:
         self._owner = owner
@@ -49,16 +49,16 @@ class TableServer:
                     case "stop":
                         request.reply()
                         self.stop()
-                    case "await_pass":  # it only sleeps, and must hold up neither the loads nor the exit
+                    case "await_pass":  # this only waits, and must not block loading or the exit
                         threading.Thread(target=self._answer, args=(request,), daemon=True).start()
                     case "pass_pull" | "save":
                         background.submit(self._answer, request)
                     case _:
                         foreground.submit(self._answer, request)
-            self.stop()  # waits for a `stop` on another thread, which must not find the server closed halfway
+            self.stop()  # lets a `stop` in another thread finish before the server is closed
 
     def stop(self) -> None:
-        """From any thread, or a signal handler. Requests that have been received are still answered."""
+        """Stop serving, from any thread or a signal handler. Requests already received are still answered."""
         with self._stopping:
             self._server.stop()
 
@@ -70,5 +70,5 @@ class TableServer:
             request.reply()
         except MissingKey as error:
             request.reply({"missing_key": error.key, "detail": error.detail})
-        except Exception as error:  # the caller hears of it, and the other callers are still served
+        except Exception as error:  # report it to this client, and keep serving the others
             request.fail(str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""How the rows of a trainable table start and learn."""
+"""One shard of a table, and how the rows of a trainable table are initialised and updated."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CACHE_LINE_VALUES = 16
 
 @dataclass(frozen=True)
 class Embedding:
-    """Makes a table trainable. Every key then has a row, uniform in ±`scale` until it is first pushed to."""
+    """The settings that make a table trainable. Every key then has a row, which starts uniform in ±`scale`."""
 
     seed: int = 0
     scale: float = 0.01
@@ -30,10 +30,11 @@ class Embedding:
     """For Adagrad. It keeps the first steps of a rare key small."""
 
     def initial_rows(self, keys: Keys, width: int) -> Floats:
-        """They depend on the seed and the key alone, not on the owner or the order of requests."""
+        """Return the keys' initial rows. They depend only on the seed and the key, not on the owner or on timing."""
         return _uniform_rows(keys, np.uint64(derive_key(self.seed)), width, self.scale)
 
     def state_width(self, width: int) -> int:
+        """Return how many numbers the optimiser keeps for each row."""
         return width if self.optimiser == "adagrad" else 0
 
 
@@ -49,6 +50,8 @@ def _uniform_rows(keys: Keys, stream: np.uint64, width: int, scale: float) -> Fl
 
 
 class MissingKey(LookupError):
+    """A key is not in a table of features, or belongs to another rank."""
+
     def __init__(self, key: int, detail: str = "") -> None:
         super().__init__(f"key {key} is not in the table{detail}")
         self.key = key
@@ -56,7 +59,7 @@ class MissingKey(LookupError):
 
 
 class Shard:
-    """Its methods exclude each other, and return copies, so growth never moves memory under a reader."""
+    """The rows of one shard. Methods hold a lock and return copies, so the arrays can grow while others read."""
 
     def __init__(
         self, slots: Keys, rows: Floats, embedding: Embedding | None = None, state: Floats | None = None
@@ -89,7 +92,7 @@ class Shard:
                 self._rows[found]
 
     def push(self, keys: Keys, gradients: Floats) -> None:
-        """One step of the optimiser. The gradients of a repeated key are summed first."""
+        """Apply one step of the optimiser. The gradients of a repeated key are summed first."""
         assert self._embedding is not None
         distinct, inverse = np.unique(keys, return_inverse=True)
         step = _sum_rows(gradients, inverse, len(distinct))
@@ -103,6 +106,7 @@ class Shard:
             self._rows[found] -= self._embedding.learning_rate * step
 
     def snapshot(self) -> dict[str, Keys | Floats]:
+        """Return the arrays to save, by name."""
         with self._lock:
             if self._embedding is None:
                 return {"slots": self._slots, "rows": self._rows}
@@ -129,16 +133,17 @@ class Shard:
         return find_rows(self._slots, keys)
 
 
-def _enlarged(rows: Floats, at_least: int) -> Floats:
-    larger = np.zeros((max(at_least, 2 * len(rows)), rows.shape[1]), np.float32)
+def _enlarged(rows: Floats, min_rows: int) -> Floats:
+    larger = np.zeros((max(min_rows, 2 * len(rows)), rows.shape[1]), np.float32)
     larger[: len(rows)] = rows
     return larger
 
 
 @kernel(readonly(types.float32, 2), readonly(types.int64), types.float32[:, ::1], readonly(types.int64))
 def copy_rows(rows: Floats, found: Int64s, pulled: Floats, positions: Int64s) -> None:
+    """Copy `rows[found]` to `pulled[positions]`, as many columns as `pulled` has. Bounds are not checked."""
     for index in range(len(found)):
-        # Past its first few cache lines, the processor follows a row by itself.
+        # Only a row's first few cache lines need this. The processor prefetches the rest by itself.
         for column in range(0, min(pulled.shape[1], 4 * _CACHE_LINE_VALUES) + 1, _CACHE_LINE_VALUES):
             prefetch(rows, ahead(found, index, 16) * rows.shape[1] + column)
         row, position = np.uint64(found[index]), np.uint64(positions[index])

@@ -1,4 +1,4 @@
-"""What can go wrong with a peer."""
+"""The transport's errors, and the base class of everything that holds a connection."""
 
 from abc import ABC, abstractmethod
 
@@ -8,7 +8,7 @@ from submitter import SubmitError
 
 
 class TransportError(SubmitError):
-    """A peer is dead, unreachable or refuses us. The text names it and its address."""
+    """A peer is dead, is unreachable or has refused us. The message gives its name and address."""
 
 
 class Timeout(TransportError):
@@ -20,6 +20,8 @@ class RemoteError(TransportError):
 
 
 class Closing(ABC):
+    """A context manager that calls `close` on exit."""
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -25,17 +25,19 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class BadMessage(ValueError):
-    """It breaks the format or a size limit."""
+    """A message breaks the format or a size limit."""
 
 
 @dataclass(frozen=True)
 class Message:
+    """A small JSON header, and arrays by name."""
+
     header: dict[str, Any] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
 def encode(kind: str, number: int, header: Header | None, arrays: Arrays | None, max_bytes: int) -> list[Any]:
-    """The frames share the memory of contiguous arrays."""
+    """Turn a message into frames. Contiguous arrays are not copied."""
     layouts, bodies = [], []
     for name, array in (arrays or {}).items():
         if not (type_name := _TYPE_NAMES.get(array.dtype)):
@@ -48,7 +50,7 @@ def encode(kind: str, number: int, header: Header | None, arrays: Arrays | None,
 
 
 def decode(frames: Sequence[memoryview], max_bytes: int) -> tuple[str, int, Message]:
-    """The kind, the request's number and the message, whose arrays share the memory of aligned frames."""
+    """Turn frames into the kind, the request's number and the message. Aligned arrays are not copied."""
     envelope, *bodies = frames
     _check_sizes(envelope.nbytes, [body.nbytes for body in bodies], max_bytes)
     try:

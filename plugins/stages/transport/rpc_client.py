@@ -1,4 +1,4 @@
-"""The end that connects, and makes requests."""
+"""The client, which connects to a server and sends requests."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .sockets import TIMEOUT_S, has_input, open_socket, password, send_frames, w
 Peer = str | tuple[str, int]
 """A name published in the meeting, or an ip and a port."""
 
-_LAST_WORDS_MS = 50
+_DRAIN_MS = 50
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _NOT_A_PEER = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_DISCONNECTED
 
@@ -35,7 +35,7 @@ class Call:
         self._ended = False
 
     def parts(self, timeout_s: float | None = None) -> Iterator[Message]:
-        """`timeout_s` is for each part, and defaults to the client's."""
+        """Yield the parts of the reply. `timeout_s` applies to each part, and defaults to the client's timeout."""
         timeout_s = self._client.timeout_s if timeout_s is None else timeout_s
         while True:
             deadline = time.monotonic() + timeout_s
@@ -53,14 +53,14 @@ class Call:
         return self.parts()
 
     def result(self, timeout_s: float | None = None) -> Message:
-        """The last part of the reply, usually the only one. It is handed over once."""
+        """Wait for the whole reply, and return its last part, which is usually the only one. Call this only once."""
         return deque(self.parts(timeout_s), maxlen=1).pop()
 
 
 class Client(Closing):
-    """A connection to one server, made before the constructor returns. For one thread at a time.
+    """A connection to one server, made before the constructor returns. Only one thread may use it at a time.
 
-    Requests arrive in order, and at most once. After the connection breaks, every new one is an error.
+    Requests arrive in order, and at most once. After the connection breaks, every new request raises an error.
     """
 
     def __init__(
@@ -95,25 +95,26 @@ class Client(Closing):
         return f"{self.name} at {self.address}"
 
     def request(self, header: Header | None = None, arrays: Arrays | None = None) -> Call:
-        """Never blocks."""
+        """Send a request without blocking. The returned `Call` gives the reply."""
         if self._broken:
             raise TransportError(self._broken)
-        # ZeroMQ would reconnect, perhaps to a successor. Replies that have arrived can still be collected.
+        # ZeroMQ would reconnect, perhaps to a new server on that port. Replies that have arrived can still be read.
         if has_input(self._events):
             raise TransportError(f"lost the connection to {self}")
         number = next(self._numbers)
         try:
             send_frames(self._socket, encode("request", number, header, arrays, self.max_bytes))
         except zmq.Again:
-            raise self._break(f"lost the connection to {self}") from None
+            raise self._mark_broken(f"lost the connection to {self}") from None
         call = self._calls[number] = Call(self)
         return call
 
     def call(self, header: Header | None = None, arrays: Arrays | None = None) -> Message:
+        """Send a request, and wait for its reply."""
         return self.request(header, arrays).result()
 
     def close(self) -> None:
-        """Abandons outstanding requests."""
+        """Close the connection, and abandon any outstanding requests."""
         self._broken = self._broken or f"the connection to {self} is closed"
         if not self._socket.closed:
             self._socket.disable_monitor()
@@ -121,7 +122,11 @@ class Client(Closing):
             self._socket.close()
 
     def _connect(self, is_listening: bool) -> None:
-        """A published server has listened already, so a closed port means death. Any other may yet start."""
+        """Connect, and wait for the handshake.
+
+        A server that has published its address was already listening, so a closed port means that it has died. A server
+        given by ip and port may not have started yet, so we keep trying.
+        """
         deadline = time.monotonic() + self.timeout_s
         try:
             self._socket.connect(f"tcp://{self.address}")
@@ -140,22 +145,22 @@ class Client(Closing):
         raise Timeout(f"cannot reach {self} within {self.timeout_s:g} s")
 
     def _receive(self, deadline: float) -> bool:
-        """Hands one message to its call. False if none came in time."""
+        """Receive one message, and pass it to its `Call`. Return False if none arrives before the deadline."""
         if self._broken:
             raise TransportError(self._broken)
         while (frames := waiting_frames(self._socket)) is None:
             ready = dict(self._activity.poll(max(0, int(1000 * (deadline - time.monotonic()) + 1))))
             if not ready:
                 return False
-            # After the handshake, any event means the end. What was sent before it still counts.
-            if self._socket not in ready and not self._socket.poll(_LAST_WORDS_MS):
-                raise self._break(f"lost the connection to {self}")
+            # After the handshake, any event means a disconnect. Messages that were sent before it are still read.
+            if self._socket not in ready and not self._socket.poll(_DRAIN_MS):
+                raise self._mark_broken(f"lost the connection to {self}")
         try:
             kind, number, message = decode(frames, self.max_bytes)
         except BadMessage as error:
-            raise self._break(f"{self} sent a bad message: {error}") from None
+            raise self._mark_broken(f"{self} sent a bad message: {error}") from None
         if kind == "rejected":
-            raise self._break(f"{self} rejected a message: {message.header.get('reason')}")
+            raise self._mark_broken(f"{self} rejected a message: {message.header.get('reason')}")
         if kind != "ping" and (call := self._calls.get(number)):
             if kind == "error":
                 call._failure = str(message.header.get("reason"))
@@ -165,7 +170,7 @@ class Client(Closing):
                 self._calls.pop(number)._ended = True
         return True
 
-    def _break(self, reason: str) -> TransportError:
+    def _mark_broken(self, reason: str) -> TransportError:
         self._broken = reason
         self.close()
         return TransportError(reason)

@@ -1,4 +1,4 @@
-"""The end that listens, and answers requests."""
+"""The server, which listens for requests and answers them."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from submitter.stage import Meeting
 
 from .base import Closing, TransportError
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, decode, encode
-from .sockets import TIMEOUT_S, has_input, open_socket, send_frames, start_doorkeeper, waiting_frames
+from .sockets import TIMEOUT_S, has_input, open_socket, send_frames, start_authenticator, waiting_frames
 
 _FLUSH_MS = 5_000
-_REPORTED_DROPS = 10
+_MAX_REPORTED_DROPS = 10
 _MAX_ERROR_LENGTH = 4_000
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """It may be answered at any later time, from any thread."""
+    """A request that a server has received. It may be answered at any later time, from any thread."""
 
     header: dict[str, Any]
     arrays: dict[str, Any]
@@ -36,11 +36,11 @@ class Request:
     _number: int
 
     def reply(self, header: Header | None = None, arrays: Arrays | None = None, *, more: bool = False) -> bool:
-        """Never blocks. `more` promises another part. False if the client is gone."""
+        """Send a reply without blocking, and return False if the client is gone. With `more`, another part follows."""
         return self._send("part" if more else "reply", header, arrays)
 
     def fail(self, reason: str) -> bool:
-        """Ends the call with a `RemoteError` in the client."""
+        """End the call with a `RemoteError` in the client."""
         return self._send("error", {"reason": reason[:_MAX_ERROR_LENGTH]})
 
     def same_client(self, other: Request) -> bool:
@@ -54,9 +54,9 @@ class Request:
 
 
 class Server(Closing):
-    """Listens on `meeting.address` (or `ip`), on a free port (or `port`), and publishes that under `name`.
+    """Listens on `meeting.address` (or `ip`) and a free port (or `port`), and publishes that address under `name`.
 
-    One thread receives, and closes. Any thread may reply, or call `stop`.
+    Only one thread may call `receive` and `close`. Any thread may reply, or call `stop`.
     """
 
     def __init__(
@@ -69,9 +69,9 @@ class Server(Closing):
         self._lock = threading.Lock()
         self._is_waiting = False
         self._context = zmq.Context()
-        start_doorkeeper(self._context, meeting.secret)
+        start_authenticator(self._context, meeting.secret)
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        # It outlives `close`, because another thread may call `stop` at any time.
+        # The descriptor stays open after `close`, because another thread may call `stop` at any time.
         weakref.finalize(self, os.close, self._wake)
         self._socket = open_socket(self._context, zmq.ROUTER, max_bytes)
         self._socket.plain_server = True
@@ -89,7 +89,7 @@ class Server(Closing):
         meeting.publish(name, {"ip": meeting.address if self.ip == "0.0.0.0" else self.ip, "port": self.port})
 
     def receive(self, timeout_s: float = TIMEOUT_S) -> Request | None:
-        """The next request, or None after `timeout_s` or once stopped."""
+        """Return the next request, or None after `timeout_s` or once the server is stopped."""
         deadline = time.monotonic() + timeout_s
         while not self._stopped:
             with self._lock:
@@ -105,18 +105,19 @@ class Server(Closing):
         return None
 
     def __iter__(self) -> Iterator[Request]:
-        """Every request until `stop`. An idle service is no error."""
+        """Yield every request until `stop` is called, however long the server is idle."""
         while not self._stopped:
             if request := self.receive():
                 yield request
 
     def stop(self) -> None:
+        """Make `receive` return None from now on."""
         self._stopped = True
         # No lock, so that a signal handler may call this.
         os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
-        """Frees the port, after a few seconds at most for replies that are still on their way."""
+        """Free the port, after waiting up to a few seconds for replies that are still being sent."""
         with self._lock:
             if self._socket.closed:
                 return
@@ -131,7 +132,7 @@ class Server(Closing):
                 raise BadMessage("it is not a request")
         except BadMessage as error:
             self.dropped += 1
-            if self.dropped <= _REPORTED_DROPS:
+            if self.dropped <= _MAX_REPORTED_DROPS:
                 print(f"warning: {self.name} dropped a message: {error}", file=sys.stderr, flush=True)
             self._send([bytes(frames[0]), *encode("rejected", 0, {"reason": str(error)}, None, 0)])
             return None
@@ -148,7 +149,7 @@ class Server(Closing):
                     raise
                 return False
             finally:
-                # Sending can consume the edge that the receiving thread is waiting for.
+                # ZeroMQ's descriptor is edge-triggered, and sending can consume the event that `receive` waits for.
                 if self._is_waiting and has_input(self._socket):
                     self._is_waiting = False
                     os.eventfd_write(self._wake, 1)

@@ -1,4 +1,4 @@
-"""ZeroMQ's side of the transport: socket options, the check of the secret, and moving frames."""
+"""Low-level ZeroMQ helpers: socket options, checking the run's secret, and sending and receiving frames."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ Context = zmq.Context[zmq.Socket[bytes]]
 Socket = zmq.Socket[bytes]
 
 TIMEOUT_S = 300.0
-"""For any wait, unless its caller gives another."""
+"""The default timeout of every wait."""
 _HANDSHAKE_MS = 30_000
-_SILENT_HOST_S = 30
+_DEAD_HOST_TIMEOUT_S = 30
 # Plain integers: arithmetic on pyzmq's enums costs as much as sending a small frame.
 _MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -30,22 +30,22 @@ def open_socket(context: Context, kind: int, max_bytes: int) -> Socket:
     socket.handshake_ivl = _HANDSHAKE_MS
     # Sending never blocks or drops. Callers bound what is in flight, as streams do with their window.
     socket.sndhwm = socket.sndtimeo = 0
-    # The kernel finds a vanished host. ZeroMQ's heartbeats would queue behind data and condemn a busy peer.
+    # TCP keepalive detects a dead host. ZeroMQ's heartbeats would queue behind data, and make a busy peer look dead.
     socket.tcp_keepalive = 1
-    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _SILENT_HOST_S // 6
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _DEAD_HOST_TIMEOUT_S // 6
     socket.tcp_keepalive_cnt = 5
     return socket
 
 
 def password(secret: bytes) -> bytes:
-    """Of a fixed length, and useless for anything else that the secret protects."""
+    """Derive a fixed-length password from the run's secret, without revealing the secret itself."""
     return hmac.new(secret, b"transport", "sha256").hexdigest().encode()
 
 
-def start_doorkeeper(context: Context, secret: bytes) -> None:
-    """Answer ZeroMQ's authentication requests (ZAP) until the context ends.
+def start_authenticator(context: Context, secret: bytes) -> None:
+    """Start a thread that answers ZeroMQ's authentication requests (ZAP) until the context ends.
 
-    A stranger is thus refused in the handshake, before any of its messages is queued.
+    A peer without the secret is then refused in the handshake, before any of its messages is queued.
     """
     requests: Socket = context.socket(zmq.REP)
     requests.linger = 0
@@ -59,7 +59,7 @@ def start_doorkeeper(context: Context, secret: bytes) -> None:
                 status = b"200" if hmac.compare_digest(presented, expected) else b"400"
                 requests.send_multipart([version, number, status, b"", b"", b""])
 
-    threading.Thread(target=answer, name="doorkeeper", daemon=True).start()
+    threading.Thread(target=answer, name="authenticator", daemon=True).start()
 
 
 def send_frames(socket: Socket, frames: Sequence[Any]) -> None:
@@ -73,7 +73,10 @@ def has_input(socket: Socket) -> bool:
 
 
 def waiting_frames(socket: Socket) -> list[memoryview] | None:
-    """The frames of one message, if one has arrived. Until this gives None, the socket's `FD` stays silent."""
+    """Return the frames of one message, or None if none has arrived.
+
+    The socket's file descriptor signals new messages only after this has returned None.
+    """
     if not has_input(socket):
         return None
     frames = [socket.recv(copy=False)]

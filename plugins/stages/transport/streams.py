@@ -9,7 +9,7 @@
         for message in receiver:                                # anyone's, until all have finished
             use(message.header, message.arrays)
 
-Each message is a request that is answered when it is taken, so a stream has the guards and errors of any request.
+Each message is a request that is answered when the receiver takes it, so streams have the same checks and errors.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ _LIVENESS_CHECK_S = 0.5
 
 
 class Sender(Closing):
-    """Closing without `finish` is an error at the receiver, so a failure cannot pass for the end of the data."""
+    """The sending end of a stream.
+
+    Closing it without `finish` raises an error at the receiver, so a failure is never mistaken for the end of the data.
+    """
 
     def __init__(
         self,
@@ -46,44 +49,45 @@ class Sender(Closing):
         self._name, self._window = name, window
         self._client = Client(meeting, receiver, timeout_s=timeout_s, max_bytes=max_bytes)
         self._client.request({"step": "open", "sender": name, "ip": meeting.address})
-        self._untaken: deque[Call] = deque()
+        self._pending: deque[Call] = deque()
 
     def send(self, header: Header | None = None, arrays: Arrays | None = None) -> None:
-        """The arrays are not copied: leave them unchanged."""
-        self._wait_until_untaken(self._window - 1)
-        self._untaken.append(
+        """Send a message, first waiting if the window is full. The arrays are not copied, so leave them unchanged."""
+        self._wait_until_pending(self._window - 1)
+        self._pending.append(
             self._client.request({"step": "data", "sender": self._name, "header": dict(header or {})}, arrays)
         )
 
     def finish(self) -> None:
-        """Returns once every message is taken. The receiver may close without waiting for this."""
+        """End the stream, and wait until every message is taken. The receiver may close without waiting for this."""
         try:
             end = self._client.request({"step": "finish", "sender": self._name})
-            self._wait_until_untaken(0)
+            self._wait_until_pending(0)
             end.result()
         except (Timeout, RemoteError):
             raise
         except TransportError:
-            self._wait_until_untaken(0)  # Raises again, unless the receiver left with all the data.
+            self._wait_until_pending(0)  # Raises again, unless the receiver left with all the data.
 
     def close(self) -> None:
         self._client.close()
 
-    def _wait_until_untaken(self, count: int) -> None:
-        while len(self._untaken) > count:
-            self._untaken[0].result()
-            self._untaken.popleft()
+    def _wait_until_pending(self, count: int) -> None:
+        """Wait until the receiver has taken all but `count` of the messages."""
+        while len(self._pending) > count:
+            self._pending[0].result()
+            self._pending.popleft()
 
 
 @dataclass
 class _Stream:
     opening: Request | None = None
-    untaken: deque[Request] = field(default_factory=deque)
+    pending: deque[Request] = field(default_factory=deque)
     finished: bool = False
 
 
 class Receiver(Closing):
-    """Listens like a `Server`, for the named senders. For one thread at a time."""
+    """The receiving end of the named senders' streams. It listens like a `Server`, for one thread at a time."""
 
     def __init__(
         self,
@@ -101,22 +105,22 @@ class Receiver(Closing):
         self._streams = {sender: _Stream() for sender in senders}
 
     def receive(self, sender: str | None = None) -> Message | None:
-        """The next message of `sender`, or of anyone. None once that sender, or everyone, has finished."""
+        """Return the next message of `sender`, or of any sender. Return None once those senders have finished."""
         wanted = list(self._streams) if sender is None else [sender]
         deadline = time.monotonic() + self.timeout_s
-        self._file_arrivals(0)
-        while not (ready := next((name for name in wanted if self._streams[name].untaken), None)):
+        self._collect_requests(0)
+        while not (ready := next((name for name in wanted if self._streams[name].pending), None)):
             awaited = [name for name in wanted if not self._streams[name].finished]
             if not awaited:
                 return None
             if (left_s := deadline - time.monotonic()) <= 0:
                 who = ", ".join(map(self._describe, awaited))
                 raise Timeout(f"nothing from {who} reached {self.ip}:{self.port} within {self.timeout_s:g} s")
-            if not self._file_arrivals(min(left_s, _LIVENESS_CHECK_S)):
+            if not self._collect_requests(min(left_s, _LIVENESS_CHECK_S)):
                 self._check_senders()
-        # To the back of the line, so that no sender starves.
+        # Move this sender to the end of the order, so that no sender starves.
         stream = self._streams[ready] = self._streams.pop(ready)
-        request = stream.untaken.popleft()
+        request = stream.pending.popleft()
         request.reply()
         return Message(request.header["header"], request.arrays)
 
@@ -126,14 +130,15 @@ class Receiver(Closing):
     def close(self) -> None:
         self._server.close()
 
-    def _file_arrivals(self, timeout_s: float) -> bool:
+    def _collect_requests(self, timeout_s: float) -> bool:
+        """Add all requests that have arrived to their streams, and return whether there were any."""
         arrived = False
         while request := self._server.receive(0 if arrived else timeout_s):
             arrived = True
-            self._file(request)
+            self._add_to_stream(request)
         return arrived
 
-    def _file(self, request: Request) -> None:
+    def _add_to_stream(self, request: Request) -> None:
         sender, step = str(request.header.get("sender")), request.header.get("step")
         stream = self._streams.get(sender)
         if stream is None:
@@ -144,7 +149,7 @@ class Receiver(Closing):
         elif stream.opening is None or not request.same_client(stream.opening) or stream.finished:
             request.fail(f"the stream of {sender} is not open to this connection")
         elif step == "data" and isinstance(request.header.get("header"), dict):
-            stream.untaken.append(request)
+            stream.pending.append(request)
         elif step == "finish":
             stream.finished = True
             request.reply()
@@ -154,7 +159,7 @@ class Receiver(Closing):
     def _check_senders(self) -> None:
         for name, stream in self._streams.items():
             if stream.opening and not stream.finished and not stream.opening.client_is_connected():
-                self._file_arrivals(0)
+                self._collect_requests(0)
                 if not stream.finished:
                     raise TransportError(f"lost {self._describe(name)} before the end of its stream")
 
