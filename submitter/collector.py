@@ -1,4 +1,4 @@
-"""Keeps Python's search for cycles out of bulk reading."""
+"""Pauses Python's garbage collector while large files are read."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Reading makes many objects and no cycles, so searching them for garbage would only double its time."""
+    """Turn off garbage collection. Reading makes many objects and no cycles, so collecting only doubles its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""For a plugin's commands, registered in the entry point group `dag_submitter.commands`. Part of the public API."""
+"""The public API for commands that plugins add through the entry point group `dag_submitter.commands`."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from .cli.output import warn
 
 if TYPE_CHECKING:
     from .api.pipeline import Pipeline
-    from .spec.settings_file import SettingsFile
+    from .spec.validation import SettingsFile
 
 __all__ = ["read_settings", "run_flags", "submit_and_follow", "training_settings", "warn"]
 
 
 def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
-    """Does what `submit PIPELINE` does with the values of `run_flags`, and returns the exit code."""
+    """Run a pipeline as `submit PIPELINE` does, with the values of `run_flags`, and return the exit code."""
     from .cli import following
 
     return following.submit_and_follow(pipeline, **flags)
 
 
 def read_settings(path: str | os.PathLike[str]) -> SettingsFile:
-    """A JSON or YAML file, to be checked against the plugin's pydantic models."""
+    """Read a JSON or YAML file, which the plugin can then check against its pydantic models."""
     from .spec.documents import read_document
-    from .spec.settings_file import SettingsFile
+    from .spec.validation import SettingsFile
 
     return SettingsFile(read_document(Path(path)))
 
 
 def training_settings(engine: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """The counts, ports and folders that a profile sets for `submit train`."""
+    """Return the counts, ports and folders that a profile sets for `submit train`."""
     from .spec.profile import TrainingSettings, find_profile
 
     file = find_profile(engine).file

@@ -1,4 +1,4 @@
-"""The exceptions that callers catch. Each carries the exit code that the command line gives it."""
+"""The exceptions that callers catch. Each has the exit code that `submit` returns for it."""
 
 import errno
 import sys
@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 
 class SubmitError(Exception):
-    """Base of every error that has a message for the user."""
+    """The base class of every error that has a message for the user."""
 
     exit_code = 1
 
 
 class InputError(SubmitError):
-    """Bad input. Nothing was submitted."""
+    """The input was refused, and nothing was submitted."""
 
     exit_code = 2
 
@@ -36,11 +36,11 @@ class SchedulerError(SubmitError):
 
 
 class SchedulerUnreachable(SchedulerError):
-    """No clear answer came. The request may or may not have taken effect."""
+    """The scheduler gave no clear answer, so the request may or may not have taken effect."""
 
 
 class QueueFull(SchedulerError):
-    """The site's cap on queued jobs is reached. The same request can succeed later."""
+    """The site's limit on queued jobs is reached. The same request can succeed later."""
 
 
 class StorageError(SubmitError):
@@ -51,8 +51,15 @@ class RunFailed(SubmitError):
     """A run ended in a state other than `succeeded`."""
 
 
+def cause_and_remedy(error: ValueError | str) -> tuple[str, str]:
+    """Split the message of one of our parsers or validators. Its last sentence is the remedy."""
+    cause, _, remedy = str(error).rpartition(". ")
+    return (cause, remedy) if cause else (remedy, "")
+
+
 @contextmanager
 def storage_errors() -> Iterator[None]:
+    """Turn a file system error into a StorageError."""
     try:
         yield
     except (TimeoutError, BrokenPipeError):
@@ -74,7 +81,7 @@ def exit_on_error() -> Iterator[None]:
 
 def storage_error(error: OSError) -> StorageError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = "Make room on that disk" if full else "Put that right"
+    remedy = "Make room on that disk" if full else "Fix that problem"
     return StorageError(
         f"cannot write or read {error.filename or 'the work folder'}: {error.strerror or error}\n"
         f"  {remedy}, then submit again or `submit resume`. Finished tasks are kept."

@@ -1,4 +1,7 @@
-"""Names in messages."""
+"""Turns names into text: spelling suggestions and short lists for messages, and slugs for files and jobs.
+
+The task runner imports this module, so slow imports are made inside the functions.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,19 +10,20 @@ from operator import eq
 
 MAX_LISTED = 24
 MAX_COMPARED = 200
-_LONGEST = 80
-_SAFE = re.compile(r"[A-Za-z0-9_-]+")
+_MAX_LENGTH = 80
+_SAFE_CHARACTERS = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The nearest right spelling or, failing that, the choices."""
+    """Return a sentence that suggests the closest known name, or lists the choices if none is close."""
     from difflib import get_close_matches
     from heapq import nlargest
 
-    names, word = list(known), word.lower()[:_LONGEST]
-    by_lower_case = {name.lower()[:_LONGEST]: name for name in names}
-    # A full comparison is slow, so among many names only those that start or end most like the word get one.
-    likely = nlargest(MAX_COMPARED, by_lower_case, key=lambda name: _shared_ends(word, name))
+    names, word = list(known), word.lower()[:_MAX_LENGTH]
+    by_lower_case = {name.lower()[:_MAX_LENGTH]: name for name in names}
+    # difflib takes seconds for 200,000 names, so it gets only those that start or end most like the word.
+    # rapidfuzz needs no such filter, but is an 11 MB compiled dependency and sometimes picks another name.
+    likely = nlargest(MAX_COMPARED, by_lower_case, key=lambda name: _matching_ends(word, name))
     if nearest := get_close_matches(word, likely, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     if not names:
@@ -27,14 +31,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:MAX_LISTED])}{', ...' if len(names) > MAX_LISTED else '.'}"
 
 
-def _shared_ends(one: str, other: str) -> int:
-    return sum(sum(takewhile(bool, map(eq, one[::way], other[::way]))) for way in (1, -1))
+def _matching_ends(one: str, other: str) -> int:
+    """Return the length of the common prefix plus that of the common suffix."""
+    return sum(sum(takewhile(bool, map(eq, one[::step], other[::step]))) for step in (1, -1))
 
 
-def some_of(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    """List the first names and count the rest, as in "a, b and 3 more"."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def slug(text: str, length: int = 40) -> str:
-    """A readable name that is safe for any file system and scheduler. Not unique."""
-    return "_".join(_SAFE.findall(text, 0, 4 * length)).lstrip("-")[:length] or "x"
+    """Make a readable name that is safe for any file system and scheduler. It need not be unique."""
+    return "_".join(_SAFE_CHARACTERS.findall(text, 0, 4 * length)).lstrip("-")[:length] or "x"

@@ -1,4 +1,4 @@
-"""Sets of numbers written as `0-4,7`."""
+"""Reads and writes sets of numbers in the form `0-4,7`."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def parse_spans(text: str) -> list[range]:
-    """Also reads a step, as in `1-9:2`. Raises ValueError for anything else."""
+    """Parse `0-4,7` into ranges, or raise ValueError. A range may have a step, as in `1-9:2`."""
     spans = []
     for part in text.split(",") if text else ():
         match = _SPAN.fullmatch(part.strip())
         span = range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)) if match else None
         if not span:
-            raise ValueError(f"{part!r} is not a rising range. Write it like 3 or 7-9.")
+            raise ValueError(f"{part!r} is not an ascending range. Write it like 3 or 7-9.")
         spans.append(span)
     return spans
 

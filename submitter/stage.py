@@ -17,7 +17,7 @@ from .errors import InputError, SubmitError
 from .interpreter import module_command
 from .registry import install_hint, load_stage
 from .runner.meeting import Meeting
-from .spec.leniency import leniently
+from .spec.fields import validate_leniently
 from .spec.text import decode_text
 
 __all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "decode_text", "install_hint", "module_command"]
@@ -31,7 +31,7 @@ class StageArgs(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _validate_leniently(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
-        return leniently(validate, data)
+        return validate_leniently(validate, data)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict
 
 from typing_extensions import Unpack
 
-from ..errors import InputError
+from ..errors import InputError, cause_and_remedy
 from ..planning.plan import Plan
 from ..planning.planner import make_plan, shortcomings
 from ..registry import installed, load_plugin
@@ -19,7 +19,6 @@ from ..spec.documents import Document, read_document
 from ..spec.fields import as_list, as_name
 from ..spec.profile import find_profile
 from ..spec.reader import read_pipeline
-from ..spec.validation import cause_and_remedy
 from ..store.driver import Warn
 from ..store.lookup import PathLike, work_folder
 from ..store.reuse import Redo

@@ -10,8 +10,7 @@ from ..cluster.job_requests import with_default_queue
 from ..engine import Engine, SchedulerEngine, Site
 from ..errors import SchedulerError
 from ..names import some_of
-from ..planning.levels import resolve
-from ..planning.planner import engine_options
+from ..planning.planner import engine_options, resources_for
 from ..registry import engine_class
 from ..spec.fields import LEVELS
 from ..spec.profile import Profile, find_profile
@@ -66,7 +65,7 @@ def _levels(profile: Profile, engine: Engine, site: Site) -> Iterator[Finding]:
         for level in LEVELS:
             levels = {"cpu": "normal", "ram": "normal", "gpu": "none", axis: level}
             resources = with_default_queue(
-                engine, resolve(profile.file.levels, levels["cpu"], levels["ram"], levels["gpu"])
+                engine, resources_for(profile.file.levels, levels["cpu"], levels["ram"], levels["gpu"])
             )
             if not site.suitable(resources):
                 misfits.setdefault(site.why_unsuitable(resources), []).append(f"{axis} {level}")

@@ -9,10 +9,9 @@ from ..engine import SchedulerEngine
 from ..engine.site import Host
 from ..errors import InputError
 from ..planning.job_templates import BUILT_IN, render_template
-from ..planning.levels import built_in_levels
 from ..planning.planner import engine_options
 from ..registry import engine_class, installed
-from ..spec.profile import Profile
+from ..spec.profile import Profile, built_in_levels
 from .survey import host_groups, listed_limits, survey
 
 

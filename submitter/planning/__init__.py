@@ -1,1 +1,1 @@
-"""Pipeline and profile in, plan out. Planning reads files, but runs and writes nothing."""
+"""Turns a pipeline and a profile into a plan. Planning reads files, but runs and writes nothing."""

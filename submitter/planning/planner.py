@@ -1,29 +1,29 @@
-"""Builds the plan."""
+"""Builds the plan: puts the nodes in order, and works out the chunks, resources and key of each."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..names import some_of
+from ..names import some_of, suggest
 from ..registry import engine_class, node_option_names
-from ..spec.fields import LEVELS
-from ..spec.model import ChunkRule, Node
-from ..spec.profile import Ceiling, Profile
+from ..spec.documents import Document
+from ..spec.fields import LEVELS, ResourceRequest
+from ..spec.model import MAX_CHUNKS, ChunkRule, Node
+from ..spec.profile import Ceiling, Levels, Profile, built_in_levels
 from ..spec.reader import ValidPipeline
 from ..spec.validation import validate_options
 from .compiler import Compiler
 from .inputs import InputStamps, Stamp
-from .levels import resolve
 from .plan import Plan, PlannedNode, Resources, digest
 from .program import Chunks, Program, Template, chunk_values, render
-from .role_shares import combined, share_per_host
-from .sorting import sort_nodes
+from .role_shares import with_role_resources
+
+_PLAN_FIELDS = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
 
 
 class _Compiled(NamedTuple):
@@ -35,6 +35,7 @@ class _Compiled(NamedTuple):
 
 
 def engine_options(profile: Profile) -> dict[str, Any]:
+    """Validate the profile's options for its engine, and read the templates that they name."""
     engine = engine_class(profile.file.engine)
     options = validate_options(engine.Options, profile.file.options or {}, profile.document, ["options"])
     if options.get("templates"):
@@ -47,11 +48,14 @@ def engine_options(profile: Profile) -> dict[str, Any]:
 def make_plan(
     pipeline: ValidPipeline, profile: Profile, *, file: str | None, cwd: str, work: str, targets: Sequence[str] = ()
 ) -> Plan:
+    """Plan a pipeline for a profile. With `targets`, only those nodes and their prerequisites are included."""
     options = engine_options(profile)
     compiled = {name: _compile(pipeline, name, node) for name, node in pipeline.nodes.items()}
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
+    order, selected = _sort_nodes(prerequisites, targets, pipeline.document)
+    _check_chunk_count(pipeline, order)
     builder = _NodeBuilder(pipeline, profile, cwd, work)
-    for name in sort_nodes(prerequisites, targets, pipeline.document):
+    for name in selected:
         builder.add(name, compiled[name])
     ceiling = profile.file.ceiling or Ceiling()
     return Plan(
@@ -62,17 +66,69 @@ def make_plan(
         options=options,
         python=options.get("python") or sys.executable,
         nodes=builder.nodes,
-        follow_up=resolve(profile.file.levels, "none", "none", "none"),
+        follow_up=resources_for(profile.file.levels, "none", "none", "none"),
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
         final_argv=_compile_finally(pipeline, builder.positions),
         levels={
-            "cpu": {level: resolve(profile.file.levels, level, "none", "none").slots[1] for level in LEVELS},
-            "ram": {level: resolve(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
+            "cpu": {level: resources_for(profile.file.levels, level, "none", "none").slots[1] for level in LEVELS},
+            "ram": {level: resources_for(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
         },
         metadata=pipeline.metadata,
         secret_variables=engine_class(profile.file.engine).secret_variables,
     )
+
+
+def resources_for(levels: Levels | None, cpu: str, ram: str, gpu: str, own: ResourceRequest | None = None) -> Resources:
+    """Return the resources for three levels. A node's `own` resources override them."""
+    overrides = own.specified() if own else {}
+    merged = (levels or built_in_levels()).merged(cpu, ram, gpu) | overrides
+    merged.pop("hosts", None)
+    fields: dict[str, Any] = {
+        _PLAN_FIELDS.get(key, key): tuple(sorted(set(value))) if isinstance(value, list) else value
+        for key, value in merged.items()
+    }
+    return Resources(**fields, outright=tuple(overrides))
+
+
+def _sort_nodes(
+    prerequisites: Mapping[str, Iterable[str]], targets: Sequence[str], document: Document
+) -> tuple[list[str], list[str]]:
+    """Sort the nodes topologically, and otherwise as written. Return all of them, and those that `targets` need."""
+    written = {name: position for position, name in enumerate(prerequisites)}
+    # Most files are already in order. Using networkx for them would add 20 to 30% to the CPU time of `submit plan`,
+    # for three nodes as for 10,000.
+    if not targets and all(written[other] < written[name] for name in written for other in prerequisites[name]):
+        return list(written), list(written)
+    import networkx as nx
+
+    graph: nx.DiGraph[str] = nx.DiGraph()
+    graph.add_nodes_from(prerequisites)
+    graph.add_edges_from((other, name) for name, others in prerequisites.items() for other in others)
+    try:
+        order = list(nx.lexicographical_topological_sort(graph, key=written.__getitem__))
+    except nx.NetworkXUnfeasible:
+        cycle = [edge[0] for edge in nx.find_cycle(graph)]
+        cause = f"the nodes form a cycle: {' -> '.join([*cycle, cycle[0]])}"
+        raise document.error(["nodes", cycle[0]], cause, "Remove one of these dependencies.") from None
+    wanted = set(targets)
+    for target in targets:
+        if target not in graph:
+            raise InputError(f"unknown node {target!r}", suggest(target, written), file=document.name, place="--to")
+        wanted |= nx.ancestors(graph, target)
+    return order, [name for name in order if not targets or name in wanted]
+
+
+def _check_chunk_count(pipeline: ValidPipeline, order: list[str]) -> None:
+    """Refuse too many chunks before any is listed. A list that is read at run time counts as one chunk."""
+    counts: dict[str, int] = {}
+    for name in order:
+        node = pipeline.nodes[name]
+        inherited = counts[node.needs_each[0]] if node.needs_each else 1
+        counts[name] = node.chunks.total if node.chunks else inherited
+    if (total := sum(counts.values())) > MAX_CHUNKS:
+        cause = f"{total:,} chunks in all are over the limit of {MAX_CHUNKS:,}"
+        raise pipeline.document.error(["nodes"], cause, "Use larger blocks, or split the pipeline.")
 
 
 def _compile(pipeline: ValidPipeline, name: str, node: Node) -> _Compiled:
@@ -80,13 +136,14 @@ def _compile(pipeline: ValidPipeline, name: str, node: Node) -> _Compiled:
     source = None
     if node.chunks and node.chunks.source is not None:
         source = compiler.template(node.chunks.source, ["chunks", "from"])
-        _allow_only_folders(compiler, ["chunks", "from"])
+        _check_placeholders(compiler, ["chunks", "from"])
     program = compiler.program(node)
     needs = dict.fromkeys([*node.needs, *(other for other in compiler.used_nodes if other not in node.needs_each)])
     return _Compiled(compiler, program, source, list(needs), list(dict.fromkeys(node.needs_each)))
 
 
-def _allow_only_folders(compiler: Compiler, place: list[str]) -> None:
+def _check_placeholders(compiler: Compiler, place: list[str]) -> None:
+    """Refuse placeholders that only a task has values for."""
     for name in compiler.placeholders:
         if not name.startswith("nodes."):
             raise compiler.error(place, f"{{{{ {name} }}}} has no value here", "Use parameters and {{ nodes.X.out }}.")
@@ -97,109 +154,98 @@ def _compile_finally(pipeline: ValidPipeline, planned: dict[str, int]) -> list[T
         return None
     compiler = Compiler(pipeline, ["finally"])
     argv = compiler.command(pipeline.final_command, [])
-    _allow_only_folders(compiler, [])
+    _check_placeholders(compiler, [])
     for name in set(compiler.used_nodes) - set(planned):
         raise compiler.error([], f"it uses the node {name!r}, which --to leaves out", f"Add --to {name}.")
     return argv
 
 
 class _NodeBuilder:
+    """Builds the planned nodes. Each must be added after its prerequisites."""
+
     def __init__(self, pipeline: ValidPipeline, profile: Profile, cwd: str, work: str) -> None:
         self._pipeline, self._profile = pipeline, profile
         self._stamps = InputStamps(cwd, work)
-        # Pipelines in different folders can share a work folder; a project can move with its own.
-        self._home = os.path.relpath(cwd, work)
+        # Part of every key, as pipelines can share a work folder. It is relative, so that a project can be moved.
+        self._relative_cwd = os.path.relpath(cwd, work)
         self._resolved: dict[Any, Resources] = {}
         self.nodes: list[PlannedNode] = []
         self.positions: dict[str, int] = {}
 
     def add(self, name: str, compiled: _Compiled) -> None:
-        node = self._pipeline.nodes[name]
+        node, compiler, program = self._pipeline.nodes[name], compiled.compiler, compiled.program
         needs = [self.positions[other] for other in compiled.needs]
         needs_each = [self.positions[other] for other in compiled.needs_each]
-        chunks = self._chunks(node.chunks, [self.nodes[position] for position in needs_each], compiled.compiler)
-        if chunks and chunks.items is None and "chunk.item" in compiled.compiler.placeholders:
-            raise compiled.compiler.error(
-                [], "it uses {{ chunk.item }}, but has no items", "Give chunks items, frames or from."
-            )
+        chunks = self._chunks(node.chunks, [self.nodes[position] for position in needs_each], compiler)
+        if chunks and chunks.items is None and "chunk.item" in compiler.placeholders:
+            cause = "it uses {{ chunk.item }}, but has no items"
+            raise compiler.error([], cause, "Give chunks items, frames or from.")
         shared_inputs, input_stamps = self._inputs(name, node, chunks)
-        program = compiled.program
-        definition = [name, self._home, program.argv, program.env, program.stage_args, compiled.compiler.stage_version]
+        definition = [name, self._relative_cwd, program.argv, program.env, program.stage_args, compiler.stage_version]
         definition += [role[:4] for role in program.roles]
         prerequisite_keys = [sorted(self.nodes[position].key for position in group) for group in (needs, needs_each)]
         self.positions[name] = len(self.nodes)
-        self.nodes.append(
-            PlannedNode(
-                name=name,
-                key=digest([definition, shared_inputs, prerequisite_keys]),
-                program=program,
-                needs=needs,
-                needs_each=needs_each,
-                chunks=chunks,
-                resources=self._resources(node),
-                source=compiled.source,
-                has_own_chunks=node.chunks is not None or not needs_each,
-                input_stamps=input_stamps,
-                pack=node.pack if isinstance(node.pack, int) else 0,
-                retries=node.retries,
-                reuse=node.reuse,
-                max_parallel=node.max_parallel,
-                priority=node.priority,
-                options=self._options(name, node.options) if node.options else {},
-            )
+        planned = PlannedNode(
+            name=name,
+            key=digest([definition, shared_inputs, prerequisite_keys]),
+            program=program,
+            needs=needs,
+            needs_each=needs_each,
+            chunks=chunks,
+            resources=self._resources(node),
+            source=compiled.source,
+            has_own_chunks=node.chunks is not None or not needs_each,
+            input_stamps=input_stamps,
+            pack=node.pack if isinstance(node.pack, int) else 0,
+            retries=node.retries,
+            reuse=node.reuse,
+            max_parallel=node.max_parallel,
+            priority=node.priority,
+            options=self._options(name, node.options) if node.options else {},
         )
         if node.roles:
-            self.nodes[-1] = self._with_roles(self.nodes[-1], node)
-
-    def _with_roles(self, planned: PlannedNode, node: Node) -> PlannedNode:
-        each = [self._resources(entry.under(node)) for entry in node.roles.values()]
-        roles = [
-            role._replace(slots=asked.slots[0], gpus=asked.gpus[0], memory_mb=asked.memory_mb or 0)
-            for role, asked in zip(planned.program.roles, each, strict=True)
-        ]
-        hosts = (node.resources and node.resources.hosts) or 1
-        planned = replace(planned, program=planned.program._replace(roles=roles), resources=combined(each, hosts))
-        return share_per_host(planned, hosts)
+            requests = [self._resources(entry.as_node(node)) for entry in node.roles.values()]
+            planned = with_role_resources(planned, requests, (node.resources and node.resources.hosts) or 1)
+        self.nodes.append(planned)
 
     def _chunks(self, rule: ChunkRule | None, partners: list[PlannedNode], compiler: Compiler) -> Chunks | None:
+        """Return a node's chunks, or None if they are read at run time. `partners` are its `needs_each` nodes."""
         if rule is None:
             chunks = partners[0].chunks if partners else Chunks(1)
         elif rule.source is not None:
             chunks = None
-        elif rule.size is not None and rule.block is not None:
-            chunks = Chunks(-(-rule.size // rule.block), rule.size, rule.block)
-        elif rule.count is not None:
-            chunks = Chunks(rule.count)
+        elif rule.size is not None or rule.count is not None:
+            chunks = Chunks(rule.total, rule.size, rule.block or 1)
         else:
             chunks = Chunks.of_items(rule.items or rule.frames or [])
         for partner in partners:
             if chunks and partner.chunks and partner.chunks.total != chunks.total:
                 cause = f"this node has {chunks.total} chunks, but {partner.name!r} has {partner.chunks.total}"
-                raise compiler.error("needs_each", cause, "Make the counts equal, or use 'needs'.")
+                raise compiler.error(["needs_each"], cause, "Make the counts equal, or use 'needs'.")
         return chunks
 
     def _resources(self, node: Node) -> Resources:
         own = node.resources
-        if typed := self._profile.file.node_types.get(node.type or ""):
-            own = typed.model_copy(update=own.given() if own else {})
-        request = (node.cpu, node.ram, node.gpu, own and repr(own.given()))
+        if for_type := self._profile.file.node_types.get(node.type or ""):
+            own = for_type.model_copy(update=own.specified() if own else {})
+        request = (node.cpu, node.ram, node.gpu, own and repr(own.specified()))
         if request not in self._resolved:
-            self._resolved[request] = resolve(self._profile.file.levels, node.cpu, node.ram, node.gpu, own)
+            self._resolved[request] = resources_for(self._profile.file.levels, node.cpu, node.ram, node.gpu, own)
         return self._resolved[request]
 
     def _options(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
         # A pipeline runs unchanged at any site, so options that only other engines know are left out.
         engine = engine_class(self._profile.file.engine)
-        foreign = node_option_names() - engine.NodeOptions.__dataclass_fields__.keys()
-        own = {key: value for key, value in options.items() if key not in foreign}
+        other_engines = node_option_names() - engine.NodeOptions.__dataclass_fields__.keys()
+        own = {key: value for key, value in options.items() if key not in other_engines}
         return validate_options(engine.NodeOptions, own, self._pipeline.document, ["nodes", name, "options"])
 
     def _inputs(self, name: str, node: Node, chunks: Chunks | None) -> tuple[list[Stamp], list[str]]:
-        """Stamps of the inputs that all chunks share, and a digest for each chunk of its own."""
+        """Return the stamps of the inputs that all chunks share, and a digest of each chunk's own inputs."""
         if not node.inputs:
             return [], []
         compiler = Compiler(self._pipeline, ["nodes", name])
-        templates = [template for text in node.inputs for template in compiler.words(text, "inputs")]
+        templates = [template for text in node.inputs for template in compiler.words(text, ["inputs"])]
         own = [template for template in templates if not all(isinstance(part, str) for part in template)]
         try:
             paths = [render(template, {}) for template in templates if template not in own]
@@ -209,19 +255,16 @@ class _NodeBuilder:
             values = (chunk_values(chunks, index) for index in range(chunks.total)) if own and chunks else ()
             return shared, [digest([self._stamps.of(render(path, chunk)) for path in own]) for chunk in values]
         except KeyError as error:
-            cause = f"{{{{ {error.args[0]} }}}} is not known at planning"
-            raise compiler.error(
-                "inputs", cause, "Inputs are made outside the pipeline. Use 'needs' for the rest."
-            ) from None
+            cause = f"{{{{ {error.args[0]} }}}} is not known before the run starts"
+            remedy = "Inputs are made outside the pipeline. Use 'needs' for the rest."
         except OSError as error:
+            cause = f"cannot read the input {error.filename!r}: {error.strerror}"
             remedy = "Correct the path, which starts from the pipeline file's folder."
-            raise compiler.error(
-                "inputs", f"cannot read the input {error.filename!r}: {error.strerror}", remedy
-            ) from None
+        raise compiler.error(["inputs"], cause, remedy)
 
 
 def shortcomings(plan: Plan) -> list[str]:
-    """What the plan asks of its engine that the engine cannot do."""
+    """Return a warning for each thing that the plan asks for and its engine cannot do."""
     engine = engine_class(plan.engine)(plan.options)
     nodes: dict[str, list[str]] = {}
     for node in plan.nodes:

@@ -1,4 +1,4 @@
-"""What a node with roles asks of each host."""
+"""Works out the resources that a node with roles needs on each host."""
 
 from __future__ import annotations
 
@@ -8,24 +8,30 @@ from dataclasses import replace
 from .plan import PlannedNode, Resources
 from .program import Role, spread
 
+# GPUs are enforced if any role sets them, and memory if all do. Slots never are, as roles may share cores.
+_ENFORCED = (("gpus", any), ("memory", all))
 
-def combined(each: Sequence[Resources], hosts: int) -> Resources:
-    """Every host meets every role's constraints, since they share one allocation. `share_per_host` adds the amounts."""
+
+def with_role_resources(node: PlannedNode, requests: Sequence[Resources], hosts: int) -> PlannedNode:
+    """Give each role its request. The roles share one allocation, so every host must meet all their constraints."""
 
     def union(key: str) -> tuple[str, ...]:
-        return tuple(sorted({entry for resources in each for entry in getattr(resources, key)}))
+        return tuple(sorted({entry for request in requests for entry in getattr(request, key)}))
 
-    return Resources(
-        time_s=max(resources.time_s or 0 for resources in each) or None,
+    roles = [
+        role._replace(slots=request.slots[0], gpus=request.gpus[0], memory_mb=request.memory_mb or 0)
+        for role, request in zip(node.program.roles, requests, strict=True)
+    ]
+    constraints = Resources(
+        time_s=max(request.time_s or 0 for request in requests) or None,
         features=union("features"),
         exclude_hosts=union("exclude_hosts"),
-        min_host_memory_mb=max(resources.min_host_memory_mb or 0 for resources in each) or None,
-        queue=next((r.queue for r in sorted(each, key=lambda r: -r.gpus[0]) if r.queue), None),
+        min_host_memory_mb=max(request.min_host_memory_mb or 0 for request in requests) or None,
+        queue=next((r.queue for r in sorted(requests, key=lambda r: -r.gpus[0]) if r.queue), None),
         licenses=union("licenses"),
-        # On one machine roles may share cores, and memory is enforced only if every role's was given.
-        outright=tuple(key for key, test in (("gpus", any), ("memory", all)) if test(key in r.outright for r in each)),
-        hosts=hosts,
+        outright=tuple(key for key, test in _ENFORCED if test(key in request.outright for request in requests)),
     )
+    return share_per_host(replace(node, program=node.program._replace(roles=roles), resources=constraints), hosts)
 
 
 def rank_count(node: PlannedNode) -> int:
@@ -33,6 +39,7 @@ def rank_count(node: PlannedNode) -> int:
 
 
 def share_per_host(node: PlannedNode, hosts: int) -> PlannedNode:
+    """Spread the node's ranks over `hosts` hosts, and request for each host what the busiest one needs."""
     hosts = min(hosts, rank_count(node))
     shares = spread([Role(*row) for row in node.program.roles], hosts)
     slots, gpus, memory_mb = (

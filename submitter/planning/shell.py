@@ -1,7 +1,7 @@
-"""Puts values into a bash script without making them part of its code.
+"""Reads bash scripts: puts values into them without making the values code, and finds lines that need no shell.
 
-Each value is passed as an argument and kept in a variable. Where its placeholder stood, the script gets a
-reference to that variable, in the spelling that expands to exactly the value within the quotes around it.
+Each value is passed as an argument and kept in a variable. Its placeholder is replaced by a reference to that
+variable, quoted so that it expands to exactly the value. Node keys include the result, so it must not change.
 """
 
 from __future__ import annotations
@@ -9,18 +9,39 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-HOLE = "\0"
-"""Marks a placeholder. Validated text never holds this character."""
+MARKER = "\0"
+"""Marks a placeholder's position in a script. Validated text never holds this character."""
 
 _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+)""")
 _CASE_WORD = re.compile(r"(case|esac)(?![^\s;&|)])")
 _PARAMETER = re.compile(r"\$\{[#!]?(?:\w+|[@*#?$!-])")
 _ORDINARY = re.compile(r"[\w./=,+-]+")
-_BEFORE_A_WORD = tuple(" \t\n;&|")
+_WORD_SEPARATORS = tuple(" \t\n;&|")
+# Forms of a reference, in which V stands for the variable's name.
 _BARE, _QUOTED = '"${V}"', "${V}"
 # Arithmetic evaluates its operands as code, so anything but a number is made a syntax error.
 _NUMBER = "${V//[!0-9+-]/@}"
 _OWN_DELIMITER = "_SUBMIT_END_OF_TEXT"
+
+_WORD = r"""(?:[\w@%+=:,./\0-]|'[^']*'|"[^"$`\\]*")+"""
+_SIMPLE_COMMAND = re.compile(rf"[ \t]*([\w+,./-]+)((?:[ \t]+{_WORD})*)[ \t\n]*")
+_QUOTED_TEXT = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+BUILTINS_AND_KEYWORDS = frozenset(
+    """. alias bg bind break builtin caller case cd command compgen complete compopt continue coproc declare dirs
+    disown do done echo elif else enable esac eval exec exit export false fc fg fi for function getopts hash help
+    history if in jobs kill let local logout mapfile popd printf pushd pwd read readarray readonly return select set
+    shift shopt source suspend test then time times trap true type typeset ulimit umask unalias unset until wait
+    while""".split()  # noqa: SIM905
+)
+
+
+def split_simple_command(line: str) -> list[str]:
+    """Split a line that only starts one program into words, or return [] if it needs a shell. Markers are kept."""
+    if not (match := _SIMPLE_COMMAND.fullmatch(line)) or match[1] in BUILTINS_AND_KEYWORDS:
+        return []
+    if "'" not in line and '"' not in line:
+        return line.split()
+    return [match[1], *(_QUOTED_TEXT.sub(r"\1\2", word) for word in re.findall(_WORD, match[2]))]
 
 
 def variable(number: int) -> str:
@@ -28,7 +49,7 @@ def variable(number: int) -> str:
 
 
 def reference_values(script: str, numbers: Sequence[int]) -> str:
-    """Replace the nth HOLE by a reference to the variable `numbers[n]`. Raises ValueError."""
+    """Replace the nth MARKER by a reference to the variable `numbers[n]`. Raises ValueError."""
     rewriter = _Rewriter(script, list(reversed(numbers)))
     try:
         rewriter.code("")
@@ -38,6 +59,8 @@ def reference_values(script: str, numbers: Sequence[int]) -> str:
 
 
 class _Rewriter:
+    """Copies a script to `output` and replaces its markers. Each method reads the bash construct it is named after."""
+
     def __init__(self, text: str, numbers: list[int]) -> None:
         self.text, self.numbers = text, numbers
         self.position = 0
@@ -47,26 +70,26 @@ class _Rewriter:
     def at(self, prefix: str | tuple[str, ...]) -> bool:
         return self.text.startswith(prefix, self.position)
 
-    def more(self, closer: str = "") -> bool:
-        return self.position < len(self.text) and not (closer and self.at(closer))
+    def has_more(self, terminator: str = "") -> bool:
+        return self.position < len(self.text) and not (terminator and self.at(terminator))
 
     def copy(self, length: int = 1) -> None:
         self.output.append(self.text[self.position : self.position + length])
         self.position += length
 
-    def fill(self, spelling: str, length: int = 1) -> None:
-        self.output.append(spelling.replace("V", variable(self.numbers.pop())))
+    def put_reference(self, form: str, length: int = 1) -> None:
+        self.output.append(form.replace("V", variable(self.numbers.pop())))
         self.position += length
 
     def copy_ordinary(self) -> None:
         run = _ORDINARY.match(self.text, self.position)
         self.copy(len(run[0]) if run else 1)
 
-    def code(self, closer: str) -> None:
+    def code(self, terminator: str) -> None:
         open_cases, starts_word = 0, True
         # Inside `case`, a closing parenthesis ends a pattern.
-        while self.more("" if open_cases else closer):
-            ends_word = self.at((*_BEFORE_A_WORD, ")")) or (starts_word and self.at(("(", "\\\n")))
+        while self.has_more("" if open_cases else terminator):
+            ends_word = self.at((*_WORD_SEPARATORS, ")")) or (starts_word and self.at(("(", "\\\n")))
             if starts_word and self.at("#"):
                 self.comment()
             elif starts_word and (word := _CASE_WORD.match(self.text, self.position)) and self.starts_command():
@@ -84,14 +107,14 @@ class _Rewriter:
             else:
                 self.word_part()
             starts_word = ends_word
-        self.copy(len(closer))
+        self.copy(len(terminator))
 
     def word_part(self) -> None:
         if self.at(("'", "$'")):
             self.single_quoted()
         elif self.at('"'):
             self.copy()
-            self.expanding('"')
+            self.double_quoted('"')
         else:
             self.expansion(_BARE)
 
@@ -100,36 +123,36 @@ class _Rewriter:
         return not before or before.endswith((*"\n;&|({)", "then", "do", "else", "if", "while", "until", "!"))
 
     def comment(self) -> None:
-        while self.more("\n"):
-            self.fill("V") if self.at(HOLE) else self.copy_ordinary()
+        while self.has_more("\n"):
+            self.put_reference("V") if self.at(MARKER) else self.copy_ordinary()
 
     def single_quoted(self) -> None:
         has_escapes = self.at("$")
         self.copy(1 + has_escapes)
-        spelling = "'\"${V}\"$'" if has_escapes else "'\"${V}\"'"
-        while self.more("'"):
-            if self.at(HOLE):
-                self.fill(spelling)
-            elif has_escapes and self.at("\\" + HOLE):
-                self.fill("\\\\" + spelling, 2)
+        form = "'\"${V}\"$'" if has_escapes else "'\"${V}\"'"
+        while self.has_more("'"):
+            if self.at(MARKER):
+                self.put_reference(form)
+            elif has_escapes and self.at("\\" + MARKER):
+                self.put_reference("\\\\" + form, 2)
             else:
                 self.copy(2 if has_escapes and self.at("\\") else 1)
         self.copy()
 
-    def expanding(self, closer: str) -> None:
-        """Within double quotes, or the body of a here-document."""
-        while self.more(closer):
-            self.expansion(_QUOTED, quote=closer or "<<")
-        self.copy(len(closer))
+    def double_quoted(self, terminator: str) -> None:
+        """Read text within double quotes, or the body of a here-document."""
+        while self.has_more(terminator):
+            self.expansion(_QUOTED, quote=terminator or "<<")
+        self.copy(len(terminator))
 
-    def expansion(self, spelling: str, quote: str = "") -> None:
-        """`quote` is what makes the surrounding text literal, if anything does."""
-        if self.at(HOLE):
-            self.fill(spelling)
-        elif self.at("\\" + HOLE):
-            self.fill(("\\\\" if quote else "") + spelling, 2)
-        elif self.at("$" + HOLE):
-            self.fill("\\$" + spelling, 2)
+    def expansion(self, form: str, quote: str = "") -> None:
+        """Read one marker, escape, expansion or piece of text. `quote` is the quoting around it, if any."""
+        if self.at(MARKER):
+            self.put_reference(form)
+        elif self.at("\\" + MARKER):
+            self.put_reference(("\\\\" if quote else "") + form, 2)
+        elif self.at("$" + MARKER):
+            self.put_reference("\\$" + form, 2)
         elif self.at(("\\", "$$")):
             self.copy(2)
         elif self.at("$("):
@@ -147,15 +170,15 @@ class _Rewriter:
             self.copy_ordinary()
 
     def parameter_operation(self, quote: str) -> None:
-        """What follows the name in `${name#pattern}` and its kin, where a value needs quotes of its own."""
+        """Read what follows the name in forms such as `${name#pattern}`, where a value needs quotes of its own."""
         if self.at("["):
-            while self.more("]"):
+            while self.has_more("]"):
                 self.word_part()
             self.copy()
         is_alternative = self.at((":-", ":+", ":=", ":?", "-", "+", "=", "?"))
         if self.at(":") and not is_alternative:
             self.operands("}")
-        while self.more("}"):
+        while self.has_more("}"):
             if quote and is_alternative and not self.at('"'):
                 self.expansion(_QUOTED, quote)
             else:
@@ -163,13 +186,13 @@ class _Rewriter:
         self.copy()
 
     def backquoted(self, quote: str) -> None:
-        """Bash removes one layer of backslashes before it reads the command, so that is undone and done again."""
+        """Read a command in backquotes. Bash strips one layer of backslashes, so we strip it and then add it again."""
         self.copy()
         start = self.position
-        while self.more("`"):
+        while self.has_more("`"):
             self.position += 2 if self.at("\\") else 1
         body = self.text[start : self.position]
-        if HOLE in body:
+        if MARKER in body:
             escaped = r'[\\`"]' if quote == '"' else r"[\\`]"
             inner = _Rewriter(re.sub(rf"\\({escaped}|\$)", r"\1", body), self.numbers)
             inner.code("")
@@ -177,8 +200,8 @@ class _Rewriter:
         self.output.append(body)
         self.copy()
 
-    def operands(self, closer: str) -> None:
-        while self.more(closer):
+    def operands(self, terminator: str) -> None:
+        while self.has_more(terminator):
             self.expansion(_NUMBER)
 
     def parenthesis(self) -> None:
@@ -203,7 +226,7 @@ class _Rewriter:
     def redirection(self) -> None:
         if self.at("<<<") or not (heredoc := _HEREDOC.match(self.text, self.position)):
             self.copy(3 if self.at("<<<") else 2)
-        elif HOLE in heredoc[0]:
+        elif MARKER in heredoc[0]:
             raise ValueError("a placeholder cannot end a here-document. Use a fixed word, such as END.")
         else:
             self.heredocs.append((len(self.output), heredoc))
@@ -216,11 +239,11 @@ class _Rewriter:
         found = last_line.search(self.text, self.position)
         body_end, end = found.span() if found else (len(self.text), len(self.text))
         body, closing = self.text[self.position : body_end], self.text[body_end : end + 1]
-        if delimiter != word and HOLE in body:
+        if delimiter != word and MARKER in body:
             # A quoted here-document expands nothing, so it becomes an unquoted one with its text escaped.
             self.output[operator_index] = f"<<{dash}{_OWN_DELIMITER}"
             body, closing = re.sub(r"[\\$`]", r"\\\g<0>", body), f"{_OWN_DELIMITER}\n" if found else ""
         inner = _Rewriter(body, self.numbers)
-        inner.expanding("")
+        inner.double_quoted("")
         self.output += [*inner.output, closing]
         self.position = end + 1

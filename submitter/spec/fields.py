@@ -1,21 +1,25 @@
-"""Field types that pipelines and profiles share."""
+"""The field types of pipelines and profiles, and the conversions that accept values as people write them."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from ..names import suggest
 from .units import parse_memory, parse_time
 
-VERSION = 1
-"""Of the pipeline and profile formats."""
+FORMAT_VERSION = 1
 LEVELS = ("none", "normal", "intensive", "extreme")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_WORD = re.compile(r"[\w.:+@/=,|*?\[\]!-]+", re.ASCII)
+_TEXT_ERRORS = ("string_type", "path_type")
+_LIST_ERRORS = ("list_type", "tuple_type", "set_type", "frozen_set_type", "sequence_str", "is_instance_of")
+_MAX_CONVERSIONS = 2
+T = TypeVar("T")
 
 
 class Model(BaseModel):
@@ -23,6 +27,7 @@ class Model(BaseModel):
 
 
 def as_text(value: Any) -> str:
+    """Convert a single value to text that a command line can hold, or raise ValueError."""
     if type(value) is str and value.isascii() and "\0" not in value:
         return value
     if isinstance(value, bool):
@@ -51,11 +56,15 @@ def as_name(value: Any) -> str:
     return name
 
 
-def _as_word(value: Any) -> str:
-    word = as_text(value)
-    if not _WORD.fullmatch(word):
-        raise ValueError(f"{word!r} is not one word. Give a list for several, without spaces or quotes.")
-    return word
+def matching(pattern: str, message: str) -> AfterValidator:
+    """Make a validator that refuses text unless all of it matches the pattern."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r} {message}")
+        return text
+
+    return AfterValidator(check)
 
 
 def as_list(value: Any) -> Any:
@@ -64,14 +73,14 @@ def as_list(value: Any) -> Any:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def as_level(value: Any) -> str:
+def _as_level(value: Any) -> str:
     level = "none" if value is None else as_text(value).lower()
     if level not in LEVELS:
         raise ValueError(f"unknown level {value!r}. {suggest(level, LEVELS)}")
     return level
 
 
-def as_count(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a whole number, not {as_text(value)}. Write a number.")
     return value
@@ -96,42 +105,71 @@ def _as_slot_range(value: Any) -> tuple[int, int]:
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _ONE_OR_MANY = WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})
-_RANGE = WithJsonSchema(
-    {"anyOf": [{"type": "integer"}, {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}]}
-)
+_PAIR = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}
+_RANGE = WithJsonSchema({"anyOf": [{"type": "integer"}, _PAIR]})
+_ONE_WORD = matching(r"[\w.:+@/=,|*?\[\]!-]+", "is not one word. Give a list for several, without spaces or quotes.")
 _SPELLINGS = [spelling for level in LEVELS for spelling in (level, level.upper(), level.title())]
 
 Text = Annotated[str, BeforeValidator(as_text), WithJsonSchema(_SCALAR)]
 Name = Annotated[str, BeforeValidator(as_name)]
-Word = Annotated[str, BeforeValidator(_as_word)]
+Word = Annotated[str, BeforeValidator(as_text), _ONE_WORD]
 Texts = Annotated[list[Text], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
 Words = Annotated[list[Word], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
-Count = Annotated[int, Field(ge=0), BeforeValidator(as_count)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(as_count)]
-Level = Annotated[
-    Literal["none", "normal", "intensive", "extreme"], BeforeValidator(as_level), WithJsonSchema({"enum": _SPELLINGS})
-]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_refuse_boolean)]
+Priority = Annotated[int, Field(ge=-10_000, le=10_000), BeforeValidator(_refuse_boolean)]
+Level = Annotated[str, BeforeValidator(_as_level), WithJsonSchema({"enum": _SPELLINGS})]
 Memory = Annotated[int, BeforeValidator(parse_memory), WithJsonSchema({"type": "string", "examples": ["4G"]})]
 Duration = Annotated[int, BeforeValidator(parse_time), WithJsonSchema({"type": "string", "examples": ["2h"]})]
 
 
 class ResourceRequest(Model):
     slots: Annotated[tuple[int, int], BeforeValidator(_as_slot_range), _RANGE] | None = None
-    """CPU slots: never fewer than min, and up to max if they are free."""
+    """CPU slots, as a number or [min, max]. A task gets at least min, and up to max if they are free."""
     gpus: Annotated[tuple[int, int], BeforeValidator(_as_range), _RANGE] | None = None
     memory: Memory | None = None
-    """For the whole task."""
+    """Memory for the whole task."""
     time: Duration | None = None
-    """Longest time for one chunk."""
+    """The time limit for one chunk."""
     features: Words | None = None
-    """A host must have all of these."""
+    """A host must have all of these features."""
     exclude_hosts: Words | None = None
-    """Patterns such as `rs*`."""
+    """Hosts to avoid, as names or patterns such as `rs*`."""
     min_host_memory: Memory | None = None
     queue: Word | None = None
     licenses: Words | None = None
     hosts: Positive | None = None
-    """For a node with roles: spread them over at least this many."""
+    """The minimum number of hosts to spread a node's roles over."""
 
-    def given(self) -> dict[str, Any]:
+    def specified(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def validate_leniently(validate: Callable[[Any], T], data: Any) -> T:
+    """Validate data against a plugin's types, accepting `2024` for text and a single value for a list.
+
+    Only refused values are converted, so a field's own validator first sees the value as it was written.
+    """
+    for _ in range(_MAX_CONVERSIONS):
+        try:
+            return validate(data)
+        except ValidationError as error:
+            data = deepcopy(data)
+            for problem in error.errors():
+                _convert_value(data, problem["loc"], problem["type"], problem.get("ctx", {}).get("class"))
+    return validate(data)
+
+
+def _convert_value(data: Any, place: tuple[Any, ...], error_type: str, wanted_class: str | None) -> None:
+    parent: Any = None
+    key, value = None, data
+    for step in place:
+        # A step that is not in the data names a member of a union, and is skipped.
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and step in range(len(value))):
+            parent, key, value = value, step, value[step]
+    if parent is None or not isinstance(value, (str, int, float)):
+        return
+    if error_type in _TEXT_ERRORS and not isinstance(value, str):
+        parent[key] = as_text(value)
+    elif error_type in _LIST_ERRORS and wanted_class in (None, "Sequence"):
+        parent[key] = [value]

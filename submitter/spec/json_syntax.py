@@ -1,4 +1,8 @@
-"""JSON text: its values, and the lines on which they stand."""
+"""Parses JSON with the standard library, and finds the line of a value or of a duplicate key.
+
+Neither `json` nor `json5` reports those lines, and `json5` is far slower and accepts files that we refuse.
+`json-source-map` maps the whole file, which takes thirty times as long as finding one line.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import Any
 from ..errors import InputError
 from .values import MAX_VALUES, Place, duplicate_key, pasting_remedy, plain_value, too_deep, too_many_values
 
-_BETWEEN_VALUES = re.compile(r"[\s,:]*")
+_VALUE_START = re.compile(r"[^\s,:]")
 _BRACE_OR_STRING = re.compile(r'[{}]|("[^"]*")(\s*:)?')
 
 
@@ -38,10 +42,10 @@ def parse(text: str, name: str) -> Any:
         raise InputError(cause, _remedy(error), file=name, place=place) from None
 
 
-def line_of(text: str, route: Place) -> int | None:
-    """The line of the last step that the text holds."""
+def line_of(text: str, keys: Place) -> int | None:
+    """Follow `keys` as far as they exist, and return the line of the last one found."""
     found, position = None, _next_value(text, 0)
-    for step in route:
+    for step in keys:
         if not (entry := _entry(text, position, step)):
             break
         found, position = entry
@@ -49,7 +53,7 @@ def line_of(text: str, route: Place) -> int | None:
 
 
 def _entry(text: str, opening: int, step: str | int) -> tuple[int, int] | None:
-    """Where an entry of the container at `opening` starts, and where its value does."""
+    """Find an entry in the list or mapping at `opening`, and return the positions of its key and its value."""
     decode, position = json.JSONDecoder(parse_int=str).raw_decode, opening + 1
     for key in count() if text[opening] in "[{" else ():
         start = position = _next_value(text, position)
@@ -65,8 +69,7 @@ def _entry(text: str, opening: int, step: str | int) -> tuple[int, int] | None:
 
 
 def _next_value(text: str, position: int) -> int:
-    gap = _BETWEEN_VALUES.match(text, position)
-    return gap.end() if gap else position
+    return match.start() if (match := _VALUE_START.search(text, position)) else len(text)
 
 
 def _line_at(text: str, position: int) -> int:
@@ -74,15 +77,15 @@ def _line_at(text: str, position: int) -> int:
 
 
 def _without_escapes(text: str) -> str:
-    """Of the same length, and every quote that is left starts or ends a string."""
+    """Blank out escaped quotes, so that every quote that is left starts or ends a string. Positions are kept."""
     return text.replace("\\\\", "__").replace('\\"', "__")
 
 
 def _holds_too_many_values(text: str) -> bool:
-    """Counted before they are built, since a value takes twenty times the memory of its text."""
+    """Count the values before parsing, because a parsed value takes twenty times the memory of its text."""
 
-    def is_over(syntax: str) -> bool:
-        return sum(map(syntax.count, ",[{")) > MAX_VALUES
+    def is_over(part: str) -> bool:
+        return sum(map(part.count, ",[{")) > MAX_VALUES
 
     return is_over(text) and is_over(re.sub(r'"[^"]*"', "", _without_escapes(text), count=2 * MAX_VALUES))
 

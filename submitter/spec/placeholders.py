@@ -1,14 +1,25 @@
-"""`{{ name }}` in users' text. Nothing here is evaluated: a placeholder is a name, or quoted literal text."""
+"""Finds `{{ name }}` placeholders in a pipeline's text, and fills in the parameters.
+
+Nothing is evaluated: a placeholder holds either a name or quoted literal text.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..errors import InputError
 from ..names import suggest
+from . import json_syntax
+from .documents import Document, Place
 from .fields import as_text
+from .values import check_size, plain_value
 
+SETTINGS = frozenset(
+    ("cpu", "ram", "gpu", "resources", "chunks", "pack", "retries", "reuse", "max_parallel", "priority", "options")
+)
+"""The node keys that are fixed before the run starts. They may hold parameters, but no other placeholder."""
 LITERAL_BRACES = "For literal braces, write {{ '{{' }}."
 _OPENING = re.compile(r"\{\{(?!\{)")
 _QUOTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)")\s*\}\}""")
@@ -20,7 +31,7 @@ class Placeholder(NamedTuple):
 
 
 def scan(text: str) -> Iterator[str | Placeholder]:
-    """Raises ValueError, whose last sentence is the remedy."""
+    """Split text into literal pieces and placeholders, or raise ValueError."""
     position = 0
     while opening := _OPENING.search(text, position):
         yield text[position : opening.start()]
@@ -30,9 +41,8 @@ def scan(text: str) -> Iterator[str | Placeholder]:
             continue
         end = text.find("}}", opening.end())
         if end < 0:
-            raise ValueError(
-                f"{text[opening.start() : opening.start() + 40]!r} is never closed with '}}}}'. {LITERAL_BRACES}"
-            )
+            start = text[opening.start() : opening.start() + 40]
+            raise ValueError(f"{start!r} is never closed with '}}}}'. {LITERAL_BRACES}")
         yield Placeholder(text[opening.end() : end].strip())
         position = end + 2
     yield text[position:]
@@ -49,28 +59,103 @@ def param_value(name: str, params: Mapping[str, Any]) -> Any:
 def param_text(name: str, params: Mapping[str, Any]) -> str:
     value = param_value(name, params)
     if isinstance(value, (list, dict)):
-        raise ValueError(
-            f"the parameter {name!r} is not a single value, so it cannot stand in text. "
-            "Use it as a whole word of a command list, or as items."
-        )
+        remedy = "Use it as a whole word of a command list, or as items."
+        raise ValueError(f"the parameter {name!r} is not a single value, so it cannot be part of a string. {remedy}")
     return as_text(value)
 
 
 def whole_param(text: Any) -> str | None:
-    """The parameter's name, if the text is that placeholder and nothing else."""
+    """Return the parameter's name if the text is one `{{ params.NAME }}` and nothing else."""
     match = _WHOLE_PARAM.fullmatch(text) if isinstance(text, str) else None
     return match[1].rstrip() if match else None
 
 
 def fill_params(text: str, params: Mapping[str, Any]) -> Any:
-    """For settings that are fixed at planning. A lone placeholder keeps the parameter's type."""
+    """Fill in the parameters, and refuse other placeholders. A placeholder on its own keeps the parameter's type."""
     if (name := whole_param(text)) is not None:
         return param_value(name, params)
     filled = []
     for part in scan(text):
         if isinstance(part, Placeholder):
             if not part.name.startswith("params."):
-                raise ValueError(f"{{{{ {part.name} }}}} is not known at planning. Use only parameters here.")
+                raise ValueError(f"{{{{ {part.name} }}}} is not known before the run starts. Use only parameters here.")
             part = param_text(part.name.removeprefix("params."), params)
         filled.append(part)
     return "".join(filled)
+
+
+def set_params(document: Document, declared: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the declared parameters with the values from `--set` applied."""
+    if not isinstance(declared, dict):
+        raise document.error(["params"], "expected a mapping of names to values", "Write it as name: value.")
+    params = dict(declared)
+    for name, value in overrides.items():
+        if name not in declared:
+            cause = f"cannot set the unknown parameter {name!r}"
+            raise InputError(cause, suggest(name, declared), file=document.name, place="params")
+        params[name] = _parse_override(declared[name], value, f"--set {name}") if isinstance(value, str) else value
+    return params
+
+
+def _parse_override(default: Any, text: str, flag: str) -> Any:
+    """Parse a value from the command line into the same type as the parameter's default."""
+    if not isinstance(default, (list, dict)):
+        return text if isinstance(default, str) or (value := plain_value(text)) is None else value
+    if text.lstrip().startswith("[" if isinstance(default, list) else "{"):
+        check_size(value := json_syntax.parse(text, flag), flag)
+        return value
+    if isinstance(default, dict):
+        raise InputError(f"{text!r} is not a mapping", """Write JSON: '{"a": 1}'.""", place=flag)
+    if "," in text:
+        raise InputError(f"{text!r} could be one value or several", """Write JSON: '["a", "b"]'.""", place=flag)
+    return [text] if text else []
+
+
+def map_strings(function: Callable[[str, Place], Any], value: Any, place: Place) -> Any:
+    """Copy nested data, replacing each string by `function(string, place)`."""
+    if isinstance(value, dict):
+        return {key: map_strings(function, entry, [*place, key]) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [map_strings(function, entry, [*place, index]) for index, entry in enumerate(value)]
+    return function(value, place) if isinstance(value, str) else value
+
+
+def fill_values(document: Document, value: Any, params: Mapping[str, Any], place: Place) -> Any:
+    """Copy nested data with the parameters filled in."""
+
+    def fill(text: str, place: Place) -> Any:
+        return document.convert(place, fill_params, text, params) if "{{" in text else text
+
+    return map_strings(fill, value, place)
+
+
+def fill_settings(document: Document, node: Any, params: Mapping[str, Any], place: Place) -> Any:
+    """Copy a node or role with parameters filled into its settings, and null keys dropped. It is validated later."""
+    if not isinstance(node, dict):
+        return {} if node is None else node
+    filled = {}
+    for key, value in node.items():
+        if value is None:
+            continue
+        if key == "chunks":
+            value = _fill_chunks(document, value, params, [*place, key])
+        elif key in SETTINGS or key == "count":
+            value = fill_values(document, value, params, [*place, key])
+        elif key == "roles" and isinstance(value, dict):
+            value = {name: fill_settings(document, role, params, [*place, key, name]) for name, role in value.items()}
+        filled[key] = value
+    return filled
+
+
+def _fill_chunks(document: Document, rule: Any, params: Mapping[str, Any], place: Place) -> Any:
+    def fill(key: str, value: Any, place: Place) -> Any:
+        # An item is data, unless it is one whole parameter. The file name in `from` is filled in at run time.
+        if key == "items" and isinstance(value, list):
+            return [fill_values(document, item, params, place) if whole_param(item) else item for item in value]
+        if key == "from" or (key == "items" and not whole_param(value)):
+            return value
+        return fill_values(document, value, params, place)
+
+    if isinstance(rule, dict):
+        return {key: fill(key, value, [*place, key]) for key, value in rule.items()}
+    return fill("items" if isinstance(rule, list) else "count", rule, place)

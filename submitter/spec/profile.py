@@ -1,9 +1,10 @@
-"""The site profile: which engine, and what each level means there."""
+"""Finds and reads the site profile, which names the engine and says what resources each level stands for."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +14,23 @@ from ..errors import InputError
 from ..names import suggest
 from ..registry import engine_class, installed
 from .documents import YAML_SUFFIXES, Document, read_document
-from .fields import VERSION, Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
-from .validation import refuse_newer, validate
+from .fields import FORMAT_VERSION, LEVELS, Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
+from .validation import check_version, validate
 
 _SUFFIXES = (*YAML_SUFFIXES, ".json")
+_BUILT_IN_LEVELS = {
+    "all": {"slots": 1},
+    "cpu": {"normal": {"slots": [1, 2]}, "intensive": {"slots": [2, 4]}},
+    "ram": {
+        "normal": {"slots": [1, 2], "memory": "1G"},
+        "intensive": {"slots": [2, 4], "memory": "4G"},
+        "extreme": {"slots": [2, 4], "memory": "16G"},
+    },
+    "gpu": {"normal": {"gpus": 1}},
+}
 
 
-def _one_spelling_each(entries: Any) -> Any:
+def _refuse_duplicate_levels(entries: Any) -> Any:
     spellings: dict[str, str] = {}
     for level in entries if isinstance(entries, dict) else ():
         if (first := spellings.setdefault(level.lower(), level)) != level:
@@ -27,7 +38,7 @@ def _one_spelling_each(entries: Any) -> Any:
     return entries
 
 
-ByLevel = Annotated[dict[Level, ResourceRequest], BeforeValidator(_one_spelling_each)]
+ByLevel = Annotated[dict[Level, ResourceRequest], BeforeValidator(_refuse_duplicate_levels)]
 
 
 class Levels(Model):
@@ -36,16 +47,46 @@ class Levels(Model):
     ram: ByLevel = Field(default_factory=dict)
     gpu: ByLevel = Field(default_factory=dict)
 
+    def merged(self, cpu: str, ram: str, gpu: str) -> dict[str, Any]:
+        """Return the resources for a node with these three levels."""
+        gpu_entry = _entry(self.gpu, gpu, lowest="none" if gpu == "none" else "normal")
+        gpu_entry = gpu_entry or _entry(built_in_levels().gpu, gpu)
+        merged: dict[str, Any] = {}
+        for entry in filter(None, (self.all, _entry(self.cpu, cpu), _entry(self.ram, ram), gpu_entry)):
+            for key, value in entry.specified().items():
+                merged[key] = _merge(merged[key], value) if key in merged else value
+        return merged
+
+
+@cache
+def built_in_levels() -> Levels:
+    return Levels.model_validate(_BUILT_IN_LEVELS)
+
+
+def _entry(entries: dict[Any, ResourceRequest], level: str, lowest: str = "none") -> ResourceRequest | None:
+    """Return the entry for a level or, if it has none, for the nearest lower level that has one."""
+    candidates = LEVELS[LEVELS.index(lowest) : LEVELS.index(level) + 1]
+    return next((entries[candidate] for candidate in reversed(candidates) if candidate in entries), None)
+
+
+def _merge(first: Any, second: Any) -> Any:
+    if isinstance(first, tuple):
+        return max(first[0], second[0]), max(first[1], second[1])
+    if isinstance(first, list):
+        return first + second
+    # Two queues cannot be merged, so the later and more specific entry wins.
+    return second if isinstance(first, str) else max(first, second)
+
 
 class Ceiling(Model):
-    """The most that a retry is raised to."""
+    """The upper limits for a retry that asks for more memory or time."""
 
     memory: Memory | None = None
     time: Duration | None = None
 
 
 class TrainingSettings(Model):
-    """For `submit train`."""
+    """The profile's settings for `submit train`."""
 
     server_num: Positive | None = None
     worker_num: Positive | None = None
@@ -56,7 +97,7 @@ class TrainingSettings(Model):
 
 
 class ProfileFile(TrainingSettings):
-    version: Positive = VERSION
+    version: Positive = FORMAT_VERSION
     engine: Name
     levels: Levels | None = None
     node_types: dict[Name, ResourceRequest] = Field(default_factory=dict)
@@ -71,11 +112,10 @@ class Profile:
 
     def with_slots(self, slots: int) -> Profile:
         if "slots" not in engine_class(self.file.engine).Options.__dataclass_fields__:
-            cause = f"it is for this machine, but the engine is {self.file.engine}"
+            cause = f"it applies only to local runs, but the engine is {self.file.engine}"
             raise InputError(cause, "Leave it out, or add --engine local.", place="--slots")
-        return Profile(
-            self.document, self.file.model_copy(update={"options": {**(self.file.options or {}), "slots": slots}})
-        )
+        options = {**(self.file.options or {}), "slots": slots}
+        return Profile(self.document, self.file.model_copy(update={"options": options}))
 
 
 def config_folder() -> Path:
@@ -83,13 +123,13 @@ def config_folder() -> Path:
 
 
 def find_profile(choice: str | os.PathLike[str] | None) -> Profile:
-    """`choice` is an engine's name, a profile file, or the name of a profile in the config folder."""
+    """Load the profile for `choice`: an engine's name, a file, or the name of a profile in the config folder."""
     origin = "--engine" if choice else "SUBMIT_ENGINE"
     name = os.fspath(choice or os.environ.get("SUBMIT_ENGINE", ""))
     if not name:
-        return _read_saved("profile") or _plain("local")
+        return _read_saved("profile") or _default_profile("local")
     if name.lower() in installed("engine"):
-        return _plain(name.lower())
+        return _default_profile(name.lower())
     if os.sep in name or name.lower().endswith(_SUFFIXES) or os.path.isfile(name):
         return read_profile(Path(name))
     if saved := _read_saved(name):
@@ -110,13 +150,13 @@ def _read_saved(name: str) -> Profile | None:
     return read_profile(found[0]) if found else None
 
 
-def _plain(engine: str) -> Profile:
+def _default_profile(engine: str) -> Profile:
     return Profile(Document({"engine": engine}, "--engine"), ProfileFile.model_construct(engine=engine))
 
 
 def read_profile(path: Path) -> Profile:
     document = read_document(path)
-    refuse_newer(document)
+    check_version(document)
     file = validate(ProfileFile, document.data, document)
     engine = file.engine.lower()
     if engine not in installed("engine"):

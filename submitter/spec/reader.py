@@ -1,19 +1,25 @@
-"""From a document to a valid pipeline, with its parameters set and its defaults and edges applied."""
+"""Turns a document into a valid pipeline, with its parameters set and its defaults and edges applied."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..collector import collector_paused
 from ..names import suggest
-from . import limits
 from .documents import Document, Place
 from .fields import as_name
 from .model import Node, PipelineFile, Work
-from .params import fill_settings, set_params
-from .validation import cause_and_remedy, refuse_newer, validate
+from .placeholders import fill_settings, set_params
+from .validation import check_version, validate
+from .values import MAX_KEYS
+
+MAX_NODES = MAX_KEYS
+MAX_EXPANDED_SIZE = 256 << 20
+_PARAM_USE = re.compile(r"params\.([^{}]{1,200})\}\}")
 
 
 @dataclass(frozen=True)
@@ -28,31 +34,27 @@ class ValidPipeline:
 
 @collector_paused()
 def read_pipeline(document: Document, overrides: Mapping[str, Any]) -> ValidPipeline:
+    """Validate a document as a pipeline. `overrides` are the parameter values from `--set`."""
     if not isinstance(document.data, dict):
         raise document.error((), "this is not a pipeline", "A pipeline is a mapping with the key 'nodes'.")
-    refuse_newer(document)
+    check_version(document)
     data = {key: value for key, value in document.data.items() if value is not None}
     params = set_params(document, data.get("params", {}), overrides)
     if isinstance(written := data.get("nodes"), (list, dict)):
-        limits.check_node_count(document, len(written))
-        limits.check_written_out(document, params, len(written))
+        _check_limits(document, params, len(written))
         data["nodes"] = {}
     if "defaults" in data:
         data["defaults"] = fill_settings(document, data["defaults"], params, ["defaults"])
     file = validate(PipelineFile, data, document)
     nodes = _complete_nodes(document, file, _read_nodes(document, document.data["nodes"], params))
-    limits.check_chunk_count(document, nodes)
     return ValidPipeline(document, file.name, params, nodes, file.final_command, file.metadata)
 
 
 def _read_nodes(document: Document, written: list[Any] | dict[str, Any], params: Mapping[str, Any]) -> dict[str, Node]:
-    """One at a time, because pydantic would gather the faults of them all before it reported the first."""
+    """Validate the nodes one at a time, because pydantic would collect the errors of all before reporting one."""
     nodes = {}
     for place, given_name, entry in _entries(document, written):
-        try:
-            name = as_name(given_name)
-        except ValueError as error:
-            raise document.error(place, *cause_and_remedy(error)) from None
+        name = document.convert(place, as_name, given_name)
         if name in nodes:
             raise document.error(place, f"the name {name!r} is given twice", "Rename one of the nodes.")
         place = ("nodes", name)
@@ -61,7 +63,7 @@ def _read_nodes(document: Document, written: list[Any] | dict[str, Any], params:
 
 
 def _entries(document: Document, written: list[Any] | dict[str, Any]) -> Iterator[tuple[Place, Any, Any]]:
-    """Each node's place, name and keys."""
+    """Yield each node's place, name and keys, whether the nodes are a mapping or a list."""
     if isinstance(written, dict):
         yield from ((("nodes", name), name, entry) for name, entry in written.items())
         return
@@ -72,6 +74,8 @@ def _entries(document: Document, written: list[Any] | dict[str, Any]) -> Iterato
 
 
 def _complete_nodes(document: Document, file: PipelineFile, written: Mapping[str, Node]) -> dict[str, Node]:
+    """Apply the defaults and edges to the nodes, and check the results."""
+
     def check_known(name: str, place: Place) -> None:
         if name not in written:
             raise document.error(place, f"unknown node {name!r}", suggest(name, written))
@@ -83,32 +87,53 @@ def _complete_nodes(document: Document, file: PipelineFile, written: Mapping[str
         from_edges.setdefault(edge.dependent, []).append(edge.prerequisite)
     nodes = {}
     for name, own in written.items():
-        node = own.over(file.defaults) if file.defaults else own
+        node = own.with_defaults(file.defaults) if file.defaults else own
         for key, others in (("needs", node.needs), ("needs_each", node.needs_each)):
             for other in others:
                 check_known(other, ("nodes", name, key) if key in own.model_fields_set else ("defaults", key))
         _check_work(document, own, node, ["nodes", name])
         if name in from_edges:
-            partners = set(node.needs_each)
-            extra = [other for other in from_edges[name] if other not in partners]
+            per_chunk = set(node.needs_each)
+            extra = [other for other in from_edges[name] if other not in per_chunk]
             node = node.model_copy(update={"needs": [*node.needs, *extra]})
         nodes[name] = node
     return nodes
 
 
-def _check_work(document: Document, own: Work, whole: Work, place: Place) -> None:
-    roles = getattr(whole, "roles", {})
-    if (given := bool(whole.command) + bool(whole.stage) + bool(roles)) != 1:
-        kinds = "'command', 'stage' and 'roles'" if isinstance(whole, Node) else "'command' and 'stage'"
+def _check_work(document: Document, own: Work, merged: Work, place: Place) -> None:
+    """Check what a node or role runs. `own` holds its keys as written, and `merged` includes the defaults."""
+    roles = getattr(merged, "roles", {})
+    if (given := bool(merged.command) + bool(merged.stage) + bool(roles)) != 1:
+        kinds = "'command', 'stage' and 'roles'" if isinstance(merged, Node) else "'command' and 'stage'"
         cause = "it has more than one kind of work" if given else "it needs a command or a stage"
         raise document.error(place, cause, f"Give exactly one of {kinds}.")
-    if own.args and whole.stage is None:
+    if own.args and merged.stage is None:
         raise document.error([*place, "args"], "only a stage takes args", "Put them in the command.")
     if own.resources and own.resources.hosts and not roles:
         raise document.error([*place, "resources", "hosts"], "only a node with roles spans hosts", "Remove it.")
     if roles and all(role.service for role in roles.values()):
-        raise document.error(
-            [*place, "roles"], "every role is a service", "Services stop when the others finish, so add one."
-        )
+        remedy = "Services stop when the other roles finish, so add a role that is not a service."
+        raise document.error([*place, "roles"], "every role is a service", remedy)
     for name, role in roles.items():
         _check_work(document, role, role, [*place, "roles", name])
+
+
+def _check_limits(document: Document, params: Mapping[str, Any], node_count: int) -> None:
+    """Refuse a pipeline with too many nodes, or one that is too large with its defaults and parameters filled in."""
+    if not node_count:
+        raise document.error(["nodes"], "there are no nodes", "Give at least one.")
+    if node_count > MAX_NODES:
+        cause = f"{node_count:,} nodes are over the limit of {MAX_NODES:,}"
+        raise document.error(["nodes"], cause, "Use chunks in place of similar nodes.")
+    sizes = {name: len(json.dumps(value, ensure_ascii=False)) for name, value in params.items()}
+
+    def size(value: Any) -> int:
+        text = json.dumps(value, ensure_ascii=False)
+        return len(text) + sum(sizes.get(use[1].strip(), 0) for use in _PARAM_USE.finditer(text))
+
+    total = node_count * size(document.data.get("defaults"))
+    if params:
+        total += size([value for key, value in document.data.items() if key not in ("params", "defaults")])
+    if total > MAX_EXPANDED_SIZE:
+        cause = f"with its defaults and parameters written out, it is over the limit of {MAX_EXPANDED_SIZE >> 20} MB"
+        raise document.error((), cause, "Keep large values in files, and pass their names.")

@@ -10,7 +10,7 @@ from typing import Any
 
 from .fields import Model, ResourceRequest
 from .model import ChunkRule, Node, PipelineFile, RoleEntry
-from .params import SETTINGS
+from .placeholders import SETTINGS
 
 _PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
 
@@ -18,9 +18,9 @@ _PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
 def pipeline_schema() -> dict[str, Any]:
     schema = PipelineFile.model_json_schema(by_alias=True)
     definitions = schema["$defs"]
-    _describe(schema["properties"], PipelineFile)
+    _add_descriptions(schema["properties"], PipelineFile)
     for model in (Node, RoleEntry, ChunkRule, ResourceRequest):
-        _describe(definitions[model.__name__]["properties"], model)
+        _add_descriptions(definitions[model.__name__]["properties"], model)
     node = definitions["Node"]
     _allow_parameters(node["properties"], SETTINGS)
     _allow_parameters(definitions["RoleEntry"]["properties"], ("cpu", "ram", "gpu", "resources", "count"))
@@ -31,8 +31,8 @@ def pipeline_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "dag-submitter pipeline"}
 
 
-def _describe(properties: dict[str, Any], model: type[Model]) -> None:
-    """From the fields' docstrings. Pydantic can do this too, but then every start of the program would pay for it."""
+def _add_descriptions(properties: dict[str, Any], model: type[Model]) -> None:
+    """Copy the fields' docstrings into the schema. Pydantic can do this too, but it would slow down every start."""
     for owner in model.__mro__[: model.__mro__.index(Model)]:
         definition: Any = ast.parse(inspect.getsource(owner)).body[0]
         for pair in pairwise(definition.body):
@@ -42,6 +42,7 @@ def _describe(properties: dict[str, Any], model: type[Model]) -> None:
 
 
 def _allow_parameters(properties: dict[str, Any], keys: Iterable[str]) -> None:
+    """Let these keys hold `{{ params.NAME }}` in place of a value."""
     for key in keys:
-        notes = {name: properties[key].pop(name) for name in ("description", "default") if name in properties[key]}
-        properties[key] = {**notes, "anyOf": [properties[key], _PARAMETER]}
+        kept = {name: properties[key].pop(name) for name in ("description", "default") if name in properties[key]}
+        properties[key] = {**kept, "anyOf": [properties[key], _PARAMETER]}

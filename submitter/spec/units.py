@@ -1,4 +1,4 @@
-"""Amounts of memory and time, as people write and read them."""
+"""Parses and formats amounts of memory and time, such as `4G` and `2h30m`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 _MEMORY = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*([kmgt])i?b?", re.IGNORECASE | re.ASCII)
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", re.ASCII)
-_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+)\s*", re.ASCII)
+_AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)\s*([a-z]+)\s*", re.ASCII)
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -18,7 +18,7 @@ _SECONDS = {
 
 
 def parse_memory(value: object) -> int:
-    """Megabytes of 1024 KB, as schedulers count them."""
+    """Return the amount in megabytes of 1024 KB, as schedulers count them."""
     match = _MEMORY.fullmatch(str(value).strip())
     if not match:
         raise ValueError(f"{value!r} is not an amount of memory. Give a number and its unit, such as 512M or 4G.")
@@ -28,16 +28,16 @@ def parse_memory(value: object) -> int:
 
 
 def parse_time(value: object) -> int:
-    """Seconds. A bare `90` or `01:00` is refused, because schedulers disagree on what it means."""
+    """Return the time in seconds. A bare `90` or `01:00` is refused, because schedulers disagree on what it means."""
     text = str(value).strip().lower()
     if clock := _CLOCK.fullmatch(text):
         days, hours, minutes, rest = (int(part or 0) for part in clock.groups())
         seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
     else:
-        spans = _SPAN.findall(text[:100])
-        if not spans or _SPAN.sub("", text[:101]) or any(unit not in _SECONDS for _, unit in spans):
+        amounts = _AMOUNT.findall(text[:100])
+        if not amounts or _AMOUNT.sub("", text[:101]) or any(unit not in _SECONDS for _, unit in amounts):
             raise ValueError(f"{value!r} is not a clear length of time. Write it like 90s, 45m, 2h30m or 01:30:00.")
-        seconds = math.ceil(sum(float(number) * _SECONDS[unit] for number, unit in spans))
+        seconds = math.ceil(sum(float(number) * _SECONDS[unit] for number, unit in amounts))
     if not seconds:
         raise ValueError("time must be more than zero. Leave it out to set no limit.")
     return seconds

@@ -1,4 +1,4 @@
-"""Turns pydantic's complaints into errors with a place, a cause and a remedy."""
+"""Validates data with pydantic, and rewrites its errors to give a place, a cause and a remedy."""
 
 from __future__ import annotations
 
@@ -9,75 +9,75 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from ..errors import InputError
+from ..errors import InputError, cause_and_remedy
 from ..names import suggest
 from .documents import Document, Place
-from .fields import VERSION, ResourceRequest, as_text
-from .leniency import leniently
+from .fields import FORMAT_VERSION, ResourceRequest, as_text, validate_leniently
+from .placeholders import fill_values
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _EXPECTED = {
-    "dict_type": "a mapping of keys to values",
-    "model_type": "a mapping of keys to values",
-    "list_type": "a list",
-    "tuple_type": "a list",
-    "sequence_str": "a list",
+    **dict.fromkeys(("dict_type", "model_type"), "a mapping of keys to values"),
+    **dict.fromkeys(("list_type", "tuple_type", "sequence_str"), "a list"),
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "true or false"),
     "string_type": "text",
     "path_type": "a path",
-    "int_type": "a whole number",
-    "int_parsing": "a whole number",
-    "int_from_float": "a whole number",
-    "float_type": "a number",
-    "float_parsing": "a number",
-    "bool_type": "true or false",
-    "bool_parsing": "true or false",
 }
+_type_adapter = cache(TypeAdapter)
 
 
-def cause_and_remedy(error: ValueError | str) -> tuple[str, str]:
-    """Our parsers and validators raise a ValueError whose last sentence is the remedy."""
-    cause, _, remedy = str(error).rpartition(". ")
-    return (cause, remedy) if cause else (remedy, "")
-
-
-def refuse_newer(document: Document) -> None:
-    """Comes before any other check, since a newer format may hold anything."""
+def check_version(document: Document) -> None:
+    """Refuse a file in a newer format. Call this first, because such a file may fail any other check."""
     version = str(document.data.get("version")) if isinstance(document.data, dict) else ""
-    if version.replace(".", "", 1).isdecimal() and float(version) > VERSION:
-        cause = f"version {version} is newer than this dag-submitter reads ({VERSION})"
+    if version.replace(".", "", 1).isdecimal() and float(version) > FORMAT_VERSION:
+        cause = f"version {version} is newer than this dag-submitter reads ({FORMAT_VERSION})"
         raise document.error(["version"], cause, "Upgrade dag-submitter.")
 
 
 def validate(model: type[ModelT], data: Any, document: Document, place: Place = (), *, lenient: bool = False) -> ModelT:
     try:
-        return leniently(model.model_validate, data) if lenient else model.model_validate(data)
+        return validate_leniently(model.model_validate, data) if lenient else model.model_validate(data)
     except ValidationError as error:
         raise _explain(error, model, document, place) from None
 
 
-def validate_options(kind: Any, data: Mapping[str, Any], document: Document, place: Place) -> dict[str, Any]:
-    """Check options against a dataclass. Engines use those because they load without pydantic."""
-    known = [field.name for field in dataclasses.fields(kind)]
+def validate_options(options_class: Any, data: Mapping[str, Any], document: Document, place: Place) -> dict[str, Any]:
+    """Check options against a dataclass. Engines declare options as dataclasses, so as not to import pydantic."""
+    known = [field.name for field in dataclasses.fields(options_class)]
     for key in (key for key in data if key not in known):
         raise document.error([*place, key], f"unknown option {key!r}", suggest(key, known))
     try:
-        options = leniently(_adapter(kind).validate_python, data)
+        options = validate_leniently(_type_adapter(options_class).validate_python, data)
     except ValidationError as error:
         raise _explain(error, None, document, place) from None
     return {key: getattr(options, key) for key in data}
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+@dataclasses.dataclass(frozen=True)
+class SettingsFile:
+    """A plugin's own JSON or YAML file. Its methods raise InputError with file, line, cause and remedy."""
+
+    _document: Document
+
+    def check(self, model: type[ModelT]) -> ModelT:
+        return validate(model, self._document.data, self._document, lenient=True)
+
+    def check_section(self, section: str, values: Mapping[str, Any], model: type[ModelT]) -> ModelT:
+        """Validate `values`, and report errors as being under the file's key `section`."""
+        return validate(model, dict(values), self._document, [section], lenient=True)
+
+    def fill_section(self, section: str, values: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+        """Replace each `{{ params.P }}`. A placeholder on its own keeps its parameter's type."""
+        return dict(fill_values(self._document, dict(values), params, [section]))
 
 
 def _explain(error: ValidationError, model: type[BaseModel] | None, document: Document, place: Place) -> InputError:
-    # A misspelt key often causes the other complaints.
-    problem = min(
-        error.errors(include_url=False, include_context=False), key=lambda problem: problem["type"] != "extra_forbidden"
-    )
+    problems = error.errors(include_url=False, include_context=False)
+    # Report an unknown key first, because a misspelt key often causes the other errors.
+    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
     steps = [step for step in problem["loc"] if step != "[key]"]
     kind, value = problem["type"], problem["input"]
     if kind == "extra_forbidden" and model is not None:
@@ -91,13 +91,13 @@ def _explain(error: ValidationError, model: type[BaseModel] | None, document: Do
     elif kind in ("string_type", "path_type") and isinstance(value, (int, float)):
         cause, remedy = f"expected {_EXPECTED[kind]}, not {as_text(value)}", "Put quotes around it."
     elif kind in _EXPECTED:
-        cause, remedy = f"expected {_EXPECTED[kind]}, not {_shown(value)}", f"Write {_EXPECTED[kind]} here."
+        cause, remedy = f"expected {_EXPECTED[kind]}, not {_describe(value)}", f"Write {_EXPECTED[kind]} here."
     else:
-        cause, remedy = f"{_shown(value)} is not allowed", f"{problem['msg'].replace('Input', 'It', 1)}."
+        cause, remedy = f"{_describe(value)} is not allowed", f"{problem['msg'].replace('Input', 'It', 1)}."
     return document.error([*place, *steps], cause, remedy)
 
 
-def _shown(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, (dict, list)):
         return "a mapping" if isinstance(value, dict) else "a list"
     return "nothing" if value is None else repr(value)[:80]
@@ -112,6 +112,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _keys_at(model: type[BaseModel], steps: Place) -> list[str]:
+    """Return the keys that are allowed at a place within the model."""
     fields = {field.alias or name: field for name, field in model.model_fields.items()}
     if not steps or steps[0] not in fields:
         return list(fields)

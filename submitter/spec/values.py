@@ -1,4 +1,4 @@
-"""The plain values that JSON and YAML are both read into, and their limits."""
+"""What the JSON and YAML readers share: how unquoted text is read, the size limits, and error messages."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from typing import Any
 from ..errors import InputError
 
 Place = Sequence[str | int]
+"""The path to a value in a document, such as `["nodes", "a", "command"]`."""
 
 MAX_DEPTH = 64
 MAX_KEYS = 200_000
 MAX_VALUES = 2_000_000
 _NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_KEYWORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
 def plain_value(text: str) -> Any:
-    """Unquoted text becomes a number only if it would be written back the same.
+    """Convert unquoted text to a value. It becomes a number only if that number prints as the same text.
 
     So `no`, `010` and `1.10` stay as typed, and a field that wants a number converts them itself.
     """
-    if text in _WORDS:
-        return _WORDS[text]
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     if match := _NUMBER.fullmatch(text):
         number = float(text) if match[1] else int(text)
         if repr(number) == text:
@@ -32,7 +33,8 @@ def plain_value(text: str) -> Any:
     return text
 
 
-def check_shape(data: Any, name: str) -> None:
+def check_size(data: Any, name: str) -> None:
+    """Refuse data that is nested too deeply, or has too many keys in one mapping."""
     level = [data]
     for _ in range(MAX_DEPTH):
         mappings = [value for value in level if isinstance(value, dict)]
@@ -46,11 +48,11 @@ def check_shape(data: Any, name: str) -> None:
 
 
 def pasting_remedy(text: str, line: int) -> str | None:
-    """For an error on a line that holds what came along from a web page or a word processor."""
-    written = next((match[0] for match in islice(re.finditer("(?m)^.*", text), line - 1, None)), "")
-    if written.startswith("```"):
+    """Return a remedy if the line holds leftovers from being pasted from a web page or a word processor."""
+    line_text = next((match[0] for match in islice(re.finditer("(?m)^.*", text), line - 1, None)), "")
+    if line_text.startswith("```"):
         return "Remove the lines that start with ```."
-    if invisible := re.search("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", written):
+    if invisible := re.search("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", line_text):
         return f"This line holds the invisible character U+{ord(invisible[0]):04X}. Replace it with a space."
     return None
 

@@ -1,6 +1,7 @@
-"""YAML text: its values, and the lines on which they stand.
+"""Builds values from the events of PyYAML's parser, and finds the line of a value.
 
-Both come from the parser's events, so no tag can reach a Python object, and a limit stops the reading at once.
+The loaders of PyYAML and ruamel.yaml change values such as `010` and `1.10`, accept an alias that contains itself, and
+read the whole file before a limit can be checked. Working from events also keeps tags from reaching Python objects.
 """
 
 from __future__ import annotations
@@ -13,22 +14,13 @@ import yaml
 
 from ..errors import InputError
 from .text import MAX_BYTES
-from .values import (
-    MAX_DEPTH,
-    MAX_VALUES,
-    Place,
-    duplicate_key,
-    pasting_remedy,
-    plain_value,
-    too_deep,
-    too_many_values,
-)
+from .values import MAX_DEPTH, MAX_VALUES, Place, duplicate_key, pasting_remedy, plain_value, too_deep, too_many_values
 
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _TAGS = {None, *(f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map"))}
 _ENDS = (yaml.SequenceEndEvent, yaml.MappingEndEvent, yaml.StreamEndEvent)
-_USE_QUOTES = "Put quotes around text that starts with a sign such as {{, *, ! or %, or that holds ': '."
+_USE_QUOTES = "Put quotes around text that starts with a character such as {{, *, ! or %, or that holds ': '."
 
 
 def parse(text: str, name: str) -> Any:
@@ -39,7 +31,7 @@ def parse(text: str, name: str) -> Any:
     try:
         return _Builder(text, name).document()
     except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # the library looks ahead, and may notice first
+        if "nesting depth" in str(error.problem):  # the parser reads ahead, so its own limit may come first
             raise too_deep(name) from None
         mark: Any = error.problem_mark or error.context_mark
         remedy = pasting_remedy(text, mark.line + 1) or _remedy(str(error.problem), text[mark.index : mark.index + 1])
@@ -57,8 +49,8 @@ def _remedy(problem: str, character: str) -> str:
 
 class _Anchored(NamedTuple):
     value: Any
-    values: int
-    characters: int
+    value_count: int
+    character_count: int
 
 
 class _Builder:
@@ -109,9 +101,9 @@ class _Builder:
 
     def _aliased(self, event: Any) -> Any:
         if not (anchored := self._anchors.get(event.anchor)):
-            raise self._error(event, f"the alias *{event.anchor} names no finished value above it", _USE_QUOTES)
-        self._values += anchored.values
-        self._characters += anchored.characters
+            raise self._error(event, f"the alias *{event.anchor} refers to no complete value above it", _USE_QUOTES)
+        self._values += anchored.value_count
+        self._characters += anchored.character_count
         if self._values > MAX_VALUES or self._characters > MAX_BYTES:
             cause = f"aliases expand past the limit of {MAX_VALUES:,} values or {MAX_BYTES >> 20} MB"
             raise self._error(event, cause, "Use fewer.")
@@ -135,7 +127,7 @@ class _Builder:
         return merged | own if merged else own
 
     def _key(self, event: Any) -> str:
-        """Always text, as typed."""
+        """Read a mapping's key, which always stays text."""
         if isinstance(event, yaml.MappingStartEvent):
             raise self._error(event, "YAML reads '{{' as nested mappings", "Put quotes around the placeholder.")
         if isinstance(event, yaml.ScalarEvent) and not event.anchor and not event.tag:
@@ -146,11 +138,11 @@ class _Builder:
         return key
 
 
-def line_of(text: str, route: Place) -> int | None:
-    """The line of the last step that the text holds. What an alias stands for is found at the alias."""
+def line_of(text: str, keys: Place) -> int | None:
+    """Follow `keys` as far as they exist, and return the line of the last one found. Aliases are not followed."""
     events: Iterator[Any] = yaml.parse(text, _Loader)
     line, value = None, next((event for event in events if isinstance(event, yaml.CollectionStartEvent)), None)
-    for step in route:
+    for step in keys:
         if not (entry := _entry(events, value, step)):
             break
         line, value = entry[0].start_mark.line + 1, entry[1]
@@ -158,7 +150,7 @@ def line_of(text: str, route: Place) -> int | None:
 
 
 def _entry(events: Iterator[Any], container: Any, step: str | int) -> tuple[Any, Any] | None:
-    """The first event of an entry in the container that has just started, and that of its value."""
+    """Find an entry in the list or mapping that has just started, and return the events of its key and its value."""
     for key in count() if isinstance(container, yaml.CollectionStartEvent) else ():
         start = value = next(events)
         if isinstance(start, _ENDS):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from submitter import Pipeline
 from submitter.planning.compiler import Compiler
-from submitter.planning.plain_command import SHELL_WORDS
 from submitter.planning.program import command_line, render
+from submitter.planning.shell import BUILTINS_AND_KEYWORDS
 from submitter.spec.documents import Document
 from submitter.spec.reader import read_pipeline
 from submitter.testing import AWKWARD
@@ -23,7 +23,7 @@ def compiled(line, value="", **keys):
 
 def test_every_word_of_the_shell_is_left_to_it():
     words = subprocess.check_output(["bash", "-c", "compgen -b -k"], text=True).split()
-    assert {word for word in words if word.isalpha() or word == "."} == SHELL_WORDS
+    assert {word for word in words if word.isalpha() or word == "."} == BUILTINS_AND_KEYWORDS
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from hypothesis import given
 from hypothesis import strategies as st
 
+from submitter.errors import cause_and_remedy
 from submitter.names import suggest
 from submitter.ranges import format_ranges, parse_ranges, parse_spans
-from submitter.spec.frames import Frames
+from submitter.spec.model import Frames
 from submitter.spec.placeholders import Placeholder, fill_params, scan
 from submitter.spec.units import format_time, parse_memory, parse_time
-from submitter.spec.validation import cause_and_remedy
 from submitter.spec.values import plain_value
 from tests.seeded import seeded, text_of
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from submitter.planning.shell import HOLE, reference_values, variable
+from submitter.planning.shell import MARKER, reference_values, variable
 from tests.seeded import seeded, text_of
 
 HARMLESS = "zQz"
@@ -65,7 +65,7 @@ def bash(script, value):
 
 
 def rewritten(script):
-    return reference_values(script.replace("@", HOLE), [1] * script.count("@"))
+    return reference_values(script.replace("@", MARKER), [1] * script.count("@"))
 
 
 VALUES = st.text("'\"\\$`(){}[]*?!#~;&|<> \té-%", max_size=6).map(lambda signs: f"a  * {signs}&b")
@@ -85,17 +85,17 @@ def test_arithmetic_runs_no_value(script):
     assert "RAN\n" not in bash(rewritten(script), "two[$(echo RAN >&2)]")[1]
 
 
-PIECES = [HOLE, *"'\"\\$`(){}[]#\n; :a", "<<", "<<-", "$(", "${a", "$((", "))", "$'", "case ", "esac", "\na\n"]
+PIECES = [MARKER, *"'\"\\$`(){}[]#\n; :a", "<<", "<<-", "$(", "${a", "$((", "))", "$'", "case ", "esac", "\na\n"]
 
 
 @seeded(300)
 @given(text_of(*PIECES, most=14))
 def test_any_text_has_each_placeholder_replaced_once_or_is_refused(script):
-    numbers = range(100, 100 + script.count(HOLE))
+    numbers = range(100, 100 + script.count(MARKER))
     try:
         result = reference_values(script, numbers)
     except ValueError as error:
         assert "here-document" in str(error)
     else:
-        assert HOLE not in result
+        assert MARKER not in result
         assert [result.count(variable(number)) for number in numbers] == [1] * len(numbers)

@@ -77,7 +77,7 @@ FILE_FAULTS = [
     ("p.yaml", "nodes:\n  a:\n    command: {{ out }}\n", "quotes around the placeholder"),
     ("p.yaml", "nodes:\n  a:\n   command: x\n    cpu: none\n", "line 4"),
     ("p.yaml", "nodes: !!python/object/apply:os.system [x]", "tag"),
-    ("p.yaml", "nodes: &loop [*loop]", "names no finished value"),
+    ("p.yaml", "nodes: &loop [*loop]", "refers to no complete value"),
     ("p.yaml", "[" * 100_000, "nest"),
     ("p.yaml", "nodes:\n  a:\n    command: ! grep x", "line 3: the tag '!'"),
     ("p.yaml", "nodes:\n\ta: {command: x}", "Indent with spaces"),

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from submitter import Pipeline
-from submitter.spec.frames import Frames
+from submitter.spec.model import Frames
 from submitter.spec.units import parse_memory, parse_time
 from tests.helpers import REPOSITORY
 
@@ -35,7 +35,7 @@ def test_units():
 def test_the_schema_accepts_what_we_accept_and_catches_a_typo(project):
     schema = json.loads(project.cli("schema").stdout)
     jsonschema.validate(json.loads((REPOSITORY / "examples/gnn/pipeline.json").read_text()), schema)
-    assert schema["$defs"]["Node"]["properties"]["setup"]["description"] == "Shell lines run first."
+    assert schema["$defs"]["Node"]["properties"]["setup"]["description"] == "Shell lines that run before the command."
     node = {"command": "x", "cpu": "NORMAL", "chunks": {"frames": "1-3"}, "resources": {"slots": [1, 2]}, "needs": "b"}
     jsonschema.validate({"nodes": [{"name": "a", **node}], "finally": ["x"]}, schema)
     with pytest.raises(jsonschema.ValidationError):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from submitter import Pipeline
-from submitter.spec.limits import MAX_NODES
+from submitter.spec.reader import MAX_NODES
 from submitter.spec.text import MAX_BYTES, MAX_ITEMS, read_items
 from submitter.spec.values import MAX_DEPTH, MAX_VALUES
 
