@@ -3,5 +3,5 @@ import pytest
 
 @pytest.fixture
 def without_schedulers(monkeypatch):
-    """A dry run asks the scheduler about its hosts if it finds one."""
+    """Hide the schedulers' commands, because a dry run would use them to list the hosts."""
     monkeypatch.setenv("PATH", "")

@@ -1,4 +1,4 @@
-"""Documents read back as written. Whatever is done to one, it plans or is refused with an InputError."""
+"""A document reads back as it was written. A damaged one is either usable or refused with an InputError."""
 
 import copy
 import json
@@ -51,7 +51,7 @@ def test_a_document_reads_back_and_knows_its_lines(folder, name, before, beside,
     assert document.error(["list", 1, "wanted", "absent", 7], "cause").file.endswith(f"{name}:{line}")
 
 
-SIGNS = [
+SYNTAX = [
     *"{}[],:\"'\\\n\t #&*!|>-?%a1\x85\ufeff",
     ": ",
     "- ",
@@ -68,7 +68,7 @@ SIGNS = [
 
 @pytest.mark.parametrize("name", WRITERS)
 @seeded(150)
-@given(text_of(*SIGNS, most=16).map(str.encode) | st.binary(max_size=12))
+@given(text_of(*SYNTAX, most=16).map(str.encode) | st.binary(max_size=12))
 def test_any_bytes_are_a_document_or_are_refused(folder, name, content):
     try:
         error = read_document(saved(folder / name, content)).error(["a", 0, "a"], "cause", "remedy")
@@ -149,20 +149,20 @@ ODD_KEYS = [
 ODD_VALUES = [*ODD_TEXT, None, True, 0, -1, 3, 1.5, 10**25, "9" * 5000, [], {}, [[]], [None], [{}], {"a": None}, ["a"]]
 
 
-def slots_in(value):
+def positions_in(value):
     for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from slots_in(value[key])
+        yield from positions_in(value[key])
 
 
 def damaged(data, random):
     data = json.loads(json.dumps(data))
     for _ in range(random.randint(1, 2)):
-        slots = list(slots_in(data))
-        (holder, key), (other, other_key) = random.choice(slots), random.choice(slots)
-        if isinstance(holder, dict) and random.randint(0, 3) == 0:
+        positions = list(positions_in(data))
+        (parent, key), (other, other_key) = random.choice(positions), random.choice(positions)
+        if isinstance(parent, dict) and random.randint(0, 3) == 0:
             key = random.choice(ODD_KEYS)
-        holder[key] = copy.deepcopy(other[other_key] if random.randint(0, 4) == 0 else random.choice(ODD_VALUES))
+        parent[key] = copy.deepcopy(other[other_key] if random.randint(0, 4) == 0 else random.choice(ODD_VALUES))
     return json.dumps(data)
 
 

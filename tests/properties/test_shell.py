@@ -1,4 +1,4 @@
-"""Bash is the judge: a script with any value must print what it prints with a harmless word in the value's place."""
+"""Checks against bash that a script treats any value just as it treats a harmless word in the same place."""
 
 import re
 import subprocess
@@ -74,8 +74,8 @@ VALUES = st.text("'\"\\$`(){}[]*?!#~;&|<> \té-%", max_size=6).map(lambda signs:
 @seeded(120)
 @given(st.randoms().map(make_script), VALUES)
 def test_a_value_acts_as_a_harmless_word_would(script, value):
-    expected, complaint = bash(script.replace("@", HARMLESS), HARMLESS)
-    assume(not complaint)
+    expected, stderr = bash(script.replace("@", HARMLESS), HARMLESS)
+    assume(not stderr)
     assert bash(rewritten(script), value) == (expected.replace(HARMLESS, value), "")
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from submitter import InputError, Pipeline
 
-NODE_FAULTS = [
+NODE_ERRORS = [
     ({"comand": "x"}, "nodes.a.comand", "Did you mean 'command'?"),
     ({"command": "x", "needs": ["frist"]}, "nodes.a.needs", "Did you mean 'first'?"),
     ({"command": "x", "cpu": "intensiv"}, "nodes.a.cpu", "Did you mean 'intensive'?"),
@@ -48,8 +48,8 @@ NODE_FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("node", "place", "remedy"), NODE_FAULTS, ids=lambda value: str(value)[:40])
-def test_a_fault_in_a_node_has_file_line_place_and_remedy(project, node, place, remedy):
+@pytest.mark.parametrize(("node", "place", "remedy"), NODE_ERRORS, ids=lambda value: str(value)[:40])
+def test_an_error_in_a_node_has_file_line_place_and_remedy(project, node, place, remedy):
     file = project.pipeline({"first": {"command": "x"}, "a": node}, params={"seed": 1, "unset": None})
     with pytest.raises(InputError) as caught:
         Pipeline.load(file).submit()
@@ -61,7 +61,7 @@ def test_a_fault_in_a_node_has_file_line_place_and_remedy(project, node, place, 
     assert not (project.folder / ".submit").exists()
 
 
-FILE_FAULTS = [
+FILE_ERRORS = [
     ("p.json", "", "empty"),
     ("p.json", "[]", "not a pipeline"),
     ("p.json", "{}", "'nodes' is missing"),
@@ -96,8 +96,8 @@ FILE_FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "text", "message"), FILE_FAULTS, ids=lambda value: value[:30])
-def test_a_fault_in_the_file(project, name, text, message):
+@pytest.mark.parametrize(("name", "text", "message"), FILE_ERRORS, ids=lambda value: value[:30])
+def test_an_error_in_the_file(project, name, text, message):
     with pytest.raises(InputError) as caught:
         Pipeline.load(project.write(name, text)).plan()
     assert name in str(caught.value)
@@ -146,7 +146,7 @@ def test_a_bad_flag_exits_2_and_runs_nothing(project, args, message):
         ({"levels": {}}, "'engine' is missing"),
     ],
 )
-def test_a_fault_in_a_profile(project, profile, message):
+def test_an_error_in_a_profile(project, profile, message):
     with pytest.raises(InputError) as caught:
         Pipeline.from_dict({"nodes": {"a": {"command": "x"}}}).plan(
             engine=project.write("site.yaml", json.dumps(profile))

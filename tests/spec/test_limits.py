@@ -1,4 +1,4 @@
-"""Past a limit, a file is refused within a cap on memory and CPU time."""
+"""A file that is over a limit is refused without using much memory or CPU time."""
 
 import json
 import subprocess
@@ -39,8 +39,8 @@ def meshroom(count, chunks):
     return json.dumps({"graph": {f"n{number}": node for number in range(count)}})
 
 
-def past_the_limits():
-    """Each file's name, its text, and what the refusal says."""
+def files_over_the_limits():
+    """Yield each file's name, its text, and part of the expected message."""
     yield "large.yaml", " " * (MAX_BYTES + 1), "limit of 64 MB"
     yield "values.json", f"[{'[],' * (MAX_BYTES // 4)}[]]", "limit of 2,000,000 values"
     yield "values.yaml", aliases("x", 6) + f"b: [{'*a6,' * 6}{'a,' * 4 * MAX_VALUES}]", "limit of 2,000,000 values"
@@ -65,7 +65,7 @@ def past_the_limits():
     yield "items.txt", "ab\n" * (MAX_BYTES // 4), "limit of 1,000,000 items"
     yield "nodes.mg", meshroom(2001, 1), "limit of 2,000 nodes"
     yield "chunks.mg", meshroom(1000, 10**6), "1,000,000 chunks"
-    # Within the limits, but with a fault that a careless search or report would take minutes over.
+    # These are within the limits, but have an error that a naive check would take minutes to report.
     yield "typo.json", pipeline(20_000, edges={"from": "n1", "to": "m19999"}), "Did you mean 'n19999'?"
     yield "faults.json", pipeline(node={"inputs": [None] * 10**6}), "expected text"
     yield "faulty nodes.json", pipeline(50_000, {"cpu": "x", "ram": "x", "gpu": "x", "pack": 0}), "unknown level"
@@ -74,7 +74,7 @@ def past_the_limits():
 
 def test_each_limit_holds(tmp_path):
     expected = {}
-    for name, text, message in past_the_limits():
+    for name, text, message in files_over_the_limits():
         (tmp_path / name).write_text(text)
         expected[name] = message
     done = subprocess.run(

@@ -42,7 +42,7 @@ def test_the_schema_accepts_what_we_accept_and_catches_a_typo(project):
         jsonschema.validate({"nodes": {"a": {"comand": "x"}}}, schema)
 
 
-def test_json_is_read_and_its_faults_are_placed_without_the_yaml_library(project):
+def test_json_is_read_and_its_errors_get_a_line_without_the_yaml_library(project):
     script = """if True:
         import sys, submitter
         try:

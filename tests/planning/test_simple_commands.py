@@ -21,7 +21,7 @@ def compiled(line, value="", **keys):
     return Compiler(pipeline, []).program(pipeline.nodes["a"])
 
 
-def test_every_word_of_the_shell_is_left_to_it():
+def test_the_list_of_builtins_and_keywords_matches_bash():
     words = subprocess.check_output(["bash", "-c", "compgen -b -k"], text=True).split()
     assert {word for word in words if word.isalpha() or word == "."} == BUILTINS_AND_KEYWORDS
 
@@ -29,11 +29,11 @@ def test_every_word_of_the_shell_is_left_to_it():
 @pytest.mark.parametrize(
     "line", ["a $B", 'a "$B"', "a *", "a ~", "A=1 a", "a > b", "a | b", "a\nb", "a \\b", "a #b", "a {b,c}", "time a"]
 )
-def test_what_the_shell_would_act_on_gets_a_shell(line):
+def test_a_line_with_shell_syntax_gets_a_shell(line):
     assert not compiled(line).shortcut
 
 
-def test_set_up_lines_and_wrappers_get_a_shell():
+def test_setup_lines_and_wrappers_get_a_shell():
     assert [bool(compiled("a b", **keys).shortcut) for keys in ({}, {"setup": "c"}, {"wrapper": "c"})] == [1, 0, 0]
 
 
@@ -53,7 +53,7 @@ def outcome(project, line):
     return run.wait().nodes["a"].task(0).exit_code, run.log("a")
 
 
-def test_the_shell_takes_over_what_cannot_be_started(project):
+def test_the_shell_is_used_if_the_program_cannot_be_started_directly(project):
     project.write("old.sh", "echo no first line\n").chmod(0o755)
     assert outcome(project, "./old.sh") == (0, "no first line\n")
     code, log = outcome(project, "no-such-program x")

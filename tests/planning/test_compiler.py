@@ -84,7 +84,7 @@ def test_values_pass_through_a_wrapper_that_clears_the_environment(project, wrap
     assert log_of(project, {"v": AWKWARD}, **node)[1] == f"first\na b {AWKWARD}\n"
 
 
-def test_a_nodes_env_beats_the_thread_count_and_chooses_the_path(project):
+def test_a_nodes_env_overrides_the_thread_count_and_chooses_the_path(project):
     project.write("bin/mine", "#!/bin/sh\necho $OMP_NUM_THREADS $MKL_NUM_THREADS").chmod(0o755)
     env = {"OMP_NUM_THREADS": 7, "PATH": str(project.folder / "bin")}
     assert log_of(project, command=["mine"], env=env, cpu="none", ram="none")[1] == "7 1\n"

@@ -31,13 +31,13 @@ def test_the_built_in_levels_have_the_same_ranges_and_no_constraints():
     assert [plan[key] for key in ("slots", "gpus", "features", "exclude_hosts")] == [[2, 4], [1, 1], [], []]
 
 
-def test_a_gpu_level_never_falls_to_none(project):
+def test_a_gpu_level_never_falls_back_to_none(project):
     profile = project.write("p.yaml", "engine: local\nlevels: {gpu: {none: {features: cpu_only}}}")
     assert (resolved(profile, gpu="intensive")["gpus"], resolved(profile, gpu="intensive")["features"]) == ([1, 1], [])
     assert resolved(profile)["features"] == ["cpu_only"]
 
 
-def test_ranges_merge_end_by_end(project):
+def test_ranges_merge_to_the_largest_minimum_and_maximum(project):
     levels = "{cpu: {normal: {slots: [1, 8], memory: 1G}}, ram: {normal: {slots: [2, 4], memory: 2G}}}"
     plan = resolved(project.write("p.yaml", f"engine: local\nlevels: {levels}"))
     assert (plan["slots"], plan["memory_mb"]) == ([2, 8], 2048)
@@ -48,7 +48,7 @@ def test_defaults_are_merged_key_by_key():
     assert (plan["retries"], plan["time_s"], plan["memory_mb"]) == (2, 3600, 2048)
 
 
-def test_the_flag_beats_the_variable_which_beats_the_configuration(project, monkeypatch):
+def test_the_flag_overrides_the_variable_which_overrides_the_default_profile(project, monkeypatch):
     pipeline = Pipeline.from_dict({"nodes": {"a": {"command": "x"}}})
     assert pipeline.plan()["engine"] == "local"
     monkeypatch.setenv("XDG_CONFIG_HOME", str(project.folder))

@@ -18,7 +18,7 @@ PRODUCT = str(6007 * 7001)
 
 @pytest.fixture
 def profile(project, monkeypatch):
-    """Makes a profile for a scheduler that is not there."""
+    """Return a function that writes a profile for a scheduler that is not installed."""
     monkeypatch.setenv("PATH", "")
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
@@ -33,7 +33,7 @@ def profile(project, monkeypatch):
 
 
 def dry_run(project, profile, text="x"):
-    """With the text wherever a pipeline can hold any."""
+    """Make a dry run of a pipeline that has `text` in every place that takes text."""
     value = "{{ params.p }}"
     node = {"command": f"echo {value}", "setup": value, "wrapper": [value], "env": {"A": value}, "outputs": value}
     node |= {"type": text, "chunks": [text]}
@@ -71,7 +71,7 @@ def test_a_sites_template_gets_an_expression_as_text(project, profile, engine):
         "{{ 1 / 0 }}",
     ],
 )
-def test_a_template_that_oversteps_is_refused(project, profile, template):
+def test_a_template_that_breaks_the_sandbox_rules_is_refused(project, profile, template):
     with pytest.raises(InputError, match="cannot be rendered"):
         dry_run(project, profile("slurm", template))
 
