@@ -40,7 +40,7 @@ def accept(graph: TextIO, label: str | None, already_marked: bool) -> None:
     """What the shim calls."""
     from submitter.hosts import read_graph, read_json
 
-    from .pipeline import MeshroomPipeline
+    from .meshroom_pipeline import MeshroomPipeline
 
     pipeline = MeshroomPipeline(read_graph(read_json(graph), "Meshroom's graph"))
     with pipeline.unmarking_on_refusal(already_marked):

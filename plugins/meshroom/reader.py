@@ -13,7 +13,7 @@ from typing import Any
 from submitter.hosts import read_graph
 
 from . import SHIM_FOLDER, saved_project
-from .pipeline import MeshroomPipeline
+from .meshroom_pipeline import MeshroomPipeline
 
 ASKING_LIMIT_S = 300
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -14,14 +15,16 @@ from ..api import launch
 from ..api.pipeline import Pipeline, PlanOptions, RunOptions
 from ..api.run import Run
 from ..errors import InputError, storage_errors
+from ..interpreter import module_command
 from ..planning.plan import Plan
 from ..spec.documents import Document
 from ..spec.profile import find_profile
 from ..store.lease import lease
 from ..store.lookup import work_folder
-from .graph import HostGraph, HostNode
+from .graph import WHOLE, HostGraph, HostNode
 from .live_runs import Flight, in_flight
-from .translation import literal, pipeline_nodes
+
+_LIGHT = {"cpu": "none", "ram": "none"}
 
 
 class HostPipeline(Pipeline):
@@ -96,15 +99,64 @@ class HostPipeline(Pipeline):
         todo = self._what_is_left(work) if self._todo is None else self._todo
         python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
         # The host decides what is reused, so no two submissions share a key.
-        env = dict(zip(self.graph.env, literal(list(self.graph.env.values())), strict=True))
+        env = dict(zip(self.graph.env, _literal(list(self.graph.env.values())), strict=True))
         env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
         data = {
             "defaults": {"env": env},
-            "nodes": pipeline_nodes(todo, self.flights, work, python),
-            "finally": literal(self.final_command(python)) or None,
+            "nodes": _pipeline_nodes(todo, self.flights, work, python),
+            "finally": _literal(self.final_command(python)) or None,
             "metadata": {"host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo}},
         }
         self._document = Document(data, self.graph.project)
         for note in self._notes if "warn" in options else ():
             options["warn"](note)
         return super()._plan(options)
+
+
+def _literal(words: Sequence[str]) -> list[str]:
+    """Words in which nothing is taken for a placeholder."""
+    return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
+
+
+def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[Flight]], work: str, python: str) -> dict[str, Any]:
+    """A prerequisite that a live run has is awaited by a node of its own."""
+    listing = {node.chunks_from for node in todo}
+    nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
+    for node in _awaited(todo):
+        for flight in flights.get(node.uid, ()):
+            name = f"{node.name} (in run {flight.run})"
+            arguments = [work, flight.run, flight.node, *sorted(flight.chunks or ())]
+            command = _literal([*module_command(python, "submitter.hosts.live_runs"), *arguments])
+            for other in nodes.values():
+                other["needs"] += [name] if node.name in other["needs"] else []
+            nodes[name] = {"command": command, "needs": [], **_LIGHT}
+    return nodes
+
+
+def _awaited(nodes: list[HostNode]) -> list[HostNode]:
+    """The nodes that new work depends on, directly or through nodes with nothing to do."""
+    by_name = {node.name: node for node in nodes}
+    found: dict[str, HostNode] = {}
+    names = [name for node in nodes if node.has_work for name in node.needs]
+    for name in names:
+        if name not in found:
+            found[name] = by_name[name]
+            names += by_name[name].needs
+    return list(found.values())
+
+
+def _pipeline_node(node: HostNode, lists_chunks: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "command": _literal(node.command) or ["true"],
+        "needs": list(node.needs),
+        "type": node.type,
+    }
+    if not node.has_work:
+        return {**entry, "chunks": 0, **_LIGHT}
+    entry.update(cpu=node.cpu, ram=node.ram, gpu=node.gpu, resources={"licenses": node.licenses or None})
+    if lists_chunks:
+        entry.update(env={"SUBMIT_ITEMS": "{{ out }}/items"}, setup='touch "$SUBMIT_ITEMS"')
+    if node.chunks_from or node.chunks != [WHOLE]:
+        entry["command"].append("{{ chunk.item }}")
+        entry["chunks"] = {"from": f"{{{{ nodes.{node.chunks_from}.out }}}}/items"} if node.chunks_from else node.chunks
+    return entry

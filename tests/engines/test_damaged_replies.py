@@ -91,7 +91,7 @@ def ask(tmp_path, monkeypatch):
         return engine.query(RUN, folder), engine.site()
 
     for plugin in (slurm, sge, htcondor):
-        monkeypatch.setattr(plugin.commands, "run_command", command)
+        monkeypatch.setattr(plugin.engine, "run_command", command)
     monkeypatch.setattr(Client, "_exchange", exchange)
     monkeypatch.setenv("SLURM_JWT", "e30.eyJzdW4iOiJyb290In0.signature")
     return ask

@@ -1,5 +1,5 @@
 """HTCondor."""
 
-from .commands import HTCondorEngine
+from .engine import HTCondorEngine
 
 __all__ = ["HTCondorEngine"]

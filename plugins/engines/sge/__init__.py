@@ -1,5 +1,5 @@
 """Grid Engine."""
 
-from .commands import GridEngine
+from .engine import GridEngine
 
 __all__ = ["GridEngine"]

@@ -1,5 +1,5 @@
 """Slurm."""
 
-from .commands import SlurmEngine
+from .engine import SlurmEngine
 
 __all__ = ["SlurmEngine"]

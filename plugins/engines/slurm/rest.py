@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,16 +21,21 @@ from submitter.engine import (
     Site,
     Submission,
     Target,
+    run_command,
 )
 
-from . import replies, rest_replies, rest_token, rest_worker
-from .base import SCRIPT_TEMPLATE, SlurmBase
-from .request import job_flags, output_pattern
-from .rest_client import Answer, Client
+from . import replies, rest_replies
+from .engine import SCRIPT_TEMPLATE, SlurmBase, SlurmEngine
+from .request import job_flags, output_pattern, scrubbed_environment
+from .rest_client import TOKEN_VARIABLE, Answer, Client, Token
 from .rest_control import Control
 from .rest_fields import script_flags, to_fields
 from .rest_options import RestNodeOptions, RestOptions
 from .rest_versions import NEWEST, Api
+
+ORIGIN = "SUBMIT_SLURM_REST"
+"""In a job: the API version and the address that its run was submitted through."""
+_USUAL_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/slurm/bin", "/usr/local/slurm/bin")
 
 
 class SlurmRestEngine(SlurmBase):
@@ -37,13 +43,13 @@ class SlurmRestEngine(SlurmBase):
 
     Options = RestOptions
     NodeOptions = RestNodeOptions
-    secret_variables = (rest_token.VARIABLE,)
+    secret_variables = (TOKEN_VARIABLE,)
     options: RestOptions
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._client = Client(self.options)
-        self._inherited_version = rest_worker.inherited_version(self._client.url)
+        self._inherited_version = inherited_version(self._client.url)
         version = self.options.pinned_version or self._inherited_version
         self._note_api(Api.assumed(version) if version else None)
 
@@ -58,10 +64,10 @@ class SlurmRestEngine(SlurmBase):
         return self._likely_api
 
     @cached_property
-    def _commands(self) -> rest_worker.WorkerCommands | None:
+    def _commands(self) -> WorkerCommands | None:
         if self._inherited_version and self.options.allows_commands:
-            folder = rest_worker.find_commands(self.options)
-            return rest_worker.WorkerCommands(self.options, folder) if folder else None
+            folder = find_commands(self.options)
+            return WorkerCommands(self.options, folder) if folder else None
         return None
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
@@ -124,7 +130,7 @@ class SlurmRestEngine(SlurmBase):
     def send(self, request: JobRequest, submission: Submission) -> str:
         if self._commands:
             return self._commands.send(request, submission)
-        environment = rest_worker.job_environment(self._client.token(), self._api.version, self._client.url)
+        environment = job_environment(self._client.token(), self._api.version, self._client.url)
         body = self._body(request, submission.files[request.script], self._api, environment)
         answer = self._client.call("POST", self._api, "job/submit", body)
         if job_id := answer.read(rest_replies.accepted_id):
@@ -140,7 +146,7 @@ class SlurmRestEngine(SlurmBase):
         return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, owner, user))
 
     @cached_property
-    def _control(self) -> rest_worker.WorkerCommands | Control:
+    def _control(self) -> WorkerCommands | Control:
         return self._commands or Control(self._client, self._api)
 
     def cancel(self, targets: Sequence[Target]) -> None:
@@ -154,3 +160,47 @@ class SlurmRestEngine(SlurmBase):
 
     def resize(self, target: Target, slots: int) -> None:
         self._control.resize(target, slots)
+
+
+def job_environment(token: Token, version: int, url: str) -> dict[str, str]:
+    """The token is left out under any name. This machine's SLURM_CONF would mean nothing on a worker."""
+    inherited = {
+        name: value
+        for name, value in scrubbed_environment().items()
+        if token.secret not in value and not name.startswith("SLURM_")
+    }
+    # sbatch passes the umask on in this way. Without it, results would get slurmd's.
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return inherited | {"SLURM_UMASK": f"0{umask:03o}", ORIGIN: f"{version} {url}"}
+
+
+def inherited_version(url: str) -> int | None:
+    """None unless this process is in a job that came through that server."""
+    version, _, origin = os.environ.get(ORIGIN, "").partition(" ")
+    return int(version) if origin == url and version.isdecimal() else None
+
+
+class WorkerCommands(SlurmEngine):
+    """The `slurm` engine, with its commands in a folder that the inherited PATH may lack."""
+
+    def __init__(self, options: RestOptions, folder: str) -> None:
+        self.options, self._folder = options, folder
+
+    def _path(self, program: str) -> str:
+        return os.path.join(self._folder, program)
+
+
+def find_commands(options: RestOptions) -> str | None:
+    """The first folder whose commands work on this host."""
+    chosen = options.worker_commands
+    folders = [os.path.expanduser(chosen)] if isinstance(chosen, str) else [*os.get_exec_path(), *_USUAL_FOLDERS]
+    for folder in filter(os.path.isabs, dict.fromkeys(folders)):
+        if all(shutil.which(program, path=folder) for program in SlurmEngine.programs):
+            try:
+                argv = [os.path.join(folder, "sbatch"), "--version"]
+                if run_command(argv, env=scrubbed_environment(), timeout_s=options.timeout_s).code == 0:
+                    return folder
+            except SchedulerError:
+                continue
+    return None

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import base64
 import getpass
 import json
 import os
 import re
+import stat
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from submitter.engine import QueueFull, SchedulerError, SchedulerUnreachable
 
 from . import replies, rest_replies
 from .rest_options import RestOptions
-from .rest_token import Token, read_token
 from .rest_versions import NEWEST, OLDEST, Api
 
 if TYPE_CHECKING:
@@ -21,11 +24,75 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+TOKEN_VARIABLE = "SLURM_JWT"
+_HOW_TO_GET_ONE = "`scontrol token lifespan=86400` on a login host prints a new one."
 _NOT_AUTHENTICATED = re.compile(r"authentication (error|failure)|invalid authentication|token.*expired", re.IGNORECASE)
 _UNEXPLAINED = re.compile(r"Unspecified error|Unknown error|Zero Bytes")
 """All that Slurm 22.05 says, both of a token that it rejects and of a controller that is down."""
 _FULL = re.compile(r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE)
 _TRY_LATER = (408, 429, 502, 503, 504)
+
+
+@dataclass(frozen=True)
+class Token:
+    secret: str = field(repr=False)
+    source: str
+
+    @property
+    def claims(self) -> dict[str, Any]:
+        """Unverified: they only name the user and explain a refusal."""
+        try:
+            claims = json.loads(base64.urlsafe_b64decode(self.secret.split(".")[1] + "=="))
+        except (IndexError, ValueError):
+            return {}
+        return claims if isinstance(claims, dict) else {}
+
+    @property
+    def user(self) -> str | None:
+        name = self.claims.get("sun") or self.claims.get("username")
+        return name if isinstance(name, str) else None
+
+    @property
+    def expired_at(self) -> float | None:
+        expiry = self.claims.get("exp")
+        return expiry if isinstance(expiry, (int, float)) and 0 < expiry < time.time() else None
+
+    def refused(self, url: str) -> SchedulerError:
+        if expiry := self.expired_at:
+            cause = f"expired at {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(expiry))}"
+        else:
+            cause = f"was refused by {url}. It may be for another cluster or user"
+        return SchedulerError(f"The token in {self.source} {cause}.\n  {_HOW_TO_GET_ONE}")
+
+    def redact(self, text: str) -> str:
+        return text.replace(self.secret, "[token]")
+
+
+def read_token(path: str | None) -> Token:
+    if text := os.environ.get(TOKEN_VARIABLE):
+        source = TOKEN_VARIABLE
+    elif path:
+        source, text = path, _read_private(os.path.expanduser(path))
+    else:
+        raise SchedulerError(
+            "There is no token for slurmrestd.\n"
+            f"  Set {TOKEN_VARIABLE}, or `token_file` in the profile. {_HOW_TO_GET_ONE}"
+        )
+    # The prefix is what `scontrol token > FILE` leaves.
+    secret = text.strip().removeprefix(f"{TOKEN_VARIABLE}=")
+    if not re.fullmatch(r"[\w-]+(\.[\w=-]+){2,}", secret, re.ASCII):
+        raise SchedulerError(f"{source} does not hold a JSON web token.\n  {_HOW_TO_GET_ONE}")
+    return Token(secret, source)
+
+
+def _read_private(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            if os.fstat(file.fileno()).st_mode & stat.S_IROTH:
+                raise SchedulerError(f"Anyone can read the token file {path}, and act as you.\n  `chmod 600` it.")
+            return file.read()
+    except OSError as error:
+        raise SchedulerError(f"The token file {path} cannot be read: {error.strerror}.\n  {_HOW_TO_GET_ONE}") from None
 
 
 class Answer(NamedTuple):

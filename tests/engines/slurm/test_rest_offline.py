@@ -7,10 +7,9 @@ import pytest
 from submitter.engine import Host, QueueFull, SchedulerError, SchedulerUnreachable, Seen, Target
 from submitter_plugins.engines.slurm import rest_replies
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
-from submitter_plugins.engines.slurm.rest_client import Answer
+from submitter_plugins.engines.slurm.rest_client import Answer, read_token
 from submitter_plugins.engines.slurm.rest_control import Control
 from submitter_plugins.engines.slurm.rest_fields import parse_directives, to_fields
-from submitter_plugins.engines.slurm.rest_token import read_token
 from submitter_plugins.engines.slurm.rest_versions import Api
 
 URL = "https://127.0.0.1:1"

@@ -25,9 +25,9 @@ from submitter.engine import (
     run_command,
 )
 
-from . import environment, replies
+from . import replies
 from .options import GridNodeOptions, GridOptions, check_resources
-from .request import directives, queue_limits_s, time_limit_s, working_folder
+from .request import CARRIER_PREFIX, directives, qsub_environment, queue_limits_s, time_limit_s, working_folder
 
 TARGETS_PER_CALL = 500
 MAX_GPUS_OF_A_HOST = 64
@@ -89,7 +89,7 @@ class GridEngine(SchedulerEngine):
             "sge/job.sh.j2",
             request,
             flags=directives(request, ids, self.options, self._complexes if request.site else {}),
-            carrier=environment.CARRIER,
+            carrier=CARRIER_PREFIX,
             time_limit_s=time_limit_s(request),
             queue_limits_s=queue_limits_s(request.site),
             out_of_time=OUT_OF_TIME,
@@ -99,7 +99,7 @@ class GridEngine(SchedulerEngine):
         return Submission({request.script: script}, [*command, "-wd", working_folder(request), request.script])
 
     def send(self, request: JobRequest, submission: Submission) -> str:
-        env = environment.for_qsub(in_utc=request.delay_s > 0)
+        env = qsub_environment(in_utc=request.delay_s > 0)
         reply = run_command(submission.command, env=env, timeout_s=self.options.timeout_s)
         if reply.code:
             raise replies.refusal(reply)

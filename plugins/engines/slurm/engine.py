@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from submitter.engine import (
+    Capabilities,
     JobRequest,
     Reply,
     RunFolder,
+    SchedulerEngine,
     SchedulerError,
     SchedulerUnreachable,
     Seen,
@@ -22,12 +24,26 @@ from submitter.engine import (
 )
 
 from . import replies
-from .base import SCRIPT_TEMPLATE, SlurmBase
-from .environment import scrubbed_environment
 from .options import SlurmNodeOptions, SlurmOptions
-from .request import job_flags, output_pattern
+from .request import job_flags, output_pattern, scrubbed_environment
 
+SCRIPT_TEMPLATE = "slurm/job.sh.j2"
 TARGETS_PER_CALL = 500
+
+
+class SlurmBase(SchedulerEngine):
+    capabilities = Capabilities(slot_ranges="resize", spans_hosts=True)
+
+    def element_name(self, job_id: str, element: int) -> str:
+        return f"{job_id}_{element}"
+
+    def output_path(self, folder: RunFolder, job: int, element: int) -> str:
+        return folder.job_output(job, None if "\\" in folder.path else element)
+
+    def diagnose(self, output: str) -> str | None:
+        if re.search(r"exceeded (job |step )?memory limit|oom[-_]kill", output, re.IGNORECASE):
+            return "out_of_memory"
+        return "timeout" if "DUE TO TIME LIMIT" in output else None
 
 
 class SlurmEngine(SlurmBase):
