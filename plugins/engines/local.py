@@ -13,6 +13,8 @@ from submitter.engine import Machine, MachineEngine, SchedulerError, run_command
 
 @dataclass(frozen=True)
 class LocalOptions:
+    """Overrides for what is detected on this machine."""
+
     slots: int | None = None
     memory_mb: int | None = None
     gpus: Sequence[int | str] | None = None
@@ -25,6 +27,8 @@ class LocalOptions:
 
 
 class LocalEngine(MachineEngine):
+    """Runs tasks on this machine, within its CPU affinity and cgroup limits."""
+
     Options = LocalOptions
     options: LocalOptions
 
@@ -34,7 +38,7 @@ class LocalEngine(MachineEngine):
 
 
 def _container_limit(*names: str) -> list[int]:
-    """The numbers in control group files. Empty where there is no limit."""
+    """Read the numbers in these cgroup files. The list is empty if there is no limit."""
     try:
         words = []
         for name in names:

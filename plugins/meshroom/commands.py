@@ -1,4 +1,4 @@
-"""`submit meshroom`."""
+"""The `submit meshroom` commands."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def env() -> None:
 @click.option("--label")
 @click.option("--already-marked", is_flag=True)
 def accept(graph: TextIO, label: str | None, already_marked: bool) -> None:
-    """What the shim calls."""
+    """Submit the graph that the shim inside Meshroom sends."""
     from submitter.hosts import read_graph, read_json
 
     from .meshroom_pipeline import MeshroomPipeline

@@ -1,4 +1,4 @@
-"""A host pipeline that reads and marks Meshroom's cache."""
+"""Submits Meshroom's graph, and keeps Meshroom's cache in step."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from .status_files import status_file, status_of
 
 
 class MeshroomPipeline(HostPipeline):
+    """Skips the chunks that Meshroom's cache has as done, and marks the others as submitted."""
+
     def is_done(self, node: HostNode, chunk: str) -> bool:
         return status_of(status_file(node.data, chunk)) == "SUCCESS"
 
@@ -22,7 +24,10 @@ class MeshroomPipeline(HostPipeline):
 
     @contextmanager
     def handing_over(self, nodes: Sequence[HostNode]) -> Iterator[None]:
-        """Chunks are marked before any task can start, so that a mark never overwrites a result."""
+        """Mark the chunks SUBMITTED, and undo that if submission fails.
+
+        They are marked before any task can start, so that a mark never overwrites a result.
+        """
         before: dict[Path, bytes | None] = {}
         try:
             for node in nodes:
@@ -39,7 +44,7 @@ class MeshroomPipeline(HostPipeline):
 
     @contextmanager
     def unmarking_on_refusal(self, already_marked: bool) -> Iterator[None]:
-        """The newer interface marks chunks before it asks, and leaves them so after a refusal."""
+        """Reset chunks to NONE after a refusal. Newer Meshroom marks them before it submits, and never undoes that."""
         try:
             yield
         except SubmitError:
@@ -47,11 +52,12 @@ class MeshroomPipeline(HostPipeline):
                 if node.uid not in self.flights and node.has_work:
                     paths = [status_file(node.data, chunk) for chunk in node.chunks]
                     for path in (*paths, Path(node.data["folder"]) / "nodeStatus"):
-                        status_files.settle(path, "NONE")
+                        status_files.set_if_unfinished(path, "NONE")
             raise
 
 
 def _restore(path: Path, content: bytes | None) -> None:
+    """Put a status file back as it was, unless its chunk has succeeded meanwhile."""
     with suppress(OSError):
         if status_of(path) == "SUCCESS":
             return

@@ -1,4 +1,4 @@
-"""`submit project.mg`: asks Meshroom if it is there, and otherwise reads the saved file."""
+"""Reads a project for `submit project.mg`: through Meshroom if it is installed, and otherwise from the saved file."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from submitter.hosts import read_graph
 from . import SHIM_FOLDER, saved_project
 from .meshroom_pipeline import MeshroomPipeline
 
-ASKING_LIMIT_S = 300
+MESHROOM_TIMEOUT_S = 300
 
 
-class _NoAnswer(Exception):
+class _MeshroomUnavailable(Exception):
     pass
 
 
@@ -28,38 +28,38 @@ def read_project(path: Path) -> MeshroomPipeline:
     compute = shutil.which("meshroom_compute", path=search) or "meshroom_compute"
     saved, notes = saved_project.describe(path, [compute]), []
     try:
-        described = _ask(shutil.which("meshroom_submit", path=search), path) or saved
-    except _NoAnswer as why:
+        described = _ask_meshroom(shutil.which("meshroom_submit", path=search), path) or saved
+    except _MeshroomUnavailable as error:
         described = saved
-        notes.append(f"{why}, so chunks are as saved in {path.name}, and levels come from a table by node type")
+        notes.append(f"{error}, so chunks are as saved in {path.name}, and levels come from a table by node type")
     return MeshroomPipeline(read_graph(described, str(path)), notes)
 
 
-def _ask(program: str | None, path: Path) -> Any:
-    """Meshroom calls the shim, which only writes down what it is given. None if there is nothing to compute."""
+def _ask_meshroom(program: str | None, path: Path) -> Any:
+    """Run meshroom_submit with the shim set to write the graph to a file. Return None if nothing needs computing."""
     if program is None:
-        raise _NoAnswer("Meshroom is not on the PATH or in MESHROOM_ROOT")
+        raise _MeshroomUnavailable("Meshroom is not on the PATH or in MESHROOM_ROOT")
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "graph.json"
         env = {**os.environ, "SUBMIT_DESCRIBE_TO": str(answer)}
-        env["MESHROOM_NODES_PATH"] = _with(env.get("MESHROOM_NODES_PATH"), SHIM_FOLDER)
+        env["MESHROOM_NODES_PATH"] = _append_path(env.get("MESHROOM_NODES_PATH"), SHIM_FOLDER)
         if (root := Path(program).parent.parent).joinpath("meshroom/__init__.py").exists():
-            env["PYTHONPATH"] = _with(env.get("PYTHONPATH"), root)
+            env["PYTHONPATH"] = _append_path(env.get("PYTHONPATH"), root)
         argv = [program, os.path.abspath(path), "--submitter", "DagSubmitter"]
         try:
             done = subprocess.run(
-                argv, env=env, capture_output=True, text=True, errors="replace", timeout=ASKING_LIMIT_S
+                argv, env=env, capture_output=True, text=True, errors="replace", timeout=MESHROOM_TIMEOUT_S
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise _NoAnswer(f"Meshroom could not be asked ({error})") from None
+            raise _MeshroomUnavailable(f"Meshroom could not be asked ({error})") from None
         if answer.exists():
             return json.loads(answer.read_text())
     if done.returncode == 0 and "Nothing to compute" in done.stderr:
         return None
-    raise _NoAnswer(
+    raise _MeshroomUnavailable(
         f"Meshroom could not describe the project ({(done.stderr.strip().splitlines() or ['no answer'])[-1]})"
     )
 
 
-def _with(paths: str | None, folder: Path) -> str:
+def _append_path(paths: str | None, folder: Path) -> str:
     return os.pathsep.join(dict.fromkeys([*filter(None, (paths or "").split(os.pathsep)), str(folder)]))

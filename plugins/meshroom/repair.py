@@ -1,4 +1,4 @@
-"""A run's `finally`: no chunk stays SUBMITTED or RUNNING. Nothing in Meshroom resets killed or blocked chunks."""
+"""A run's `finally` command. It resets chunks that are still SUBMITTED or RUNNING, which Meshroom never does."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _status_for(task: TaskStatus) -> str:
 
 
 def repair(run: Run, work: str) -> None:
-    # A later run may have taken on what this one gave up.
+    """Write each task's final state to its status file, unless a later run has taken the chunk over."""
     flights = in_flight(work, besides=run.id)
     outcomes: dict[str, Counter[str]] = {}
     busy = set()
@@ -38,14 +38,16 @@ def repair(run: Run, work: str) -> None:
             if any(chunks is None or chunk in chunks for chunks in taken):
                 continue
             path = status_files.status_file(data, chunk)
-            if status_files.settle(path, status) and status == "ERROR":
-                _explain(path, run, task)
+            if status_files.set_if_unfinished(path, status) and status == "ERROR":
+                _log_failure(path, run, task)
     for folder in outcomes.keys() - busy:
-        status_files.settle(Path(folder) / "nodeStatus", next(word for word in _WORST_FIRST if outcomes[folder][word]))
+        status_files.set_if_unfinished(
+            Path(folder) / "nodeStatus", next(word for word in _WORST_FIRST if outcomes[folder][word])
+        )
 
 
-def _explain(status_file: Path, run: Run, task: TaskStatus) -> None:
-    """In the log that Meshroom shows, since Meshroom had no chance to say why."""
+def _log_failure(status_file: Path, run: Run, task: TaskStatus) -> None:
+    """Add the cause of a failure to the chunk's log, because Meshroom had no chance to record it."""
     with status_file.with_name(f"{status_file.name.removesuffix('status')}log").open("a", errors="replace") as log:
         log.write(f"\n[DagSubmitter] {run.explain(task.node, task.chunk)}\n{run.log(task.node, task.chunk)[-4000:]}")
 

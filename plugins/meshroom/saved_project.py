@@ -28,6 +28,7 @@ _SAVE_IT = "Open it in Meshroom, add your images, and save it as a project."
 
 
 def describe(path: Path, compute: list[str]) -> dict[str, Any]:
+    """Return the project as a graph for `submit host`. `compute` is the command that runs meshroom_compute."""
     data = read_data(path)
     nodes = _nodes_of(data, path)
     header = data["header"] if isinstance(data.get("header"), dict) else {}
@@ -67,6 +68,7 @@ def _nodes_of(data: Any, path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _reading(name: str, path: Path) -> Iterator[None]:
+    """Report malformed data as an InputError that names the node."""
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError) as error:

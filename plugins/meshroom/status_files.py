@@ -1,4 +1,4 @@
-"""Meshroom's own record of each chunk, which its interface polls."""
+"""Reads and writes Meshroom's status file for each chunk, which its user interface polls."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-UNSETTLED = ("SUBMITTED", "RUNNING")
+UNFINISHED = ("SUBMITTED", "RUNNING")
 
 
 def status_file(data: Mapping[str, Any], chunk: str) -> Path:
-    """The chunks of an expanding node are not known at submission."""
+    """Return a chunk's status file. An expanding node's chunks are unknown at submission, so their paths are built."""
     return Path(data["status_files"].get(chunk) or f"{data['folder']}/{chunk}.status")
 
 
 def read(path: Path) -> dict[str, Any]:
-    """As for Meshroom, a missing or broken file means that nothing has happened."""
+    """Read a status file. As in Meshroom, a missing or broken one means that nothing has happened."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -40,10 +40,10 @@ def write(path: Path, record: Mapping[str, Any]) -> None:
     replace(path, json.dumps(record, indent=4).encode())
 
 
-def settle(path: Path, status: str) -> bool:
-    """Only what Meshroom has not settled itself. Returns whether it was changed."""
+def set_if_unfinished(path: Path, status: str) -> bool:
+    """Set the status if it is still SUBMITTED or RUNNING, and return whether it was changed."""
     record = read(path)
-    if record.get("status") not in UNSETTLED:
+    if record.get("status") not in UNFINISHED:
         return False
     write(path, {**record, "status": status, **({"execMode": "NONE"} if status == "NONE" else {})})
     return True

@@ -1,4 +1,4 @@
-"""The public interface for engines. An engine only translates; the core decides."""
+"""The public interface for engines. An engine builds scheduler commands and parses their output."""
 
 from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
 from ..planning.plan import PlannedNode, Resources

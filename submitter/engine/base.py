@@ -1,4 +1,4 @@
-"""What every engine has, and the engines that run work on this machine."""
+"""The base class of all engines, and that of engines which run tasks on this machine."""
 
 from __future__ import annotations
 
@@ -12,14 +12,11 @@ from ..planning.plan import PlannedNode
 
 @dataclass(frozen=True)
 class NoOptions:
-    pass
+    """The options of an engine that has none."""
 
 
 class Engine:
-    """Registered in the entry point group `dag_submitter.engines`.
-
-    `status` loads the engine, so its module imports nothing slow.
-    """
+    """A plugin in the entry point group `dag_submitter.engines`. `status` loads it, so it must import nothing slow."""
 
     Options: ClassVar[type[Any]] = NoOptions
     """A dataclass for the profile's `options`. A ValueError from `__post_init__` is reported as bad input."""
@@ -36,19 +33,20 @@ class Engine:
         self.options = self.Options(**options)
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
-        """What planning warns of, worded to follow the engine's name. Raise InputError to refuse the node."""
+        """Yield a warning, such as "cannot honour queue", for each unmet request. Raise InputError to refuse a node."""
         return iter(())
 
 
 class Machine(NamedTuple):
+    """What tasks may use on this machine. `gpus` holds values for CUDA_VISIBLE_DEVICES."""
+
     slots: int
     memory_mb: int
     gpus: Sequence[str] = ()
-    """Values for CUDA_VISIBLE_DEVICES."""
 
 
 class MachineEngine(Engine, ABC):
-    """Says what this machine has. The core's pool of workers shares it out."""
+    """An engine that runs tasks on this machine. It only reports the resources, and the core schedules the tasks."""
 
     @abstractmethod
     def machine(self) -> Machine: ...

@@ -1,4 +1,4 @@
-"""What a cluster engine implements: build a request, parse the reply, state what the scheduler can do."""
+"""The base class of cluster engines, and the types that it exchanges with the core."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from .base import Engine
 from .site import MAX_ELEMENTS, Site
 
 Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ended"]
-"""`waiting`: for a dependency, or not yet considered. `queued`: considered, and there was no room.
-`never`: its dependency cannot be met. `parked`: the scheduler put it aside after an error."""
+"""A job's state in the queue. A `waiting` job waits for a dependency or a scheduling pass, and a `queued` one for room.
+`never` means that its dependency cannot be met. `parked` means that the scheduler holds it after an error, like Eqw."""
 
 
 @dataclass(frozen=True)
@@ -26,28 +26,29 @@ class Capabilities:
     """What the scheduler can do. The core works around the rest, or tells the user."""
 
     dependencies: Literal["full", "batch", "none"] = "full"
-    """Which jobs work can be linked to: any, those of the same `submit` call, or none."""
+    """Which jobs a job can depend on: any, only those of the same `submit` call, or none."""
     follow_ups: Literal["any", "all", "timer"] = "any"
-    """A follow-up starts when any of its links is met, when all are, or only ever after its delay."""
+    """Whether a follow-up job starts when any of its dependencies is met, when all are, or only after a delay."""
     slot_ranges: Literal["native", "resize", "none"] = "none"
-    """`resize`: it has no range of its own, but `resize` changes a pending job. `none`: tasks get the minimum."""
+    """Whether a job can ask for a range of slots, can be resized while it is pending, or just gets the minimum."""
     spans_hosts: bool = False
-    """One job can have several hosts. Its script then passes the facts `hosts` and `launcher`."""
+    """Whether one job can have several hosts. Its script then passes `hosts` and `launcher` to the runner."""
     holds: bool = True
-    """Without `hold` and `release`, a pause takes pending jobs out of the queue."""
+    """Whether `hold` and `release` work. Without them, a pause takes pending jobs out of the queue."""
     parks_silently: bool = False
-    """A parked job meets no link, so that only a follow-up on a timer can find it."""
+    """Whether a job that is held after an error triggers no follow-up job. Guard jobs then look for such jobs."""
     ignores: Collection[str] = ()
-    """Keys that it cannot honour, which planning warns of: `priority`, or those of `Resources`."""
+    """The settings that it cannot honour: `priority`, or fields of `Resources`. Planning warns of them."""
     submits_one_by_one: bool = True
-    """When `submit` raises, the requests after the first unanswered one were never sent."""
+    """Whether `submit` sends jobs one at a time, so that those after a failed one are known not to be queued."""
 
 
 @dataclass(frozen=True)
 class SchedulerNodeOptions:
+    """The options that both a node and a profile can set. `directives` are in the scheduler's own syntax."""
+
     account: str | None = None
     directives: Sequence[str] = ()
-    """Added to the job script, in the scheduler's own syntax."""
 
     def __post_init__(self) -> None:
         for value in vars(self).values():
@@ -58,12 +59,13 @@ class SchedulerNodeOptions:
 
 @dataclass(frozen=True)
 class SchedulerOptions(SchedulerNodeOptions):
+    """The options of every cluster engine. docs/profiles.md describes each one."""
+
     queue: str | None = None
     drop_directives: Sequence[str] = ()
     setup: Sequence[str] = ()
-    """Shell lines that every job runs before it starts Python."""
     templates: Mapping[str, str] = field(default_factory=dict)
-    """By a template's name: a file in the profile, and that file's text in the plan."""
+    """Replacement templates by name. A profile gives each one's path, and the plan stores its text."""
     python: str | None = None
     max_queued: int | None = None
     max_array: int | None = None
@@ -75,32 +77,32 @@ class SchedulerOptions(SchedulerNodeOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, least in (("max_queued", 4), ("max_array", 1), ("grace_s", 0), ("poll_s", 0), ("timeout_s", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise ValueError(f"{name} is {value}. Give {least} or more.")
+        for name, minimum in (("max_queued", 4), ("max_array", 1), ("grace_s", 0), ("poll_s", 0), ("timeout_s", 1)):
+            if (value := getattr(self, name)) is not None and value < minimum:
+                raise ValueError(f"{name} is {value}. Give {minimum} or more.")
 
 
 @dataclass(frozen=True)
 class JobRequest:
-    """One array of work, or one follow-up."""
+    """A job to submit: either an array that runs tasks, or a follow-up job."""
 
     number: int
     name: str
-    """Safe characters only. It ends in the token that `job_number` finds."""
+    """The job's unique name. It needs no quoting, and ends in `RUN_ID.NUMBER`, which `job_number` looks for."""
     comment: str
     folder: RunFolder
     command: Sequence[str]
-    """For work, the script adds the scheduler's facts as `name=value` arguments."""
+    """What the job runs. An array's script appends the job id, host and so on as `name=value` arguments."""
     resources: Resources
     size: int | None = None
-    """The array's length. None for a follow-up."""
+    """The array's length. None for a follow-up job."""
     links: Sequence[Link] = ()
-    """Work waits for all of them, and a follow-up as `Capabilities.follow_ups` says."""
+    """The job's dependencies. An array waits for all of them. For a follow-up job, see `Capabilities.follow_ups`."""
     delay_s: int = 0
     held: bool = False
     max_parallel: int | None = None
     niceness: int = 0
-    """How far below the run's highest priority."""
+    """How far the job's priority is below the highest in the run."""
     options: Any = field(default_factory=SchedulerNodeOptions)
     site: Site | None = None
     """None in a dry run without the scheduler."""
@@ -111,13 +113,14 @@ class JobRequest:
 
 
 class Submission(NamedTuple):
+    """The files to write for a job, as text by path, and the command that then submits it."""
+
     files: Mapping[str, str]
-    """Text by path."""
     command: Sequence[str]
 
 
 class Seen(NamedTuple):
-    """The scheduler's word on some elements of a job. A follow-up is element 0."""
+    """A row of the queue: the state that some of a job's array elements share. A follow-up job has only element 0."""
 
     job: int
     id: str
@@ -132,7 +135,7 @@ class Seen(NamedTuple):
 
     @staticmethod
     def parse_elements(text: str, first: int = 0) -> list[int]:
-        """Reads `1-9:2,12`, of an array that starts at `first`. Raises ValueError for what no array of ours holds."""
+        """Parse `1-9:2,12`, counted from `first`, into elements counted from 0. Raise ValueError if it is invalid."""
         spans = parse_spans(text) if re.fullmatch(r"[0-9,:-]+", text) else []
         in_bounds = all(first <= span.start and span.stop <= first + MAX_ELEMENTS for span in spans)
         if not in_bounds or not 0 < sum(map(len, spans)) <= MAX_ELEMENTS:
@@ -141,69 +144,68 @@ class Seen(NamedTuple):
 
 
 class Target(NamedTuple):
+    """The array elements of a job to cancel, hold, release or resize. None stands for the whole job."""
+
     id: str
     elements: Sequence[int] | None = None
-    """None for the whole job."""
 
 
 def job_number(run_id: str, *texts: str) -> int | None:
-    """Which job of the run a scheduler's name or comment belongs to. An id alone is never trusted.
-
-    Raises ValueError if they disagree.
-    """
-    # Only the last token counts: a label or a node's name, which come before it, may hold another run's id.
-    token = re.compile(rf"(?<![0-9]){re.escape(run_id)}\.(?!.*[0-9]-[a-z0-9]{{6}}\.[0-9])([0-9]{{1,9}})")
-    numbers = {int(match[1]) for text in texts if (match := token.search(text))}
+    """Read a job's number from its name or comment: None for another run's job, and ValueError if the texts differ."""
+    # Only the last run id counts: the label and the node's name, which come before it, may contain another run's id.
+    tag = re.compile(rf"(?<![0-9]){re.escape(run_id)}\.(?!.*[0-9]-[a-z0-9]{{6}}\.[0-9])([0-9]{{1,9}})")
+    numbers = {int(match[1]) for text in texts if (match := tag.search(text))}
     if len(numbers) > 1:
         raise ValueError(f"{texts} name different jobs")
     return min(numbers, default=None)
 
 
 class SchedulerEngine(Engine, ABC):
-    """Methods raise SchedulerUnreachable when a retry may help, QueueFull at a cap, and else SchedulerError."""
+    """An engine that submits jobs to a scheduler. See docs/writing-an-engine.md.
+
+    Methods raise SchedulerUnreachable if the outcome is unknown, QueueFull at a job limit, and else SchedulerError.
+    """
 
     Options: ClassVar[type[Any]] = SchedulerOptions
     NodeOptions: ClassVar[type[Any]] = SchedulerNodeOptions
     capabilities: ClassVar[Capabilities] = Capabilities()
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
-        asked = {**vars(node.resources), "priority": node.priority, "gpus": node.resources.gpus[1]}
+        resources = node.resources
+        requested = {**vars(resources), "priority": node.priority, "gpus": resources.gpus[1]}
         if node.program.roles and not self.capabilities.spans_hosts:
             yield "runs all of a node's roles on one host"
-        for key in filter(asked.get, self.capabilities.ignores):
+        for key in filter(requested.get, self.capabilities.ignores):
             yield f"cannot honour {key.removesuffix('_mb').removesuffix('_s')}"
-        if (
-            self.capabilities.slot_ranges == "none"
-            and "slots" in node.resources.outright
-            and len(set(node.resources.slots)) > 1
-        ):
+        if self.capabilities.slot_ranges == "none" and "slots" in resources.outright and len(set(resources.slots)) > 1:
             yield "has no slot ranges, and gives the minimum"
 
     @abstractmethod
-    def site(self) -> Site: ...
+    def site(self) -> Site:
+        """Ask the scheduler for its hosts and limits."""
 
     @abstractmethod
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
-        """Pure. `ids` holds the scheduler's ids of the linked jobs."""
+        """Build a job's files and command, and change nothing. `ids` maps job numbers to the scheduler's ids."""
 
     @abstractmethod
     def send(self, request: JobRequest, submission: Submission) -> str:
-        """Queue one job, whose files are written, and return its id. Never repeat a request."""
+        """Submit one job, whose files are already written, and return its id. Never retry: it might run twice."""
 
     @abstractmethod
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        """Every job that carries the run's token, in one call. A job that is left out has ended."""
+        """List all of the run's jobs in one call, matching them by name. A job that is left out counts as ended."""
 
     @abstractmethod
     def cancel(self, targets: Sequence[Target]) -> None:
-        """Dependents come first. Jobs that have already ended are no error."""
+        """Cancel the targets, which are ordered with dependents first. One that has already ended is no error."""
 
     @abstractmethod
     def element_name(self, job_id: str, element: int) -> str:
-        """As the scheduler's own tools print it."""
+        """Name an array element as the scheduler's own tools do, such as `17_3`."""
 
     def submit(self, requests: Sequence[JobRequest], ids: Mapping[int, str]) -> Iterator[tuple[int, str]]:
-        """Queue all ready and dependent work, in order, and yield each job's number and id once accepted."""
+        """Submit the jobs in order, and yield each one's number and id as soon as the scheduler accepts it."""
         known = dict(ids)
         for request in requests:
             submission = self.prepare(request, known)
@@ -229,7 +231,7 @@ class SchedulerEngine(Engine, ABC):
         return folder.job_output(job, element)
 
     def diagnose(self, output: str) -> str | None:
-        """A reason that shows only in the end of a job's output."""
+        """Find why a job ended, such as `timeout`, in the last part of its output. Return None if it does not say."""
         return None
 
     def render(self, template: str, request: JobRequest, **values: Any) -> str:

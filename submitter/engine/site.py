@@ -11,7 +11,7 @@ from ..planning.plan import Resources
 from ..spec.units import format_memory, format_time
 
 MAX_ELEMENTS = 100_000
-"""In one array, whatever the scheduler allows."""
+"""The most elements in one array, even if the scheduler allows more."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Host:
     queue: str | None = None
     in_default_queue: bool = True
     most_time_s: int | None = None
+    """The longest time that a job may ask for here, or None if there is no limit."""
     free_slots: int = 0
 
     def is_excluded_by(self, resources: Resources) -> bool:
@@ -35,53 +36,53 @@ class Host:
 
 @dataclass(frozen=True)
 class Site:
+    """A cluster's hosts and limits."""
+
     hosts: Sequence[Host]
     most_elements: int = MAX_ELEMENTS
-    """In one array."""
+    """The largest array that the scheduler accepts, like Slurm's MaxArraySize."""
     limits: Mapping[str, str] = field(default_factory=dict)
-    """Other limits that the scheduler tells of, by its own names, for `submit doctor`."""
+    """The scheduler's other limits, by its own names. `submit doctor` shows them."""
 
     def suitable(self, resources: Resources) -> list[Host]:
         tests = [test for _, test in _requirements(resources)]
         return [host for host in self.hosts if all(test(host) for test in tests)]
 
     def excluded(self, resources: Resources) -> list[str]:
-        """For schedulers that take only the names of hosts to avoid."""
+        """Name the hosts that `exclude_hosts` and `min_host_memory` rule out, for schedulers that need a list."""
         return sorted({host.name for host in self.hosts if host.is_excluded_by(resources)})
 
     def why_unsuitable(self, resources: Resources) -> str:
-        """Names the requirement that no host is left for."""
-        left = list(self.hosts)
+        """Describe the first requirement that leaves no host, or return an empty string if some host suits."""
+        candidates = list(self.hosts)
         met: list[str] = []
-        for wording, test in _requirements(resources):
-            if not (remaining := [host for host in left if test(host)]):
+        for description, test in _requirements(resources):
+            if not (remaining := [host for host in candidates if test(host)]):
                 among = f" that {' and '.join(met)}" if met else ""
-                return f"no host{among} {wording}.{self._hint(resources, wording)}"
-            if len(remaining) < len(left):
-                met.append(wording)
-            left = remaining
+                return f"no host{among} {description}.{self._hint(resources, description)}"
+            if len(remaining) < len(candidates):
+                met.append(description)
+            candidates = remaining
         return ""
 
-    def _hint(self, resources: Resources, wording: str) -> str:
+    def _hint(self, resources: Resources, description: str) -> str:
         features = {feature for host in self.hosts for feature in host.features}
-        unknown = [feature for feature in resources.features if feature not in features and feature in wording]
+        unknown = [feature for feature in resources.features if feature not in features and feature in description]
         queues = {host.queue for host in self.hosts if host.queue}
         if unknown:
             return f" {suggest(unknown[0], sorted(features))}"
-        if resources.queue and "queue" in wording:
+        if resources.queue and "queue" in description:
             return f" {suggest(resources.queue, sorted(queues))}"
         return ""
 
 
 def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool]]]:
-    slots, gpus, memory_mb, time_s = (
-        resources.slots[0],
-        resources.gpus[0],
-        resources.memory_mb or 0,
-        resources.time_s or 0,
-    )
+    """List what a host must meet, each as a description and a test."""
+    slots, gpus = resources.slots[0], resources.gpus[0]
+    memory_mb, time_s = resources.memory_mb or 0, resources.time_s or 0
+    host_memory_mb = resources.min_host_memory_mb or 0
     queues = resources.queue.split(",") if resources.queue else None
-    requirements: list[tuple[str, Callable[[Host], bool]]] = [
+    return [
         (
             f"is in the queue {resources.queue}" if queues else "is in the default queue",
             lambda host: host.queue in queues if queues and host.queue else host.in_default_queue,
@@ -90,14 +91,8 @@ def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool
             f"is outside {', '.join(resources.exclude_hosts)}",
             lambda host: not any(fnmatchcase(host.name, pattern) for pattern in resources.exclude_hosts),
         ),
-        (
-            f"has {format_memory(resources.min_host_memory_mb or 0)} of memory in all",
-            lambda host: host.memory_mb >= (resources.min_host_memory_mb or 0),
-        ),
-    ]
-    requirements += [(f"has the feature {feature}", _has_feature(feature)) for feature in resources.features]
-    return [
-        *requirements,
+        (f"has {format_memory(host_memory_mb)} of memory in all", lambda host: host.memory_mb >= host_memory_mb),
+        *((f"has the feature {feature}", _has_feature(feature)) for feature in resources.features),
         (f"has {gpus} GPU{'s' * (gpus != 1)}", lambda host: host.gpus >= gpus),
         (f"has {slots} slots", lambda host: host.slots >= slots),
         (f"has {format_memory(memory_mb)} of memory", lambda host: host.memory_mb >= memory_mb),
@@ -106,5 +101,5 @@ def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool
 
 
 def _has_feature(feature: str) -> Callable[[Host], bool]:
-    """`a|b` means either."""
+    """Make the test for a feature, in which `a|b` means either."""
     return lambda host: any(choice in host.features for choice in feature.split("|"))

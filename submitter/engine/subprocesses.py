@@ -18,6 +18,8 @@ MAX_OUTPUT_MB = 256
 
 
 class Reply(NamedTuple):
+    """A command that has ended, with its exit code and output."""
+
     argv: Sequence[str]
     code: int
     stdout: str
@@ -29,7 +31,7 @@ class Reply(NamedTuple):
         return f"`{shlex.join(self.argv)[:300]}` exited with {self.code}" + (f":\n{output}" if output else ".")
 
     def read(self, parse: Callable[[str], T]) -> T:
-        """Parses the output. A failure, or a ValueError from `parse`, is no evidence: raises SchedulerUnreachable."""
+        """Parse stdout. Raise SchedulerUnreachable if the command failed or `parse` raises ValueError."""
         if self.code:
             raise SchedulerUnreachable(self.describe())
         try:

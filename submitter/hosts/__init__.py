@@ -1,4 +1,4 @@
-"""Submission from a node-graph application, whose own cache decides what is done. Part of the public API."""
+"""The public interface for host applications: node-graph programs, like Meshroom, that keep a cache of their own."""
 
 from ..interpreter import module_command
 from .graph import HostGraph, HostNode, read_data, read_graph, read_json

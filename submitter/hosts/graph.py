@@ -1,4 +1,4 @@
-"""What a host application hands over."""
+"""The graph that a host application submits. docs/hosts.md describes each key."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from ..spec.fields import Level, Model, Name, Text, Texts, Words
 from ..spec.validation import validate
 
 WHOLE = ""
-"""Stands for the one task of a node that is not split."""
+"""The chunk name for the single task of a node that is not split."""
 
 
 class HostNode(Model):
     name: Name
     uid: Text
-    """Equal for nodes that do the same work, here or in an earlier submission."""
+    """Identifies the work. Nodes with the same uid, in this or an earlier submission, run only once."""
     type: Name | None = None
     needs: Texts = Field(default_factory=list)
     cpu: Level = "normal"
@@ -29,13 +29,13 @@ class HostNode(Model):
     gpu: Level = "none"
     licenses: Words = Field(default_factory=list)
     command: Texts = Field(default_factory=list)
-    """Literal words. A chunk is added as the last."""
+    """The command's arguments, with no placeholders. The chunk is appended as the last one."""
     chunks: Texts = Field(default_factory=lambda: [WHOLE])
-    """Those still to do. With none, the node only passes on the order of its prerequisites."""
+    """The chunks still to do. A node with none runs nothing, but its dependents still wait for its prerequisites."""
     chunks_from: Name | None = None
-    """Instead of `chunks`: a node that writes them, one a line, into the file named by SUBMIT_ITEMS."""
+    """Instead of `chunks`: a node that writes them, one per line, into the file named by SUBMIT_ITEMS."""
     data: dict[str, Any] = Field(default_factory=dict)
-    """The host's own, kept with the run."""
+    """Any data of the application's own. It is stored with the run."""
 
     @property
     def has_work(self) -> bool:
@@ -58,12 +58,12 @@ def read_json(file: TextIO) -> Any:
 
 
 def read_data(path: Path) -> Any:
-    """A host's project file in JSON or YAML, with the tolerance and the errors of pipeline files."""
+    """Read an application's JSON or YAML project file, with the same parser and error messages as a pipeline file."""
     return read_document(path).data
 
 
 def read_graph(data: Any, name: str = "the host's graph") -> HostGraph:
-    """Validates the graph, and merges identical nodes."""
+    """Validate the graph, and merge nodes that have the same uid."""
     document = Document(data, name)
     graph = validate(HostGraph, data, document)
     by_uid: dict[str, HostNode] = {}

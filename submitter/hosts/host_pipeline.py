@@ -1,4 +1,4 @@
-"""A host's graph as a pipeline of what is neither done nor already under way."""
+"""Turns a host application's graph into a pipeline of the work that is neither done nor already under way."""
 
 from __future__ import annotations
 
@@ -22,40 +22,40 @@ from ..spec.profile import find_profile
 from ..store.lease import lease
 from ..store.lookup import work_folder
 from .graph import WHOLE, HostGraph, HostNode
-from .live_runs import Flight, in_flight
+from .live_runs import NodeInFlight, in_flight
 
-_LIGHT = {"cpu": "none", "ram": "none"}
+_NO_RESOURCES = {"cpu": "none", "ram": "none"}
 
 
 class HostPipeline(Pipeline):
-    """A subclass can consult and update the host's own cache, through `is_done`, `handing_over` and `final_command`."""
+    """An application's graph as a pipeline. To use its cache, override `is_done`, `handing_over`, `final_command`."""
 
     def __init__(self, graph: HostGraph, notes: Sequence[str] = ()) -> None:
         project = os.path.abspath(graph.project)
         super().__init__(Path(project).stem, folder=os.path.dirname(project))
         self._file, self.graph, self._notes = project, graph, list(notes)
-        self.flights: dict[str, list[Flight]] = {}
+        self.flights: dict[str, list[NodeInFlight]] = {}
         self._todo: list[HostNode] | None = None
 
     def is_done(self, node: HostNode, chunk: str) -> bool:
-        """Asked last thing, because a chunk of a live run may have finished since the host looked."""
+        """Tell whether a chunk is done. It is asked just before submission, in case a live run has finished it."""
         return False
 
     @contextmanager
     def handing_over(self, nodes: Sequence[HostNode]) -> Iterator[None]:
-        """Surrounds the submission of exactly these chunks."""
+        """Wrap the submission of exactly these chunks, for example to mark them as submitted."""
         yield
 
     def final_command(self, python: str) -> list[str]:
         return self.graph.final_command
 
     def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
-        with self._alone(options) as todo:
+        with self._locked_todo(options) as todo:
             return self._submit(todo, attach, options)
 
     def submit_if_needed(self, **options: Unpack[RunOptions]) -> Run | None:
-        """None, with no run made, if all is done or under way."""
-        with self._alone(options) as todo:
+        """Submit the remaining work. If everything is done or under way, make no run and return None."""
+        with self._locked_todo(options) as todo:
             return self._submit(todo, False, options) if any(node.has_work for node in todo) else None
 
     def _submit(self, todo: list[HostNode], attach: bool, options: RunOptions) -> Run:
@@ -67,8 +67,8 @@ class HostPipeline(Pipeline):
             return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
 
     @contextmanager
-    def _alone(self, options: PlanOptions) -> Iterator[list[HostNode]]:
-        """Two presses of Submit must not both find a chunk free."""
+    def _locked_todo(self, options: PlanOptions) -> Iterator[list[HostNode]]:
+        """Yield the remaining work while holding a lease, so that two submissions cannot both take a chunk."""
         work = work_folder(options.get("work"), self._folder)
         with storage_errors():
             os.makedirs(work, exist_ok=True)
@@ -76,30 +76,32 @@ class HostPipeline(Pipeline):
                 for run in Run.all(work=work, unfinished=True):
                     if (status := run.status(fresh=True)).plan.is_from_host and status.state == "stalled":
                         run.cancel()
-                self._todo = self._what_is_left(work)
+                self._todo = self._remaining_work(work)
                 try:
                     yield self._todo
                 finally:
                     self._todo = None
 
-    def _what_is_left(self, work: str) -> list[HostNode]:
-        self.flights, left = in_flight(work), []
+    def _remaining_work(self, work: str) -> list[HostNode]:
+        self.flights, remaining = in_flight(work), []
         under_way = {node.name for node in self.graph.nodes if node.uid in self.flights}
         for node in self.graph.nodes:
             taken = [flight.chunks for flight in self.flights.get(node.uid, ())]
             if None in taken or (node.chunks_from and (taken or node.chunks_from in under_way)):
-                left.append(node.model_copy(update={"chunks": [], "chunks_from": None}))
+                remaining.append(node.model_copy(update={"chunks": [], "chunks_from": None}))
                 continue
             free = (chunk for chunk in node.chunks if not any(chunk in (chunks or ()) for chunks in taken))
-            left.append(node.model_copy(update={"chunks": [chunk for chunk in free if not self.is_done(node, chunk)]}))
-        return left
+            remaining.append(
+                node.model_copy(update={"chunks": [chunk for chunk in free if not self.is_done(node, chunk)]})
+            )
+        return remaining
 
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
         work = work_folder(options.get("work"), self._folder)
-        todo = self._what_is_left(work) if self._todo is None else self._todo
+        todo = self._remaining_work(work) if self._todo is None else self._todo
         python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
-        # The host decides what is reused, so no two submissions share a key.
         env = dict(zip(self.graph.env, _literal(list(self.graph.env.values())), strict=True))
+        # The application decides what is reused. A random value gives each submission's nodes keys of their own.
         env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
         data = {
             "defaults": {"env": env},
@@ -114,12 +116,14 @@ class HostPipeline(Pipeline):
 
 
 def _literal(words: Sequence[str]) -> list[str]:
-    """Words in which nothing is taken for a placeholder."""
+    """Escape the words, so that nothing in them is read as a placeholder."""
     return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
 
 
-def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[Flight]], work: str, python: str) -> dict[str, Any]:
-    """A prerequisite that a live run has is awaited by a node of its own."""
+def _pipeline_nodes(
+    todo: list[HostNode], flights: dict[str, list[NodeInFlight]], work: str, python: str
+) -> dict[str, Any]:
+    """Translate the nodes into pipeline nodes, adding one that waits for each prerequisite that a live run has."""
     listing = {node.chunks_from for node in todo}
     nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
     for node in _awaited(todo):
@@ -129,7 +133,7 @@ def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[Flight]], work
             command = _literal([*module_command(python, "submitter.hosts.live_runs"), *arguments])
             for other in nodes.values():
                 other["needs"] += [name] if node.name in other["needs"] else []
-            nodes[name] = {"command": command, "needs": [], **_LIGHT}
+            nodes[name] = {"command": command, "needs": [], **_NO_RESOURCES}
     return nodes
 
 
@@ -152,7 +156,7 @@ def _pipeline_node(node: HostNode, lists_chunks: bool) -> dict[str, Any]:
         "type": node.type,
     }
     if not node.has_work:
-        return {**entry, "chunks": 0, **_LIGHT}
+        return {**entry, "chunks": 0, **_NO_RESOURCES}
     entry.update(cpu=node.cpu, ram=node.ram, gpu=node.gpu, resources={"licenses": node.licenses or None})
     if lists_chunks:
         entry.update(env={"SUBMIT_ITEMS": "{{ out }}/items"}, setup='touch "$SUBMIT_ITEMS"')

@@ -1,4 +1,4 @@
-"""What a host's earlier submissions are still doing."""
+"""Finds, and waits for, the work that a host application's earlier submissions have not finished."""
 
 from __future__ import annotations
 
@@ -13,35 +13,36 @@ from ..store.status import NodeStatus, Status
 UNFINISHED = ("waiting", "queued", "paused", "running")
 
 
-class Flight(NamedTuple):
+class NodeInFlight(NamedTuple):
+    """A node's unfinished chunks in a live run. `chunks` is None for a fan-out whose chunks are not known yet."""
+
     run: str
     node: str
     chunks: set[str] | None
-    """None for a fan-out whose chunks are not known yet."""
 
 
 def tasks_of(run: Run, status: Status) -> Iterator[tuple[dict[str, Any], NodeStatus]]:
-    """Each of a host's nodes in the run, as its `uid` and `data`, with its status."""
+    """Yield each of the application's nodes in the run, as a dict with its `uid` and `data`, and its status."""
     for name, node in run.metadata.get("host_nodes", {}).items():
         if name in status.nodes:
             yield node, status.nodes[name]
 
 
-def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[Flight]]:
-    """By uid."""
-    flights: dict[str, list[Flight]] = {}
+def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[NodeInFlight]]:
+    """Return the unfinished nodes of every live run except `besides`, by uid."""
+    flights: dict[str, list[NodeInFlight]] = {}
     for run in Run.all(work=work, unfinished=True):
         if run.id == besides or (status := run.status()).state not in UNFINISHED:
             continue
         for node, progress in tasks_of(run, status):
             if progress.state in UNFINISHED and progress.total != 0:
                 chunks = {task.item or "" for task in progress.tasks if task.state in UNFINISHED}
-                flights.setdefault(node["uid"], []).append(Flight(run.id, progress.name, chunks or None))
+                flights.setdefault(node["uid"], []).append(NodeInFlight(run.id, progress.name, chunks or None))
     return flights
 
 
 def main() -> None:
-    """A task that stands in for a node of another run: `WORK RUN NODE [CHUNK ...]`."""
+    """Wait for a node of another run, and fail if it does. The arguments are `WORK RUN NODE [CHUNK ...]`."""
     work, run_id, name, *chunks = sys.argv[1:]
     run, pause_s = Run.open(run_id, work=work), 0.1
     while True:

@@ -1,4 +1,4 @@
-"""For an engine's tests: the conformance suite, and the bench that it runs pipelines on."""
+"""Tools for testing an engine: the conformance suite, and helpers that run pipelines."""
 
 from .bench import TRACE, Bench, SiteUnderTest, after, eventually, states
 from .conformance import AWKWARD, EngineConformance

@@ -1,4 +1,4 @@
-"""Runs pipelines for a test, and waits on conditions instead of on time."""
+"""Helpers that run pipelines in a test, and wait for conditions instead of sleeping."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
 
 
 def eventually(condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180) -> T:
+    """Poll until the condition gives a true value, and return that. Fail the test on a timeout."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -30,15 +31,17 @@ def eventually(condition: Callable[[], T], what: str = "a condition", timeout_s:
 
 
 def after(gate: str) -> str:
-    """A shell line that waits for a file."""
+    """Return a shell line that waits until the file `gate` exists. `Bench.open` creates it."""
     return f"until [ -e {gate} ]; do sleep 0.05; done"
 
 
 @dataclass
 class SiteUnderTest:
+    """Describes the scheduler that the tests run against."""
+
     engine: str
     queue: Callable[[], Sequence[str]]
-    """A line for each live job or process, asked of the scheduler itself. The run's id is in the lines of its own."""
+    """Asks the scheduler itself for a line about each live job or process. Each line must contain its run's id."""
     options: Mapping[str, Any] = field(default_factory=dict)
     hosts: Sequence[str] = ()
     """At least two, or none if the engine has no hosts to choose from."""
@@ -51,7 +54,7 @@ class SiteUnderTest:
 
 
 class Bench:
-    """Runs pipelines in one folder, on one site."""
+    """A test's driver: it submits pipelines in one folder on one site, waits for them and reads what they wrote."""
 
     def __init__(self, site: SiteUnderTest, folder: Path) -> None:
         self.site, self.folder = site, folder
@@ -80,6 +83,7 @@ class Bench:
         return [line for line in self.site.queue() if run.id in line]
 
     def finish(self, run: Run, state: str = "succeeded") -> Status:
+        """Wait for the run to end in this state, and for its jobs to leave the queue."""
         status = self.until(run, lambda status: status.is_final, "the run's end")
         assert status.state == state, run.explain()
         eventually(lambda: not self.left_in_queue(run), "an empty queue", timeout_s=60)

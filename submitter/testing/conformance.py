@@ -1,11 +1,4 @@
-"""The conformance suite. Every engine passes it, against its real scheduler.
-
-    class TestMyEngine(EngineConformance):
-        @pytest.fixture
-        def site(self) -> SiteUnderTest: ...
-
-The tests only look at runs, so whatever finishes has finished with no process of theirs driving it.
-"""
+"""The conformance suite, which every engine must pass against its real scheduler. See docs/writing-an-engine.md."""
 
 from __future__ import annotations
 
@@ -26,6 +19,8 @@ AWKWARD = """a b'c"d $HOME `id` \\ & ( %j ; * é {x} #"""
 
 
 class EngineConformance:
+    """Subclass this and define `site`. The tests only read a run's status, so each run must finish by itself."""
+
     @pytest.fixture
     def site(self) -> SiteUnderTest:
         raise NotImplementedError("describe the site in a fixture named `site`")
@@ -57,27 +52,25 @@ class EngineConformance:
         assert all(task.reused for node in again.nodes.values() for task in node.tasks)
 
     def test_a_chunk_waits_only_for_its_own_partner(self, bench: Bench) -> None:
-        run = bench.submit(
-            {
-                "a": {"command": f"[ $SUBMIT_CHUNK = 0 ] || {after('gate')}", "chunks": 2},
-                "b": {"command": TRACE, "needs_each": ["a"]},
-            }
-        )
+        nodes = {
+            "a": {"command": f"[ $SUBMIT_CHUNK = 0 ] || {after('gate')}", "chunks": 2},
+            "b": {"command": TRACE, "needs_each": ["a"]},
+        }
+        run = bench.submit(nodes)
         bench.until(run, lambda status: status.nodes["b"].states[0] == "succeeded")
         assert bench.lines() == ["b.0"]
         bench.open()
         bench.finish(run)
 
     def test_a_failure_blocks_exactly_its_descendants(self, bench: Bench) -> None:
-        run = bench.submit(
-            {
-                "a": {"command": "[ $SUBMIT_CHUNK != 1 ] || { echo broken; exit 7; }", "chunks": 3},
-                "each": {"command": TRACE, "needs_each": ["a"]},
-                "all": {"command": TRACE, "needs": ["each"]},
-                "below": {"command": TRACE, "needs": ["all"]},
-                "apart": {"command": TRACE},
-            }
-        )
+        nodes = {
+            "a": {"command": "[ $SUBMIT_CHUNK != 1 ] || { echo broken; exit 7; }", "chunks": 3},
+            "each": {"command": TRACE, "needs_each": ["a"]},
+            "all": {"command": TRACE, "needs": ["each"]},
+            "below": {"command": TRACE, "needs": ["all"]},
+            "apart": {"command": TRACE},
+        }
+        run = bench.submit(nodes)
         status = bench.finish(run, "failed")
         assert states(status) == {
             "a": ["succeeded", "failed", "succeeded"],
@@ -124,17 +117,12 @@ class EngineConformance:
         assert not (bench.folder / ".submit").exists()
 
     def test_retry(self, bench: Bench) -> None:
-        run = bench.submit(
-            {
-                "flaky": {
-                    "command": f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]",
-                    "chunks": 2,
-                    "retries": 2,
-                },
-                "each": {"command": TRACE, "needs_each": ["flaky"]},
-                "all": {"command": TRACE, "needs": ["each"]},
-            }
-        )
+        nodes = {
+            "flaky": {"command": f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]", "chunks": 2, "retries": 2},
+            "each": {"command": TRACE, "needs_each": ["flaky"]},
+            "all": {"command": TRACE, "needs": ["each"]},
+        }
+        run = bench.submit(nodes)
         assert [task.attempts for task in bench.finish(run).nodes["flaky"].tasks] == [1, 2]
         assert sorted(bench.lines()) == ["all.0", "each.0", "each.1", "flaky.0", "flaky.1", "flaky.1"]
 
@@ -164,25 +152,23 @@ class EngineConformance:
     def test_fan_out(self, bench: Bench) -> None:
         items = ["two words", 'it\'s "quoted"', "$(false)"]
         (bench.folder / "items").write_text("".join(f"{item}\n" for item in items))
-        run = bench.submit(
-            {
-                "list": {"command": "cp items {{ out }}/some; touch {{ out }}/none"},
-                "some": {"command": "printf %s {{ chunk.item }}", "chunks": {"from": "{{ nodes.list.out }}/some"}},
-                "each": {"command": 'printf %s "$SUBMIT_ITEM"', "needs_each": ["some"]},
-                "none": {"command": "false", "chunks": {"from": "{{ nodes.list.out }}/none"}},
-                "last": {"command": "true", "needs": ["each", "none"]},
-            }
-        )
+        nodes = {
+            "list": {"command": "cp items {{ out }}/some; touch {{ out }}/none"},
+            "some": {"command": "printf %s {{ chunk.item }}", "chunks": {"from": "{{ nodes.list.out }}/some"}},
+            "each": {"command": 'printf %s "$SUBMIT_ITEM"', "needs_each": ["some"]},
+            "none": {"command": "false", "chunks": {"from": "{{ nodes.list.out }}/none"}},
+            "last": {"command": "true", "needs": ["each", "none"]},
+        }
+        run = bench.submit(nodes)
         assert bench.finish(run).nodes["none"].tasks == []
         assert [[run.log(node, chunk) for chunk in range(3)] for node in ("some", "each")] == [items, items]
 
     def test_packing_keeps_chunks_apart(self, bench: Bench) -> None:
-        run = bench.submit(
-            {
-                "a": {"command": "echo $SUBMIT_CHUNK; [ $SUBMIT_CHUNK != 1 ]", "chunks": 7, "pack": 4},
-                "b": {"command": TRACE, "needs_each": ["a"], "pack": 4},
-            }
-        )
+        nodes = {
+            "a": {"command": "echo $SUBMIT_CHUNK; [ $SUBMIT_CHUNK != 1 ]", "chunks": 7, "pack": 4},
+            "b": {"command": TRACE, "needs_each": ["a"], "pack": 4},
+        }
+        run = bench.submit(nodes)
         status = bench.finish(run, "failed")
         assert status.nodes["b"].states == ["succeeded", "blocked", *["succeeded"] * 5]
         assert sorted(bench.lines()) == [f"b.{chunk}" for chunk in (0, 2, 3, 4, 5, 6)]
@@ -211,11 +197,8 @@ class EngineConformance:
         run = bench.submit({"a": {"command": TRACE}, "b": {"command": TRACE, "needs": ["a"]}}, paused=True)
         other = Bench(bench.site, bench.folder)
         other.finish(other.submit({"later": {"command": "true"}}))
-        assert (run.status().state, states(run.status()), bench.lines()) == (
-            "paused",
-            {"a": ["paused"], "b": ["paused"]},
-            [],
-        )
+        assert (run.status().state, bench.lines()) == ("paused", [])
+        assert states(run.status()) == {"a": ["paused"], "b": ["paused"]}
         run.resume()
         bench.finish(run)
         assert bench.lines() == ["a.0", "b.0"]
@@ -248,18 +231,15 @@ class EngineConformance:
         run.resume()
         bench.finish(run)
         assert sorted(bench.lines()) == ["done.0", "later.0", "later.1"]
-        assert list(dict.fromkeys(json.loads(line)["state"] for line in bench.lines("reports"))) == [
-            "cancelled",
-            "succeeded",
-        ]
+        reported = [json.loads(line)["state"] for line in bench.lines("reports")]
+        assert list(dict.fromkeys(reported)) == ["cancelled", "succeeded"]
 
     def test_resume_reruns_only_what_failed(self, bench: Bench) -> None:
-        run = bench.submit(
-            {
-                "a": {"command": f"{TRACE}; [ $SUBMIT_CHUNK != 1 -o -e gate ]", "chunks": 3},
-                "b": {"command": TRACE, "needs_each": ["a"]},
-            }
-        )
+        nodes = {
+            "a": {"command": f"{TRACE}; [ $SUBMIT_CHUNK != 1 -o -e gate ]", "chunks": 3},
+            "b": {"command": TRACE, "needs_each": ["a"]},
+        }
+        run = bench.submit(nodes)
         bench.finish(run, "failed")
         before = bench.lines()
         bench.open()

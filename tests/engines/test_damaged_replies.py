@@ -16,7 +16,7 @@ from submitter.engine import Reply, Resources, RunFolder, SchedulerError, Schedu
 from submitter_plugins.engines import htcondor, sge, slurm
 from submitter_plugins.engines.slurm import rest_replies
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
-from submitter_plugins.engines.slurm.rest_client import Answer, Client
+from submitter_plugins.engines.slurm.rest_client import Client, RestReply
 from tests.seeded import seeded
 
 RUN = "1-abcdef"
@@ -71,28 +71,28 @@ def damaged_json(draw, text):
 @pytest.fixture
 def ask(tmp_path, monkeypatch):
     """Returns what an engine makes of the queue and of the site, with some replies exchanged."""
-    said = {}
+    output = {}
     folder = RunFolder(str(tmp_path))
     Path(folder.jobs).mkdir()
 
     def command(argv, **_):
         names = [f"{argv[0]}{word}.txt" for word in ("", *argv[1:])]
-        return Reply(argv, 0, next((said[name] for name in names if name in said), ""), "")
+        return Reply(argv, 0, next((output[name] for name in names if name in output), ""), "")
 
     def exchange(_client, _method, address, *_):
-        return SimpleNamespace(status_code=200, content=said[f"{Path(address).name}.json"].encode())
+        return SimpleNamespace(status_code=200, content=output[f"{Path(address).name}.json"].encode())
 
     def ask(engine_class, exchanged):
-        said.update(REPLIES | exchanged)
+        output.update(REPLIES | exchanged)
         for name in ("2.graph", "2.ends", "3.dropped"):
-            Path(folder.jobs, name).write_text(said[name])
+            Path(folder.jobs, name).write_text(output[name])
         options = {"url": "http://127.0.0.1:1", "api_version": "v0.0.38"} if engine_class is SlurmRestEngine else {}
         engine = engine_class(options)
         return engine.query(RUN, folder), engine.site()
 
     for plugin in (slurm, sge, htcondor):
         monkeypatch.setattr(plugin.engine, "run_command", command)
-    monkeypatch.setattr(Client, "_exchange", exchange)
+    monkeypatch.setattr(Client, "_send", exchange)
     monkeypatch.setenv("SLURM_JWT", "e30.eyJzdW4iOiJyb290In0.signature")
     return ask
 
@@ -129,7 +129,7 @@ def test_damage_is_reported_or_harmless(ask, engine, name):
 
 def id_from_rest(text):
     with suppress(SchedulerUnreachable):
-        return Answer("POST", 200, json.loads(text), []).read(rest_replies.accepted_id)
+        return RestReply("POST", 200, json.loads(text), []).read(rest_replies.accepted_id)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class SpoolerEngine(SchedulerEngine):
         return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s)
 
     def _jobs(self) -> list[tuple[str, str, str]]:
-        """Each one's id, state and label."""
+        """List each job's id, state and label."""
         return self._run("tsp", "-l").read(_JOB.findall)
 
     def site(self) -> Site:
@@ -57,6 +57,7 @@ class SpoolerEngine(SchedulerEngine):
         seen = []
         for job_id, state, label in self._jobs():
             if (number := job_number(run_id, label)) is not None:
+                # tsp has no start time, so the job script sleeps for its delay and then creates this file.
                 asleep = state == "running" and not os.path.exists(f"{folder.job_script(number)}.awake")
                 seen.append(Seen(number, job_id, [0], "waiting" if asleep else _PHASES.get(state, "running")))
         return seen

@@ -1,7 +1,10 @@
-"""What has become of a DAG's elements. The queue holds only those that DAGMan has submitted and that have not ended.
+"""Works out the state of each array element in a DAG.
 
-The rest follows from files beside the DAG. `JOB.ends` has each ended element's return value, from the POST script.
-`JOB.dropped` lists the elements that must not, or cannot, start. `FIRST.final` has the DAG's last status.
+The queue lists only the elements that DAGMan has submitted and that have not ended. Files beside the DAG give the rest:
+
+- `JOB.ends` has the return value of each element that has ended. The POST script writes it.
+- `JOB.dropped` lists the elements that must not or cannot start.
+- `FIRST.final` has the DAG's final status. FIRST is the number of the DAG's first job.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from submitter.engine import JobRequest, Phase, RunFolder, SchedulerError, SchedulerUnreachable, Seen, replace_file
 
-from .replies import HELD, REMOVED, Ad, refusal
+from .replies import HELD, REMOVED, Ad, to_error
 
 NOT_SUBMITTED, JOB_REMOVED, PRE_FAILED = -1001, -1002, -1004
 """DAGMan's return values for a node whose job did not exit."""
@@ -23,19 +26,25 @@ DAG_REMOVED = "4"
 
 T = TypeVar("T")
 State = tuple[Phase, str | None, str | None]
+"""The phase, reason and detail of `Seen`."""
 _NEVER: State = ("ended", "never", None)
 _CANCELLED: State = ("ended", "cancelled", None)
 
 
 class Array(NamedTuple):
+    """One job in a DAG. It waits for the whole of the jobs `after_all`, and element by element for `after_each`."""
+
     number: int
     size: int
     after_all: Sequence[int]
     after_each: Sequence[int]
 
 
-def describe(requests: Sequence[JobRequest]) -> list[Array]:
-    """DAGMan has only `succeeded`. Where `ended` was asked for, the core submits what a failure blocks again."""
+def to_arrays(requests: Sequence[JobRequest]) -> list[Array]:
+    """Describe the jobs and their dependencies.
+
+    DAGMan can only wait for success, so an `ended` link becomes `succeeded`. The core resubmits what that blocks.
+    """
     return [
         Array(
             request.number,
@@ -72,7 +81,7 @@ def _read(path: str, parse: Callable[[str], T]) -> T:
 
 
 def _whole_lines(text: str) -> list[str]:
-    """Less a last one that is still being written."""
+    """Split into lines, leaving out a last one that is still being written."""
     return text.split("\n")[:-1]
 
 
@@ -88,14 +97,15 @@ def _dropped(folder: RunFolder, job: int) -> set[int]:
     return _read(f"{folder.jobs}/{job}.dropped", lambda text: set(map(int, _whole_lines(text))))
 
 
-def drop(folder: RunFolder, job: int, elements: Collection[int]) -> None:
+def fence(folder: RunFolder, job: int, elements: Collection[int]) -> None:
+    """Add array elements to `JOB.dropped`, so that they exit at once if they start."""
     if not (dropped := _dropped(folder, job)).issuperset(elements):
         lines = (f"{element}\n" for element in sorted(dropped.union(elements)))
         replace_file(f"{folder.jobs}/{job}.dropped", "".join(lines))
 
 
 class Dag:
-    """One batch, named after its first job. `ads` were taken before any file is read, so no end is missed."""
+    """One batch of jobs, named after the first. Query `ads` before making it, or an element's end could be missed."""
 
     def __init__(self, folder: RunFolder, first: int, ads: Sequence[Ad]) -> None:
         self.folder, self._stem = folder, f"{folder.jobs}/{first}"
@@ -105,7 +115,7 @@ class Dag:
 
     @classmethod
     def all_in(cls, folder: RunFolder, ads: Sequence[Ad]) -> list[Dag]:
-        # A listing on NFS can be older than the queue.
+        """Find the run's DAGs in both the queue and the folder, since a listing on NFS can be out of date."""
         firsts = {ad.job for ad in ads if ad.role == "dagman"}
         firsts.update(int(match[1]) for name in os.listdir(folder.jobs) if (match := re.match(r"(\d+)\.graph$", name)))
         return [cls(folder, first, ads) for first in sorted(firsts)]
@@ -115,7 +125,7 @@ class Dag:
         return self.manager is not None and self.manager.status != REMOVED
 
     def _cluster(self) -> str:
-        """DAGMan's, or nothing if the DAG was never queued."""
+        """Return DAGMan's cluster id, or an empty string if the DAG was never queued."""
         clusters = [self.manager.cluster] if self.manager else [ad.dagman for ad in self._queued.values()]
         if clusters:
             return str(clusters[0])
@@ -125,12 +135,13 @@ class Dag:
         if not (cluster := self._cluster()):
             return
         for job, states in self.states().items():
-            alike: dict[State, list[int]] = {}
+            grouped: dict[State, list[int]] = {}
             for element, state in enumerate(states):
-                alike.setdefault(state, []).append(element)
-            yield from (Seen(job, work_id(cluster, job), elements, *state) for state, elements in alike.items())
+                grouped.setdefault(state, []).append(element)
+            yield from (Seen(job, work_id(cluster, job), elements, *state) for state, elements in grouped.items())
 
     def states(self) -> dict[int, list[State]]:
+        """Return the state of every array element, by job number."""
         states: dict[int, list[State]] = {}
         succeeded: dict[int, set[int]] = {}
         failed: dict[int, set[int]] = {}
@@ -140,7 +151,7 @@ class Dag:
             blocked = set(range(size)) if any(failed[other] for other in after_all) else set()
             blocked.update(*(failed[other] for other in after_each))
             released = all(len(succeeded[other]) == self.arrays[other].size for other in after_all)
-            endings = {code: self._ending(job, code) for code in set(ends.values())}
+            endings = {code: self._end_state(job, code) for code in set(ends.values())}
             states[job] = []
             for element in range(size):
                 if element in ends:
@@ -160,7 +171,8 @@ class Dag:
             failed[job] = {element for element, state in enumerate(states[job]) if state[0] == "ended"} - succeeded[job]
         return states
 
-    def expects_nothing_of(self, job: int) -> bool:
+    def is_finished(self, job: int) -> bool:
+        """Tell whether each of the job's elements has either ended or been dropped."""
         return len(self._ends(job).keys() | _dropped(self.folder, job)) == self.arrays[job].size
 
     def _ends(self, job: int) -> dict[int, int]:
@@ -170,36 +182,37 @@ class Dag:
         return os.path.exists(self.folder.element_journal(job, element, 0))
 
     def _unsubmitted(self) -> State:
+        """Return the state of an element that DAGMan has not submitted, which depends on DAGMan's own state."""
         if self.manager and self.is_managed:
             return self.manager.state() if self.manager.status == HELD else ("waiting", None, None)
         if self.manager or _text(f"{self._stem}.final").strip() == DAG_REMOVED:
             return _CANCELLED
         return "ended", None, f"Its DAGMan job has ended: see {self._stem}.dag.dagman.out"
 
-    def _ending(self, job: int, code: int) -> State:
+    def _end_state(self, job: int, code: int) -> State:
         if code != NOT_SUBMITTED:
             return {JOB_REMOVED: _CANCELLED, PRE_FAILED: _NEVER}.get(code, ("ended", None, None))
-        said = submit_errors(_text(f"{self._stem}.dag.dagman.out"), job)
-        # A full or busy queue is not the task's fault, so it goes again for free.
-        if type(refusal(said, said)) is not SchedulerError:
+        errors = submit_errors(_text(f"{self._stem}.dag.dagman.out"), job)
+        # A full or busy queue is not the task's fault, so the task is submitted again without using a retry.
+        if type(to_error(errors, errors)) is not SchedulerError:
             return _NEVER
-        return "ended", "parked", f"DAGMan could not submit it. {said}"
+        return "ended", "parked", f"DAGMan could not submit it. {errors}"
 
 
 def submit_errors(log: str, job: int) -> str:
-    """What DAGMan logged of its last try at one of the job's nodes."""
+    """Return what DAGMan logged about its last failure to submit one of the job's nodes."""
     tries = (entry for entry in re.split(r"Submitting \w+ Node ", log) if entry.startswith(f"job{job}_"))
     failures = [entry[: end.start()] for entry in tries if (end := re.search("Job submit (try|failed)", entry))]
-    said = failures[-1].splitlines()[1:] if failures else []
-    lines = (re.sub(r"^\s*[0-9/]+ [0-9:]+ ", "", line).strip() for line in said)
+    logged = failures[-1].splitlines()[1:] if failures else []
+    lines = (re.sub(r"^\s*[0-9/]+ [0-9:]+ ", "", line).strip() for line in logged)
     return "\n".join(line for line in lines if line and not line.startswith("Submitting "))
 
 
-def is_over(states: Sequence[State]) -> bool:
+def all_ended(states: Sequence[State]) -> bool:
     return all(phase == "ended" for phase, _, _ in states)
 
 
 def record_blocked(dag: Dag, states: Mapping[int, Sequence[State]]) -> None:
-    """No POST script runs for these, and the one that counts a job's ends must not wait for them."""
-    for job, own in states.items():
-        drop(dag.folder, job, [element for element, state in enumerate(own) if state == _NEVER])
+    """Drop the elements that can never start, so that the POST scripts, which count a job's ends, do not wait."""
+    for job, job_states in states.items():
+        fence(dag.folder, job, [element for element, state in enumerate(job_states) if state == _NEVER])

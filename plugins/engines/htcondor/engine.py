@@ -1,4 +1,4 @@
-"""The HTCondor engine. A batch of work is one DAG, and a follow-up is a held job that the DAGs release."""
+"""The HTCondor engine. Each batch of work is one DAG, and a follow-up job is held until a DAG releases it."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ from submitter.engine import (
 )
 
 from . import replies
-from .dag import Dag, describe, drop, is_over, node_name, record_blocked, work_id
+from .dag import Dag, all_ended, fence, node_name, record_blocked, to_arrays, work_id
 from .options import HTCondorNodeOptions, HTCondorOptions
-from .request import SAFETY_NET_S, access_point_commands, check_names, run_id_of, scrubbed_environment, work_commands
+from .request import FALLBACK_DELAY_S, access_point_commands, check_names, clean_environment, run_id_of, work_commands
 
 MAX_ELEMENTS = 5000
-"""Each POST script reads its job's list of ends."""
+"""The largest array. It is kept small because each element's POST script reads the array's whole `.ends` file."""
 TERMS_PER_CALL = 200
 UNMANAGED_DELAY_S = 5
-CAPS = ("MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED", "MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")
-ROOM_UNDER_CAP = 4
-"""For DAGMan itself, and the follow-ups."""
+JOB_LIMITS = ("MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED", "MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")
+RESERVED_JOBS = 4
+"""Places under the site's job limit that are kept free for DAGMan itself and the follow-up jobs."""
 _REWRITTEN_IN_FOLDERS = re.compile(r"\$\$\(|\\[\\/]|/\\|[\x00-\x1f\udc80-\udcff]")
 _NOTHING_MATCHED = re.compile(
     r"Couldn't find/\w+ all jobs matching|Failed to set attribute .* by constraint", re.IGNORECASE
@@ -44,6 +44,8 @@ _NOTHING_MATCHED = re.compile(
 
 
 class HTCondorEngine(SchedulerEngine):
+    """Submits and controls jobs with HTCondor's commands and DAGMan."""
+
     Options = HTCondorOptions
     NodeOptions = HTCondorNodeOptions
     capabilities = Capabilities(
@@ -62,7 +64,7 @@ class HTCondorEngine(SchedulerEngine):
     options: HTCondorOptions
 
     def _run(self, *argv: str) -> Reply:
-        return run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
+        return run_command(argv, env=clean_environment(), timeout_s=self.options.timeout_s)
 
     def _ads(self, constraint: str) -> list[replies.Ad]:
         columns = replies.autoformat(replies.QUEUE_COLUMNS)
@@ -72,12 +74,12 @@ class HTCondorEngine(SchedulerEngine):
         return self._ads(f'DagSubmitterRun == "{run_id}"')
 
     def _apply(self, program: str, terms: Sequence[str], *arguments: str) -> None:
-        """To our jobs that match any of the terms."""
+        """Run a command on those of our jobs that match any of the ClassAd expressions in `terms`."""
         for start in range(0, len(terms), TERMS_PER_CALL):
             either = " || ".join(terms[start : start + TERMS_PER_CALL])
             reply = self._run(program, "-constraint", f"isString(DagSubmitterRun) && ({either})", *arguments)
             if reply.code and not _NOTHING_MATCHED.search(reply.stderr + reply.stdout):
-                raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+                raise replies.to_error(reply.describe(), reply.stderr + reply.stdout)
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
         check_names(node.resources, self.options.features)
@@ -85,13 +87,13 @@ class HTCondorEngine(SchedulerEngine):
 
     @cached_property
     def _limits(self) -> dict[str, str]:
-        said = self._run("condor_config_val", "-schedd", "-verbose", *CAPS).stdout
-        values = dict(re.findall(r"^(\w+) = ([0-9]{1,10})$", said, re.MULTILINE))
-        return {name: values[name] for name in CAPS if int(values.get(name, 2**31)) < 2**31 - 1}
+        output = self._run("condor_config_val", "-schedd", "-verbose", *JOB_LIMITS).stdout
+        values = dict(re.findall(r"^(\w+) = ([0-9]{1,10})$", output, re.MULTILINE))
+        return {name: values[name] for name in JOB_LIMITS if int(values.get(name, 2**31)) < 2**31 - 1}
 
     def site(self) -> Site:
         features = self.options.features
-        # Here the machine is the only ad.
+        # condor_status evaluates these against the machine's ad alone, so there is no TARGET.
         tests = [re.sub(r"(?i)\bTARGET\.", "", f"({expression}) =?= true") for expression in features.values()]
         columns = replies.autoformat([*replies.HOST_COLUMNS, *tests])
         reply = self._run("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
@@ -104,16 +106,18 @@ class HTCondorEngine(SchedulerEngine):
             "htcondor/follow-up.sub.j2",
             request,
             commands=access_point_commands(request, self.options),
-            delay_s=SAFETY_NET_S if request.links else request.delay_s,
+            delay_s=FALLBACK_DELAY_S if request.links else request.delay_s,
         )
-        return Submission(self._job_files(request, description), _in_jobs(request, "condor_submit", _sub(request)))
+        return Submission(
+            self._job_files(request, description), _in_jobs_folder(request, "condor_submit", _submit_file(request))
+        )
 
     def _job_files(self, request: JobRequest, description: str) -> dict[str, str]:
         script = self.render("htcondor/job.sh.j2", request)
-        return {request.script: script, f"{request.folder.jobs}/{_sub(request)}": description}
+        return {request.script: script, f"{request.folder.jobs}/{_submit_file(request)}": description}
 
     def _prepare_dag(self, requests: Sequence[JobRequest]) -> Submission:
-        first, arrays = requests[0], describe(requests)
+        first, arrays = requests[0], to_arrays(requests)
         number, run_id = first.number, run_id_of(first)
         stem = f"{first.folder.jobs}/{number}"
         files: dict[str, str] = {}
@@ -130,7 +134,7 @@ class HTCondorEngine(SchedulerEngine):
         appended = [word for name, value in commands.items() for word in ("-append", f"{name} = {value}")]
         name = f"{first.name.partition('.')[0]}.{run_id}.{number}"
         command = ["condor_submit_dag", "-batch-name", name, *appended, f"{number}.dag"]
-        return Submission(files, _in_jobs(first, *_dagman_settings(first.site), *command))
+        return Submission(files, _in_jobs_folder(first, *_dagman_settings(first.site), *command))
 
     def preview(self, requests: Sequence[JobRequest]) -> list[Submission]:
         return [submission for _, submission in self._submissions(requests)]
@@ -152,26 +156,26 @@ class HTCondorEngine(SchedulerEngine):
         reply = self._run(*submission.command)
         cluster = replies.accepted_cluster(reply.stdout)
         if cluster is None and reply.code:
-            raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+            raise replies.to_error(reply.describe(), reply.stderr + reply.stdout)
         if cluster is None:
             raise SchedulerUnreachable(f"HTCondor's reply holds no clear job id. {reply.describe()}")
         if request.size is None and request.links:
-            self._catch_up(request, cluster)
+            self._release_if_due(request, cluster)
         return cluster
 
-    def _catch_up(self, follow_up: JobRequest, cluster: str) -> None:
-        """What a follow-up waits for may have happened before it was there to be released."""
+    def _release_if_due(self, follow_up: JobRequest, cluster: str) -> None:
+        """Release a new follow-up job if what it waits for happened before it was queued."""
         linked = {link.job for link in follow_up.links}
         ads = self._ads_of_run(run_id_of(follow_up))
         dags = [dag for dag in Dag.all_in(follow_up.folder, ads) if not linked.isdisjoint(dag.arrays)]
         for dag in dags:
             record_blocked(dag, dag.states())
-        # Read again, for a POST script that counted just before the blocked elements were recorded.
+        # Read the states again: a POST script may have counted just before the blocked elements were recorded.
         awaited = [states for dag in dags for job, states in dag.states().items() if job in linked]
-        if any(is_over(states) or any(phase == "parked" for phase, _, _ in states) for states in awaited):
+        if any(all_ended(states) or any(phase == "parked" for phase, _, _ in states) for states in awaited):
             self._apply("condor_release", [f"ClusterId == {cluster}"])
         elif not all(dag.is_managed for dag in dags):
-            # Jobs of a removed DAG are still leaving the queue, and nothing will tell of their end.
+            # Jobs of a removed DAG are still leaving the queue, and no POST script will report their end.
             self._apply("condor_qedit", [f"ClusterId == {cluster}"], "DagSubmitterDelay", str(UNMANAGED_DELAY_S))
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
@@ -191,28 +195,28 @@ class HTCondorEngine(SchedulerEngine):
             self._withdraw(cluster, jobs)
 
     def _withdraw(self, cluster: int, jobs: Mapping[int, Sequence[int] | None]) -> None:
-        """DAGMan cannot be told to forget a node. So it is barred from starting, and only then removed if queued."""
+        """Cancel array elements of a DAG. DAGMan cannot forget a node, so fence them first, then remove queued ones."""
         ads = self._ads(f"isString(DagSubmitterRun) && (ClusterId == {cluster} || DAGManJobId == {cluster})")
         manager = next((ad for ad in ads if ad.role == "dagman"), None)
         dag = manager and Dag(RunFolder(os.path.dirname(manager.folder)), manager.job, ads)
         terms = []
         for job, elements in jobs.items():
             if dag:
-                drop(dag.folder, job, range(dag.arrays[job].size) if elements is None else elements)
+                fence(dag.folder, job, range(dag.arrays[job].size) if elements is None else elements)
             chosen = "" if elements is None else f" && member(DagSubmitterElement, {{{','.join(map(str, elements))}}})"
             terms.append(f"DAGManJobId == {cluster} && DagSubmitterJob == {job}{chosen}")
         self._apply("condor_rm", terms)
         if dag and manager:
-            self._carry_on_without(dag, manager, jobs.keys())
+            self._after_withdrawal(dag, manager, jobs.keys())
 
-    def _carry_on_without(self, dag: Dag, manager: replies.Ad, jobs: Collection[int]) -> None:
+    def _after_withdrawal(self, dag: Dag, manager: replies.Ad, jobs: Collection[int]) -> None:
         """Do what the POST scripts of the withdrawn elements would have done, and end a DAG with nothing left."""
         record_blocked(dag, dag.states())
-        over = {job for job in dag.arrays if dag.expects_nothing_of(job)}
-        if len(over) == len(dag.arrays):
+        finished = {job for job in dag.arrays if dag.is_finished(job)}
+        if len(finished) == len(dag.arrays):
             self._apply("condor_rm", [f"ClusterId == {manager.cluster}"])
         awaiting = f'DagSubmitterRun == "{manager.run_id}" && HoldReasonCode == {replies.SUBMITTED_ON_HOLD}'
-        terms = [f"{awaiting} && member({job}, DagSubmitterAwaits)" for job in over.intersection(jobs)]
+        terms = [f"{awaiting} && member({job}, DagSubmitterAwaits)" for job in finished.intersection(jobs)]
         self._apply("condor_release", terms)
 
     def element_name(self, job_id: str, element: int) -> str:
@@ -220,12 +224,12 @@ class HTCondorEngine(SchedulerEngine):
         return f"{dagman}/{node_name(job, element)}" if job else f"{job_id}.0"
 
 
-def _sub(request: JobRequest) -> str:
+def _submit_file(request: JobRequest) -> str:
     return f"{request.number}.sub"
 
 
-def _in_jobs(request: JobRequest, *argv: str) -> list[str]:
-    """Submit and DAG files have no sound quoting, so every name in them is relative to this folder."""
+def _in_jobs_folder(request: JobRequest, *argv: str) -> list[str]:
+    """Make a command run in the jobs folder. Submit and DAG files cannot quote paths, so they use relative names."""
     if found := _REWRITTEN_IN_FOLDERS.search(request.folder.jobs):
         raise SchedulerError(
             f"HTCondor cannot use a folder with {found[0]!r} in its path.\n  Name another work folder with --work."
@@ -234,9 +238,9 @@ def _in_jobs(request: JobRequest, *argv: str) -> list[str]:
 
 
 def _dagman_settings(site: Site | None) -> list[str]:
-    """As variables, because a CONFIG line in the DAG would become an absolute path in a submit file."""
+    """Return DAGMan's settings as variables. A CONFIG line in the DAG would put an absolute path in a submit file."""
     # A node that cannot be submitted holds up all others, so give up soon. Warnings must not end the DAG.
     settings = {"MAX_SUBMIT_ATTEMPTS": 3, "USE_STRICT": 0, "MAX_RESCUE_NUM": 0}
-    if caps := [int(site.limits[name]) for name in CAPS[:2] if site and name in site.limits]:
-        settings["MAX_JOBS_SUBMITTED"] = max(1, min(caps) - ROOM_UNDER_CAP)
+    if limits := [int(site.limits[name]) for name in JOB_LIMITS[:2] if site and name in site.limits]:
+        settings["MAX_JOBS_SUBMITTED"] = max(1, min(limits) - RESERVED_JOBS)
     return [f"_CONDOR_DAGMAN_{name}={value}" for name, value in settings.items()]

@@ -1,4 +1,4 @@
-"""Reads what HTCondor says."""
+"""Parses the output of HTCondor's commands."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from submitter.engine import Host, Phase, QueueFull, SchedulerError, SchedulerUnreachable
 
-MARK = "dag|"
-"""Starts each line that we asked for, which tells it from a site's banners."""
+LINE_PREFIX = "dag|"
+"""Starts each line of our output formats, so that a site's banners can be skipped."""
 QUEUE_COLUMNS = (
     "ClusterId",
     "DagSubmitterJob",
@@ -35,8 +35,8 @@ IDLE, REMOVED, HELD = 1, 3, 5
 HELD_BY_USER, SUBMITTED_ON_HOLD, OUT_OF_RESOURCES = 1, 15, 34
 _HELD_BY_POLICY, _HELD_FOR_TIME = (3, 21, 26), (46, 47)
 
-_FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)|maximum number of jobs", re.IGNORECASE)
-_PASSING = re.compile(
+_QUEUE_FULL = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)|maximum number of jobs", re.IGNORECASE)
+_TEMPORARY = re.compile(
     r"timed out|(failed|unable) to connect|can't find address|connection (refused|reset)|CEDAR:|SECMAN:2007"
     r"|failed to commit job submission into the queue\.\s*\Z",
     re.IGNORECASE,
@@ -44,7 +44,7 @@ _PASSING = re.compile(
 
 
 class Ad(NamedTuple):
-    """One of a run's jobs in the queue: `work`, a `follow-up`, or the `dagman` of the batch that starts at `job`."""
+    """A queued job's ClassAd. Its role is `work`, `follow-up`, or `dagman` for the DAG whose first job is `job`."""
 
     cluster: int
     job: int
@@ -58,7 +58,7 @@ class Ad(NamedTuple):
     hold_reason: str
 
     def state(self) -> tuple[Phase, str | None, str | None]:
-        """The phase, its reason, and the detail. A job that is being removed may still have processes."""
+        """Return the phase, reason and detail. A job being removed counts as running: it may still have processes."""
         if self.status != HELD:
             return "queued" if self.status == IDLE else "running", None, f"HTCondor job {self.cluster}.0"
         if self.hold_code == SUBMITTED_ON_HOLD and self.role == "follow-up":
@@ -66,32 +66,32 @@ class Ad(NamedTuple):
         detail = f"HTCondor holds job {self.cluster}.0: {self.hold_reason}"
         if self.hold_code in (HELD_BY_USER, SUBMITTED_ON_HOLD):
             return "held", None, detail
-        return "parked", self._why_parked(), detail
+        return "parked", self._parked_reason(), detail
 
-    def _why_parked(self) -> str:
-        said = self.hold_reason.lower()
-        if self.hold_code == OUT_OF_RESOURCES and "disk" not in said:
+    def _parked_reason(self) -> str:
+        reason = self.hold_reason.lower()
+        if self.hold_code == OUT_OF_RESOURCES and "disk" not in reason:
             return "out_of_memory"
-        if self.hold_code in _HELD_BY_POLICY and "memory" in said:
+        if self.hold_code in _HELD_BY_POLICY and "memory" in reason:
             return "out_of_memory"
         return "timeout" if self.hold_code in _HELD_FOR_TIME else "parked"
 
 
 def autoformat(columns: Sequence[str]) -> list[str]:
-    return ["-af:t", f'"{MARK}"', *columns]
+    return ["-af:t", f'"{LINE_PREFIX}"', *columns]
 
 
 def _rows(output: str, columns: int) -> Iterator[list[str]]:
-    """A line that is lost would pass for a job that has ended, so damage is an error."""
+    """Split `-af` output into rows. A damaged line raises ValueError: if skipped, its job would seem to have ended."""
     *lines, unfinished = output.split("\n")
-    if unfinished and (MARK in unfinished or MARK.startswith(unfinished)):
+    if unfinished and (LINE_PREFIX in unfinished or LINE_PREFIX.startswith(unfinished)):
         raise ValueError(f"it stops short in {unfinished!r}")
     for line in lines:
-        # A banner may lack its line end.
-        _, marked, rest = line.partition(f"{MARK}\t")
-        if marked and marked not in rest and len(row := rest.split("\t")) >= columns:
+        # The prefix can be in mid-line, after a banner with no newline.
+        _, prefix, rest = line.partition(f"{LINE_PREFIX}\t")
+        if prefix and prefix not in rest and len(row := rest.split("\t")) >= columns:
             yield row
-        elif marked or line.count("\t") >= columns - 1:
+        elif prefix or line.count("\t") >= columns - 1:
             raise ValueError(f"{line!r} is damaged")
 
 
@@ -101,10 +101,11 @@ def _number(text: str) -> int:
     return int(text)
 
 
-def refusal(message: str, said: str) -> SchedulerError:
-    if _FULL.search(said):
+def to_error(message: str, output: str) -> SchedulerError:
+    """Choose the exception for a failed command from its output: a full queue, a temporary fault or a refusal."""
+    if _QUEUE_FULL.search(output):
         return QueueFull(message)
-    return SchedulerUnreachable(message) if _PASSING.search(said) else SchedulerError(message)
+    return SchedulerUnreachable(message) if _TEMPORARY.search(output) else SchedulerError(message)
 
 
 def accepted_cluster(output: str) -> str | None:
@@ -123,7 +124,10 @@ def parse_queue(output: str) -> list[Ad]:
 
 
 def parse_hosts(output: str, features: Sequence[str]) -> list[Host]:
-    """A machine is as large as its largest slot. After the usual columns, each row says which `features` it has."""
+    """Merge condor_status's slots into hosts, each as large as its largest slot.
+
+    After HOST_COLUMNS, a row has one column for each of `features`.
+    """
     hosts: dict[str, Host] = {}
     for row in _rows(output, len(HOST_COLUMNS) + len(features)):
         slots, memory_mb, gpus, free = map(int, row[1:5])

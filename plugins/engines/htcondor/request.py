@@ -1,4 +1,4 @@
-"""A job in the terms of a submit file."""
+"""Builds an HTCondor job's submit commands and environment."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 
 from submitter.engine import InputError, JobRequest, Resources
 
-from .options import HTCondorOptions, is_ours, split_directive
+from .options import HTCondorOptions, is_reserved, split_directive
 
-SAFETY_NET_S = 1800
-"""A follow-up starts after this long in any case, should the word from its DAG have been lost."""
+FALLBACK_DELAY_S = 1800
+"""A follow-up job starts after this long even if its DAG has not released it."""
 
-_FOR_THE_TOOLS = "CONDOR_CONFIG, _CONDOR_*, PATH, PYTHONPATH, HOME, USER, LANG, LC_ALL, TZ"
-_OF_A_JOB = re.compile(
+_MINIMAL_GETENV = "CONDOR_CONFIG, _CONDOR_*, PATH, PYTHONPATH, HOME, USER, LANG, LC_ALL, TZ"
+_JOB_VARIABLES = re.compile(
     r"_CONDOR_(JOB_(AD|IWD|PIDS)|MACHINE_AD|SCRATCH_DIR|SLOT.*|ANCESTOR_.*|CHIRP_.*|WRAPPER_ERROR_FILE|Assigned.*|BIN"
     r"|CREDS|(MAX_)?DAGMAN_LOG)|CONDOR_(ID|PARENT_ID|INHERIT|PRIVATE_INHERIT)|BATCH_SYSTEM|TMPDIR|TMP|TEMP"
     r"|(CUDA|ROCR|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
@@ -22,8 +22,8 @@ _OF_A_JOB = re.compile(
 """HTCondor sets these for each job, and an inherited value would win over some."""
 
 
-def scrubbed_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _OF_A_JOB.fullmatch(name)}
+def clean_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _JOB_VARIABLES.fullmatch(name)}
 
 
 def run_id_of(request: JobRequest) -> str:
@@ -31,7 +31,7 @@ def run_id_of(request: JobRequest) -> str:
 
 
 def check_names(resources: Resources, features: Mapping[str, str]) -> None:
-    """These become part of a submit file as they are, so each must be a plain name."""
+    """Refuse a feature or licence that is not a plain name, because it is copied unquoted into a submit file."""
     for name in (choice for feature in resources.features for choice in feature.split("|")):
         if name not in features and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             remedy = "Give its ClassAd expression in the profile's `options.features`."
@@ -42,7 +42,7 @@ def check_names(resources: Resources, features: Mapping[str, str]) -> None:
 
 
 def host_regexp(pattern: str) -> str:
-    """Needs no quoting at any level: what cannot be in a host's name is left out, and matches nothing."""
+    """Translate a glob into a regexp that needs no quoting. A character that no host name has matches nothing."""
 
     def translate(match: re.Match[str]) -> str:
         if match[0] in ("*", "?"):
@@ -55,17 +55,17 @@ def host_regexp(pattern: str) -> str:
     return re.sub(r"\[(!?)([^\]]+)\]|[^A-Za-z0-9_-]", translate, pattern)
 
 
-def _requirements(asked: Resources, features: Mapping[str, str]) -> Iterator[str]:
-    if asked.exclude_hosts:
-        yield f'!regexp("^({"|".join(map(host_regexp, asked.exclude_hosts))})$", TARGET.Machine)'
-    if asked.min_host_memory_mb:
-        yield f"TARGET.TotalMemory >= {asked.min_host_memory_mb}"
-    for feature in asked.features:
+def _requirements(resources: Resources, features: Mapping[str, str]) -> Iterator[str]:
+    if resources.exclude_hosts:
+        yield f'!regexp("^({"|".join(map(host_regexp, resources.exclude_hosts))})$", TARGET.Machine)'
+    if resources.min_host_memory_mb:
+        yield f"TARGET.TotalMemory >= {resources.min_host_memory_mb}"
+    for feature in resources.features:
         yield " || ".join(f"({features.get(name, f'TARGET.{name}')}) =?= true" for name in feature.split("|"))
 
 
 def _dropped(options: HTCondorOptions) -> set[str]:
-    return {name.lower() for name in options.drop_directives if not is_ours(name)}
+    return {name.lower() for name in options.drop_directives if not is_reserved(name)}
 
 
 def _directives(request: JobRequest, options: HTCondorOptions) -> dict[str, str]:
@@ -77,30 +77,36 @@ def _directives(request: JobRequest, options: HTCondorOptions) -> dict[str, str]
 
 
 def work_commands(request: JobRequest, options: HTCondorOptions) -> dict[str, str]:
-    asked = request.resources
-    least, most = asked.slots
-    free = f"min({{{most}, TARGET.Cpus}})"
+    """Return the submit commands for a job that runs tasks."""
+    resources = request.resources
+    min_slots, max_slots = resources.slots
+    free = f"min({{{max_slots}, TARGET.Cpus}})"
     values = {
         "getenv": "true",
         "should_transfer_files": "NO",
-        "request_cpus": f"isUndefined(TARGET.Cpus) ? {least} : max({{{least}, {free}}})" if most > least else least,
-        "rank": most > least and free,
-        "request_memory": asked.memory_mb and f"{asked.memory_mb}M",
-        "request_gpus": asked.gpus[0],
-        "concurrency_limits": ", ".join(asked.licenses),
+        "request_cpus": f"isUndefined(TARGET.Cpus) ? {min_slots} : max({{{min_slots}, {free}}})"
+        if max_slots > min_slots
+        else min_slots,
+        "rank": max_slots > min_slots and free,
+        "request_memory": resources.memory_mb and f"{resources.memory_mb}M",
+        "request_gpus": resources.gpus[0],
+        "concurrency_limits": ", ".join(resources.licenses),
         "accounting_group": request.options.account or options.account,
         "priority": -request.niceness,
         "want_graceful_removal": "true",
-        "time_s": asked.time_s,
+        "time_s": resources.time_s,
     }
     commands = {name: str(value) for name, value in values.items() if value} | _directives(request, options)
-    theirs = {split_directive(line)[0] for line in (*options.directives, *request.options.directives)}
-    return {name: value for name, value in commands.items() if name in theirs or name not in _dropped(options)}
+    user_set = {split_directive(line)[0] for line in (*options.directives, *request.options.directives)}
+    return {name: value for name, value in commands.items() if name in user_set or name not in _dropped(options)}
 
 
 def access_point_commands(request: JobRequest, options: HTCondorOptions) -> dict[str, str]:
-    """For DAGMan and follow-ups. They match no machine, so only directives that say whose job it is apply."""
-    commands = {"getenv": _FOR_THE_TOOLS if "getenv" in _dropped(options) else "true"}
+    """Return the submit commands for DAGMan and follow-up jobs.
+
+    These run on the access point and match no machine, so they get only attributes, accounting and `getenv`.
+    """
+    commands = {"getenv": _MINIMAL_GETENV if "getenv" in _dropped(options) else "true"}
     if (account := request.options.account or options.account) and "accounting_group" not in _dropped(options):
         commands["accounting_group"] = account
     for name, value in map(split_directive, options.directives):

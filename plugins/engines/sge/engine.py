@@ -1,4 +1,4 @@
-"""The Grid Engine engine, through qsub, qstat, qdel and their kin."""
+"""The Grid Engine engine, through qsub, qstat, qdel and related commands."""
 
 from __future__ import annotations
 
@@ -30,13 +30,15 @@ from .options import GridNodeOptions, GridOptions, check_resources
 from .request import CARRIER_PREFIX, directives, qsub_environment, queue_limits_s, time_limit_s, working_folder
 
 TARGETS_PER_CALL = 500
-MAX_GPUS_OF_A_HOST = 64
+MAX_GPUS_PER_HOST = 64
 OUT_OF_TIME = "The job has reached its time limit in Grid Engine."
-_GONE = re.compile(r"does not exist|do not exist|already in deletion")
+_JOB_GONE = re.compile(r"does not exist|do not exist|already in deletion")
 _DENIED = re.compile(r"neither submit nor admin host|no submit host|SGE_ROOT")
 
 
 class GridEngine(SchedulerEngine):
+    """Submits and controls jobs with Grid Engine's commands."""
+
     Options = GridOptions
     NodeOptions = GridNodeOptions
     capabilities = Capabilities(follow_ups="all", slot_ranges="native", parks_silently=True)
@@ -55,25 +57,25 @@ class GridEngine(SchedulerEngine):
     def _qstat(self, *arguments: str) -> Reply:
         reply = self._run("qstat", "-xml", *arguments)
         if reply.code and _DENIED.search(reply.stderr + reply.stdout):
-            raise replies.refusal(reply)
+            raise replies.to_error(reply)
         return reply
 
-    def _ask_if_allowed(self, *argv: str) -> str:
-        """For what we can do without, unless the scheduler is merely out of reach."""
+    def _optional_output(self, *argv: str) -> str:
+        """Run a command that the site may forbid. A refusal is ignored, but an unreachable scheduler raises."""
         reply = self._run(*argv)
-        if reply.code and isinstance(error := replies.refusal(reply), SchedulerUnreachable):
+        if reply.code and isinstance(error := replies.to_error(reply), SchedulerUnreachable):
             raise error
         return reply.stdout
 
     @cached_property
     def _complexes(self) -> dict[str, replies.Complex]:
-        return replies.parse_complexes(self._ask_if_allowed("qconf", "-sc"))
+        return replies.parse_complexes(self._optional_output("qconf", "-sc"))
 
     def _gpus(self) -> dict[str, int]:
-        """By queue instance. qstat tells only how many are free, while qselect disregards what is in use."""
+        """Count each queue instance's GPUs. This uses qselect, because qstat reports only the free ones."""
         gpus: dict[str, int] = {}
-        for count in range(1, MAX_GPUS_OF_A_HOST + 1):
-            output = self._ask_if_allowed("qselect", "-l", f"{self.options.gpu_resource}={count}")
+        for count in range(1, MAX_GPUS_PER_HOST + 1):
+            output = self._optional_output("qselect", "-l", f"{self.options.gpu_resource}={count}")
             if not (instances := re.findall(r"^[^\s@]+@\S+$", output, re.MULTILINE)):
                 break
             gpus.update(dict.fromkeys(instances, count))
@@ -81,7 +83,7 @@ class GridEngine(SchedulerEngine):
 
     def site(self) -> Site:
         hosts = self._qstat("-F").read(lambda output: replies.parse_hosts(output, self._complexes, self._gpus()))
-        limits = replies.parse_limits(self._ask_if_allowed("qconf", "-sconf"))
+        limits = replies.parse_limits(self._optional_output("qconf", "-sconf"))
         return Site(hosts, int(limits.get("max_aj_tasks", 75_000)), limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
@@ -102,7 +104,7 @@ class GridEngine(SchedulerEngine):
         env = qsub_environment(in_utc=request.delay_s > 0)
         reply = run_command(submission.command, env=env, timeout_s=self.options.timeout_s)
         if reply.code:
-            raise replies.refusal(reply)
+            raise replies.to_error(reply)
         if (job_id := replies.accepted_id(reply.stdout)) is None:
             raise SchedulerUnreachable(f"qsub's reply holds no clear job id. {reply.describe()}")
         return job_id
@@ -119,17 +121,18 @@ class GridEngine(SchedulerEngine):
         ]
 
     def _apply(self, program: str, names: Sequence[str]) -> None:
+        """Run a command on the named jobs, in batches. Jobs that have already ended are no error."""
         for start in range(0, len(names), TARGETS_PER_CALL):
             reply = self._run(program, *names[start : start + TARGETS_PER_CALL])
-            if reply.code and not _GONE.search(reply.stdout + reply.stderr):
-                raise replies.refusal(reply)
+            if reply.code and not _JOB_GONE.search(reply.stdout + reply.stderr):
+                raise replies.to_error(reply)
 
     def cancel(self, targets: Sequence[Target]) -> None:
-        self._apply("qdel", [name for target in targets for name in _spelt(target)])
+        self._apply("qdel", [name for target in targets for name in _id_arguments(target)])
 
     def _change_holds(self, program: str, targets: Sequence[Target]) -> None:
-        # Given several ranges of one job, these commands act on the first alone.
-        for names in zip_longest(*map(_spelt, targets)):
+        # Given several ranges of one job, these commands act only on the first. So each call gets one range per job.
+        for names in zip_longest(*map(_id_arguments, targets)):
             self._apply(program, list(filter(None, names)))
 
     def hold(self, targets: Sequence[Target]) -> None:
@@ -152,7 +155,8 @@ def _owner(folder: RunFolder) -> str:
         return "*"
 
 
-def _spelt(target: Target) -> list[str]:
+def _id_arguments(target: Target) -> list[str]:
+    """Return the target as ids such as `12.3-5`. Grid Engine counts array elements from 1."""
     if target.elements is None:
         return [target.id]
     return [f"{target.id}.{span}" for span in format_ranges(index + 1 for index in target.elements).split(",")]

@@ -1,4 +1,4 @@
-"""What a profile or a node may tell Grid Engine, and what it may not."""
+"""The Grid Engine options of a profile and a node, and their checks."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ TRACKING_FLAGS = frozenset({
     "S", "C", "b", "sync", "now", "terse", "verify", "clear", "@",
 })
 # fmt: on
-"""Tracking depends on these, or on their absence."""
+"""The qsub flags that users may not set, because job tracking depends on them."""
 
-# A directive has no escapes, and the scheduler's own names hold nothing that would need one.
+# Directives have no escaping, so names are limited to the characters that Grid Engine itself allows.
 _NAME = re.compile(r"[\w.+][\w.+:/-]*")
 _QUEUES = re.compile(r"[\w.*@][\w.*?@,-]*")
 _FEATURE = re.compile(rf"{_NAME.pattern}(={_NAME.pattern})?")
@@ -39,12 +39,13 @@ def _check_directive(directive: str) -> None:
 
 
 def check_resources(node: PlannedNode) -> None:
-    asked = node.resources
+    """Refuse a queue, feature or licence whose name cannot be written in a directive."""
+    resources = node.resources
     try:
-        _check("queue", asked.queue, _QUEUES)
-        for choice in (choice for feature in asked.features for choice in feature.split("|")):
+        _check("queue", resources.queue, _QUEUES)
+        for choice in (choice for feature in resources.features for choice in feature.split("|")):
             _check("feature", choice, _FEATURE)
-        for license in asked.licenses:
+        for license in resources.licenses:
             _check("licence", license, _LICENSE)
     except ValueError as error:
         raise InputError(str(error), "Spell it as `qconf` does.", place=f"nodes.{node.name}") from None

@@ -1,4 +1,4 @@
-"""Reads what Grid Engine says."""
+"""Parses the output of Grid Engine's commands."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from submitter.engine import (
     job_number,
 )
 
-_FULL = re.compile(r"jobs are allowed per (user|cluster)", re.IGNORECASE)
-_PASSING = re.compile(
+_QUEUE_FULL = re.compile(r"jobs are allowed per (user|cluster)", re.IGNORECASE)
+_TEMPORARY = re.compile(
     r"commlib|unable to (contact|send message)|failed (receiving|sending) gdi|got (read|send) (timeout|error)"
     r"|timed out|connection (refused|reset)|try again|for now|comm?unication_error",
     re.IGNORECASE,
@@ -30,7 +30,7 @@ _MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 _RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")
 _BUILT_IN_TEXTS = ("qname", "hostname", "tmpdir", "calendar", "rerun", "m_topology", "m_topology_inuse")
 UNKNOWN_MEMORY_MB = 1 << 30
-"""A host that is down reports no memory, which is no reason to refuse work that could wait for it."""
+"""Assumed for a host that is down and reports no memory, so that work which could wait for it is not refused."""
 
 
 class Complex(NamedTuple):
@@ -39,33 +39,34 @@ class Complex(NamedTuple):
     name: str
     type: str
     consumable: str
-    """NO, YES for each slot, or JOB."""
+    """NO, YES (counted per slot) or JOB (counted per job)."""
 
 
-def refusal(reply: Reply) -> SchedulerError:
-    said, message = reply.stderr + reply.stdout, reply.describe()
-    if _FULL.search(said):
+def to_error(reply: Reply) -> SchedulerError:
+    """Choose the exception for a failed command from its output: a full queue, a temporary fault or a refusal."""
+    output, message = reply.stderr + reply.stdout, reply.describe()
+    if _QUEUE_FULL.search(output):
         return QueueFull(message)
-    if _PASSING.search(said) or reply.code < 0:
+    if _TEMPORARY.search(output) or reply.code < 0:
         return SchedulerUnreachable(message)
-    if "parallel environment" in said:
+    if "parallel environment" in output:
         message += "\n  Set `parallel_environment` in the profile's options to one that `qconf -spl` lists."
-    elif "unknown resource" in said:
+    elif "unknown resource" in output:
         message += "\n  `qconf -sc` lists the site's names, for options such as `memory_resource` and `gpu_resource`."
     return SchedulerError(message)
 
 
 def accepted_id(output: str) -> str | None:
-    """A banner's number must never be taken for it."""
+    """Find the job id in qsub's output. Return None unless there is exactly one, since a banner may have a number."""
     found = {match[1] for line in output.splitlines() if (match := _ID_LINE.fullmatch(line.strip()))}
     return found.pop() if len(found) == 1 else None
 
 
-def _document(output: str) -> ElementTree.Element:
-    """Less a site's banners. A reply that was cut short must not pass for an empty queue."""
+def _parse_xml(output: str) -> ElementTree.Element:
+    """Parse qstat's XML, skipping a site's banners. Truncated XML raises, so that it is not read as an empty queue."""
     start, end = output.find("<job_info"), output.rfind("</job_info>")
     if not 0 <= start < end:
-        raise ValueError("it holds no whole list of jobs")
+        raise ValueError("it has no complete list of jobs")
     document = f"{output[start:end]}</job_info>"
     try:
         return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f]", "", document))
@@ -86,40 +87,40 @@ def phase(state: str, has_predecessors: bool) -> Phase:
 
 def parse_queue(output: str, run_id: str) -> list[Seen]:
     found = []
-    for job in _document(output).iter("job_list"):
+    for job in _parse_xml(output).iter("job_list"):
         if (number := job_number(run_id, job.findtext("full_job_name", ""), job.findtext("JB_name", ""))) is None:
             continue
         job_id, state, tasks = job.findtext("JB_job_number", ""), job.findtext("state", ""), job.findtext("tasks", "1")
         if not re.fullmatch(r"[0-9]{1,10}", job_id):
             raise ValueError(f"{job_id!r} is not a job id")
         elements, slots = Seen.parse_elements(tasks, first=1), int(job.findtext("slots", "1"))
-        now = phase(state, any(child.tag in ("predecessor_jobs", "ad_predecessor_jobs") for child in job))
+        current_phase = phase(state, any(child.tag in ("predecessor_jobs", "ad_predecessor_jobs") for child in job))
         host = job.findtext("queue_name", "").partition("@")[2] or None
-        reason = "parked" if now == "parked" else None
-        found.append(Seen(number, job_id, elements, now, reason, f"Grid Engine says {state}", slots, host))
+        reason = "parked" if current_phase == "parked" else None
+        found.append(Seen(number, job_id, elements, current_phase, reason, f"Grid Engine says {state}", slots, host))
     return found
 
 
 def parse_error_reasons(output: str) -> dict[str, str]:
-    """From `qstat -j`: the first reason of each job, by its id."""
+    """Parse `qstat -j` into each job's first error reason, by job id."""
     _, *parts = re.split(r"^job_number:\s*([0-9]+)", output, flags=re.MULTILINE)
     reasons = (re.search(r"^error reason\s+[0-9]+:\s*(.+)", text, re.MULTILINE) for text in parts[1::2])
     return {job_id: reason[1] for job_id, reason in zip(parts[::2], reasons, strict=True) if reason}
 
 
 def parse_complexes(output: str) -> dict[str, Complex]:
-    """By name and by shortcut."""
+    """Parse `qconf -sc`. Each resource is listed under both its name and its shortcut."""
     rows = [row for row in map(str.split, output.splitlines()) if len(row) >= 8 and row[3] in _RELATIONS]
     return {name: Complex(row[0], row[2], row[5]) for row in rows for name in row[:2]}
 
 
 def parse_limits(output: str) -> dict[str, str]:
-    """From `qconf -sconf`, where 0 means no limit."""
+    """Parse `qconf -sconf`. A limit of 0 means no limit, and is left out."""
     return dict(re.findall(r"^(max_aj_tasks|max_aj_instances|max_u_jobs|max_jobs)\s+([1-9][0-9]{0,9})\b", output, re.M))
 
 
 def seconds(duration: str) -> int | None:
-    """Reads `[days:]hours:minutes:seconds`."""
+    """Parse `[days:]hours:minutes:seconds`."""
     if not re.fullmatch(r"[0-9]{1,10}(:[0-9]{1,10}){0,3}", duration):
         return None
     return sum(int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False))
@@ -137,9 +138,9 @@ def _features(values: Mapping[str, str], complexes: Mapping[str, Complex]) -> li
 
 
 def parse_hosts(output: str, complexes: Mapping[str, Complex], gpus: Mapping[str, int]) -> list[Host]:
-    """From `qstat -F`. `gpus` is by queue instance."""
+    """Parse `qstat -F`. `gpus` gives the number of GPUs in each queue instance."""
     hosts = []
-    for instance in _document(output).iter("Queue-List"):
+    for instance in _parse_xml(output).iter("Queue-List"):
         name = instance.findtext("name", "")
         values = {resource.get("name", ""): resource.text or "" for resource in instance.iter("resource")}
         slots, used = (int(instance.findtext(tag, "")) for tag in ("slots_total", "slots_used"))

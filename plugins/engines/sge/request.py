@@ -1,4 +1,4 @@
-"""A job in Grid Engine's terms."""
+"""Builds a Grid Engine job's directives, and the environment that `qsub -V` passes on to it."""
 
 from __future__ import annotations
 
@@ -16,31 +16,32 @@ from .options import TRACKING_FLAGS, GridOptions
 from .replies import Complex
 
 TIME_MARGIN_S = 30
-"""At `h_rt` a job is killed without a trace, so the runner must reach its own limit first."""
+"""Added to `h_rt`. Grid Engine kills a job there and leaves no message, so the runner's own limit must come first."""
 LOWEST_PRIORITY = -1023
 _NATIVE_PATTERN = re.compile(r"([\w.*?-]|\[[\w-]+\])+")
 CARRIER_PREFIX = "SUBMIT_CARRIED_"
 """Variables with this prefix hold pieces of a shell script, in base64, that the job script runs first."""
-LONGEST_VALUE = 4000
+MAX_VALUE_BYTES = 4000
 """Grid Engine cuts a variable at 10,000 bytes, and reads the rest as more variables."""
 
-_SET_FOR_A_JOB = re.compile(
+_JOB_VARIABLES = re.compile(
     r"JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|QUEUE|REQUEST|REQNAME|RESTARTED|ENVIRONMENT|ARC"
     r"|TMP|TMPDIR|SGE_(O_|TASK_|HGR_|STD|CKPT_|JOB_)\w*|SGE_(ACCOUNT|CWD_PATH|BINDING|ARCH|BINARY_PATH)"
 )
-_OF_THIS_HOST = ("HOSTNAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_HOST_VARIABLES = ("HOSTNAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _DROPPED_BY_THE_SCHEDULER = re.compile(r"LD_\w+|GCONV_PATH|LOCPATH|NLSPATH|TZDIR")
 
 
 def directives(
     request: JobRequest, ids: Mapping[int, str], options: GridOptions, complexes: Mapping[str, Complex]
 ) -> list[str]:
-    asked, own = request.resources, request.options
-    counted = _counted(asked, options)
-    per_slot = {name for name in counted if name in complexes and complexes[name].consumable == "YES"}
+    """Return the job's `#$` directives."""
+    resources, node_options = request.resources, request.options
+    consumables = _consumables(resources, options)
+    per_slot = {name for name in consumables if name in complexes and complexes[name].consumable == "YES"}
     # More slots would multiply a GPU or a licence that is counted per slot.
-    least, most = asked.slots[0], asked.slots[0 if per_slot else 1]
-    environment = own.parallel_environment or options.parallel_environment
+    min_slots, max_slots = resources.slots[0], resources.slots[0 if per_slot else 1]
+    environment = node_options.parallel_environment or options.parallel_environment
     flags = {
         "N": request.name if request.name[0].isalpha() else f"job.{request.name}",
         "S": "/bin/bash",
@@ -49,56 +50,59 @@ def directives(
         "hold_jid": ",".join(ids[link.job] for link in request.links if link.condition != "each"),
         "hold_jid_ad": ",".join(ids[link.job] for link in request.links if link.condition == "each"),
         "a": request.delay_s and time.strftime("%Y%m%d%H%M.%S", time.gmtime(time.time() + request.delay_s)),
-        "pe": most > 1 and (f"{environment} {least}" + (f"-{most}" if most > least else "")),
-        "q": asked.queue,
-        "A": own.account or options.account,
-        "P": own.project or options.project,
+        "pe": max_slots > 1 and (f"{environment} {min_slots}" + (f"-{max_slots}" if max_slots > min_slots else "")),
+        "q": resources.queue,
+        "A": node_options.account or options.account,
+        "P": node_options.project or options.project,
         "p": max(-request.niceness, LOWEST_PRIORITY),
     }
-    resources = {
-        options.memory_resource: _memory(asked, options.memory_resource, complexes),
-        "mem_total": asked.min_host_memory_mb and f"{asked.min_host_memory_mb}M",
+    requested = {
+        options.memory_resource: _memory(resources, options.memory_resource, complexes),
+        "mem_total": resources.min_host_memory_mb and f"{resources.min_host_memory_mb}M",
         "h_rt": time_limit_s(request),
-        "hostname": _hosts(asked, request.site),
-        **{name: _share(count, least) if name in per_slot else count for name, count in counted.items()},
-        **{name: value or "true" for name, _, value in (f.partition("=") for f in asked.features if "|" not in f)},
+        "hostname": _hostname_expression(resources, request.site),
+        **{name: _per_slot(count, min_slots) if name in per_slot else count for name, count in consumables.items()},
+        **{name: value or "true" for name, _, value in (f.partition("=") for f in resources.features if "|" not in f)},
     }
     dropped = {name.lstrip("-") for name in options.drop_directives} - TRACKING_FLAGS
     return [
         *(f"-{flag} {value}" for flag, value in flags.items() if value and flag not in dropped),
-        *(f"-l {name}={value}" for name, value in resources.items() if value and name not in dropped),
+        *(f"-l {name}={value}" for name, value in requested.items() if value and name not in dropped),
         *(["-h"] if request.held else []),
     ]
 
 
-def _counted(asked: Resources, options: GridOptions) -> dict[str, int]:
-    licenses = (license.replace("=", ":").partition(":") for license in asked.licenses)
-    counts = {options.gpu_resource: asked.gpus[0], **{name: int(count or 1) for name, _, count in licenses}}
+def _consumables(resources: Resources, options: GridOptions) -> dict[str, int]:
+    licenses = (license.replace("=", ":").partition(":") for license in resources.licenses)
+    counts = {options.gpu_resource: resources.gpus[0], **{name: int(count or 1) for name, _, count in licenses}}
     return {name: count for name, count in counts.items() if count}
 
 
-def _share(count: int, slots: int) -> str:
-    """Rounded down, or the shares would add up to more than a host has."""
+def _per_slot(count: int, slots: int) -> str:
+    """Divide a count among the slots. It is rounded down, or the total could be more than a host has."""
     return f"{count * 1_000_000 // slots / 1_000_000:g}"
 
 
-def _memory(asked: Resources, name: str, complexes: Mapping[str, Complex]) -> str | None:
-    """Consumables and queue limits are multiplied by the slots. A mere load value, or a job's consumable, is not."""
-    if not asked.memory_mb:
+def _memory(resources: Resources, name: str, complexes: Mapping[str, Complex]) -> str | None:
+    """Return the memory to request, divided by the slots where Grid Engine will multiply it by them.
+
+    It multiplies per-slot consumables and queue limits, but not load values or per-job consumables.
+    """
+    if not resources.memory_mb:
         return None
     consumable = complexes[name].consumable if name in complexes else "YES"
     is_per_slot = consumable == "YES" or (consumable == "NO" and name.startswith(("h_", "s_")))
-    return f"{math.ceil(asked.memory_mb / (asked.slots[0] if is_per_slot else 1))}M"
+    return f"{math.ceil(resources.memory_mb / (resources.slots[0] if is_per_slot else 1))}M"
 
 
-def _hosts(asked: Resources, site: Site | None) -> str:
-    """An expression of host names. What Grid Engine cannot express is expanded against the site's hosts."""
-    avoided = [pattern for pattern in asked.exclude_hosts if _NATIVE_PATTERN.fullmatch(pattern)]
+def _hostname_expression(resources: Resources, site: Site | None) -> str:
+    """Return the value for `-l hostname`. What Grid Engine cannot express becomes a list of the site's hosts."""
+    avoided = [pattern for pattern in resources.exclude_hosts if _NATIVE_PATTERN.fullmatch(pattern)]
     if site:
-        rest = Resources(exclude_hosts=[pattern for pattern in asked.exclude_hosts if pattern not in avoided])
+        rest = Resources(exclude_hosts=[pattern for pattern in resources.exclude_hosts if pattern not in avoided])
         avoided += site.excluded(rest)
     terms = [f"!({'|'.join(avoided)})"] if avoided else []
-    for choices in (feature.split("|") for feature in asked.features if "|" in feature):
+    for choices in (feature.split("|") for feature in resources.features if "|" in feature):
         if site:
             names = sorted({host.name for host in site.hosts if any(choice in host.features for choice in choices)})
             terms.append(f"({'|'.join(names) or '!*'})")
@@ -106,7 +110,7 @@ def _hosts(asked: Resources, site: Site | None) -> str:
 
 
 def time_limit_s(request: JobRequest) -> int | None:
-    """The margin never costs a job a queue that its own time fits."""
+    """Return the value for `h_rt`: the job's time plus a margin, which shrinks if it would rule out a queue."""
     if not (time_s := request.resources.time_s):
         return None
     limits = [host.most_time_s or 0 for host in request.site.hosts] if request.site else []
@@ -114,7 +118,7 @@ def time_limit_s(request: JobRequest) -> int | None:
 
 
 def queue_limits_s(site: Site | None) -> dict[str, int]:
-    """For each queue that limits time on all of its hosts, the longest limit."""
+    """Return the longest time limit of each queue that has a limit on all of its hosts."""
     limits: dict[str, float] = {}
     for host in site.hosts if site else ():
         limits[host.queue or ""] = max(limits.get(host.queue or "", 0), host.most_time_s or math.inf)
@@ -122,23 +126,30 @@ def queue_limits_s(site: Site | None) -> dict[str, int]:
 
 
 def working_folder(request: JobRequest) -> str:
-    """A worker that lacks it parks the job, and says why. Grid Engine would misread some paths."""
+    """Return the value for `-wd`: the run folder, or `/` if Grid Engine would misread that path.
+
+    With the run folder, a worker that cannot see it puts the job in `Eqw` and reports why.
+    """
     return "/" if re.search(r"[$:,\\\x00-\x1f]", request.folder.path) else request.folder.path
 
 
 def _inherited_environment() -> dict[str, str]:
-    """Without what belongs to this host, or to a surrounding job."""
-    env = {name: value for name, value in os.environ.items() if name not in _OF_THIS_HOST}
+    """Return our environment without the variables that belong to this host or to a surrounding job."""
+    env = {name: value for name, value in os.environ.items() if name not in _HOST_VARIABLES}
     if "JOB_ID" not in env or "SGE_O_HOST" not in env:
         return env
-    # Each job puts its temporary folder in front, so the PATH would grow with every follow-up.
+    # Each job puts its temporary folder in front, so the PATH would grow with every follow-up job.
     if (temporary := env.get("TMPDIR") or env.get("TMP")) and "PATH" in env:
         env["PATH"] = env["PATH"].removeprefix(f"{temporary}:")
-    return {name: value for name, value in env.items() if not _SET_FOR_A_JOB.fullmatch(name)}
+    return {name: value for name, value in env.items() if not _JOB_VARIABLES.fullmatch(name)}
 
 
 def qsub_environment(*, in_utc: bool) -> dict[str, str]:
-    """`-a` is read in qsub's time zone, where an hour can occur twice. With `in_utc` the job still gets ours."""
+    """Return the environment for qsub. Values that Grid Engine would damage are moved into carrier variables.
+
+    qsub reads `-a` in its own time zone, where an hour can occur twice. `in_utc` runs qsub in UTC to avoid that, and
+    the job still gets our time zone.
+    """
     env = _inherited_environment()
     carried = {name: value for name, value in env.items() if _would_be_damaged(name, value)}
     # qsub itself needs its search paths.
@@ -148,12 +159,10 @@ def qsub_environment(*, in_utc: bool) -> dict[str, str]:
         lines.append(f"export TZ={shlex.quote(env['TZ'])}" if "TZ" in env else "unset TZ")
         env["TZ"] = "UTC0"
     text = base64.b64encode(os.fsencode("\n".join(lines))).decode()
-    starts = range(0, len(text), LONGEST_VALUE)
-    return env | {
-        f"{CARRIER_PREFIX}{index:04}": text[start : start + LONGEST_VALUE] for index, start in enumerate(starts)
-    }
+    pieces = [text[start : start + MAX_VALUE_BYTES] for start in range(0, len(text), MAX_VALUE_BYTES)]
+    return env | {f"{CARRIER_PREFIX}{index:04}": piece for index, piece in enumerate(pieces)}
 
 
 def _would_be_damaged(name: str, value: str) -> bool:
-    is_awkward = len(os.fsencode(value)) > LONGEST_VALUE or "\n" in value or "\\" in value
-    return name.isascii() and name.isidentifier() and (is_awkward or bool(_DROPPED_BY_THE_SCHEDULER.fullmatch(name)))
+    is_unsafe = len(os.fsencode(value)) > MAX_VALUE_BYTES or "\n" in value or "\\" in value
+    return name.isascii() and name.isidentifier() and (is_unsafe or bool(_DROPPED_BY_THE_SCHEDULER.fullmatch(name)))

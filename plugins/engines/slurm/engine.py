@@ -25,13 +25,15 @@ from submitter.engine import (
 
 from . import replies
 from .options import SlurmNodeOptions, SlurmOptions
-from .request import job_flags, output_pattern, scrubbed_environment
+from .request import clean_environment, job_flags, output_pattern
 
 SCRIPT_TEMPLATE = "slurm/job.sh.j2"
 TARGETS_PER_CALL = 500
 
 
 class SlurmBase(SchedulerEngine):
+    """What the `slurm` and `slurm-rest` engines share."""
+
     capabilities = Capabilities(slot_ranges="resize", spans_hosts=True)
 
     def element_name(self, job_id: str, element: int) -> str:
@@ -47,19 +49,22 @@ class SlurmBase(SchedulerEngine):
 
 
 class SlurmEngine(SlurmBase):
+    """Submits and controls jobs with Slurm's commands."""
+
     Options = SlurmOptions
     NodeOptions = SlurmNodeOptions
     programs = ("sbatch", "squeue", "sinfo", "scontrol", "scancel")
     options: SlurmOptions
 
     def _path(self, program: str) -> str:
+        """Return the name to run a Slurm command by. A subclass can put a folder in front."""
         return program
 
     def _run(self, program: str, *arguments: str) -> Reply:
         cluster = self.options.cluster
         argv = [self._path(program), *([f"--clusters={cluster}"] if cluster else []), *arguments]
         # Without this, squeue cuts a long list of array indices short.
-        env = scrubbed_environment() | {"SLURM_BITSTR_LEN": "0"}
+        env = clean_environment() | {"SLURM_BITSTR_LEN": "0"}
         return run_command(argv, env=env, timeout_s=self.options.timeout_s)
 
     @cached_property
@@ -68,7 +73,7 @@ class SlurmEngine(SlurmBase):
 
     def site(self) -> Site:
         reply = self._run("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
-        return Site(reply.read(replies.parse_hosts), replies.most_elements(self._limits), self._limits)
+        return Site(reply.read(replies.parse_hosts), replies.max_array_elements(self._limits), self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
@@ -80,12 +85,12 @@ class SlurmEngine(SlurmBase):
 
     def send(self, request: JobRequest, submission: Submission) -> str:
         set_flags = re.findall(r"^#SBATCH --([\w-]+)", submission.files[request.script], re.MULTILINE)
-        env = scrubbed_environment(set_flags)
+        env = clean_environment(set_flags)
         reply = run_command(
-            submission.command, env=env, timeout_s=self.options.timeout_s, give_up_on=replies.SLEEPS_WHEN_FULL
+            submission.command, env=env, timeout_s=self.options.timeout_s, give_up_on=replies.SBATCH_RETRY_MESSAGE
         )
         if reply.code:
-            raise replies.refusal(reply.describe(), reply.stderr + reply.stdout)
+            raise replies.to_error(reply.describe(), reply.stderr + reply.stdout)
         if (accepted := replies.accepted_id(reply.stdout)) is None:
             raise SchedulerUnreachable(f"sbatch's reply holds no clear job id. {reply.describe()}")
         job_id, cluster = accepted
@@ -94,30 +99,31 @@ class SlurmEngine(SlurmBase):
         return job_id
 
     def _check_visible(self, job_id: str, cluster: str, request: JobRequest) -> None:
-        """A federation shows all its jobs everywhere. A job that went elsewhere could not be tracked."""
-        if request.name not in self._jobs(request.folder).read(str):
+        """Cancel a job that sbatch sent to another cluster, unless squeue shows it here, as it does in a federation."""
+        if request.name not in self._squeue(request.folder).read(str):
             argv = [self._path("scancel"), f"--clusters={cluster}", f"--name={request.name}"]
-            run_command(argv, env=scrubbed_environment(), timeout_s=self.options.timeout_s)
+            run_command(argv, env=clean_environment(), timeout_s=self.options.timeout_s)
             raise SchedulerError(
                 f"sbatch sent job {job_id} to the cluster {cluster!r}, which squeue here does not show.\n"
                 f"  Set `cluster: {cluster}` in the profile's options."
             )
 
-    def _jobs(self, folder: RunFolder) -> Reply:
+    def _squeue(self, folder: RunFolder) -> Reply:
         # Without --array, squeue merges an array's pending elements, and gives one size and priority for all.
         arguments = ["--noheader", "--all", "--array", "--states=all", f"--user={os.stat(folder.path).st_uid}"]
         arguments += [] if self.options.cluster else ["--federation"]
         return self._run("squeue", *arguments, f"--format={replies.QUEUE_FORMAT}")
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        return self._jobs(folder).read(lambda output: replies.parse_queue(output, run_id))
+        return self._squeue(folder).read(lambda output: replies.parse_queue(output, run_id))
 
     def _apply(self, targets: Sequence[Target], *command: str) -> None:
+        """Run a command on the targets, in batches."""
         for start in range(0, len(targets), TARGETS_PER_CALL):
-            reply = self._run(*command, *map(_spelt, targets[start : start + TARGETS_PER_CALL]))
-            complaints = [line for line in reply.stderr.splitlines() if line.strip()]
-            if reply.code and not replies.are_harmless(complaints):
-                raise replies.refusal(reply.describe(), reply.stderr)
+            reply = self._run(*command, *map(_id_argument, targets[start : start + TARGETS_PER_CALL]))
+            errors = [line for line in reply.stderr.splitlines() if line.strip()]
+            if reply.code and not replies.are_harmless(errors):
+                raise replies.to_error(reply.describe(), reply.stderr)
 
     def cancel(self, targets: Sequence[Target]) -> None:
         self._apply(targets, "scancel")
@@ -131,8 +137,8 @@ class SlurmEngine(SlurmBase):
     def resize(self, target: Target, slots: int) -> None:
         # Best effort: a site may forbid it, and the job may have started meanwhile.
         sizes = (f"{field}={slots}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode"))
-        self._run("scontrol", "update", f"job={_spelt(target)}", *sizes)
+        self._run("scontrol", "update", f"job={_id_argument(target)}", *sizes)
 
 
-def _spelt(target: Target) -> str:
+def _id_argument(target: Target) -> str:
     return target.id if target.elements is None else f"{target.id}_[{format_ranges(target.elements)}]"

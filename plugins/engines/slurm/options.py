@@ -1,4 +1,4 @@
-"""What a profile or a node may tell Slurm, and what it may not."""
+"""The Slurm options of a profile and a node, and their checks."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ TRACKING_FLAGS = {
     "parsable": None,
     "test-only": None,
 }
-"""Tracking depends on these, or on their absence. With their short forms."""
+"""The sbatch flags that users may not set, because job tracking depends on them. The values are their short forms."""
 
 
 def flag_name(directive: str) -> str:
+    """Return `qos` for `#SBATCH --qos=high`."""
     return re.split(r"[=\s]", directive.removeprefix("#SBATCH").strip().lstrip("-"), maxsplit=1)[0]
 
 

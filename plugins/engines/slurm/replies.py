@@ -1,4 +1,4 @@
-"""Reads what Slurm says."""
+"""Parses the output of Slurm's commands."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from submitter.engine import (
     job_number,
 )
 
-MARK = "dag|"
-"""Starts each line that we asked for, which tells it from a site's banners."""
-QUEUE_FORMAT = f"{MARK}%K|%F|%T|%Q|%c|%N|%l|%r|%j|%k"
-HOST_FORMAT = f"{MARK}%N|%P|%c|%m|%C|%T|%l|%G|%f"
-SLEEPS_WHEN_FULL = "sleeping and retrying"
+LINE_PREFIX = "dag|"
+"""Starts each line of our output formats, so that a site's banners can be skipped."""
+QUEUE_FORMAT = f"{LINE_PREFIX}%K|%F|%T|%Q|%c|%N|%l|%r|%j|%k"
+HOST_FORMAT = f"{LINE_PREFIX}%N|%P|%c|%m|%C|%T|%l|%G|%f"
+SBATCH_RETRY_MESSAGE = "sleeping and retrying"
 DEFAULT_ARRAY_SIZE = 1001
 
-_ENDINGS = {
+_END_REASONS = {
     "COMPLETED": None,
     "FAILED": None,
     "SPECIAL_EXIT": None,
@@ -35,8 +35,10 @@ _ENDINGS = {
     "NODE_FAIL": "lost",
     "BOOT_FAIL": "lost",
 }
-_FULL = re.compile(r"MaxSubmit|GrpSubmit|maximum (job|number of jobs)|sleeping and retrying|queue full", re.IGNORECASE)
-_PASSING = re.compile(
+_QUEUE_FULL = re.compile(
+    r"MaxSubmit|GrpSubmit|maximum (job|number of jobs)|sleeping and retrying|queue full", re.IGNORECASE
+)
+_TEMPORARY = re.compile(
     r"timed out|unable to contact|connection (refused|reset|failure)|connect failure|zero bytes|temporarily"
     r"|try again|in standby|job dependency problem|communication|unexpected message|transport endpoint",
     re.IGNORECASE,
@@ -50,19 +52,20 @@ _DURATION = re.compile(r"(?:([0-9]{1,5})-)?(?:([0-9]{1,2}):)?([0-9]{1,2}):([0-9]
 _NUMBER = re.compile(r"[0-9]{1,10}")
 
 
-def refusal(message: str, said: str) -> SchedulerError:
-    if _FULL.search(said):
+def to_error(message: str, output: str) -> SchedulerError:
+    """Choose the exception for a failed command from its output: a full queue, a temporary fault or a refusal."""
+    if _QUEUE_FULL.search(output):
         return QueueFull(message)
-    return SchedulerUnreachable(message) if _PASSING.search(said) else SchedulerError(message)
+    return SchedulerUnreachable(message) if _TEMPORARY.search(output) else SchedulerError(message)
 
 
-def are_harmless(complaints: Sequence[str]) -> bool:
-    """Whether they say only that a job has moved on since we looked."""
-    return bool(complaints) and all(map(_HARMLESS.search, complaints))
+def are_harmless(errors: Sequence[str]) -> bool:
+    """Tell whether the errors only say that a job has started or ended since the last query."""
+    return bool(errors) and all(map(_HARMLESS.search, errors))
 
 
 def accepted_id(output: str) -> tuple[str, str | None] | None:
-    """The id and, in a federation, its cluster. A banner's number must never be taken for it."""
+    """Find the job id and its cluster, if named, in sbatch's output. Return None unless there is exactly one id."""
     found = {(match[1], match[2]) for line in output.splitlines() if (match := _ID_LINE.fullmatch(line.strip()))}
     return found.pop() if len(found) == 1 else None
 
@@ -75,23 +78,25 @@ def seconds(duration: str) -> int | None:
 
 
 def has_ended(state: str) -> bool:
-    return state in _ENDINGS
+    return state in _END_REASONS
 
 
-def _phase_and_reason(state: str, why: str, priority: int | None) -> tuple[Phase, str | None]:
-    never = why == "DependencyNeverSatisfied"
+def _phase_and_reason(state: str, slurm_reason: str, priority: int | None) -> tuple[Phase, str | None]:
+    never = slurm_reason == "DependencyNeverSatisfied"
     if has_ended(state):
-        return "ended", "never" if never else _ENDINGS[state]
-    # A state that we do not know is never taken for an end.
+        return "ended", "never" if never else _END_REASONS[state]
+    # An unknown state counts as running, so that a live job is never retried.
     if state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
         return "running", None
     if never:
         return "never", None
-    # A hold is a priority of 0. The reason lags: it changes only when a scheduling pass looks at the job.
-    says_held = "held" in why.lower()
-    if priority == 0 or (priority is None and says_held):
-        return ("parked", "parked") if says_held and "failed" in why.lower() else ("held", None)
-    return ("waiting" if says_held or why in ("Dependency", "None", "BeginTime", "") else "queued"), None
+    # A held job has priority 0. Its reason can be stale, because only a scheduling pass updates that.
+    reason_says_held = "held" in slurm_reason.lower()
+    if priority == 0 or (priority is None and reason_says_held):
+        return ("parked", "parked") if reason_says_held and "failed" in slurm_reason.lower() else ("held", None)
+    return (
+        "waiting" if reason_says_held or slurm_reason in ("Dependency", "None", "BeginTime", "") else "queued"
+    ), None
 
 
 def gpu_count(gres: str) -> int:
@@ -102,31 +107,35 @@ def parse_limits(config: str) -> dict[str, str]:
     return dict(re.findall(r"\b(MaxArraySize|MaxJobCount|max_array_tasks)\s*=\s*([0-9]{1,10})\b", config))
 
 
-def most_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_SIZE) -> int:
+def max_array_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_SIZE) -> int:
     sizes = [int(limits[name]) for name in ("MaxArraySize", "max_array_tasks") if name in limits]
     return max(1, min(sizes, default=default))
 
 
-def seen_as(state: str, why: str, priority: int | None) -> tuple[Phase, str | None, str]:
-    """The phase, reason and detail of `Seen`."""
-    return *_phase_and_reason(state, why, priority), f"Slurm says {state}" + (f" ({why})" if why != "None" else "")
+def interpret_state(state: str, slurm_reason: str, priority: int | None) -> tuple[Phase, str | None, str]:
+    """Translate a Slurm job's state into the phase, reason and detail of `Seen`."""
+    detail = f"Slurm says {state}" + (f" ({slurm_reason})" if slurm_reason != "None" else "")
+    return *_phase_and_reason(state, slurm_reason, priority), detail
 
 
 def _number(text: str) -> int | None:
     return int(text) if _NUMBER.fullmatch(text) else None
 
 
-def _marked_lines(output: str, token: str | None = None) -> Iterator[str]:
-    """What follows the mark. A line that is lost would pass for a job that has ended, so damage is an error."""
+def _prefixed_lines(output: str, run_tag: str | None = None) -> Iterator[str]:
+    """Yield what follows LINE_PREFIX in each line that has it.
+
+    A damaged line raises ValueError. If it were skipped, its job would seem to have ended.
+    """
     *lines, unfinished = output.split("\n")
-    if unfinished and (MARK in unfinished or MARK.startswith(unfinished)):
+    if unfinished and (LINE_PREFIX in unfinished or LINE_PREFIX.startswith(unfinished)):
         raise ValueError(f"it stops short in {unfinished!r}")
     for line in lines:
-        # A banner may lack its line end.
-        _, marked, rest = line.partition(MARK)
-        if marked:
+        # The prefix can be in mid-line, after a banner with no newline.
+        _, prefix, rest = line.partition(LINE_PREFIX)
+        if prefix:
             yield rest
-        elif token and token in line:
+        elif run_tag and run_tag in line:
             raise ValueError(f"{line!r} is part of a job's line")
 
 
@@ -137,30 +146,34 @@ def _columns(line: str, count: int) -> list[str]:
 
 
 def parse_queue(output: str, run_id: str) -> list[Seen]:
-    """From `squeue --array`. Elements of which it says the same become one `Seen`."""
-    alike: dict[str, list[str]] = {}
-    for line in _marked_lines(output, f"{run_id}."):
+    """Parse `squeue --array`. Array elements whose other columns are equal become one `Seen`."""
+    grouped: dict[str, list[str]] = {}
+    for line in _prefixed_lines(output, f"{run_id}."):
         index, _, rest = line.partition("|")
-        alike.setdefault(rest, []).append("0" if index == "N/A" else index.partition("%")[0])
+        grouped.setdefault(rest, []).append("0" if index == "N/A" else index.partition("%")[0])
     found = []
-    for line, indices in alike.items():
-        # The name of one of the user's other jobs may hold a line end.
-        job_id, state, priority, cpus, host, limit, why, names = _columns(line, 8)
+    for line, indices in grouped.items():
+        # The name and comment stay one column here, because a newline in another job's name cuts its line short.
+        job_id, state, priority, cpus, host, limit, slurm_reason, names = _columns(line, 8)
         name, _, comment = names.partition("|")
-        # An array's emptied remainder lists no element.
+        # An array that has ended can leave a line with no element in it.
         indices = list(filter(None, indices)) if has_ended(state) else indices
         if (number := job_number(run_id, name, comment)) is None or not indices:
             continue
-        if not _NUMBER.fullmatch(job_id) or MARK in comment:
+        if not _NUMBER.fullmatch(job_id) or LINE_PREFIX in comment:
             raise ValueError(f"{line!r} is damaged")
-        elements, verdict = Seen.parse_elements(",".join(indices)), seen_as(state, why, _number(priority))
-        found.append(Seen(number, job_id, sorted(elements), *verdict, _number(cpus), host or None, seconds(limit)))
+        elements, outcome = (
+            Seen.parse_elements(",".join(indices)),
+            interpret_state(state, slurm_reason, _number(priority)),
+        )
+        found.append(Seen(number, job_id, sorted(elements), *outcome, _number(cpus), host or None, seconds(limit)))
     return found
 
 
 def parse_hosts(output: str) -> list[Host]:
+    """Parse `sinfo --Node`, which has a line for each host in each partition."""
     hosts = []
-    for line in _marked_lines(output):
+    for line in _prefixed_lines(output):
         name, queue, cpus, memory, usage, state, limit, gres, features = _columns(line, 9)
         _, idle, _, _ = map(int, usage.split("/"))
         hosts.append(

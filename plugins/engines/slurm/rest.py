@@ -26,20 +26,23 @@ from submitter.engine import (
 
 from . import replies, rest_replies
 from .engine import SCRIPT_TEMPLATE, SlurmBase, SlurmEngine
-from .request import job_flags, output_pattern, scrubbed_environment
-from .rest_client import TOKEN_VARIABLE, Answer, Client, Token
-from .rest_control import Control
+from .request import clean_environment, job_flags, output_pattern
+from .rest_client import TOKEN_VARIABLE, Client, RestReply, Token
+from .rest_control import JobControl
 from .rest_fields import script_flags, to_fields
 from .rest_options import RestNodeOptions, RestOptions
 from .rest_versions import NEWEST, Api
 
-ORIGIN = "SUBMIT_SLURM_REST"
-"""In a job: the API version and the address that its run was submitted through."""
+ORIGIN_VARIABLE = "SUBMIT_SLURM_REST"
+"""Set in each job to the API version and URL that its run was submitted through."""
 _USUAL_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/slurm/bin", "/usr/local/slurm/bin")
 
 
 class SlurmRestEngine(SlurmBase):
-    """In a follow-up job on a worker that has Slurm's commands, it hands each call to those."""
+    """Submits and controls jobs through slurmrestd.
+
+    Jobs do not inherit the token, so a follow-up job uses Slurm's commands instead if its worker has them.
+    """
 
     Options = RestOptions
     NodeOptions = RestNodeOptions
@@ -49,24 +52,28 @@ class SlurmRestEngine(SlurmBase):
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__(options)
         self._client = Client(self.options)
-        self._inherited_version = inherited_version(self._client.url)
+        self._inherited_version = _version_from_job(self._client.url)
         version = self.options.pinned_version or self._inherited_version
-        self._note_api(Api.assumed(version) if version else None)
+        self._set_api(Api.assumed(version) if version else None)
 
-    def _note_api(self, api: Api | None) -> None:
-        """Planning and dry runs ask no server. No job is held until it is known that it can be released."""
-        self._likely_api = api or Api.assumed(NEWEST)
+    def _set_api(self, api: Api | None) -> None:
+        """Record the API version, or None while it is unknown, as it is in planning and dry runs.
+
+        Holds stay off until we know that the version can release a job.
+        """
+        self._assumed_api = api or Api.assumed(NEWEST)
         self.capabilities = replace(SlurmBase.capabilities, holds=bool(api and api.can_release))  # type: ignore[misc]
 
     @cached_property
     def _api(self) -> Api:
-        self._note_api(self._client.find_api())
-        return self._likely_api
+        self._set_api(self._client.find_api())
+        return self._assumed_api
 
     @cached_property
     def _commands(self) -> WorkerCommands | None:
+        """The engine to use instead of slurmrestd, if this is a job on a worker that has Slurm's commands."""
         if self._inherited_version and self.options.allows_commands:
-            folder = find_commands(self.options)
+            folder = _find_commands(self.options)
             return WorkerCommands(self.options, folder) if folder else None
         return None
 
@@ -78,35 +85,37 @@ class SlurmRestEngine(SlurmBase):
             )
         return super().shortcomings(node)
 
-    def _get(self, path: str) -> Answer:
-        answer = self._client.call("GET", self._api, path)
-        if answer.failed:
-            raise SchedulerUnreachable(answer.describe())
-        return answer
+    def _get(self, path: str) -> RestReply:
+        reply = self._client.call("GET", self._api, path)
+        if reply.failed:
+            raise SchedulerUnreachable(reply.describe())
+        return reply
 
     @cached_property
     def _limits(self) -> dict[str, str]:
         # A site may keep its configuration private.
-        answer = self._client.call("GET", self._api, "conf") if self._api.tells_limits else None
-        return answer.read(rest_replies.parse_limits) if answer and not answer.failed else {}
+        reply = self._client.call("GET", self._api, "conf") if self._api.reports_limits else None
+        return reply.read(rest_replies.parse_limits) if reply and not reply.failed else {}
 
     def site(self) -> Site:
         if self._commands:
             return self._commands.site()
         partitions = self._get("partitions/").body
         hosts = self._get("nodes/").read(lambda nodes: rest_replies.parse_hosts(nodes, partitions))
-        most_elements = replies.most_elements(self._limits, self.options.max_array or replies.DEFAULT_ARRAY_SIZE)
-        return Site(hosts, most_elements, self._limits)
+        max_array_elements = replies.max_array_elements(
+            self._limits, self.options.max_array or replies.DEFAULT_ARRAY_SIZE
+        )
+        return Site(hosts, max_array_elements, self._limits)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
-        request = replace(request, comment=rest_replies.sized_comment(request))
+        request = replace(request, comment=rest_replies.comment_with_size(request))
         if self._commands:
             return self._commands.prepare(request, ids)
         script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
-        return Submission({request.script: script}, ["POST", self._client.address(self._likely_api, "job/submit")])
+        return Submission({request.script: script}, ["POST", self._client.address(self._assumed_api, "job/submit")])
 
     def _body(self, request: JobRequest, script: str, api: Api, environment: Mapping[str, str]) -> dict[str, Any]:
-        """Made from the script's own directives, so that a profile's template counts as it would with sbatch."""
+        """Build the request body from the script's `#SBATCH` lines, so that a profile's template works as in sbatch."""
         try:
             job = to_fields(script_flags(script), api)
         except ValueError as error:
@@ -114,15 +123,15 @@ class SlurmRestEngine(SlurmBase):
         job |= {"current_working_directory": request.folder.path, "standard_output": output_pattern(request)}
         job |= {**self.options.job_fields, **request.options.job_fields}
         if "cpus_per_task" in job:
-            # sbatch sets this. The worker then corrects it to the real grant, but would not add it.
+            # sbatch sets this variable. slurmd updates it to the real grant, but does not add it if it is missing.
             environment = {**environment, "SLURM_CPUS_PER_TASK": str(job["cpus_per_task"])}
         listed = [f"{name}={value}" for name, value in environment.items()]
-        return {"job": job | {"environment": environment if api.mirrors_sbatch else listed}, "script": script}
+        return {"job": job | {"environment": environment if api.uses_sbatch_names else listed}, "script": script}
 
     def preview(self, requests: Sequence[JobRequest]) -> list[Submission]:
         shown = []
         for request, (files, command) in zip(requests, super().preview(requests), strict=True):
-            body = self._body(request, files[request.script], self._likely_api, {"...": "yours, without the token"})
+            body = self._body(request, files[request.script], self._assumed_api, {"...": "yours, without the token"})
             text = json.dumps(body | {"script": "the script above"}, indent=2, ensure_ascii=False)
             shown.append(Submission({**files, "request body": text}, command))
         return shown
@@ -130,14 +139,14 @@ class SlurmRestEngine(SlurmBase):
     def send(self, request: JobRequest, submission: Submission) -> str:
         if self._commands:
             return self._commands.send(request, submission)
-        environment = job_environment(self._client.token(), self._api.version, self._client.url)
+        environment = _job_environment(self._client.token(), self._api.version, self._client.url)
         body = self._body(request, submission.files[request.script], self._api, environment)
-        answer = self._client.call("POST", self._api, "job/submit", body)
-        if job_id := answer.read(rest_replies.accepted_id):
+        reply = self._client.call("POST", self._api, "job/submit", body)
+        if job_id := reply.read(rest_replies.accepted_id):
             return job_id
-        if any("array specification" in complaint for complaint in answer.complaints):
-            raise SchedulerError(f"{answer.describe()}\n  Set `max_array` in the profile to the site's MaxArraySize.")
-        raise answer.refusal()
+        if any("array specification" in error for error in reply.errors):
+            raise SchedulerError(f"{reply.describe()}\n  Set `max_array` in the profile to the site's MaxArraySize.")
+        raise reply.to_error()
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
         if self._commands:
@@ -146,8 +155,8 @@ class SlurmRestEngine(SlurmBase):
         return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, owner, user))
 
     @cached_property
-    def _control(self) -> WorkerCommands | Control:
-        return self._commands or Control(self._client, self._api)
+    def _control(self) -> WorkerCommands | JobControl:
+        return self._commands or JobControl(self._client, self._api)
 
     def cancel(self, targets: Sequence[Target]) -> None:
         self._control.cancel(targets)
@@ -162,22 +171,25 @@ class SlurmRestEngine(SlurmBase):
         self._control.resize(target, slots)
 
 
-def job_environment(token: Token, version: int, url: str) -> dict[str, str]:
-    """The token is left out under any name. This machine's SLURM_CONF would mean nothing on a worker."""
+def _job_environment(token: Token, version: int, url: str) -> dict[str, str]:
+    """Return the environment for a job, without any variable that contains the token.
+
+    `SLURM_*` variables are left out too: this machine's SLURM_CONF would mean nothing on a worker.
+    """
     inherited = {
         name: value
-        for name, value in scrubbed_environment().items()
+        for name, value in clean_environment().items()
         if token.secret not in value and not name.startswith("SLURM_")
     }
     # sbatch passes the umask on in this way. Without it, results would get slurmd's.
     umask = os.umask(0o077)
     os.umask(umask)
-    return inherited | {"SLURM_UMASK": f"0{umask:03o}", ORIGIN: f"{version} {url}"}
+    return inherited | {"SLURM_UMASK": f"0{umask:03o}", ORIGIN_VARIABLE: f"{version} {url}"}
 
 
-def inherited_version(url: str) -> int | None:
-    """None unless this process is in a job that came through that server."""
-    version, _, origin = os.environ.get(ORIGIN, "").partition(" ")
+def _version_from_job(url: str) -> int | None:
+    """Return the API version that the surrounding job was submitted with, or None if it did not come through `url`."""
+    version, _, origin = os.environ.get(ORIGIN_VARIABLE, "").partition(" ")
     return int(version) if origin == url and version.isdecimal() else None
 
 
@@ -191,15 +203,15 @@ class WorkerCommands(SlurmEngine):
         return os.path.join(self._folder, program)
 
 
-def find_commands(options: RestOptions) -> str | None:
-    """The first folder whose commands work on this host."""
+def _find_commands(options: RestOptions) -> str | None:
+    """Return the first folder with Slurm commands that work on this host."""
     chosen = options.worker_commands
     folders = [os.path.expanduser(chosen)] if isinstance(chosen, str) else [*os.get_exec_path(), *_USUAL_FOLDERS]
     for folder in filter(os.path.isabs, dict.fromkeys(folders)):
         if all(shutil.which(program, path=folder) for program in SlurmEngine.programs):
             try:
                 argv = [os.path.join(folder, "sbatch"), "--version"]
-                if run_command(argv, env=scrubbed_environment(), timeout_s=options.timeout_s).code == 0:
+                if run_command(argv, env=clean_environment(), timeout_s=options.timeout_s).code == 0:
                     return folder
             except SchedulerError:
                 continue

@@ -1,4 +1,4 @@
-"""The one place where slurmrestd is called. No request is ever repeated here."""
+"""The HTTP client for slurmrestd, and the token that it sends."""
 
 from __future__ import annotations
 
@@ -28,19 +28,23 @@ TOKEN_VARIABLE = "SLURM_JWT"
 _HOW_TO_GET_ONE = "`scontrol token lifespan=86400` on a login host prints a new one."
 _NOT_AUTHENTICATED = re.compile(r"authentication (error|failure)|invalid authentication|token.*expired", re.IGNORECASE)
 _UNEXPLAINED = re.compile(r"Unspecified error|Unknown error|Zero Bytes")
-"""All that Slurm 22.05 says, both of a token that it rejects and of a controller that is down."""
-_FULL = re.compile(r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE)
+"""Slurm 22.05 gives only these errors, both when it rejects a token and when the controller is down."""
+_QUEUE_FULL = re.compile(
+    r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE
+)
 _TRY_LATER = (408, 429, 502, 503, 504)
 
 
 @dataclass(frozen=True)
 class Token:
+    """The user's JSON web token. `source` is the variable or file that it came from."""
+
     secret: str = field(repr=False)
     source: str
 
     @property
     def claims(self) -> dict[str, Any]:
-        """Unverified: they only name the user and explain a refusal."""
+        """The token's payload. It is not verified, and serves only to name the user and explain a refusal."""
         try:
             claims = json.loads(base64.urlsafe_b64decode(self.secret.split(".")[1] + "=="))
         except (IndexError, ValueError):
@@ -57,7 +61,8 @@ class Token:
         expiry = self.claims.get("exp")
         return expiry if isinstance(expiry, (int, float)) and 0 < expiry < time.time() else None
 
-    def refused(self, url: str) -> SchedulerError:
+    def to_error(self, url: str) -> SchedulerError:
+        """Explain why the server did not accept this token."""
         if expiry := self.expired_at:
             cause = f"expired at {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(expiry))}"
         else:
@@ -69,6 +74,7 @@ class Token:
 
 
 def read_token(path: str | None) -> Token:
+    """Read the token from SLURM_JWT, or else from the file. Each request does this, so the file can be renewed."""
     if text := os.environ.get(TOKEN_VARIABLE):
         source = TOKEN_VARIABLE
     elif path:
@@ -78,7 +84,7 @@ def read_token(path: str | None) -> Token:
             "There is no token for slurmrestd.\n"
             f"  Set {TOKEN_VARIABLE}, or `token_file` in the profile. {_HOW_TO_GET_ONE}"
         )
-    # The prefix is what `scontrol token > FILE` leaves.
+    # `scontrol token > FILE` writes this prefix.
     secret = text.strip().removeprefix(f"{TOKEN_VARIABLE}=")
     if not re.fullmatch(r"[\w-]+(\.[\w=-]+){2,}", secret, re.ASCII):
         raise SchedulerError(f"{source} does not hold a JSON web token.\n  {_HOW_TO_GET_ONE}")
@@ -95,24 +101,26 @@ def _read_private(path: str) -> str:
         raise SchedulerError(f"The token file {path} cannot be read: {error.strerror}.\n  {_HOW_TO_GET_ONE}") from None
 
 
-class Answer(NamedTuple):
+class RestReply(NamedTuple):
+    """slurmrestd's reply to one request, with the token removed."""
+
     request: str
     status: int
     body: Mapping[str, Any]
-    """Empty if it was not JSON."""
-    complaints: list[str]
+    """Empty if the reply was not JSON."""
+    errors: list[str]
     excerpt: str = ""
 
     @property
     def failed(self) -> bool:
-        return self.status != 200 or bool(self.complaints) or not self.body
+        return self.status != 200 or bool(self.errors) or not self.body
 
     def describe(self) -> str:
-        said = "".join(f"\n  {complaint[:500]}" for complaint in self.complaints[:20])
-        return f"`{self.request}` gave HTTP {self.status}" + (f":{said}" if said else ", and no answer from Slurm.")
+        output = "".join(f"\n  {error[:500]}" for error in self.errors[:20])
+        return f"`{self.request}` gave HTTP {self.status}" + (f":{output}" if output else ", and no answer from Slurm.")
 
     def read(self, parse: Callable[[Mapping[str, Any]], T]) -> T:
-        """A reply in an unknown shape is no evidence of anything."""
+        """Parse the body. One in an unknown shape says nothing about the jobs, so it raises SchedulerUnreachable."""
         try:
             return parse(self.body)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
@@ -120,17 +128,22 @@ class Answer(NamedTuple):
                 f"The reply to `{self.request}` cannot be read: {error!r:.300}\n  {self.excerpt}"
             ) from None
 
-    def refusal(self) -> SchedulerError:
-        """Only a clear word from Slurm, or a gateway's refusal to pass it on, shows that nothing was done."""
-        said = "\n".join(self.complaints)
-        if _FULL.search(said) and self.body:
+    def to_error(self) -> SchedulerError:
+        """Choose the exception for a failed request.
+
+        Only an error from Slurm or a 4xx status shows that nothing was done. Otherwise the outcome is unknown.
+        """
+        output = "\n".join(self.errors)
+        if _QUEUE_FULL.search(output) and self.body:
             return QueueFull(self.describe())
-        if self.status in _TRY_LATER or not (400 <= self.status < 500 or (self.body and said)):
+        if self.status in _TRY_LATER or not (400 <= self.status < 500 or (self.body and output)):
             return SchedulerUnreachable(self.describe())
-        return replies.refusal(self.describe(), said)
+        return replies.to_error(self.describe(), output)
 
 
 class Client:
+    """Sends requests to slurmrestd. It never repeats one, because that could submit a job twice."""
+
     def __init__(self, options: RestOptions) -> None:
         self._options = options
         self.url = options.url.rstrip("/")
@@ -145,56 +158,57 @@ class Client:
         return f"{self.url}/slurm/{api.name}/{path}"
 
     def find_api(self) -> Api:
-        """A few pings cost far less than the server's OpenAPI document, which is megabytes long."""
+        """Ping each API version, newest first. That costs far less than the OpenAPI document, which is megabytes."""
         pinned = self._options.pinned_version
         for version in [pinned] if pinned else range(NEWEST, OLDEST - 1, -1):
             api = Api.assumed(version)
-            answer = self.call("GET", api, "ping")
-            if answer.status == 404:
+            reply = self.call("GET", api, "ping")
+            if reply.status == 404:
                 continue
-            if answer.failed:
-                raise answer.refusal()
-            return Api(version, answer.read(rest_replies.release) or api.release)
+            if reply.failed:
+                raise reply.to_error()
+            return Api(version, reply.read(rest_replies.release) or api.release)
         wanted = f"v0.0.{pinned}" if pinned else f"any version from v0.0.{OLDEST} to v0.0.{NEWEST}"
         raise SchedulerError(f"{self.url} does not serve Slurm's API in {wanted}.\n  Check `url` and `api_version`.")
 
-    def call(self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None) -> Answer:
+    def call(self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None) -> RestReply:
+        """Make one request. Redirects and rejected tokens raise, and other errors are returned in the reply."""
         token, address = self.token(), self.address(api, path)
-        response = self._exchange(method, address, token, body)
+        response = self._send(method, address, token, body)
         if 300 <= response.status_code < 400:
             target = token.redact(response.headers.get("Location", "another address"))
             raise SchedulerError(
                 f"{address} redirects to {target}, and the token is not sent on.\n  If you trust it, put it in `url`."
             )
         text = token.redact(response.content.decode(errors="replace"))
-        answer = Answer(f"{method} {address}", response.status_code, _json_object(text), [], _excerpt(text))
-        complaints = answer.read(rest_replies.complaints) if answer.body else [answer.excerpt] * bool(answer.excerpt)
-        if answer.status in (401, 511) or any(map(_NOT_AUTHENTICATED.search, complaints)):
-            raise token.refused(self.url)
-        answer = answer._replace(complaints=complaints)
-        if answer.status == 500 and (not complaints or _UNEXPLAINED.search(complaints[0])):
+        reply = RestReply(f"{method} {address}", response.status_code, _json_object(text), [], _excerpt(text))
+        errors = reply.read(rest_replies.parse_errors) if reply.body else [reply.excerpt] * bool(reply.excerpt)
+        if reply.status in (401, 511) or any(map(_NOT_AUTHENTICATED.search, errors)):
+            raise token.to_error(self.url)
+        reply = reply._replace(errors=errors)
+        if reply.status == 500 and (not errors or _UNEXPLAINED.search(errors[0])):
             if token.expired_at:
-                raise token.refused(self.url)
+                raise token.to_error(self.url)
             raise SchedulerUnreachable(
                 f"Either the token in {token.source} is not valid at {self.url}, or the controller is down.\n"
-                f"  {answer.describe()}"
+                f"  {reply.describe()}"
             )
-        return answer
+        return reply
 
-    def _exchange(self, method: str, address: str, token: Token, body: Mapping[str, Any] | None) -> requests.Response:
+    def _send(self, method: str, address: str, token: Token, body: Mapping[str, Any] | None) -> requests.Response:
         import ssl
 
         import requests
 
         headers = {"X-SLURM-USER-NAME": self.user(token), "X-SLURM-USER-TOKEN": token.secret}
         headers |= {"Accept": "application/json", **({} if body is None else {"Content-Type": "application/json"})}
-        # Paths and variables that are not UTF-8 go byte for byte.
+        # Paths and variables that are not UTF-8 are sent byte for byte.
         data = None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="surrogateescape")
         bundle = self._options.ca_bundle and os.path.expanduser(self._options.ca_bundle)
         timeout_s = self._options.timeout_s
         try:
             with requests.Session() as session:
-                # Else a proxy from the environment would see the token, and ~/.netrc would add a second credential.
+                # Otherwise a proxy set in the environment would see the token, and ~/.netrc would add a credential.
                 session.trust_env = False
                 session.verify = bundle or ssl.get_default_verify_paths().cafile or True
                 return session.request(
@@ -203,16 +217,16 @@ class Client:
         except requests.Timeout:
             raise SchedulerUnreachable(f"{self.url} gave no answer within {timeout_s:g} s.") from None
         except OSError as error:
-            cause = _first_cause(error)
-            said = token.redact(str(cause))
+            cause = _root_cause(error)
+            output = token.redact(str(cause))
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise SchedulerError(
                     f"The certificate of {self.url} cannot be verified: {cause.verify_message}.\n"
                     "  Check `url`, and name your site's certificate authority in `ca_bundle`."
                 ) from None
             if not isinstance(error, requests.RequestException) or isinstance(error, ValueError):
-                raise SchedulerError(f"No request can be made to {self.url}: {said}") from None
-            raise SchedulerUnreachable(f"{self.url} gave no answer: {said}") from None
+                raise SchedulerError(f"No request can be made to {self.url}: {output}") from None
+            raise SchedulerUnreachable(f"{self.url} gave no answer: {output}") from None
 
 
 def _excerpt(text: str) -> str:
@@ -227,8 +241,8 @@ def _json_object(text: str) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    """requests wraps it in three layers of connection pools."""
+def _root_cause(error: BaseException) -> BaseException:
+    """Return the original error, which requests wraps in several others."""
     while inner := error.__cause__ or error.__context__:
         error = inner
     return error

@@ -45,7 +45,7 @@ _MAIL_EVENTS = {
 
 
 def _minutes(text: str) -> int:
-    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parse a time in one of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     days, _, clock = text.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     hours, minutes, seconds = [*([] if days or len(parts) > 2 else [0]), *parts, 0, 0][:3]
@@ -63,17 +63,19 @@ def _megabytes(text: str) -> int:
 
 
 def _split(text: str) -> list[str]:
-    """At commas, but not within `node[1,3]`."""
+    """Split at commas, except those in brackets, as in `node[1,3]`."""
     return re.split(r",(?![^\[]*\])", text)
 
 
 class _Field(NamedTuple):
+    """The job field that an sbatch flag becomes, and how its value is converted."""
+
     name: str
     convert: Callable[[str], Any] = str
 
 
 _SAME_NAME = ("account", "array", "comment", "dependency", "licenses", "nodes", "partition", "prefer", "qos", "wckey")
-_COMMON = {
+_COMMON_FIELDS = {
     **{flag: _Field(flag) for flag in _SAME_NAME},
     "constraint": _Field("constraints"),
     "cpus-per-task": _Field("cpus_per_task", int),
@@ -90,15 +92,15 @@ _COMMON = {
     "time-min": _Field("time_minimum", _minutes),
     "tmp": _Field("temporary_disk_per_node", _megabytes),
 }
-_AS_SBATCH = {
-    **_COMMON,
+_SBATCH_STYLE_FIELDS = {
+    **_COMMON_FIELDS,
     "begin": _Field("begin_time"),
     "exclude": _Field("exclude_nodes"),
     "exclusive": _Field("exclusive", lambda scope: scope or "exclusive"),
     "gpus": _Field("gpus"),
     "gpus-per-node": _Field("gpus_per_node"),
     "gres": _Field("gres"),
-    "kill-on-invalid-dep": _Field("kill_on_invalid_dependency", lambda answer: answer == "yes"),
+    "kill-on-invalid-dep": _Field("kill_on_invalid_dependency", lambda choice: choice == "yes"),
     "mail-type": _Field("mail_type"),
     "no-requeue": _Field("no_requeue", lambda _: True),
     "nodelist": _Field("nodelist"),
@@ -106,23 +108,25 @@ _AS_SBATCH = {
 }
 
 
-def _as_rpc(api: Api) -> dict[str, _Field]:
+def _rpc_style_fields(api: Api) -> dict[str, _Field]:
+    """Return the fields for v0.0.39 and later, which are named as in Slurm's RPC."""
+
     def tres(text: str, kind: str = "") -> str:
         return ",".join(f"{api.gres_prefix}{kind}{part}" for part in text.split(","))
 
     def begin(text: str) -> int | str:
-        # v0.0.39 takes only a timestamp. Otherwise the server's own clock is used.
+        # v0.0.39 takes only a timestamp. Later versions take `now+N`, which uses the server's clock.
         return int(time.time()) + int(text.removeprefix("now+")) if api.version == 39 else text
 
     return {
-        **_COMMON,
+        **_COMMON_FIELDS,
         "begin": _Field("begin_time", begin),
         "exclude": _Field("excluded_nodes", _split),
         "exclusive": _Field("shared", lambda scope: [scope or "none"]),
         "gpus": _Field("tres_per_job", lambda text: tres(text, "gpu:")),
         "gpus-per-node": _Field("tres_per_node", lambda text: tres(text, "gpu:")),
         "gres": _Field("tres_per_node", tres),
-        "kill-on-invalid-dep": _Field("flags", lambda answer: [f"{'NO_' * (answer != 'yes')}KILL_INVALID_DEPENDENCY"]),
+        "kill-on-invalid-dep": _Field("flags", lambda choice: [f"{'NO_' * (choice != 'yes')}KILL_INVALID_DEPENDENCY"]),
         "mail-type": _Field("mail_type", lambda text: [e for word in _split(text.upper()) for e in _MAIL_EVENTS[word]]),
         "no-requeue": _Field("requeue", lambda _: False),
         "nodelist": _Field("required_nodes", _split),
@@ -131,7 +135,7 @@ def _as_rpc(api: Api) -> dict[str, _Field]:
 
 
 def parse_directives(lines: Iterable[str]) -> Flags:
-    """By long name. As with sbatch, the last one wins."""
+    """Parse directives into flags by their long names. As with sbatch, the last value of a flag wins."""
     flags: Flags = {}
     for line in lines:
         words = shlex.split(line.removeprefix("#SBATCH"))
@@ -149,7 +153,7 @@ def parse_directives(lines: Iterable[str]) -> Flags:
 
 
 def script_flags(script: str) -> Flags:
-    """sbatch stops reading at the first command."""
+    """Parse a script's `#SBATCH` lines. Like sbatch, stop at the first command."""
     lines = []
     for line in script.split("\n"):
         if line.startswith("#SBATCH"):
@@ -160,24 +164,26 @@ def script_flags(script: str) -> Flags:
 
 
 def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
-    """Raises ValueError, which names the directive."""
-    table = _AS_SBATCH if api.mirrors_sbatch else _as_rpc(api)
+    """Translate sbatch flags into job fields. Raise ValueError, naming the directive, if one cannot be translated."""
+    table = _SBATCH_STYLE_FIELDS if api.uses_sbatch_names else _rpc_style_fields(api)
     fields: Fields = {}
     for flag, text in flags.items():
-        spelt = f"-{flag}" if len(flag) == 1 else f"--{flag}"
+        written = f"-{flag}" if len(flag) == 1 else f"--{flag}"
         if flag not in table:
-            raise ValueError(f"the directive {spelt} has no translation for slurmrestd. Set its field in `job_fields`.")
+            raise ValueError(
+                f"the directive {written} has no translation for slurmrestd. Set its field in `job_fields`."
+            )
         if text is None and flag not in _SWITCHES:
-            raise ValueError(f"the directive {spelt} needs a value.")
+            raise ValueError(f"the directive {written} needs a value.")
         name, convert = table[flag]
         try:
             value = convert(text or "")
         except (ValueError, KeyError):
-            raise ValueError(f"the directive {spelt} cannot be {text!r} through slurmrestd.") from None
+            raise ValueError(f"the directive {written} cannot be {text!r} through slurmrestd.") from None
         fields[name] = f"{fields[name]},{value}" if name == "tres_per_node" and name in fields else value
     return fields
 
 
 def resize_fields(slots: int, api: Api) -> Fields:
-    total = {"tasks": 1} if api.mirrors_sbatch else {"minimum_cpus": slots}
+    total = {"tasks": 1} if api.uses_sbatch_names else {"minimum_cpus": slots}
     return {"cpus_per_task": slots, "minimum_cpus_per_node": slots, **total}

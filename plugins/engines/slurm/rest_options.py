@@ -17,7 +17,7 @@ from .rest_versions import NEWEST, OLDEST, Api
 @dataclass(frozen=True)
 class RestNodeOptions(SlurmNodeOptions):
     job_fields: Mapping[str, Any] = field(default_factory=dict)
-    """Put into the request's `job` as they are, in the spelling of the server's API version."""
+    """Copied unchanged into the request's `job`, so they must be named as the server's API version names them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,7 +44,7 @@ class RestOptions(SlurmOptions, RestNodeOptions):
         _check_url(self.url)
         super().__post_init__()
         for name in ("token_file", "ca_bundle", "worker_commands"):
-            # The value is not repeated: it may be a token that was pasted in the wrong place.
+            # The message omits the value, which may be a token that was pasted in the wrong place.
             if isinstance(path := getattr(self, name), str) and not os.path.isabs(os.path.expanduser(path)):
                 raise ValueError(f"{name} is also read on workers, so give a path that starts with / or ~.")
         if self.api_version and (self.pinned_version or 0) < OLDEST:
@@ -59,7 +59,7 @@ class RestOptions(SlurmOptions, RestNodeOptions):
 
     @property
     def allows_commands(self) -> bool:
-        """sbatch could not pass `job_fields` on."""
+        """Whether follow-up jobs may use Slurm's commands. `job_fields` rules that out, since sbatch would lose it."""
         return self.worker_commands is not False and not self.job_fields
 
 
@@ -77,4 +77,4 @@ def _check_url(url: str) -> None:
     if not is_address:
         raise ValueError(f"url is {url!r}. Give an http or https address, {example}.")
     if re.search(r"/slurm/v0\.0\.[0-9]+", url):
-        raise ValueError("url ends before /slurm/v0.0.N. To choose a version, set `api_version`.")
+        raise ValueError("url must end before /slurm/v0.0.N. To choose a version, set `api_version`.")

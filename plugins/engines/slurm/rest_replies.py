@@ -1,4 +1,4 @@
-"""Reads what slurmrestd says, in the shapes of every API version."""
+"""Parses slurmrestd's replies, for every API version."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ Json = Mapping[str, Any]
 
 MAX_HOSTS = 100_000
 _NO_VALUE = 0xFFFFFFFE
-_PASSING_STATES = ("COMPLETING", "CONFIGURING", "STAGE_OUT", "RESIZING", "SIGNALING")
-"""Flags beside the base state, with which a job still has its host. squeue shows them instead of it."""
-_USABLE_HOST = {"IDLE", "MIXED", "COMPLETING", "CLOUD", "DYNAMIC_NORM", "PLANNED"}
-_SIZE = ":elements="
+_TRANSITION_FLAGS = ("COMPLETING", "CONFIGURING", "STAGE_OUT", "RESIZING", "SIGNALING")
+"""State flags with which a job still occupies its host. Like squeue, we report them instead of the base state."""
+_USABLE_HOST_STATES = {"IDLE", "MIXED", "COMPLETING", "CLOUD", "DYNAMIC_NORM", "PLANNED"}
+_SIZE_PREFIX = ":elements="
 
 
 class Record(NamedTuple):
-    """Slurm keeps one for each element that it has split off an array, and one for all the rest."""
+    """A job record. Slurm keeps one for each element that it has split off an array, and one for all the rest."""
 
     id: str
     name: str
@@ -30,20 +30,20 @@ class Record(NamedTuple):
     is_pending: bool
 
 
-def sized_comment(request: JobRequest) -> str:
-    """Replies do not give an array's size, which `_unsplit` needs."""
-    return f"{request.comment}{_SIZE}{request.size}" if request.size else request.comment
+def comment_with_size(request: JobRequest) -> str:
+    """Add the array's size to the job's comment. `_remaining_elements` needs it, and replies do not give it."""
+    return f"{request.comment}{_SIZE_PREFIX}{request.size}" if request.size else request.comment
 
 
 def number(value: Any) -> int | None:
-    """None if it is unset or infinite."""
+    """Read a plain number or a `{"set": ..., "number": ...}` object. Return None if it is unset or infinite."""
     if isinstance(value, Mapping):
         value = value.get("number") if value.get("set") and not value.get("infinite") else None
     return int(value) if isinstance(value, (int, float)) and 0 <= value < _NO_VALUE else None
 
 
 def _identifier(value: Any) -> int | None:
-    """Unlike a size, it must not pass for unset when it is damaged: its job would seem to have ended."""
+    """Read an id. A damaged one raises ValueError: if it counted as unset, its job would seem to have ended."""
     if isinstance(value, Mapping):
         value = value["number"] if value["set"] else None
     if value is not None and (type(value) is not int or not 0 <= value < 2**32):
@@ -66,20 +66,21 @@ def _seconds(minutes: Any) -> int | None:
 
 
 def release(body: Json) -> tuple[int, int] | None:
+    """Return the server's Slurm release, such as (23, 11)."""
     meta = body.get("meta") or {}
     match = re.match(r"([0-9]+)\.([0-9]+)", (meta.get("slurm") or meta.get("Slurm") or {}).get("release", ""))
     return (int(match[1]), int(match[2])) if match else None
 
 
-def complaints(body: Json) -> list[str]:
+def parse_errors(body: Json) -> list[str]:
     found = []
     for entry in body.get("errors") or ():
         parts = (entry.get("description"), entry.get("error")) if isinstance(entry, Mapping) else (entry,)
         text = ": ".join(dict.fromkeys(str(part) for part in parts if part)) or str(entry)
-        # v0.0.37 and v0.0.38 say this, with no cause, of every array that they have updated.
+        # v0.0.37 and v0.0.38 report this error for every array that they update, even on success.
         if not re.fullmatch(r"job array update from \S+ failed", text):
             found.append(text)
-    # A bulk cancel reports on each job apart.
+    # A bulk cancel has a separate status for each job.
     if isinstance(status := body.get("status"), list):
         errors = [entry.get("error") or {} for entry in status]
         found += [str(error.get("string") or error) for error in errors if error.get("code")]
@@ -87,14 +88,14 @@ def complaints(body: Json) -> list[str]:
 
 
 def accepted_id(body: Json) -> str | None:
-    """An id means that the job is queued, even beside errors such as "job is held"."""
+    """Return the new job's id. If there is one, the job is queued, even if there are errors such as "job is held"."""
     job_id = _identifier(body.get("job_id")) or _identifier((body.get("result") or {}).get("job_id"))
     return str(job_id) if job_id else None
 
 
 def _state(job: Json) -> str:
     base, *flags = _words(job["job_state"])
-    return next((flag for flag in flags if flag in _PASSING_STATES), base)
+    return next((flag for flag in flags if flag in _TRANSITION_FLAGS), base)
 
 
 def _array_id(job: Json) -> int:
@@ -103,13 +104,16 @@ def _array_id(job: Json) -> int:
     return found
 
 
-def _unsplit(job: Json, split_off: set[int]) -> list[int]:
-    """The server cuts a long list short with `...`. What may lie beyond the cut must not be taken for ended."""
+def _remaining_elements(job: Json, split_off: set[int]) -> list[int]:
+    """Return the array elements that Slurm has not yet split off into records of their own.
+
+    The server cuts a long list short with `...`. Elements after the cut count as pending, so none seems to have ended.
+    """
     text = job["array_task_string"].partition("%")[0].strip("[]")
     if not text.endswith("..."):
         return Seen.parse_elements(text)
     elements = Seen.parse_elements(text.rpartition(",")[0])
-    size = int(job["comment"].rpartition(_SIZE)[2].partition(":")[0])
+    size = int(job["comment"].rpartition(_SIZE_PREFIX)[2].partition(":")[0])
     beyond = Seen.parse_elements(f"{elements[-1]}-{size - 1}")[1:]
     return elements + [index for index in beyond if index not in split_off]
 
@@ -121,7 +125,7 @@ def _with_elements(jobs: Sequence[Json]) -> Iterator[tuple[Json, list[int]]]:
             split_off.setdefault(_array_id(job), set()).add(index)
     for job in jobs:
         if job["array_task_string"]:
-            yield job, _unsplit(job, split_off.get(_array_id(job), set()))
+            yield job, _remaining_elements(job, split_off.get(_array_id(job), set()))
         else:
             yield job, [_identifier(job["array_task_id"]) or 0]
 
@@ -135,7 +139,7 @@ def parse_live_records(body: Json) -> list[Record]:
 
 
 def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
-    """The reply holds everyone's jobs. Ours belong to the run folder's owner, or to the token's user."""
+    """Find the run's jobs in a list of everyone's. They belong to the run folder's owner or to the token's user."""
 
     def number_in_run(job: Json) -> int | None:
         is_ours = job.get("user_id") == uid or (job.get("user_name") or user) == user
@@ -146,7 +150,7 @@ def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
             number_in_run(job) or 0,
             str(_array_id(job)),
             elements,
-            *replies.seen_as(_state(job), str(job.get("state_reason") or "None"), number(job.get("priority"))),
+            *replies.interpret_state(_state(job), str(job.get("state_reason") or "None"), number(job.get("priority"))),
             slots=number(job.get("cpus")),
             host=str(job.get("nodes") or "") or None,
             time_s=_seconds(job.get("time_limit")),
@@ -173,7 +177,7 @@ def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
                     replies.gpu_count(node.get("gres") or ""),
                     tuple(_words(node.get("features"))),
                     name,
-                    # Several versions do not tell the default, and then no host is ruled out.
+                    # Several versions do not report the default partition. Then no host is ruled out.
                     in_default_queue=name in defaults or not defaults,
                     most_time_s=_seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit"))),
                     free_slots=_free_slots(node),
@@ -185,7 +189,7 @@ def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
 def _free_slots(node: Json) -> int:
     states = {state.upper() for state in (*_words(node.get("state")), *_words(node.get("state_flags")))}
     allocated = number(node.get("alloc_cpus"))
-    if not states <= _USABLE_HOST or (allocated is None and "IDLE" not in states):
+    if not states <= _USABLE_HOST_STATES or (allocated is None and "IDLE" not in states):
         return 0
     return max(0, int(node["cpus"]) - (allocated or 0))
 
@@ -197,7 +201,7 @@ def _host_names(hostlist: str) -> set[str]:
 
 
 def expand_hosts(hostlist: str) -> Iterator[str]:
-    """`gpu[01-02],ws1` is gpu01, gpu02 and ws1."""
+    """Expand a host list: `gpu[01-02],ws1` gives gpu01, gpu02 and ws1."""
     for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\[])+", hostlist):
         if not (match := re.fullmatch(r"([^\[]*)\[([^\]]*)\](.*)", entry)):
             yield entry

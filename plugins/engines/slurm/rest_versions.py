@@ -8,14 +8,16 @@ OLDEST, NEWEST = 36, 46
 
 
 class Api(NamedTuple):
+    """A version of the REST API, as one Slurm release serves it."""
+
     version: int
     """The N of v0.0.N."""
     release: tuple[int, int]
-    """Of the server's Slurm. A release serves several versions, and some behaviour follows it instead."""
+    """The server's Slurm release. Some behaviour depends on this rather than on the API version."""
 
     @classmethod
     def assumed(cls, version: int) -> Api:
-        """On the first release that served it, as far as that matters here."""
+        """Guess the release from the version alone: the oldest one that serves it, of those that differ here."""
         return cls(version, (24, 5) if version > 40 else (23, 11) if version == 40 else (23, 2))
 
     @property
@@ -23,23 +25,23 @@ class Api(NamedTuple):
         return f"v0.0.{self.version}"
 
     @property
-    def mirrors_sbatch(self) -> bool:
-        """A job's fields are sbatch's options. Later, they mirror the RPC."""
+    def uses_sbatch_names(self) -> bool:
+        """Whether job fields are named after sbatch's options. Later versions name them as Slurm's RPC does."""
         return self.version < 39
 
     @property
     def can_release(self) -> bool:
-        """Earlier versions can hold a job, but nothing in them lifts the hold."""
+        """Whether a hold can be lifted. Earlier versions can hold a job, but not release it."""
         return self.version >= 39
 
     @property
-    def names_elements(self) -> bool:
-        """Whether an address can hold `12_3-5`. Otherwise an id means one record, and `_3` is refused or ignored."""
+    def accepts_element_ids(self) -> bool:
+        """Whether a URL can contain `12_3-5`. Otherwise an id means one record, and `_3` is refused or ignored."""
         return self.version in (37, 38)
 
     @property
     def renames_on_update(self) -> bool:
-        """An update that gives no name sets it to "openapi"."""
+        """Whether an update that gives no name renames the job to "openapi"."""
         return self.version == 36
 
     @property
@@ -47,7 +49,7 @@ class Api(NamedTuple):
         return self.version >= 40 and self.release >= (24, 5)
 
     @property
-    def tells_limits(self) -> bool:
+    def reports_limits(self) -> bool:
         return self.version >= 45
 
     @property

@@ -72,7 +72,7 @@ def test_only_one_clear_id_is_accepted():
 
 
 @pytest.mark.parametrize(
-    ("said", "kind"),
+    ("output", "kind"),
     [
         ("Number of submitted jobs would exceed MAX_JOBS_PER_OWNER", QueueFull),
         ("ERROR: Can't find address of local schedd", SchedulerUnreachable),
@@ -80,8 +80,8 @@ def test_only_one_clear_id_is_accepted():
         ("ERROR: Failed to commit job submission into the queue.\nERROR: Give a project.", SchedulerError),
     ],
 )
-def test_refusals(said, kind):
-    assert type(replies.refusal("", said)) is kind
+def test_refusals(output, kind):
+    assert type(replies.to_error("", output)) is kind
 
 
 def test_elements_that_dagman_has_not_submitted(tmp_path):
@@ -103,8 +103,8 @@ def test_elements_that_dagman_has_not_submitted(tmp_path):
 
 
 def test_dagmans_last_complaint_is_found_in_a_long_log():
-    def entry(node, said):
-        return f"01/02/26 10:00:00 Submitting HTCondor Node {node} job(s)...\n01/02/26 10:00:00 {said}\n"
+    def entry(node, output):
+        return f"01/02/26 10:00:00 Submitting HTCondor Node {node} job(s)...\n01/02/26 10:00:00 {output}\n"
 
     failed = "01/02/26 10:00:01 Job submit try 1/3 failed, will try again in >= 1 second.\n"
     log = "".join(entry(node, f"ERROR: {node}") + failed for node in ("job2_0", "job2_1", "job21_0"))

@@ -52,7 +52,7 @@ def test_an_unreadable_reply_is_not_an_empty_queue(output):
 
 
 @pytest.mark.parametrize(
-    ("said", "kind"),
+    ("output", "kind"),
     [
         ("job rejected: only 1 jobs are allowed per user (current job count: 4)", QueueFull),
         ("job rejected: only 1 jobs are allowed per cluster", QueueFull),
@@ -60,8 +60,8 @@ def test_an_unreadable_reply_is_not_an_empty_queue(output):
         ("job rejected: you tried to submit a job with more than 75000 tasks", SchedulerError),
     ],
 )
-def test_refusals(said, kind):
-    assert type(replies.refusal(Reply(["qsub"], 1, "", said))) is kind
+def test_refusals(output, kind):
+    assert type(replies.to_error(Reply(["qsub"], 1, "", output))) is kind
 
 
 def test_units():

@@ -209,7 +209,7 @@ def test_the_token_reaches_no_file_and_no_job(on_rest, slurm, project, monkeypat
     monkeypatch.setenv("A_COPY", f"Bearer {token}")
     nodes = {"a": {**FLAKY, "command": f"env; {FLAKY['command']}"}, "b": {"command": after("gate"), "needs": "a"}}
     project.pipeline(nodes, **{"finally": "echo report $SLURM_JWT"})
-    said = [project.cli("pipeline.json", "--engine", on_rest.profile(), *flags) for flags in (["--dry-run"], [])]
+    output = [project.cli("pipeline.json", "--engine", on_rest.profile(), *flags) for flags in (["--dry-run"], [])]
     run = project.latest()
     on_rest.until(run, lambda status: status.nodes["b"].state == "running")
     assert "SLURM_JOB_ID=" in run.log("a")
@@ -220,16 +220,16 @@ def test_the_token_reaches_no_file_and_no_job(on_rest, slurm, project, monkeypat
     for path in (Path(folder, name) for place in places for folder, _, names in os.walk(place) for name in names):
         with suppress(FileNotFoundError):
             stored.append(path.read_bytes())
-    said += [project.cli("status"), project.cli("cancel")]
+    output += [project.cli("status"), project.cli("cancel")]
     on_rest.finish(run, "cancelled")
     stored += [path.read_bytes() for path in project.folder.rglob("*") if path.is_file()]
     assert b"report\n" in stored
     assert not any(token.encode() in content for content in stored)
-    assert not any(token in done.stdout + done.stderr for done in said)
+    assert not any(token in done.stdout + done.stderr for done in output)
 
 
 def test_a_bad_or_expired_token_is_named(rest_site, slurm, monkeypatch):
-    def complaint(token):
+    def error_message(token):
         monkeypatch.setenv("SLURM_JWT", token)
         try:
             engine_for(rest_site).site()
@@ -237,9 +237,9 @@ def test_a_bad_or_expired_token_is_named(rest_site, slurm, monkeypatch):
             assert token not in str(error)
             return str(error)
 
-    assert "the token in SLURM_JWT is not valid" in complaint(new_token(slurm)[:-8] + "AAAAAAAA")
+    assert "the token in SLURM_JWT is not valid" in error_message(new_token(slurm)[:-8] + "AAAAAAAA")
     short_lived = new_token(slurm, lifespan_s=1)
-    assert "The token in SLURM_JWT expired at" in eventually(lambda: complaint(short_lived), "the token to expire")
+    assert "The token in SLURM_JWT expired at" in eventually(lambda: error_message(short_lived), "the token to expire")
 
 
 def test_workers_with_neither_commands_nor_token_leave_it_to_wait(on_rest):

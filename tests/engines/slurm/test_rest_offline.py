@@ -7,8 +7,8 @@ import pytest
 from submitter.engine import Host, QueueFull, SchedulerError, SchedulerUnreachable, Seen, Target
 from submitter_plugins.engines.slurm import rest_replies
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
-from submitter_plugins.engines.slurm.rest_client import Answer, read_token
-from submitter_plugins.engines.slurm.rest_control import Control
+from submitter_plugins.engines.slurm.rest_client import RestReply, read_token
+from submitter_plugins.engines.slurm.rest_control import JobControl
 from submitter_plugins.engines.slurm.rest_fields import parse_directives, to_fields
 from submitter_plugins.engines.slurm.rest_versions import Api
 
@@ -73,15 +73,15 @@ def dry_run(project, options, /, code=0, **node):
     ],
 )
 def test_bad_options_are_refused(project, options, message):
-    said = dry_run(project, options, code=2).stderr
-    assert message in said
-    assert "hunter2" not in said
+    output = dry_run(project, options, code=2).stderr
+    assert message in output
+    assert "hunter2" not in output
 
 
 def test_a_nodes_job_fields_are_refused_where_a_retry_would_lose_them(project):
-    said = dry_run(project, {"url": URL}, code=2, options={"job_fields": {"extra": "x"}}).stderr
-    assert "nodes.a" in said
-    assert "worker_commands: false" in said
+    output = dry_run(project, {"url": URL}, code=2, options={"job_fields": {"extra": "x"}}).stderr
+    assert "nodes.a" in output
+    assert "worker_commands: false" in output
 
 
 def test_a_dry_run_needs_no_server_and_shows_no_environment(project, monkeypatch):
@@ -106,19 +106,19 @@ def test_jobs_are_held_only_where_they_can_be_released():
 def test_token_files(tmp_path):
     path = tmp_path / "token"
 
-    def complaint(name=str(path)):
+    def error_message(name=str(path)):
         with pytest.raises(SchedulerError) as error:
             read_token(name)
         assert "hunter2" not in str(error.value)
         return str(error.value)
 
-    assert "Set SLURM_JWT, or `token_file`" in complaint(None)
-    assert "No such file" in complaint()
+    assert "Set SLURM_JWT, or `token_file`" in error_message(None)
+    assert "No such file" in error_message()
     path.write_text("hunter2\nand more")
     path.chmod(0o644)
-    assert "chmod 600" in complaint()
+    assert "chmod 600" in error_message()
     path.chmod(0o600)
-    assert "does not hold a JSON web token" in complaint()
+    assert "does not hold a JSON web token" in error_message()
     path.write_text("SLURM_JWT=e30.eyJzdW4iOiJhZGEifQ.hunter2\n")
     token = read_token(str(path))
     assert (token.user, "hunter2" in repr(token)) == ("ada", False)
@@ -220,7 +220,7 @@ def test_hosts_and_limits_in_the_newer_shapes():
 def test_refusals(status, error, kind):
     body = {"job_id": 0, "errors": [{"description": "Batch job submission failed", "error": error}]}
     assert rest_replies.accepted_id(body) is None
-    assert type(Answer("POST", status, body, rest_replies.complaints(body)).refusal()) is kind
+    assert type(RestReply("POST", status, body, rest_replies.parse_errors(body)).to_error()) is kind
 
 
 class RecordingClient:
@@ -230,12 +230,12 @@ class RecordingClient:
     def call(self, method, _, path, body=None):
         if method != "GET":
             self.changes.append((method, path, body))
-        return Answer(path, 200, self.body, rest_replies.complaints(self.body))
+        return RestReply(path, 200, self.body, rest_replies.parse_errors(self.body))
 
 
 def test_a_record_is_changed_only_if_all_of_its_elements_are_meant():
     client = RecordingClient(jobs=[job(job_id=13, array_task_id=given(0)), job(array_task_string="1-3")])
-    control = Control(client, Api(40, (23, 11)))
+    control = JobControl(client, Api(40, (23, 11)))
     control.cancel([Target("12", [0, 1])])
     control.cancel([Target("12", [1, 2, 3])])
     control.cancel([Target("12", [0, 1, 2, 3])])
@@ -250,7 +250,7 @@ def test_a_record_is_changed_only_if_all_of_its_elements_are_meant():
 
 def test_a_bulk_cancel_always_names_its_jobs():
     client = RecordingClient(status=[{"error": {"code": 2021, "string": "Job/step already completing or completed"}}])
-    control = Control(client, Api(40, (24, 5)))
+    control = JobControl(client, Api(40, (24, 5)))
     control.cancel([])
     control.cancel([Target("14"), Target("12", [0, 2])])
     assert client.changes == [("DELETE", "jobs/", {"jobs": ["14", "12_0", "12_2"], "signal": "SIGKILL"})]

@@ -112,10 +112,10 @@ def test_a_controller_at_its_job_count_does_not_hang_sbatch(project, monkeypatch
 
 
 def test_a_permanent_policy_refusal_is_not_retried(on_slurm, slurm, wrap):
-    complaint = (
+    error_message = (
         "echo 'sbatch: error: QOSMaxWallDurationPerJobLimit. Job violates accounting/QOS policy (job submit limit)' >&2"
     )
-    wrappers = wrap("sbatch", f"if {IS_WORK}; then echo >> $here/refusals; {complaint}; exit 1; fi")
+    wrappers = wrap("sbatch", f"if {IS_WORK}; then echo >> $here/refusals; {error_message}; exit 1; fi")
     with pytest.raises(SchedulerError, match="QOSMaxWallDurationPerJobLimit"):
         on_slurm.submit(CHAIN)
     slurm.wait_until_empty()

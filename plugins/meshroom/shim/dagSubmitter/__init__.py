@@ -1,7 +1,7 @@
 """DagSubmitter, as Meshroom imports it from MESHROOM_NODES_PATH. It hands the graph to the installed `submit`.
 
 Meshroom may bring its own Python, and imports this in every compute process. So it is one module, uses the standard
-library only, is valid on Python 3.6, and never raises at import. Newer features are detected, never versions.
+library only, is valid on Python 3.6, and never raises at import. It tests for features, not for versions.
 """
 
 import json
@@ -19,27 +19,29 @@ _START_SUBMIT = "import sys; sys.path[:] = filter(None, sys.path); from submitte
 
 
 class Refused(Exception):
-    pass
+    """The submission or command failed. The message says why."""
 
 
 def call_submit(arguments: List[str], text: str = "") -> str:
+    """Run `submit` with `text` as its input, and return its output."""
     python = os.environ.get("SUBMIT_PYTHON")
     argv = ([python, "-c", _START_SUBMIT] if python else ["submit"]) + arguments
-    # A bundled Python's home would break ours. The graph hands it on to the tasks.
+    # The PYTHONHOME of Meshroom's bundled Python would break ours. Tasks get it back through the graph's `env`.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
     try:
         done = subprocess.run(argv, input=text.encode(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env)
     except OSError as error:
         raise Refused(f'cannot run {argv[0]}: {error}. Start Meshroom after eval "$(submit meshroom env)".') from None
-    complaints = done.stderr.decode(errors="replace").strip()
+    stderr_text = done.stderr.decode(errors="replace").strip()
     if done.returncode:
-        raise Refused(complaints or f"submit exited with {done.returncode}")
-    if complaints and "--detach" not in arguments:
-        logging.warning("%s: %s", NAME, complaints)
+        raise Refused(stderr_text or f"submit exited with {done.returncode}")
+    if stderr_text and "--detach" not in arguments:
+        logging.warning("%s: %s", NAME, stderr_text)
     return done.stdout.decode(errors="replace")
 
 
 def _source_root() -> Optional[str]:
+    """Return Meshroom's source folder, or None for a frozen binary."""
     package = getattr(sys.modules.get("meshroom"), "__file__", None)
     return (
         None
@@ -49,7 +51,7 @@ def _source_root() -> Optional[str]:
 
 
 def _program(name: str) -> List[str]:
-    """That of the running Meshroom, since another version would find other uids."""
+    """Return the command for a program of the running Meshroom. Another version would compute other uids."""
     root = _source_root()
     path = os.path.join(root, "bin", name) if root else os.path.join(os.path.dirname(sys.executable), name)
     if not os.path.isfile(path):
@@ -93,14 +95,14 @@ def _compute_command(node: Any, project: str) -> List[str]:
 
 
 def _unfinished(node: Any) -> Dict[str, str]:
-    """Status files by iteration. A node that is not split has the iteration ""."""
+    """Return the status files of the unfinished chunks, by iteration. A node that is not split has the iteration ""."""
     is_split = node.nodeDesc is not None and node.isParallelized
     chunks = (chunk for chunk in node.chunks if chunk.status.status.name != "SUCCESS")
     return {str(chunk.range.iteration) if is_split else "": chunk.statusFile for chunk in chunks}
 
 
 def _steps(node: Any, project: str, is_wanted: bool) -> List[Dict[str, Any]]:
-    """A node's tasks, as a chain that ends under the node's own name."""
+    """Describe a Meshroom node as a chain of graph nodes. The last one has the Meshroom node's name."""
     uid = getattr(node, "_uid", None) or getattr(node, "_uids", {}).get(0) or node.name
     files = _unfinished(node) if is_wanted else {}
     is_known = node.nodeDesc is not None
@@ -137,10 +139,11 @@ def _steps(node: Any, project: str, is_wanted: bool) -> List[Dict[str, Any]]:
 
 
 def describe(nodes: Iterable[Any], filepath: str) -> Dict[str, Any]:
-    """The nodes to compute, and all that they depend on, in the form that `submit host` documents."""
+    """Return the nodes to compute, and all that they depend on, as a graph for `submit host`."""
     project, found = os.path.abspath(filepath), list(nodes)
     wanted = {node.name for node in found}
     seen = set(wanted)
+    # Walked by hand, because Meshroom's Python has no networkx.
     for node in found:
         for other in _prerequisites(node):
             if other.name not in seen:
@@ -158,7 +161,7 @@ def describe(nodes: Iterable[Any], filepath: str) -> Dict[str, Any]:
 
 
 def _keep_statuses(node: Any) -> None:
-    """Meshroom marks a node SUBMITTED after we return, over any result that is in by then. We marked it before."""
+    """Stop Meshroom from marking the node SUBMITTED after we return, which could overwrite an early result."""
     for name in ("submit", "initStatusOnSubmit"):
         if hasattr(node, name) and name not in vars(node):
 
@@ -232,12 +235,12 @@ def _submitter(api: Any) -> Any:
             return job_class(jobId, self) if job_class else None
 
         def createChunkTask(self, node: Any, graphFile: str, **_: Any) -> None:
-            """Called in our own listing task, whose list the run then fans out over."""
+            """Write an expanding node's chunks to SUBMIT_ITEMS, so that the run fans out over them."""
             with open(os.environ["SUBMIT_ITEMS"], "w") as file:
                 file.writelines(iteration + "\n" for iteration in _unfinished(node))
 
         def killRunningJob(self) -> None:
-            """A stopped chunk is not retried anyway."""
+            """Do nothing, because a stopped chunk is not retried anyway."""
 
     takes_name = "name" in api.BaseSubmitter.__init__.__code__.co_varnames
     return DagSubmitter(NAME) if takes_name else DagSubmitter()
