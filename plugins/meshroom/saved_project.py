@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from submitter import InputError
 from submitter.hosts import read_data
 
 from .status_files import status_of
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 LEVELS = {
     "StructureFromMotion": {"cpu": "intensive", "ram": "intensive"},
@@ -35,10 +38,11 @@ def describe(path: Path, compute: list[str]) -> dict[str, Any]:
     # Before 2025 this node was not intensive.
     is_old = str(header.get("fileVersion", "1")).startswith(("0", "1"))
     levels = {name: entry for name, entry in LEVELS.items() if not (is_old and name == "StructureFromMotion")}
-    project, described = Path(os.path.abspath(path)), {}
+    project, links, described = Path(os.path.abspath(path)), _link_graph(nodes, path), {}
     for name, node in nodes.items():
         with _reading(name, path):
-            described[name] = _describe_node(name, nodes, project, compute) | levels.get(node["nodeType"], {})
+            needs = _prerequisites(links, name)
+            described[name] = _describe_node(name, node, needs, project, compute) | levels.get(node["nodeType"], {})
     wanted = _wanted(described)
     return {
         "project": str(project),
@@ -82,13 +86,14 @@ def _chunk_count(node: dict[str, Any]) -> int:
     return count
 
 
-def _describe_node(name: str, nodes: dict[str, Any], project: Path, compute: list[str]) -> dict[str, Any]:
-    node = nodes[name]
+def _describe_node(
+    name: str, node: dict[str, Any], needs: list[str], project: Path, compute: list[str]
+) -> dict[str, Any]:
     uid = node.get("uid") or (node.get("uids") or {}).get("0")
     count, is_split = _chunk_count(node), int(node["parallelization"]["blockSize"]) > 0
     if count and not uid:
         raise ValueError(f"{count} chunks and no uid")
-    if name in (needs := sorted(_prerequisites(nodes, _inputs(node)))):
+    if name in needs:
         raise ValueError("it is linked to its own output")
     folder = project.parent / "MeshroomCache" / node["nodeType"] / str(uid)
     files = {str(index): folder / f"{index}.status" for index in range(count)} if is_split else {"": folder / "status"}
@@ -108,35 +113,47 @@ def _inputs(node: dict[str, Any]) -> Any:
     return node.get("inputs", node.get("attributes", {}))
 
 
-def _links(value: Any) -> Iterator[tuple[str, str]]:
+def _links(value: Any, nodes: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the node and top-level attribute that each `{Node.attribute}` in a value links to."""
     if isinstance(value, (dict, list)):
         for entry in value.values() if isinstance(value, dict) else value:
-            yield from _links(entry)
-    elif isinstance(value, str) and (match := _LINK.fullmatch(value)):
-        yield match[1], match[2]
+            yield from _links(entry, nodes)
+    elif isinstance(value, str) and (match := _LINK.fullmatch(value)) and match[1] in nodes:
+        yield match[1], re.split(r"[.\[]", match[2])[0]
 
 
-def _prerequisites(nodes: dict[str, Any], inputs: Any) -> set[str]:
-    """Only a chain of links that ends at an output is a dependency."""
-    found, followed, links = set(), set(), list(_links(inputs))
-    for name, attribute in links:
-        root = re.split(r"[.\[]", attribute)[0]
-        if name not in nodes or (name, root) in followed:
-            continue
-        followed.add((name, root))
-        if root in nodes[name].get("outputs", {root}):
-            found.add(name)
-        else:
-            links += _links(_inputs(nodes[name]).get(root))
-    return found
+def _link_graph(nodes: dict[str, Any], path: Path) -> nx.DiGraph[Any]:
+    """Build a graph that leads from each node to the attributes it links to, and from an input on to its own links."""
+    import networkx as nx
+
+    graph: nx.DiGraph[Any] = nx.DiGraph()
+    for name, node in nodes.items():
+        graph.add_node(name)
+        with _reading(name, path):
+            for link in set(_links(_inputs(node), nodes)):
+                other, attribute = nodes[link[0]], link[1]
+                is_output = attribute in other.get("outputs", {attribute})
+                graph.add_node(link, is_output=is_output)
+                graph.add_edge(name, link)
+                if not is_output:
+                    graph.add_edges_from((link, onward) for onward in _links(_inputs(other).get(attribute), nodes))
+    return graph
+
+
+def _prerequisites(links: nx.DiGraph[Any], name: str) -> list[str]:
+    """Return the nodes that this one depends on. Only a chain of links that ends at an output is a dependency."""
+    import networkx as nx
+
+    return sorted({link[0] for link in nx.descendants(links, name) if links.nodes[link]["is_output"]})
 
 
 def _wanted(nodes: dict[str, dict[str, Any]]) -> set[str]:
-    """As in Meshroom: from the last nodes upwards, and not past one that is computed."""
-    needed = {name for node in nodes.values() for name in node["needs"]}
-    names, wanted = [name for name in nodes if name not in needed], set()
-    for name in names:
-        if name not in wanted and (nodes[name]["chunks"] or not nodes[name]["data"]["count"]):
-            wanted.add(name)
-            names += nodes[name]["needs"]
-    return wanted
+    """Choose the nodes to compute as Meshroom does: go up from the last nodes, and stop at any that is computed."""
+    import networkx as nx
+
+    needs: nx.DiGraph[str] = nx.DiGraph()
+    needs.add_nodes_from(nodes)
+    needs.add_edges_from((name, other) for name, node in nodes.items() for other in node["needs"])
+    uncomputed = needs.subgraph(name for name, node in nodes.items() if node["chunks"] or not node["data"]["count"])
+    last = [name for name in uncomputed if needs.in_degree(name) == 0]
+    return {name for layer in nx.bfs_layers(uncomputed, last) for name in layer}

@@ -79,10 +79,8 @@ def read_graph(data: Any, name: str = "the host's graph") -> HostGraph:
             if other not in names:
                 raise document.error(["nodes", index, "needs"], f"unknown node {other!r}", suggest(other, names))
             needs[names[node.name]] += [names[other]] if names[other] != names[node.name] else []
-    merged = [
-        node.model_copy(
-            update={"needs": sorted(set(needs[node.name])), "chunks_from": names.get(node.chunks_from or "")}
-        )
-        for node in by_uid.values()
-    ]
+    merged = []
+    for node in by_uid.values():
+        links = {"needs": sorted(set(needs[node.name])), "chunks_from": names.get(node.chunks_from or "")}
+        merged.append(node.model_copy(update=links))
     return graph.model_copy(update={"nodes": merged})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from ..spec.profile import find_profile
 from ..store.lease import lease
 from ..store.lookup import work_folder
 from .graph import WHOLE, HostGraph, HostNode
-from .live_runs import NodeInFlight, in_flight
+from .live_runs import InFlight, in_flight
 
 _NO_RESOURCES = {"cpu": "none", "ram": "none"}
 
@@ -34,7 +34,7 @@ class HostPipeline(Pipeline):
         project = os.path.abspath(graph.project)
         super().__init__(Path(project).stem, folder=os.path.dirname(project))
         self._file, self.graph, self._notes = project, graph, list(notes)
-        self.flights: dict[str, list[NodeInFlight]] = {}
+        self.flights: dict[str, list[InFlight]] = {}
         self._todo: list[HostNode] | None = None
 
     def is_done(self, node: HostNode, chunk: str) -> bool:
@@ -120,9 +120,7 @@ def _literal(words: Sequence[str]) -> list[str]:
     return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
 
 
-def _pipeline_nodes(
-    todo: list[HostNode], flights: dict[str, list[NodeInFlight]], work: str, python: str
-) -> dict[str, Any]:
+def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[InFlight]], work: str, python: str) -> dict[str, Any]:
     """Translate the nodes into pipeline nodes, adding one that waits for each prerequisite that a live run has."""
     listing = {node.chunks_from for node in todo}
     nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
@@ -138,29 +136,24 @@ def _pipeline_nodes(
 
 
 def _awaited(nodes: list[HostNode]) -> list[HostNode]:
-    """The nodes that new work depends on, directly or through nodes with nothing to do."""
+    """Return the nodes that new work depends on, directly or indirectly, nearest first."""
+    import networkx as nx
+
     by_name = {node.name: node for node in nodes}
-    found: dict[str, HostNode] = {}
-    names = [name for node in nodes if node.has_work for name in node.needs]
-    for name in names:
-        if name not in found:
-            found[name] = by_name[name]
-            names += by_name[name].needs
-    return list(found.values())
+    needs: dict[str, Iterable[str]] = {node.name: node.needs for node in nodes}
+    needs[""] = [name for node in nodes if node.has_work for name in node.needs]  # a root for the search
+    return [by_name[name] for _, name in nx.bfs_edges(nx.from_dict_of_lists(needs, nx.DiGraph), "")]
 
 
 def _pipeline_node(node: HostNode, lists_chunks: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "command": _literal(node.command) or ["true"],
-        "needs": list(node.needs),
-        "type": node.type,
-    }
+    command = _literal(node.command) or ["true"]
+    entry: dict[str, Any] = {"command": command, "needs": list(node.needs), "type": node.type}
     if not node.has_work:
         return {**entry, "chunks": 0, **_NO_RESOURCES}
     entry.update(cpu=node.cpu, ram=node.ram, gpu=node.gpu, resources={"licenses": node.licenses or None})
     if lists_chunks:
         entry.update(env={"SUBMIT_ITEMS": "{{ out }}/items"}, setup='touch "$SUBMIT_ITEMS"')
     if node.chunks_from or node.chunks != [WHOLE]:
-        entry["command"].append("{{ chunk.item }}")
+        command.append("{{ chunk.item }}")
         entry["chunks"] = {"from": f"{{{{ nodes.{node.chunks_from}.out }}}}/items"} if node.chunks_from else node.chunks
     return entry

@@ -13,7 +13,7 @@ from ..store.status import NodeStatus, Status
 UNFINISHED = ("waiting", "queued", "paused", "running")
 
 
-class NodeInFlight(NamedTuple):
+class InFlight(NamedTuple):
     """A node's unfinished chunks in a live run. `chunks` is None for a fan-out whose chunks are not known yet."""
 
     run: str
@@ -28,16 +28,16 @@ def tasks_of(run: Run, status: Status) -> Iterator[tuple[dict[str, Any], NodeSta
             yield node, status.nodes[name]
 
 
-def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[NodeInFlight]]:
+def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[InFlight]]:
     """Return the unfinished nodes of every live run except `besides`, by uid."""
-    flights: dict[str, list[NodeInFlight]] = {}
+    flights: dict[str, list[InFlight]] = {}
     for run in Run.all(work=work, unfinished=True):
         if run.id == besides or (status := run.status()).state not in UNFINISHED:
             continue
         for node, progress in tasks_of(run, status):
             if progress.state in UNFINISHED and progress.total != 0:
                 chunks = {task.item or "" for task in progress.tasks if task.state in UNFINISHED}
-                flights.setdefault(node["uid"], []).append(NodeInFlight(run.id, progress.name, chunks or None))
+                flights.setdefault(node["uid"], []).append(InFlight(run.id, progress.name, chunks or None))
     return flights
 
 
