@@ -68,11 +68,10 @@ class Site:
     def _hint(self, resources: Resources, description: str) -> str:
         features = {feature for host in self.hosts for feature in host.features}
         unknown = [feature for feature in resources.features if feature not in features and feature in description]
-        queues = {host.queue for host in self.hosts if host.queue}
         if unknown:
             return f" {suggest(unknown[0], sorted(features))}"
         if resources.queue and "queue" in description:
-            return f" {suggest(resources.queue, sorted(queues))}"
+            return f" {suggest(resources.queue, sorted({host.queue for host in self.hosts if host.queue}))}"
         return ""
 
 
@@ -80,17 +79,14 @@ def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool
     """List what a host must meet, each as a description and a test."""
     slots, gpus = resources.slots[0], resources.gpus[0]
     memory_mb, time_s = resources.memory_mb or 0, resources.time_s or 0
-    host_memory_mb = resources.min_host_memory_mb or 0
+    host_memory_mb, avoided = resources.min_host_memory_mb or 0, resources.exclude_hosts
     queues = resources.queue.split(",") if resources.queue else None
     return [
         (
             f"is in the queue {resources.queue}" if queues else "is in the default queue",
             lambda host: host.queue in queues if queues and host.queue else host.in_default_queue,
         ),
-        (
-            f"is outside {', '.join(resources.exclude_hosts)}",
-            lambda host: not any(fnmatchcase(host.name, pattern) for pattern in resources.exclude_hosts),
-        ),
+        (f"is outside {', '.join(avoided)}", lambda host: not any(fnmatchcase(host.name, glob) for glob in avoided)),
         (f"has {format_memory(host_memory_mb)} of memory in all", lambda host: host.memory_mb >= host_memory_mb),
         *((f"has the feature {feature}", _has_feature(feature)) for feature in resources.features),
         (f"has {gpus} GPU{'s' * (gpus != 1)}", lambda host: host.gpus >= gpus),

@@ -195,8 +195,7 @@ class EngineConformance:
 
     def test_start_paused(self, bench: Bench) -> None:
         run = bench.submit({"a": {"command": TRACE}, "b": {"command": TRACE, "needs": ["a"]}}, paused=True)
-        other = Bench(bench.site, bench.folder)
-        other.finish(other.submit({"later": {"command": "true"}}))
+        bench.finish(bench.submit({"later": {"command": "true"}}))
         assert (run.status().state, bench.lines()) == ("paused", [])
         assert states(run.status()) == {"a": ["paused"], "b": ["paused"]}
         run.resume()
@@ -209,8 +208,7 @@ class EngineConformance:
         run.pause()
         bench.open()
         bench.until(run, lambda status: status.nodes["a"].state == "succeeded")
-        other = Bench(bench.site, bench.folder)
-        other.finish(other.submit({"later": {"command": "true"}}))
+        bench.finish(bench.submit({"later": {"command": "true"}}))
         assert (run.status().state, bench.lines()) == ("paused", [])
         run.resume()
         bench.finish(run)
