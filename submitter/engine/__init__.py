@@ -20,7 +20,7 @@ from .scheduler import (
     job_number,
 )
 from .site import Host, Site
-from .subprocesses import Reply, run_command
+from .subprocesses import Reply, redact, run_command
 
 __all__ = [
     "Capabilities",
@@ -49,6 +49,7 @@ __all__ = [
     "format_ranges",
     "job_number",
     "parse_ranges",
+    "redact",
     "replace_file",
     "run_command",
 ]

@@ -1,20 +1,27 @@
-"""The one place where a scheduler's commands are run."""
+"""The one place where a scheduler's commands are run and logged."""
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import shlex
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import NamedTuple, TypeVar
 
 from ..errors import SchedulerError, SchedulerUnreachable
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 MAX_OUTPUT_MB = 256
+MAX_LOGGED_CHARS = 2000
+_SECRET = re.compile(r"(\b[A-Z_][A-Z0-9_]+=|--export=|\beyJ).*")
+"""The rest of a line after a variable's name, sbatch's `--export` or the start of a JSON web token."""
 
 
 class Reply(NamedTuple):
@@ -41,41 +48,71 @@ class Reply(NamedTuple):
 
 
 def run_command(
-    argv: Sequence[str], *, env: Mapping[str, str], timeout_s: float, give_up_on: str | None = None
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str],
+    timeout_s: float,
+    give_up_on: str | None = None,
+    log_reply: bool = True,
 ) -> Reply:
-    """Run without a shell. `give_up_on` is a complaint after which the command would only sleep and retry."""
+    """Run a command without a shell, and log it. Kill it if `give_up_on` appears in its stderr.
+
+    Pass `log_reply=False` for a command that prints a credential or a job's environment.
+    """
+    started = time.monotonic()
+    reply, error = _execute(argv, env, timeout_s, give_up_on)
+    if logger.isEnabledFor(logging.DEBUG):
+        # What follows -v is a list of variables, as in `qsub -v name=value`.
+        words = ("[hidden]" if flag == "-v" else redact(str(word), env) for flag, word in pairwise(["", *argv]))
+        outcome = f"failed: {error}" if error else f"exited with {reply.code}"
+        output = redact(f"{reply.stderr}\n{reply.stdout}", env) if log_reply else "[reply not logged]"
+        logger.debug("%s took %.3f s and %s\n%s", shlex.join(words), time.monotonic() - started, outcome, output)
+    if error:
+        raise error
+    return reply
+
+
+def redact(text: str, env: Mapping[str, str]) -> str:
+    """Make text fit for the log: hide tokens, `NAME=value` and the values in `env`, and then shorten it."""
+    for name, value in sorted(env.items(), key=lambda item: -len(item[1])):
+        # A short value, such as 1, is hidden only after its name. Otherwise it would match all over the text.
+        secret, mask = (value, f"${{{name}}}") if len(value) >= 6 else (f"{name}={value}", f"{name}=[hidden]")
+        text = text.replace(secret, mask)
+    text = _SECRET.sub(r"\1[hidden]", text).strip()
+    left_out = len(text) - MAX_LOGGED_CHARS
+    return f"{text[:MAX_LOGGED_CHARS]} [{left_out:,} more characters]" if left_out > 0 else text
+
+
+def _execute(
+    argv: Sequence[str], env: Mapping[str, str], timeout_s: float, give_up_on: str | None
+) -> tuple[Reply, SchedulerError | None]:
+    """Return what the command printed, and the error to raise if it could not start or finish."""
     try:
-        process = subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=env,
-            start_new_session=True,
-        )
+        process = Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True)
     except OSError as error:
-        raise SchedulerError(
-            f"cannot run {argv[0]}: {error.strerror}\n  Use a host that has the scheduler's commands on its PATH."
-        ) from None
+        remedy = "Use a host that has the scheduler's commands on its PATH."
+        return _reply(argv), SchedulerError(f"cannot run {argv[0]}: {error.strerror}\n  {remedy}")
     deadline = time.monotonic() + timeout_s
     with process:
         try:
             while True:
                 try:
                     stdout, stderr = process.communicate(timeout=0.25)
-                    return Reply(argv, process.returncode, _text(stdout), _text(stderr))
-                except subprocess.TimeoutExpired as so_far:
-                    if len(so_far.stdout or b"") + len(so_far.stderr or b"") > MAX_OUTPUT_MB << 20:
-                        raise SchedulerUnreachable(f"{argv[0]} printed over {MAX_OUTPUT_MB} MB.") from None
-                    if give_up_on and give_up_on in _text(so_far.stderr):
-                        return Reply(argv, -signal.SIGKILL, _text(so_far.stdout), _text(so_far.stderr))
-                    if time.monotonic() > deadline:
-                        raise SchedulerUnreachable(f"{argv[0]} gave no answer within {timeout_s:g} s.") from None
+                    return _reply(argv, stdout, stderr, process.returncode), None
+                except TimeoutExpired as so_far:
+                    stdout, stderr = so_far.stdout or b"", so_far.stderr or b""
+                if len(stdout) + len(stderr) > MAX_OUTPUT_MB << 20:
+                    return _reply(argv), SchedulerUnreachable(f"{argv[0]} printed over {MAX_OUTPUT_MB} MB.")
+                if give_up_on and give_up_on.encode() in stderr:
+                    return _reply(argv, stdout, stderr), None
+                if time.monotonic() > deadline:
+                    timeout = SchedulerUnreachable(f"{argv[0]} gave no answer within {timeout_s:g} s.")
+                    return _reply(argv, stdout, stderr), timeout
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def _text(output: bytes | None) -> str:
-    return (output or b"").decode(errors="replace")
+def _reply(argv: Sequence[str], stdout: bytes = b"", stderr: bytes = b"", code: int = -signal.SIGKILL) -> Reply:
+    return Reply(argv, code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))

@@ -51,8 +51,8 @@ class GridEngine(SchedulerEngine):
         if node.resources.memory_mb and self.options.memory_resource in ("h_vmem", "s_vmem", "h_data"):
             yield "limits address space here, and a task that fails to allocate is not retried with more memory"
 
-    def _run(self, *argv: str) -> Reply:
-        return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s)
+    def _run(self, *argv: str, log_reply: bool = True) -> Reply:
+        return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s, log_reply=log_reply)
 
     def _qstat(self, *arguments: str) -> Reply:
         reply = self._run("qstat", "-xml", *arguments)
@@ -114,7 +114,9 @@ class GridEngine(SchedulerEngine):
         rows = reply.read(lambda output: replies.parse_queue(output, run_id))
         if not (parked := sorted({row.id for row in rows if row.phase == "parked"})):
             return rows
-        reasons = replies.parse_error_reasons(self._run("qstat", "-j", ",".join(parked[:TARGETS_PER_CALL])).stdout)
+        # `qstat -j` prints each job's whole environment.
+        details = self._run("qstat", "-j", ",".join(parked[:TARGETS_PER_CALL]), log_reply=False)
+        reasons = replies.parse_error_reasons(details.stdout)
         return [
             row._replace(detail=f"{row.detail}: {reasons[row.id]}") if row.reason and row.id in reasons else row
             for row in rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import getpass
 import json
+import logging
 import os
 import re
 import stat
@@ -12,8 +13,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
-from submitter.engine import QueueFull, SchedulerError, SchedulerUnreachable
+from submitter.engine import QueueFull, SchedulerError, SchedulerUnreachable, redact
 
 from . import replies, rest_replies
 from .rest_options import RestOptions
@@ -22,6 +24,7 @@ from .rest_versions import NEWEST, OLDEST, Api
 if TYPE_CHECKING:
     import requests
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TOKEN_VARIABLE = "SLURM_JWT"
@@ -33,6 +36,8 @@ _QUEUE_FULL = re.compile(
     r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE
 )
 _TRY_LATER = (408, 429, 502, 503, 504)
+_LOGGED_KEYS = ("job_id", "errors", "warnings", "status")
+"""All that is logged of the reply to a request with a body. The rest may repeat that body."""
 
 
 @dataclass(frozen=True)
@@ -174,13 +179,20 @@ class Client:
     def call(self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None) -> RestReply:
         """Make one request. Redirects and rejected tokens raise, and other errors are returned in the reply."""
         token, address = self.token(), self.address(api, path)
-        response = self._send(method, address, token, body)
+        started = time.monotonic()
+        try:
+            response = self._send(method, address, token, body)
+        except SchedulerError as error:
+            _log_request(method, address, started, "failed", str(error))
+            raise
+        text = token.redact(response.content.decode(errors="replace"))
+        logged = text if body is None else _without_echo(text)
+        _log_request(method, address, started, f"gave HTTP {response.status_code}", logged)
         if 300 <= response.status_code < 400:
             target = token.redact(response.headers.get("Location", "another address"))
             raise SchedulerError(
                 f"{address} redirects to {target}, and the token is not sent on.\n  If you trust it, put it in `url`."
             )
-        text = token.redact(response.content.decode(errors="replace"))
         reply = RestReply(f"{method} {address}", response.status_code, _json_object(text), [], _excerpt(text))
         errors = reply.read(rest_replies.parse_errors) if reply.body else [reply.excerpt] * bool(reply.excerpt)
         if reply.status in (401, 511) or any(map(_NOT_AUTHENTICATED.search, errors)):
@@ -227,6 +239,21 @@ class Client:
             if not isinstance(error, requests.RequestException) or isinstance(error, ValueError):
                 raise SchedulerError(f"No request can be made to {self.url}: {output}") from None
             raise SchedulerUnreachable(f"{self.url} gave no answer: {output}") from None
+
+
+def _log_request(method: str, address: str, started: float, outcome: str, text: str) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        # A reply is JSON, so a variable's value would appear in it with JSON's escapes.
+        escaped = {name: json.dumps(value, ensure_ascii=False)[1:-1] for name, value in os.environ.items()}
+        elapsed_s, path = time.monotonic() - started, urlsplit(address).path
+        logger.debug("%s %s took %.3f s and %s\n%s", method, path, elapsed_s, outcome, redact(text, escaped))
+
+
+def _without_echo(text: str) -> str:
+    """Return the parts of a reply that do not repeat the request, which has the job's script and environment."""
+    if not (reply := _json_object(text)):
+        return f"[{len(text):,} characters that are not a reply from Slurm]"
+    return json.dumps({key: reply[key] for key in _LOGGED_KEYS if key in reply}, ensure_ascii=False)
 
 
 def _excerpt(text: str) -> str:
