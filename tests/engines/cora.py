@@ -5,6 +5,6 @@ from tests.gnn_example import EXAMPLE
 
 
 def accuracy_on_cora(project, cora, engine):
-    """Of the GNN example, with one seed. The engine has no part in the spread over seeds, which is tested apart."""
+    """Run the GNN example with one seed, and return its accuracy. Other tests cover the spread over seeds."""
     status = project.json(EXAMPLE, "--engine", engine, "--wait", "--work", "work", "--set", f"data={cora}")
     return json.loads(Path(status["nodes"]["train"]["out"], "metrics.json").read_text())["test_accuracy"]

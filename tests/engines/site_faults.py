@@ -19,14 +19,14 @@ def running_task(bench, run):
 
 
 def wait_for_calls(counter, more):
-    """A wrapper adds a line to the counter for each call."""
+    """Wait for more calls of a command whose wrapper adds a line to the counter file each time."""
     counter.touch()
     wanted = len(counter.read_text()) + more
     eventually(lambda: len(counter.read_text()) >= wanted, f"{more} more {counter.name}")
 
 
 def wait_until_stopped(bench):
-    """The task has written its id to `pid`."""
+    """Wait until the task, which has written its process id to `pid`, is suspended."""
     stat = Path(f"/proc/{eventually(lambda: bench.lines('pid'))[0]}/stat")
     eventually(lambda: ") T " in stat.read_text(), "the task to stop")
 
@@ -45,7 +45,7 @@ def check_a_partial_resume(bench, chunks):
 
 
 class SubmissionFaults:
-    """A subclass has the fixture `bench`, and says how its scheduler is spoken to."""
+    """A subclass has the fixture `bench`, and names its scheduler's commands and messages."""
 
     submit_program: str
     is_work: str
@@ -62,7 +62,7 @@ class SubmissionFaults:
         assert sorted(bench.lines()) == EACH_ONCE
 
     @pytest.mark.slow
-    def test_a_kill_in_mid_submission_is_made_good_by_the_guard(self, bench, wrap):
+    def test_a_kill_in_mid_submission_is_recovered_by_the_guard_job(self, bench, wrap):
         self.on_first_work(wrap, 'real "$@" > /dev/null; kill -9 $PPID; exit')
         project = Project(bench.folder)
         project.cli(project.pipeline(CHAIN), "--engine", bench.profile(), code=-signal.SIGKILL)

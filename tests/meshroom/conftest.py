@@ -70,7 +70,7 @@ class Meshroom:
         self.project.write("gate", "")
 
     def finish(self, *states):
-        """Only looks. The states are those of all the runs, from the oldest."""
+        """Wait, without driving them, for all the runs to end in these states, listed from the oldest."""
         eventually(lambda: all(run.status().is_final for run in self.runs()), "the runs to end")
         assert [run.status().state for run in reversed(self.runs())] == list(states), [
             (run.explain(), [run.log(task.node, task.chunk) for task in run.status().failures()]) for run in self.runs()

@@ -68,7 +68,7 @@ def test_the_shim_is_plain_python_3_6_and_never_raises_at_import():
     assert (done.returncode, "not available" in done.stderr) == (0, True)
 
 
-def test_another_application_submits_through_the_same_door(project):
+def test_another_application_submits_through_submit_host(project):
     note = ["bash", "-c", f'{after("gate")}; echo "$0 $1" >> trace']
     nodes = [
         {"name": "blur", "uid": "1", "command": [*note, "{{ blur }}"], "chunks": ["7", "9"]},

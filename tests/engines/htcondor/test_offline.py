@@ -102,7 +102,7 @@ def test_elements_that_dagman_has_not_submitted(tmp_path):
     ]
 
 
-def test_dagmans_last_complaint_is_found_in_a_long_log():
+def test_dagmans_last_error_is_found_in_a_long_log():
     def entry(node, output):
         return f"01/02/26 10:00:00 Submitting HTCondor Node {node} job(s)...\n01/02/26 10:00:00 {output}\n"
 

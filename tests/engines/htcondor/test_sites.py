@@ -92,7 +92,7 @@ def test_eviction_uses_no_retry(bench, condor):
     assert bench.lines() == ["a.0", "a.0", "b.0"]
 
 
-def test_a_hold_by_the_user_is_theirs_to_lift(bench, condor):
+def test_a_hold_by_the_user_waits_for_their_release(bench, condor):
     run = bench.submit(GATED)
     job = running_job(bench, condor)
     condor.run("condor_hold", job)

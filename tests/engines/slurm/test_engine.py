@@ -144,7 +144,7 @@ def test_a_deep_node_is_sized_when_it_becomes_ready(on_slurm, slurm, link, busy_
     assert on_slurm.finish(run).nodes["deep"].task(0).slots == (4 if busy_at_first else 2)
 
 
-def test_a_job_that_was_grown_in_vain_is_shrunk(on_slurm, slurm, wrap, monkeypatch):
+def test_a_grown_job_that_does_not_start_is_shrunk(on_slurm, slurm, wrap, monkeypatch):
     monkeypatch.setattr("submitter.cluster.follow_up_scheduling.GUARD_DELAY_S", 3)
     occupy(slurm, "gpu01", leave=2)
     wrap("sinfo", r"""real "$@" | sed 's#|6/2/0/8|#|0/8/0/8|#'; exit""")

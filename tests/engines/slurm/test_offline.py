@@ -23,7 +23,7 @@ def line(index=0, state="PENDING", priority=9, why="None", name=f"x.a.{RUN}.2"):
         ("N/A", "JobHeldAdmin", "held"),
     ],
 )
-def test_a_hold_is_told_by_the_priority(priority, why, phase):
+def test_a_hold_is_detected_by_the_priority(priority, why, phase):
     assert replies.parse_queue(line(priority=priority, why=why), RUN)[0].phase == phase
 
 
@@ -31,7 +31,7 @@ def test_out_of_memory_with_exit_code_0():
     assert replies.parse_queue(line(state="OUT_OF_MEMORY"), RUN)[0].reason == "out_of_memory"
 
 
-def test_like_elements_share_a_row_and_other_jobs_do_no_harm():
+def test_equal_elements_share_a_row_and_other_jobs_do_no_harm():
     output = f"Welcome{line(2)}{line(1, 'RUNNING')}{line(name='my|dag')}{line(0)}quota: 17"
     assert [(row.elements, row.phase) for row in replies.parse_queue(output, RUN)] == [
         ([0, 2], "waiting"),
@@ -39,7 +39,7 @@ def test_like_elements_share_a_row_and_other_jobs_do_no_harm():
     ]
 
 
-def test_an_ended_arrays_empty_remainder_is_passed_over():
+def test_an_ended_arrays_empty_remainder_is_skipped():
     assert [row.elements for row in replies.parse_queue(line("", "CANCELLED") + line(3, "CANCELLED"), RUN)] == [[3]]
 
 

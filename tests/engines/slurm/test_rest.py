@@ -31,7 +31,7 @@ def new_token(slurm, lifespan_s=3600):
     return slurm.run("scontrol", "token", f"lifespan={lifespan_s}").strip().removeprefix("SLURM_JWT=")
 
 
-def from_afar(slurm, monkeypatch, folder):
+def site_without_commands(slurm, monkeypatch, folder):
     folder.mkdir()
     for program in SlurmEngine.programs:
         (folder / program).write_text("#!/bin/sh\nexit 127\n")
@@ -44,7 +44,7 @@ def from_afar(slurm, monkeypatch, folder):
 
 @pytest.fixture
 def rest_site(slurm, monkeypatch, tmp_path_factory):
-    return from_afar(slurm, monkeypatch, tmp_path_factory.mktemp("afar") / "bin")
+    return site_without_commands(slurm, monkeypatch, tmp_path_factory.mktemp("remote") / "bin")
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_each_version_carries_a_run_from_workers_too(on_rest, slurm, token_file,
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_elements_are_resized_and_cancelled_apart(rest_site, slurm, tmp_path, version):
+def test_elements_are_resized_and_cancelled_separately(rest_site, slurm, tmp_path, version):
     job = slurm.run("sbatch", "--parsable", "--hold", "--array=0-5", "-Jr.1", "-o/dev/null", "--wrap=true").strip()
     # This splits them off the array, which v0.0.36 cannot do itself. A change of priority would lift the hold.
     slurm.run("scontrol", "update", f"job={job}_[0,1,3]", "comment=apart")
@@ -263,25 +263,25 @@ def test_tls_is_verified(rest_site, proxy, tmp_path):
     subprocess.run(argv, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
-    heard = []
-    url = proxy(lambda request, forward: heard.append(request.path) or forward(), tls)
+    requests_seen = []
+    url = proxy(lambda request, forward: requests_seen.append(request.path) or forward(), tls)
     with pytest.raises(SchedulerError, match=r"(?s)cannot be verified.*ca_bundle") as refusal:
         engine_for(rest_site, url=url).site()
-    assert (refusal.type, heard) == (SchedulerError, [])
+    assert (refusal.type, requests_seen) == (SchedulerError, [])
     with pytest.raises(SchedulerError, match=r"absent\.pem"):
         engine_for(rest_site, url=url, ca_bundle=str(tmp_path / "absent.pem")).site()
     assert len(engine_for(rest_site, url=url, ca_bundle=str(certificate)).site().hosts) == 5
 
 
 def test_the_token_follows_no_redirect_and_passes_no_proxy(rest_site, proxy, monkeypatch):
-    heard = []
-    elsewhere = proxy(lambda request, _: heard.append(request.path))
+    requests_seen = []
+    elsewhere = proxy(lambda request, _: requests_seen.append(request.path))
     monkeypatch.setenv("http_proxy", elsewhere)
     monkeypatch.setenv("no_proxy", "")
     url = proxy(lambda request, _: (307, {"Location": elsewhere + request.path}, b""))
     with pytest.raises(SchedulerError, match="redirects to"):
         engine_for(rest_site, url=url).site()
-    assert heard == []
+    assert requests_seen == []
 
 
 def test_an_error_page_that_repeats_the_token_is_redacted(rest_site, proxy):
@@ -343,7 +343,7 @@ def test_an_array_over_the_sites_limit_says_what_to_set(on_rest):
 
 def test_a_full_queue_is_served_in_waves(project, monkeypatch, tmp_path):
     with Slurm(EXTRA_CONF="MaxJobCount=12", MIN_JOB_AGE=2) as slurm, monkeypatch.context() as patch:
-        bench = Bench(from_afar(slurm, patch, tmp_path / "bin"), project.folder)
+        bench = Bench(site_without_commands(slurm, patch, tmp_path / "bin"), project.folder)
         run = bench.submit({"a": {"command": TRACE, "chunks": 14}})
         assert states(run.wait()) == {"a": ["succeeded"] * 14}
         assert len(bench.lines()) == 14

@@ -178,7 +178,7 @@ def test_states_with_flags(state, phase):
     assert queue(job(job_state=state))[0].phase == phase
 
 
-def test_a_hold_is_told_by_the_priority():
+def test_a_hold_is_detected_by_the_priority():
     jobs = job(priority=given(0), state_reason="Dependency"), job(priority=2, state_reason="JobHeldUser")
     assert [row.phase for row in queue(*jobs)] == ["held", "waiting"]
 
