@@ -75,10 +75,10 @@ class _Advance:
                 self.deadlines.reset("scheduler")
             except Conflict:
                 continue
-            except SchedulerUnreachable as error:
+            except SchedulerUnreachable:
                 if self.deadlines.has_passed("scheduler", self.retry_s):
                     raise
-                logger.info("the scheduler cannot be reached, so trying again: %s", error)
+                logger.info("the scheduler cannot be reached, so trying again")
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, max(1.0, self.client.requests.grace_s / 6))
 

@@ -22,9 +22,8 @@ from ..store.lease import lease
 from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
 from .advance import advance
-from .follow_up_scheduling import guard_job
-from .job_requests import NewJob
-from .scheduler_client import Refusal, SchedulerClient
+from .follow_up_scheduling import FollowUps
+from .scheduler_client import SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
 MAX_LOG_BYTES = 10 << 20
@@ -42,16 +41,11 @@ def _follow_up(state: RunState, job: int) -> None:
 
 def _resize_released_jobs(state: RunState) -> None:
     client = SchedulerClient(state, _engine_of(state))
-
-    def queue_guard() -> bool:
-        if not client.pending("guard"):
-            client.record_and_submit([NewJob(guard_job(client))])
-        return True
-
-    with lease(state.folder.lease), suppress(Conflict, Refusal):
+    # If this fails, the jobs run with their minimum slots.
+    with lease(state.folder.lease), suppress(Conflict, SchedulerError):
         client.compare(client.read())
         if not state.closed and not state.cancelled:
-            resize(client, (), queue_guard, overdue=False)
+            resize(client, (), FollowUps(client, in_follow_up=False).queue_guard, overdue=False)
 
 
 def _engine_of(state: RunState) -> SchedulerEngine:
@@ -63,7 +57,12 @@ def _engine_of(state: RunState) -> SchedulerEngine:
 def _log_to_run_folder(folder: RunFolder, caller: str) -> None:
     """Keep the log that `-v` shows. Callers write it while they hold the run's lease, so they take turns."""
     handler = RotatingFileHandler(
-        folder.scheduler_log, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8", errors="replace", delay=True
+        folder.scheduler_log,
+        maxBytes=MAX_LOG_BYTES,
+        backupCount=1,
+        encoding="utf-8",
+        errors="backslashreplace",
+        delay=True,
     )
     handler.setFormatter(logging.Formatter(f"%(asctime)s {os.uname().nodename} {caller}: %(message)s"))
     # A log that cannot be written must not stop the run.

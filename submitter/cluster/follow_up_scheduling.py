@@ -120,13 +120,16 @@ class FollowUps:
         unfinished = self._state.unfinished_follow_ups
         keeps_dying = self._in_follow_up and unfinished >= MAX_UNFINISHED_FOLLOW_UPS
         if not (self.refusal or keeps_dying or self.has_guard()):
-            self._submit(guard_job(self._client), FollowUpsCounted(unfinished + self._is_uncounted))
+            self._submit(self._new_guard(), FollowUpsCounted(unfinished + self._is_uncounted))
         self._is_uncounted = False
         return self.has_guard()
 
     def host_can_submit(self) -> bool:
         """After a refusal on a worker, use a guard to test whether every job from this host is refused."""
-        return not self._in_follow_up or self._client.has_submitted or self._submit(guard_job(self._client))
+        return not self._in_follow_up or self._client.has_submitted or self._submit(self._new_guard())
+
+    def _new_guard(self) -> Job:
+        return Job(self._client.next_number, "guard", delay_s=GUARD_DELAY_S)
 
     def _submit(self, job: Job, *also: Event) -> bool:
         """Submit a guard or a follow-up, and return whether the scheduler accepted it."""
@@ -134,7 +137,7 @@ class FollowUps:
             self._client.record_and_submit([NewJob(job)], *also)
         except Refusal as refusal:
             error = refusal.error
-            logger.info("the %s job was refused: %s", job.kind, error)
+            logger.info("the scheduler refused %s job %d", job.kind, job.number)
             if isinstance(error, QueueFull):
                 self.queue_full = error
             elif self._in_follow_up:
@@ -193,7 +196,3 @@ class FollowUps:
             if elements := sorted(stuck - job.fenced)[-FOLLOW_UP_ROOM:]:
                 return self._client.fence({job.number: set(elements)})
         return False
-
-
-def guard_job(client: SchedulerClient) -> Job:
-    return Job(client.next_number, "guard", delay_s=GUARD_DELAY_S)
