@@ -18,9 +18,9 @@ __all__ = ["read_settings", "run_flags", "submit_and_follow", "training_settings
 
 def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
     """Run a pipeline as `submit PIPELINE` does, with the values of `run_flags`, and return the exit code."""
-    from .cli import following
+    from .cli import progress
 
-    return following.submit_and_follow(pipeline, **flags)
+    return progress.submit_and_follow(pipeline, **flags)
 
 
 def read_settings(path: str | os.PathLike[str]) -> SettingsFile:

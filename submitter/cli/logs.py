@@ -1,4 +1,4 @@
-"""Prints, and follows, tasks' logs."""
+"""`submit logs`: prints tasks' logs, once or as they grow."""
 
 from __future__ import annotations
 
@@ -13,18 +13,17 @@ import click
 from ..api.run import SLOWEST_LOOK_S, Run
 from ..errors import InputError
 from ..store.status import Status, TaskStatus
-
-_OVER = ("succeeded", "failed", "blocked", "cancelled", "stalled")
+from ..views.state_styles import STATE_STYLES
 
 
 def print_logs(
     run: Run, node: str | None, chunk: int | None, attempt: int | None, role: str | None, *, follow: bool
 ) -> None:
-    printed: dict[Path, int] = {}
+    printed: dict[Path, int] = {}  # bytes, by log
     last = None
     while True:
         status = run.status()
-        tasks = _chosen(run, status, node, chunk, follow)
+        tasks = _select_tasks(run, status, node, chunk, follow)
         logs = [entry for task in tasks for entry in _logs_of(run, task, attempt, role, follow and bool(printed))]
         has_headings = len(tasks) > 1 or len({heading for heading, _ in logs}) > 1
         for heading, path in logs:
@@ -37,14 +36,14 @@ def print_logs(
                     printed[path] = log.tell()
                 sys.stdout.buffer.flush()
         watched = status if node is None else status.nodes[node] if chunk is None or not tasks else tasks[0]
-        if not follow or watched.state in _OVER or status.state in _OVER:
+        if not follow or STATE_STYLES[watched.state].stops_following or STATE_STYLES[status.state].stops_following:
             break
         time.sleep(SLOWEST_LOOK_S)
     if not printed:
-        click.echo("Nothing has been printed. `submit explain` says where each task stands.", err=True)
+        click.echo("Nothing has been printed. `submit explain` shows each task's state.", err=True)
 
 
-def _chosen(run: Run, status: Status, node: str | None, chunk: int | None, follow: bool) -> list[TaskStatus]:
+def _select_tasks(run: Run, status: Status, node: str | None, chunk: int | None, follow: bool) -> list[TaskStatus]:
     if node is None:
         return (not follow and status.failures()) or [task for each in status.nodes.values() for task in each.tasks]
     if node in status.nodes and (chunk is None or (follow and status.nodes[node].total is None)):
@@ -56,7 +55,7 @@ def _chosen(run: Run, status: Status, node: str | None, chunk: int | None, follo
 def _logs_of(
     run: Run, task: TaskStatus, attempt: int | None, role: str | None, with_previous: bool
 ) -> Iterator[tuple[str, Path]]:
-    """`with_previous` catches the last words of an attempt that has been followed by another meanwhile."""
+    """Yield each log's heading and path. `with_previous` adds the attempt before, whose end may not be printed yet."""
     if task.attempts < (attempt or 1):
         return
     name = f"{task.node}[{task.chunk}]"

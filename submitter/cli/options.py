@@ -2,44 +2,51 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..errors import InputError
 
+if TYPE_CHECKING:
+    from ..api.run import Run
 
-def _assignments(_context: click.Context, _option: click.Parameter, entries: tuple[str, ...]) -> dict[str, str]:
+VERBOSE_FLAGS = ("-v", "--verbose")
+COMPLETION_VARIABLE = "_SUBMIT_COMPLETE"  # a shell's completion script sets it to SHELL_complete
+
+
+def _parse_assignments(_context: click.Context, _option: click.Parameter, entries: tuple[str, ...]) -> dict[str, str]:
     for entry in entries:
         if "=" not in entry:
             raise InputError(f"{entry!r} has no value", f"Write it as {entry}=VALUE.", place="--set")
     return dict(entry.split("=", 1) for entry in entries)
 
 
-run_argument = click.argument("target", metavar="[RUN]", required=False)
 task_arguments = click.argument("words", metavar="[RUN] [NODE [CHUNK]]", nargs=-1)
 work = click.option("--work", metavar="DIR", help="Where state is kept. Default: .submit beside the pipeline.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 engine = click.option("--engine", metavar="NAME|FILE", help="An engine, or a site profile. Default: local.")
-params = click.option("--set", "params", metavar="P=V", multiple=True, callback=_assignments, help="Set a parameter.")
-targets = click.option("--to", metavar="NODE", multiple=True, help="Only this node and what it needs.")
+params = click.option(
+    "--set", "params", metavar="P=V", multiple=True, callback=_parse_assignments, help="Set a parameter."
+)
+targets = click.option("--to", metavar="NODE", multiple=True, help="Run only this node and what it needs.")
 slots = click.option("--slots", type=click.IntRange(min=1), metavar="N", help="Slots to use on this machine.")
-wait = click.option("--wait", is_flag=True, help="On a cluster, stay until the run ends.")
+wait = click.option("--wait", is_flag=True, help="On a cluster, wait until the run ends.")
 detach = click.option("--detach", is_flag=True, help="On this machine, run in the background.")
 
 
 def run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The flags of `submit PIPELINE`."""
+    """Add the flags of `submit PIPELINE` to a command."""
     flags = (
         engine,
         slots,
         params,
         targets,
-        click.option("--force", is_flag=True, help="Reuse nothing."),
-        click.option(
-            "--redo", metavar="NODE[:3,7-9]", multiple=True, help="Run these again, and what depends on them."
-        ),
+        click.option("--force", is_flag=True, help="Run everything again, reusing no results."),
+        click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Rerun these, and what depends on them."),
         click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}, the file's stem."),
         click.option("--paused", is_flag=True, help="Start nothing until `submit resume`."),
         work,
@@ -51,3 +58,31 @@ def run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     for flag in reversed(flags):
         command = flag(command)
     return command
+
+
+def pass_run(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `[RUN]` and `--work` to a command, and pass it the opened run as its first argument."""
+
+    @wraps(command)
+    def with_run(target: str | None, work: str | None, **flags: Any) -> Any:
+        from ..api.run import Run
+
+        return command(Run.open(target, work=work), **flags)
+
+    return click.argument("target", metavar="[RUN]", required=False)(work(with_run))
+
+
+def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
+    """Parse `[RUN] [NODE [CHUNK]]`, and open the run. `NODE:CHUNK` means the same as `NODE CHUNK`."""
+    from ..api.run import Run
+    from ..store.lookup import is_run_id
+
+    rest = list(words)
+    # A file without an extension is taken for a node, because a script may have the name of the node that runs it.
+    is_file = bool(rest) and os.path.isfile(rest[0]) and bool(os.path.splitext(rest[0])[1])
+    run = Run.open(rest.pop(0) if len(rest) > 2 or is_file or (rest and is_run_id(rest[0])) else None, work=work)
+    if len(rest) == 1 and rest[0] not in run.node_names and rest[0].rpartition(":")[0]:
+        rest = rest[0].rsplit(":", 1)
+    if len(rest) > 2 or (len(rest) == 2 and not (rest[1].isascii() and rest[1].isdigit() and len(rest[1]) < 10)):
+        raise InputError(f"{' '.join(rest[1:])!r} is not a chunk's number", "Give a node, and then a number from 0.")
+    return run, rest[0] if rest else None, int(rest[1]) if len(rest) == 2 else None

@@ -1,23 +1,23 @@
-"""What the tables for people hold."""
+"""Builds the tables that commands print, as rows of text."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..names import some_of
 from ..spec.units import format_memory, format_time
-from ..store.status import STATE_ORDER, NodeStatus, Status
+from ..views.state_styles import format_counts
 
 if TYPE_CHECKING:
+    from ..store.status import NodeStatus, Status
     from ..views.usage import Usage
 
 
 class Title(NamedTuple):
     name: str
-    facts: str
+    details: str
     state: str = ""
 
 
@@ -38,16 +38,12 @@ class Table(NamedTuple):
         return "\n".join("  ".join(line).rstrip() for line in (*lines, *(map(str.ljust, row, widths) for row in cells)))
 
 
-def tally(counts: Counter[str], *, without: str = "") -> str:
-    return ", ".join(f"{counts[state]:,} {state}" for state in STATE_ORDER if counts[state] and state != without)
-
-
 def status_title(status: Status) -> Title:
     return Title(status.label, f"run {status.run} on {status.engine}", status.state)
 
 
 def node_row(node: NodeStatus) -> list[str]:
-    notes = [tally(node.counts, without="succeeded")] if len(node.counts) > 1 else []
+    notes = [format_counts(node.counts, without="succeeded")] if len(node.counts) > 1 else []
     notes += [f"{node.reused:,} reused"] if node.reused else []
     duration = format_time(max(0.0, (node.span[1] or time.time()) - node.span[0])) if node.span else ""
     return [node.name, node.state, node.progress, duration, ", ".join(notes)]
@@ -58,7 +54,7 @@ def status_table(status: Status) -> Table:
     return Table(status_title(status), ("NODE", "STATE", "DONE", "TIME", "TASKS"), rows)
 
 
-def _span(ends: Sequence[int]) -> str:
+def _format_range(ends: Sequence[int]) -> str:
     return "" if not ends[1] else str(ends[0]) if ends[0] == ends[1] else f"{ends[0]}-{ends[1]}"
 
 
@@ -72,8 +68,8 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         node["name"],
         "at run time" if node["tasks"] is None else f"{node['tasks']:,}",
         "" if node["pack"] == 1 else str(node["pack"]),
-        _span(node["slots"]),
-        _span(node["gpus"]),
+        _format_range(node["slots"]),
+        _format_range(node["gpus"]),
         format_memory(node["memory_mb"]) if node["memory_mb"] else "",
         format_time(node["time_s"]) if node["time_s"] else "",
         ", ".join(hosts),
@@ -91,38 +87,31 @@ def plan_table(plan: dict[str, Any]) -> Table:
 
 
 def runs_table(runs: list[dict[str, Any]]) -> Table:
-    rows = [
-        [
-            run["run"],
-            run["label"],
-            run["engine"],
-            run["state"],
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"])),
-            tally(Counter(run["counts"])),
-        ]
-        for run in runs
-    ]
+    rows = []
+    for run in runs:
+        created = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
+        rows.append([run["run"], run["label"], run["engine"], run["state"], created, format_counts(run["counts"])])
     return Table(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
 
 
 def _usage_row(used: Usage, advice: str) -> list[str]:
-    def against(amount: float | None, limit: int | None, show: Callable[[float], str]) -> str:
+    def of_limit(amount: float | None, limit: int | None, show: Callable[[float], str]) -> str:
         return "" if amount is None else show(amount) + (f" of {show(limit)}" if limit else "")
 
     return [
         used.node,
         f"{used.tasks:,}",
-        against(used.median_s, None, format_time),
-        against(used.longest_s, used.time_limit_s, format_time),
-        against(used.queued_s, None, format_time),
+        of_limit(used.median_s, None, format_time),
+        of_limit(used.longest_s, used.time_limit_s, format_time),
+        of_limit(used.queued_s, None, format_time),
         "" if used.cpu_efficiency is None else f"{used.cpu_efficiency:.0%} of {used.slots}",
-        against(used.peak_mb, used.memory_mb, format_memory),
+        of_limit(used.peak_mb, used.memory_mb, format_memory),
         advice,
     ]
 
 
 def usage_table(status: Status, usages: list[Usage]) -> Table:
-    from ..views.usage import advice
+    from ..views.usage import format_fits
 
     headings = ("NODE", "TASKS", "MEDIAN", "LONGEST", "QUEUED", "CPU USE", "PEAK MEMORY", "WOULD HAVE FITTED")
-    return Table(status_title(status), headings, [_usage_row(used, advice(used.fits)) for used in usages])
+    return Table(status_title(status), headings, [_usage_row(used, format_fits(used.fits)) for used in usages])

@@ -1,4 +1,4 @@
-"""Draws in colour, for a terminal. Users' text is wrapped in `Text`, so it is never read as markup."""
+"""Draws tables in colour with rich. Users' text is wrapped in `Text`, so it is never read as markup."""
 
 from __future__ import annotations
 
@@ -12,18 +12,8 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from ..store.status import Status
-from .tables import Table, Title, node_row, status_title, tally
-
-_STYLES = {
-    "succeeded": "green",
-    "running": "cyan",
-    "failed": "bold red",
-    "stalled": "bold yellow",
-    "blocked": "yellow",
-    "cancelled": "yellow",
-    "paused": "magenta",
-    "waiting": "dim",
-}
+from ..views.state_styles import STATE_STYLES, format_counts
+from .tables import Table, Title, node_row, status_title
 
 
 def draw(table: Table) -> None:
@@ -41,12 +31,13 @@ def live_progress() -> Iterator[Callable[[Status], None]]:
 
 
 def _title(title: Title) -> Text:
-    return Text.assemble((title.name, "bold"), f"  {title.facts}  ", (title.state, _STYLES.get(title.state, "")))
+    style = STATE_STYLES[title.state].terminal if title.state else ""
+    return Text.assemble((title.name, "bold"), f"  {title.details}  ", (title.state, style))
 
 
 def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> Grid:
     def styled(heading: str, cell: RenderableType) -> RenderableType:
-        return Text(cell, _STYLES.get(cell, "") if heading == "STATE" else "") if isinstance(cell, str) else cell
+        return Text(cell, STATE_STYLES[cell].terminal if heading == "STATE" else "") if isinstance(cell, str) else cell
 
     grid = Grid(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
@@ -57,10 +48,10 @@ def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> 
 
 
 def _progress(status: Status, height: int) -> RenderableType:
-    """As many nodes as fit, the busiest first to be kept."""
+    """Build the live table. If the terminal is too short for all nodes, the most active ones are shown."""
     nodes = list(status.nodes.values())
-    rank = {"running": 0, "failed": 1, "queued": 2, "waiting": 3}
-    shown = {node.name for node in sorted(nodes, key=lambda node: rank.get(node.state, 4))[: max(1, height - 4)]}
+    ranked = sorted(nodes, key=lambda node: STATE_STYLES[node.state].live_rank)
+    shown = {node.name for node in ranked[: max(1, height - 4)]}
     rows: list[list[RenderableType]] = []
     for node in nodes:
         if node.name in shown:
@@ -68,4 +59,4 @@ def _progress(status: Status, height: int) -> RenderableType:
             bar = ProgressBar(node.total or 1, node.counts["succeeded"], width=16, complete_style="cyan")
             rows.append([name, state, bar, *rest])
     grid = _grid(("NODE", "STATE", "", "DONE", "TIME", ""), rows)
-    return Group(_title(status_title(status)), grid, Text(tally(status.counts), "dim"))
+    return Group(_title(status_title(status)), grid, Text(format_counts(status.counts), "dim"))

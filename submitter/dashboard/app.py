@@ -1,4 +1,4 @@
-"""Joins the pages, the API and the metrics into an application, and serves it."""
+"""Builds the Flask application, and serves it."""
 
 from __future__ import annotations
 
@@ -7,32 +7,31 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from flask import Flask, Response, request
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from ..errors import InputError, SchedulerError, SubmitError
-from .api import api
-from .guards import guard
-from .metrics import exposition
-from .pages import html_page, pages
-from .shelf import Shelf
+from .access import restrict_access
+from .metrics import RunCollector
+from .routes import api_routes, html_page, page_routes
+from .run_cache import RunCache
 
 
 def make_app(work: str, token: str, host_names: Collection[str] = ()) -> Flask:
-    app, shelf = Flask(__name__, static_folder=None), Shelf(work)
+    app, cache = Flask(__name__, static_folder=None), RunCache(work)
     app.json.sort_keys = False  # type: ignore[attr-defined]
-    guard(app, token, host_names)
-    app.register_blueprint(pages(shelf))
-    app.register_blueprint(api(shelf))
+    restrict_access(app, token, host_names)
+    app.register_blueprint(page_routes(cache))
+    app.register_blueprint(api_routes(cache))
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(exposition(shelf), content_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(RunCollector(cache)), content_type=CONTENT_TYPE_LATEST)
 
     @app.errorhandler(SubmitError)
     @app.errorhandler(HTTPException)
-    def complain(error: SubmitError | HTTPException) -> tuple[Any, int]:
+    def error_response(error: SubmitError | HTTPException) -> tuple[Any, int]:
         if isinstance(error, HTTPException):
             message, code = error.description or "", error.code or 500
         elif isinstance(error, InputError):
@@ -41,7 +40,7 @@ def make_app(work: str, token: str, host_names: Collection[str] = ()) -> Flask:
             message, code = str(error), 502 if isinstance(error, SchedulerError) else 500
         if request.path.startswith("/api/"):
             return {"error": message}, code
-        # Without the token a page could not load its style.
+        # Plain text, because a page could not load its style sheet without the token.
         if code in (401, 403):
             return Response(f"{message}\n", mimetype="text/plain"), code
         return html_page("error", message=message), code
@@ -50,7 +49,9 @@ def make_app(work: str, token: str, host_names: Collection[str] = ()) -> Flask:
 
 
 def serve(app: Flask, host: str, port: int, announce: Callable[[int], None]) -> None:
-    """Raises OSError if it cannot listen."""
+    """Listen, call `announce` with the port, and serve until interrupted. Raises OSError if it cannot listen."""
+    import networkx  # noqa: F401 - loaded now, so that the first page does not wait for it
+
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     server: Any = create_server(app, host=host, port=port, threads=8, max_request_body_size=1 << 16)
     announce(int(server.effective_listen[0][1] if hasattr(server, "effective_listen") else server.effective_port))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..store.status import STATE_ORDER, Status
-from .shelf import Shelf
+from ..store.status import Status
+from ..views.state_styles import STATE_STYLES, TASK_STATES
+from .run_cache import RunCache
 
 MAX_PIPELINES, MAX_NODES = 20, 50
 OTHER_NODES = "(other)"
@@ -19,28 +19,30 @@ _GAUGES = {
     "run_state": ("1 for the state of each pipeline's latest run.", ("pipeline", "state")),
     "run_created_timestamp_seconds": ("When the latest run was created.", ("pipeline",)),
     "tasks": ("Tasks of the latest run.", ("pipeline", "node", "state")),
-    "failed_tasks": ("Tasks of the latest run that failed for good.", ("pipeline", "reason")),
+    "failed_tasks": ("Tasks of the latest run that failed and have no retry left.", ("pipeline", "reason")),
     "cpu_seconds": ("CPU time of the latest run's ended attempts.", ("pipeline", "node")),
-    "slot_seconds": ("Time, times slots, of the latest run's ended attempts.", ("pipeline", "node")),
+    "slot_seconds": ("Elapsed time multiplied by slots, of the latest run's ended attempts.", ("pipeline", "node")),
     "peak_memory_bytes": ("Highest peak memory of a task of the latest run.", ("pipeline", "node")),
 }
 Values = dict[str, dict[tuple[str, ...], float]]
 
 
-class _Runs(Collector):
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+class RunCollector(Collector):
+    """Reports the number of runs, and the details of each pipeline's latest run."""
+
+    def __init__(self, cache: RunCache) -> None:
+        self._cache = cache
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        summaries = self._shelf.summaries()
+        summaries = self._cache.summaries()
         values: Values = {name: {} for name in _GAUGES}
         values["runs"] = dict(Counter((run["engine"], run["state"]) for run in summaries))
         latest: dict[str, str] = {}
         for run in summaries:
             latest.setdefault(run["name"], run["run"])
         for pipeline, run_id in list(latest.items())[:MAX_PIPELINES]:
-            with self._shelf.look_at(run_id) as opened:
-                _add_run(values, pipeline, opened.status)
+            with self._cache.open(run_id) as cached:
+                _add_run(values, pipeline, cached.status)
         for name, (description, labels) in _GAUGES.items():
             family = GaugeMetricFamily(f"submit_{name}", description, labels=labels)
             for label_values, value in values[name].items():
@@ -52,14 +54,14 @@ def _add_run(values: Values, pipeline: str, status: Status) -> None:
     def add(name: str, *labels: str, amount: float) -> None:
         values[name][(pipeline, *labels)] = values[name].get((pipeline, *labels), 0) + amount
 
-    for state in (*STATE_ORDER, "stalled"):
+    for state in STATE_STYLES:
         add("run_state", state, amount=state == status.state)
     add("run_created_timestamp_seconds", amount=status.created)
     for task in status.failures():
         add("failed_tasks", task.reason or "", amount=1)
     for index, node in enumerate(status.nodes.values()):
         name = node.name if index < MAX_NODES else OTHER_NODES
-        for state in STATE_ORDER:
+        for state in TASK_STATES:
             add("tasks", name, state, amount=node.counts[state])
         attempts = (
             a
@@ -71,9 +73,3 @@ def _add_run(values: Values, pipeline: str, status: Status) -> None:
         add("slot_seconds", name, amount=sum(elapsed * (attempt.slots or 1) for attempt, elapsed in ended))
         peaks = [values["peak_memory_bytes"].get((pipeline, name), 0), *((a.peak_mb or 0) * 2**20 for a, _ in ended)]
         values["peak_memory_bytes"][pipeline, name] = max(peaks)
-
-
-def exposition(shelf: Shelf) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Runs(shelf))
-    return generate_latest(registry)

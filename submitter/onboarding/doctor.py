@@ -1,36 +1,59 @@
-"""Checks a site step by step, and says what works and how to fix what does not."""
+"""`submit doctor`: checks a site step by step, ending with a small test run."""
 
 from __future__ import annotations
 
+import os
 import shutil
+import sys
+import tempfile
+import time
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
 
+from .. import __version__
+from ..api.pipeline import Pipeline
+from ..api.run import Run
 from ..cluster.job_requests import with_default_queue
 from ..engine import Engine, SchedulerEngine, Site
-from ..errors import SchedulerError
+from ..errors import InputError, SchedulerError, SubmitError
 from ..names import some_of
 from ..planning.planner import engine_options, resources_for
 from ..registry import engine_class
 from ..spec.fields import LEVELS
 from ..spec.profile import Profile, find_profile
-from .finding import Finding
+from ..store import lookup
+from ..store.status import Status
 from .survey import host_groups, listed_limits, survey
-from .trial import trial
+
+_PRINT_VERSIONS = "import platform, submitter; print(platform.python_version(), submitter.__version__)"
+_FIX_PYTHON = "Install dag-submitter where workers see it, and set `python` or `setup` in the profile's options."
+_FIX_FOLDER = "Keep the pipeline, and --work, on a file system that the workers mount at the same path, and can write."
+_FIX_COMMANDS = "Use a login host, or load the scheduler's module."
+_FIX_LEVELS = "Nodes at these levels are refused. Change the profile's `levels`."
+_FIX_REFUSAL = "Add what the site requires to the profile: often an account, a queue or a time limit."
+_FIX_TIMEOUT = "The queue may be busy: try a longer --timeout."
+_FIX_SUBMISSION = "Use `submit PIPELINE --wait` for retries and fan-outs."
+
+
+class Finding(NamedTuple):
+    """The result of one check."""
+
+    check: str
+    result: Literal["ok", "warning", "failed"]
+    detail: str
+    fix: str = ""
 
 
 def examine(choice: str | None, folder: str, timeout_s: float) -> Iterator[Finding]:
+    """Run the checks on the engine or profile named by `choice`, and yield each result as soon as it is known."""
     profile = find_profile(choice)
     options = engine_options(profile)
     engine = engine_class(profile.file.engine)(options)
     yield Finding("profile", "ok", f"engine {profile.file.engine}")
     if missing := [program for program in ("bash", *engine.programs) if not shutil.which(program)]:
-        yield Finding(
-            "commands",
-            "failed",
-            f"not on the PATH: {', '.join(missing)}",
-            "Use a login host, or load the scheduler's module.",
-        )
+        yield Finding("commands", "failed", f"not on the PATH: {', '.join(missing)}", _FIX_COMMANDS)
         return
     yield Finding("commands", "ok", ", ".join(("bash", *engine.programs)))
     try:
@@ -40,44 +63,107 @@ def examine(choice: str | None, folder: str, timeout_s: float) -> Iterator[Findi
         return
     yield Finding("hosts", "ok" if site.hosts else "warning", "\n".join(host_groups(site)[:12]) or "none is listed")
     if isinstance(engine, SchedulerEngine):
-        yield _limits(engine, site)
-    yield from _levels(profile, engine, site)
-    yield from trial(choice, engine, options.get("python"), folder, timeout_s)
+        yield _check_limits(engine, site)
+    yield from _check_levels(profile, engine, site)
+    yield from _test_run(choice, engine, options.get("python"), folder, timeout_s)
 
 
-def _limits(engine: SchedulerEngine, site: Site) -> Finding:
+def _check_limits(engine: SchedulerEngine, site: Site) -> Finding:
     cap = engine.options.max_queued
     facts = [
         f"arrays are split at {min(site.most_elements, engine.options.max_array or site.most_elements):,}",
-        f"at most {cap:,} jobs are queued" if cap else "a cap on queued jobs is found by refusal (`max_queued`)",
+        f"at most {cap:,} jobs are queued"
+        if cap
+        else "`max_queued` is not set, so a cap is found when a job is refused",
         listed_limits(site),
     ]
     return Finding("limits", "ok", "\n".join(filter(None, facts)))
 
 
-def _levels(profile: Profile, engine: Engine, site: Site) -> Iterator[Finding]:
+def _check_levels(profile: Profile, engine: Engine, site: Site) -> Iterator[Finding]:
     if not isinstance(engine, SchedulerEngine):
         note = "" if site.hosts[0].gpus else ", and GPU levels run on the CPU"
         yield Finding("levels", "ok", f"a level that asks for too much gets the whole machine{note}")
         return
-    misfits: dict[str, list[str]] = {}
+    unsuitable: dict[str, list[str]] = {}
     for axis in ("cpu", "ram", "gpu"):
         for level in LEVELS:
             levels = {"cpu": "normal", "ram": "normal", "gpu": "none", axis: level}
-            resources = with_default_queue(
-                engine, resources_for(profile.file.levels, levels["cpu"], levels["ram"], levels["gpu"])
-            )
+            resources = resources_for(profile.file.levels, levels["cpu"], levels["ram"], levels["gpu"])
+            resources = with_default_queue(engine, resources)
             if not site.suitable(resources):
-                misfits.setdefault(site.why_unsuitable(resources), []).append(f"{axis} {level}")
-    for why, names in misfits.items():
-        result: Literal["failed", "warning"] = (
-            "failed" if "gpu none" in names and engine.options.check_hosts else "warning"
-        )
-        yield Finding(
-            "levels",
-            result,
-            f"{some_of(names)}: {why}",
-            "Nodes at these levels are refused. Change the profile's `levels`.",
-        )
-    if not misfits:
+                unsuitable.setdefault(site.why_unsuitable(resources), []).append(f"{axis} {level}")
+    for why, names in unsuitable.items():
+        is_fatal = "gpu none" in names and engine.options.check_hosts  # even a node with default levels fits no host
+        yield Finding("levels", "failed" if is_fatal else "warning", f"{some_of(names)}: {why}", _FIX_LEVELS)
+    if not unsuitable:
         yield Finding("levels", "ok", "each level fits some host")
+
+
+def _test_run(choice: str | None, engine: Engine, python: str | None, parent: str, wait_s: float) -> Iterator[Finding]:
+    """Submit a small run that tests the shared folder, the workers' Python and submission from workers."""
+    try:
+        folder = tempfile.mkdtemp(prefix=".submit-doctor-", dir=parent)
+        # It gets its parent's permissions, because some sites run jobs as another user.
+        shutil.copymode(parent, folder)
+    except OSError as error:
+        yield Finding("shared folder", "failed", f"cannot write in {parent}: {error.strerror}", _FIX_FOLDER)
+        return
+    pipeline = Pipeline("doctor", folder=folder, defaults={"cpu": "none", "ram": "none"})
+    pipeline.add("python", [python or sys.executable, "-c", _PRINT_VERSIONS])
+    # The second attempt can only be submitted from a worker.
+    pipeline.add("retry", "test {{ attempt }} = 2", retries=1)
+    run = None
+    try:
+        run = pipeline.submit(engine=choice, warn=lambda _: None)
+        status = _poll(run, wait_s)
+        yield from _check_outcome(run, status, isinstance(engine, SchedulerEngine), os.path.abspath(parent))
+    except (SchedulerError, InputError) as error:
+        yield Finding("small job", "failed", str(error), _FIX_REFUSAL)
+    finally:
+        if run is not None:
+            with suppress(SubmitError):
+                run.cancel()
+                run.wait(timeout=30)
+            lookup.forget(run.id)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _poll(run: Run, timeout_s: float) -> Status:
+    """Poll until the run stops. `Run.wait` would submit the retry itself, which is the workers' part of the test."""
+    deadline, pause_s = time.monotonic() + timeout_s, 0.1
+    while (status := run.status(fresh=True)).state in ("queued", "running") and time.monotonic() < deadline:
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 5.0)
+    return status
+
+
+def _check_outcome(run: Run, status: Status, is_cluster: bool, folder: str) -> Iterator[Finding]:
+    task = status.nodes["python"].task(0)
+    folder_is_shared = Finding("shared folder", "ok", f"workers write in {folder}")
+    if task.state != "succeeded":
+        if status.state in ("queued", "running"):
+            yield Finding("small job", "failed", run.explain("python"), _FIX_TIMEOUT)
+        # A job that cannot reach the folder cannot write its error there either.
+        elif any(path.stat().st_size for path in Path(status.work).rglob("*.out")) or task.started:
+            output = [run.log("python"), *(task.detail or "").splitlines()[1:], *status.notes]
+            yield folder_is_shared
+            yield Finding("workers' Python", "failed", "\n".join(filter(None, output)), _FIX_PYTHON)
+        else:
+            yield Finding("shared folder", "failed", f"the job ended, and left nothing in {folder}", _FIX_FOLDER)
+        return
+    yield Finding("small job", "ok", f"ran on {task.host}" + (f" as job {task.job}" if task.job else ""))
+    if not is_cluster:
+        return
+    yield folder_is_shared
+    python, version = run.log("python").split()[-2:]
+    versions = f"{python}, with dag-submitter {version}"
+    if version == __version__:
+        yield Finding("workers' Python", "ok", versions)
+    else:
+        yield Finding("workers' Python", "warning", versions, _FIX_PYTHON)
+    if status.nodes["retry"].state == "succeeded":
+        yield Finding("submission from workers", "ok", "a follow-up job submitted a retry")
+    else:
+        detail = "\n".join(status.notes) or "no retry was submitted before the timeout"
+        yield Finding("submission from workers", "warning", detail, _FIX_SUBMISSION)

@@ -1,4 +1,4 @@
-"""What an engine says of its site, in a few lines."""
+"""Asks an engine for its hosts and limits, and describes them in a few lines."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..spec.units import format_memory, format_time
 
 
 def survey(engine: Engine) -> Site:
-    """Raises SchedulerError."""
+    """Return the hosts and limits of a cluster, or of this machine. Raises SchedulerError."""
     if isinstance(engine, SchedulerEngine):
         return engine.site()
     if isinstance(engine, MachineEngine):
@@ -21,7 +21,7 @@ def survey(engine: Engine) -> Site:
 
 
 def host_groups(site: Site) -> list[str]:
-    """A line for each set of hosts that are alike."""
+    """Describe the hosts, with one line for each group of identical ones."""
     groups: dict[str, list[str]] = {}
     for host in site.hosts:
         facts = [

@@ -1,1 +1,1 @@
-"""Ways of looking at a run: graph, timeline, usage and report. They only read."""
+"""Read-only views of a run: its graph, timeline, resource usage and HTML report."""

@@ -1,4 +1,4 @@
-// Keeps a page current by fetching it again and swapping the parts that changed. Focus and scrolling stay put.
+// Keeps a page current by fetching it again and swapping the parts that changed. Focus and scroll positions are kept.
 "use strict";
 
 const INTERVAL_MS = 1000;
@@ -6,7 +6,7 @@ const notice = document.getElementById("notice");
 const shown = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.outerHTML]));
 const OFFLINE = "The dashboard is not answering. The run does not depend on it.";
 
-// The cookie holds the token by now, so it need not linger in the address bar.
+// The cookie holds the token by now, so it is removed from the address bar.
 const address = new URL(location);
 address.searchParams.delete("token");
 history.replaceState(null, "", address);
@@ -55,7 +55,7 @@ async function keepCurrent() {
   } catch {
     notice.textContent = OFFLINE;
   }
-  // A page that is costly to make is asked for less often.
+  // A page that is slow to render is fetched less often.
   setTimeout(keepCurrent, Math.max(INTERVAL_MS, 4 * (performance.now() - began)));
 }
 

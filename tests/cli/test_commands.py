@@ -127,6 +127,19 @@ def test_a_terminal_gets_a_live_table(project):
     assert (process.returncode, b"watched" in screen) == (0, True)
 
 
+def test_following_logs_and_watching_status(project):
+    project.pipeline(
+        {"a": {"command": f"echo try $SUBMIT_ATTEMPT; {after('gate')}; [ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}}
+    )
+    project.run("--detach")
+    logs, watch = project.start("logs", "-f", "a", "0"), project.start("status", "--watch")
+    assert logs.stdout.readline() == "try 1\n"
+    assert any("1 running" in line for line in watch.stderr)
+    project.write("gate", "")
+    assert (logs.stdout.read(), logs.wait()) == ("try 2\n", 0)
+    assert ("succeeded" in watch.stdout.read(), watch.wait()) == (True, 0)
+
+
 def test_the_python_api_builds_submits_and_watches(project):
     pipeline = Pipeline("demo", folder=project.folder, params={"word": "hi"})
     first = pipeline.add("first", "echo {{ params.word }} > {{ out }}/word")

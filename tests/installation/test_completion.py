@@ -75,5 +75,7 @@ def test_what_is_offered(project, env):
     assert offered("plan", "'shots/my shot.yaml'", "--to", "") == ["listed"]
     assert offered("status", "--work", "") == ["dir,"]
     assert offered("pipeline.json", "--engine", "=", "sg") == ["sge"]
-    assert offered("--v") == ["--version"]
+    assert offered("--v") == ["--version", "--verbose"]
+    assert offered("-v", "logs", run, "") == ["render"]
+    assert offered("-v", "pipeline.json", "--to", "") == ["render"]
     assert offered("stauts", "--to", "") == []

@@ -1,5 +1,4 @@
 import shutil
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -8,18 +7,6 @@ MARKUP = '<img src=x onerror=alert(1)> "é" & </svg>'
 
 def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
-class Dashboard:
-    def __init__(self, project, *flags):
-        self.address = project.start("dashboard", "--port", "0", *flags).stdout.readline().strip()
-        parts = urlsplit(self.address)
-        self.host, self.base, self.token = parts.netloc, f"http://{parts.netloc}", parts.query.removeprefix("token=")
-
-
-@pytest.fixture
-def dashboard(project):
-    return Dashboard(project)
 
 
 @pytest.fixture

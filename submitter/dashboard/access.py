@@ -1,4 +1,4 @@
-"""Who may ask. Other users share a login host, and other sites share the browser."""
+"""Access control, against other users of the login host and other web sites in the browser."""
 
 from __future__ import annotations
 
@@ -35,8 +35,9 @@ def _host_name(host: str) -> str | None:
         return None
 
 
-def guard(app: Flask, token: str, host_names: Collection[str]) -> None:
-    # Cookies ignore ports, so each dashboard needs a name of its own.
+def restrict_access(app: Flask, token: str, host_names: Collection[str]) -> None:
+    """Refuse requests that lack the token, use an unknown host name, or come from another site."""
+    # Cookies ignore ports, so each dashboard needs its own cookie name.
     cookie = f"submit-{sha256(token.encode()).hexdigest()[:8]}"
     allowed = {*LOOPBACK_NAMES, *map(str.lower, host_names)}
 
@@ -44,8 +45,8 @@ def guard(app: Flask, token: str, host_names: Collection[str]) -> None:
         return text is not None and hmac.compare_digest(text.encode(errors="replace"), token.encode())
 
     @app.before_request
-    def check() -> None:
-        # Any port will do, because a tunnel's differs from ours.
+    def check_request() -> None:
+        # The port is not checked, because an SSH tunnel may use another one.
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         if _host_name(host) not in allowed:
             abort(403, "This host name is not allowed. Add it with --allow-host.")
@@ -60,7 +61,7 @@ def guard(app: Flask, token: str, host_names: Collection[str]) -> None:
             abort(403, "With the cookie, an action needs an Origin header.")
 
     @app.after_request
-    def finish(response: Response) -> Response:
+    def add_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
         if response.status_code != 403 and is_token(request.args.get("token")):
             response.set_cookie(cookie, token, httponly=True, samesite="Strict")
@@ -68,6 +69,7 @@ def guard(app: Flask, token: str, host_names: Collection[str]) -> None:
 
 
 def read_token(file: str | None) -> str:
+    """Read the token from a file, creating the file if it is missing. Without a file, make a new token."""
     if file is None:
         return secrets.token_urlsafe(24)
     if not os.path.exists(file):
@@ -76,7 +78,6 @@ def read_token(file: str | None) -> str:
         except OSError as error:
             raise InputError(f"cannot be written: {error.strerror}", "Name another file.", file=file) from None
     if not re.fullmatch(r"[\w.~-]{16,}", token := read_text(file).strip(), re.ASCII):
-        raise InputError(
-            "a token is 16 or more letters, digits or hyphens", "Remove the file to get a new one.", file=file
-        )
+        cause = "a token is 16 or more letters, digits or hyphens"
+        raise InputError(cause, "Remove the file to get a new one.", file=file)
     return token

@@ -1,4 +1,4 @@
-"""The runs of one work folder, kept open so that each look reads only what is new."""
+"""Keeps a work folder's runs open between requests, so that each request reads only what is new."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..api.run import open_folder
@@ -17,32 +16,35 @@ from ..store.header import read_header, run_numbers
 from ..store.layout import RunFolder
 from ..store.lookup import is_run_id
 from ..store.status import Status
-from ..views.task_files import is_within
+from ..views.rendering import is_within
 from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
 
-MAX_KEPT_OPEN = 24
-FRESH_FOR_S = 0.5
+MAX_OPEN_RUNS = 24
+MAX_STATUS_AGE_S = 0.5
 MAX_LOG_BYTES = 256 << 10
 
 
 class Log(NamedTuple):
     text: str
-    start: int
+    start: int  # byte offsets in the file
     end: int
 
 
-class OpenRun:
+class CachedRun:
+    """A run with its latest status. Hold `lock` while using it."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.run, self.lock, self.folder = open_folder(folder), threading.Lock(), folder
-        self._entries = _entries(folder)
+        self._entries = _ledger_length(folder)
         self.status: Status = self.run.status()
         self._read_at = time.monotonic()
         self._analysis: tuple[Timeline, list[Usage]] | None = None
 
     def refresh(self) -> None:
-        entries = _entries(self.folder)
-        if entries != self._entries or (not self.status.is_final and time.monotonic() - self._read_at > FRESH_FOR_S):
+        entries = _ledger_length(self.folder)
+        is_stale = not self.status.is_final and time.monotonic() - self._read_at > MAX_STATUS_AGE_S
+        if entries != self._entries or is_stale:
             self._entries, self.status, self._analysis = entries, self.run.status(), None
             self._read_at = time.monotonic()
 
@@ -53,11 +55,8 @@ class OpenRun:
         return self._analysis
 
     def log(self, node: str, chunk: int, attempt: int | None, role: str, offset: int | None = None) -> Log:
-        """From `offset`, or else the end."""
-        paths: dict[str, Path] = {
-            "": self.run.log_path(node, chunk, attempt),
-            **self.run.role_logs(node, chunk, attempt),
-        }
+        """Read part of a task's log: from `offset`, or else its last part."""
+        paths = {"": self.run.log_path(node, chunk, attempt), **self.run.role_logs(node, chunk, attempt)}
         if role not in paths:
             raise InputError(f"{node!r} has no role {role!r}")
         if not paths[role].is_file() or not is_within(paths[role], self.status.work):
@@ -68,52 +67,54 @@ class OpenRun:
             return Log(file.read(MAX_LOG_BYTES).decode(errors="replace"), start, file.tell())
 
 
-def _entries(folder: RunFolder) -> int:
+def _ledger_length(folder: RunFolder) -> int:
     return len(files.list_names(folder.ledger))
 
 
-class Shelf:
+class RunCache:
+    """The most recently used runs of one work folder, and the summaries of those that have ended."""
+
     def __init__(self, work: str) -> None:
         self.work = work
-        self._open: OrderedDict[int, OpenRun] = OrderedDict()
+        self._runs: OrderedDict[int, CachedRun] = OrderedDict()
         self._lock = threading.Lock()
-        self._ended: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._ended: dict[str, tuple[int, dict[str, Any]]] = {}  # by run id: ledger length and summary
 
     @contextmanager
-    def look_at(self, run_id: str) -> Iterator[OpenRun]:
-        """Only runs of this work folder, by id or number."""
+    def open(self, run_id: str) -> Iterator[CachedRun]:
+        """Lock and refresh a run of this work folder, given its id or number."""
         number = int(run_id.partition("-")[0]) if is_run_id(run_id) else None
         with self._lock:
             if number is None or number not in run_numbers(self.work):
                 raise InputError(f"there is no run {run_id} here")
             folder = RunFolder.numbered(self.work, number)
-            # A work folder that was removed and made anew uses the numbers again.
-            if number not in self._open or self._open[number].run.id != read_header(folder).id:
-                self._open[number] = OpenRun(folder)
-            self._open.move_to_end(number)
-            opened = self._open[number]
-            if len(self._open) > MAX_KEPT_OPEN:
-                self._open.popitem(last=False)
-        if run_id not in (opened.run.id, str(number)):
+            # A work folder that was removed and created again reuses the run numbers.
+            if number not in self._runs or self._runs[number].run.id != read_header(folder).id:
+                self._runs[number] = CachedRun(folder)
+            self._runs.move_to_end(number)
+            cached = self._runs[number]
+            if len(self._runs) > MAX_OPEN_RUNS:
+                self._runs.popitem(last=False)
+        if run_id not in (cached.run.id, str(number)):
             raise InputError(f"there is no run {run_id} here")
-        with opened.lock:
-            opened.refresh()
-            yield opened
+        with cached.lock:
+            cached.refresh()
+            yield cached
 
     def summaries(self, skip: int = 0, limit: int | None = None) -> list[dict[str, Any]]:
-        """From the newest. A run that cannot be read must not hide the others."""
+        """Summarise the runs, newest first. A run that cannot be read is left out."""
         found = []
         for number in run_numbers(self.work)[skip:][:limit]:
             folder = RunFolder.numbered(self.work, number)
-            entries = _entries(folder)
+            entries = _ledger_length(folder)
             try:
                 run_id = read_header(folder).id
                 if run_id in self._ended and self._ended[run_id][0] == entries:
                     found.append(self._ended[run_id][1])
                     continue
-                with self.look_at(str(number)) as opened:
-                    found.append(opened.status.summary())
-                    if opened.status.is_final:
+                with self.open(str(number)) as cached:
+                    found.append(cached.status.summary())
+                    if cached.status.is_final:
                         self._ended[run_id] = entries, found[-1]
             except SubmitError:
                 continue

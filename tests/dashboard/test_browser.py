@@ -2,8 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from submitter.testing import after
-
-from .conftest import MARKUP, program
+from tests.views.conftest import MARKUP, program
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)

@@ -1,4 +1,4 @@
-"""Stays with a run: live progress, Ctrl-C, and the exit code."""
+"""Follows a run: shows its progress, handles Ctrl-C, and chooses the exit code."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import click
 
 from ..api.run import SLOWEST_LOOK_S, Progress, Run
 from ..store.status import Status
-from .output import print_json, report, warn
-from .tables import tally
+from ..views.state_styles import format_counts
+from .output import print_json, print_status, warn
 
 if TYPE_CHECKING:
     from ..api.pipeline import Pipeline
@@ -30,15 +30,15 @@ def submit_and_follow(
         print_json({"dry_run": text}) if as_json else click.echo(text)
         return 0
     attach = not detach and (wait or not flags["paused"])
-    return see_off(pipeline.submit(attach=attach, warn=warn, **flags), wait, as_json)
+    return follow_or_return(pipeline.submit(attach=attach, warn=warn, **flags), wait, as_json)
 
 
-def see_off(run: Run, wait: bool, as_json: bool) -> int:
-    """After a start or resume: follow the run if it is tied to this process, or if asked to."""
+def follow_or_return(run: Run, wait: bool, as_json: bool) -> int:
+    """Follow a started or resumed run if it depends on this process or `wait` is set. Otherwise print its status."""
     if wait or run.is_attached:
         return follow(run, as_json)
     status = run.status()
-    report(run, status, as_json)
+    print_status(run, status, as_json)
     if not status.is_final:
         verb = "resume" if status.state == "paused" else "wait"
         click.echo(f"\nNext: submit status {run.id}, or submit {verb} {run.id}", err=True)
@@ -46,6 +46,7 @@ def see_off(run: Run, wait: bool, as_json: bool) -> int:
 
 
 def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
+    """Show progress until the run ends, print its status, and return the exit code."""
     try:
         with _progress() as progress:
             status = run.wait(timeout, progress=progress)
@@ -55,11 +56,12 @@ def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
         status, code = run.status(), TIMED_OUT
     except KeyboardInterrupt:
         status, code = _interrupt(run), INTERRUPTED
-    report(run, status, as_json)
+    print_status(run, status, as_json)
     return code
 
 
-def look_on(run: Run) -> None:
+def watch_progress(run: Run) -> None:
+    """Show progress until the run ends or stalls. Unlike `follow`, this never submits anything."""
     with _progress() as progress:
         while not (status := run.status()).is_final and status.state != "stalled":
             progress(status)
@@ -67,13 +69,13 @@ def look_on(run: Run) -> None:
 
 
 def _interrupt(run: Run) -> Status:
-    # A second Ctrl-C still gets out, and thereby ends a slow `finally` too.
+    # SIGINT is not ignored, so a second Ctrl-C still exits, which also ends a slow `finally` command.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     if run.is_attached:
         return run.cancel()
     with suppress(OSError):
-        click.echo(f"\nThe run goes on. `submit cancel {run.id}` stops it.", err=True)
+        click.echo(f"\nThe run continues. `submit cancel {run.id}` stops it.", err=True)
     return run.status()
 
 
@@ -86,13 +88,13 @@ def _progress() -> AbstractContextManager[Progress]:
 
 
 class _PlainProgress:
-    """For logs and pipes: a line now and then, when something has changed."""
+    """Progress for log files and pipes: one line every few seconds, if the counts have changed."""
 
     def __init__(self) -> None:
         self._last_line, self._next_at = "", 0.0
 
     def __call__(self, status: Status) -> None:
-        line = f"run {status.run}: {tally(status.counts)}"
+        line = f"run {status.run}: {format_counts(status.counts)}"
         if not status.is_final and line != self._last_line and time.monotonic() >= self._next_at:
             self._last_line, self._next_at = line, time.monotonic() + PLAIN_PROGRESS_INTERVAL_S
             click.echo(line, err=True)

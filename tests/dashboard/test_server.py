@@ -9,11 +9,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from submitter.dashboard.app import make_app
 from submitter.testing import Bench, eventually
+from submitter.views.state_styles import STATE_STYLES
 from tests.clusters.cluster import free_ports
 from tests.engines.conftest import wrap  # noqa: F401
 from tests.helpers import REPOSITORY
+from tests.views.conftest import MARKUP, program
 
-from .conftest import MARKUP, Dashboard, program
+from .conftest import Dashboard
 
 TOKEN = "t" * 20
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -76,6 +78,11 @@ def test_the_api(app, project, failed_run):
     assert "whole number" in get("/1/task", node=MARKUP, chunk="-1")["error"]
 
 
+def test_the_style_sheet_colours_every_state(app):
+    style = app.test_client().get("/assets/style.css", headers=BEARER).text
+    assert [state for state in STATE_STYLES if style.count(f".{state} {{ --state: #") != 2] == []
+
+
 def test_labels_are_bounded(app, project):
     project.pipeline({f"n{index}": {"command": "true", "chunks": 0} for index in range(500)})
     project.run()
@@ -133,7 +140,7 @@ def test_five_viewers_cause_one_scheduler_query(project, slurm, wrap):  # noqa: 
     assert (wrappers / "queries").read_text() == "\n"
 
 
-def test_a_work_folder_that_is_made_anew(app, project):
+def test_a_work_folder_that_is_created_again(app, project):
     project.pipeline({"a": {"command": "true"}})
     for _ in range(2):
         run = project.run()["run"]

@@ -1,0 +1,111 @@
+"""Commands that plan, start and change runs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from ..spec.units import format_memory
+from . import options, tables
+from .output import print_json, print_status, print_table, warn
+
+if TYPE_CHECKING:
+    from ..api.run import Run
+
+
+@click.command()
+@click.argument("pipeline")
+@options.run_flags
+def run(pipeline: str, **flags: Any) -> int:
+    """Run a pipeline. The word `run` can be left out."""
+    from ..api.pipeline import Pipeline
+    from .progress import submit_and_follow
+
+    return submit_and_follow(Pipeline.load(pipeline), **flags)
+
+
+@click.command()
+@click.argument("pipeline")
+@options.engine
+@options.slots
+@options.params
+@options.targets
+@options.work
+@options.as_json
+def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
+    """Show the order, task counts and resources. Runs and writes nothing."""
+    from ..api.pipeline import Pipeline
+
+    summary = Pipeline.load(pipeline).plan(warn=warn, **flags)
+    print_json(summary) if as_json else print_table(tables.plan_table(summary))
+
+
+@click.command()
+@click.argument("graph", type=click.File(encoding="utf-8-sig"), default="-")
+@options.engine
+@click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}.")
+@options.work
+def host(graph: TextIO, **flags: Any) -> None:
+    """Submit a node-graph application's graph. Reads a JSON file or standard input, and prints the run's id."""
+    from ..hosts import HostPipeline, read_graph, read_json
+
+    run = HostPipeline(read_graph(read_json(graph), graph.name)).submit_if_needed(warn=warn, **flags)
+    print_json({"run": run and run.id})
+
+
+@click.command()
+@options.pass_run
+@options.as_json
+def cancel(run: Run, as_json: bool) -> None:
+    """Stop a run. Finished tasks are kept."""
+    print_status(run, run.cancel(), as_json)
+
+
+@click.command()
+@options.pass_run
+@options.as_json
+def pause(run: Run, as_json: bool) -> None:
+    """Start no more of a run's tasks. Running ones finish."""
+    print_status(run, run.pause(), as_json)
+
+
+@click.command()
+@options.pass_run
+@options.wait
+@options.detach
+@options.as_json
+def resume(run: Run, wait: bool, detach: bool, as_json: bool) -> int:
+    """Continue a paused, failed, cancelled or stalled run. Finished tasks are kept."""
+    from .progress import follow_or_return
+
+    run.resume(attach=not detach)
+    return follow_or_return(run, wait, as_json)
+
+
+@click.command()
+@click.argument("pipeline", required=False)
+@click.option("--yes", is_flag=True, help="Remove them. Without this, they are only listed.")
+@click.option("--keep", type=click.IntRange(min=1), default=1, metavar="N", help="Keep each pipeline's latest N runs.")
+@options.work
+@options.as_json
+def clean(pipeline: str | None, yes: bool, keep: int, work: str | None, as_json: bool) -> None:
+    """List or remove old runs and results. Those that an active or kept run uses stay."""
+    from ..api import cleaning
+    from ..store.lookup import runs_of
+
+    garbage = cleaning.clean(runs_of(pipeline, work)[0], keep=keep, remove=yes)
+    if as_json:
+        return print_json(
+            {"removed": yes, "runs": list(garbage.runs), "results": garbage.results, "bytes": garbage.size_bytes}
+        )
+    for path in (*garbage.runs.values(), *garbage.results):
+        click.echo(path)
+    size = format_memory(garbage.size_bytes / 2**20)
+    amount = f"{len(garbage.runs)} runs and {len(garbage.results)} result folders ({size})"
+    if not garbage.runs and not garbage.results:
+        return click.echo("There is nothing to remove.", err=True)
+    return click.echo(f"Removed {amount}." if yes else f"Would remove {amount}. Add --yes to do it.", err=True)
+
+
+COMMANDS = [run, plan, cancel, pause, resume, clean, host]

@@ -1,0 +1,192 @@
+"""Commands that show runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from ..errors import InputError
+from . import options, tables
+from .output import print_json, print_status, print_table, printable, warn
+
+if TYPE_CHECKING:
+    from ..api.run import Run
+
+DEFAULT_PORT = 8765
+
+
+@click.command()
+@options.pass_run
+@click.option("--watch", is_flag=True, help="Keep updating until the run ends. Unlike `wait`, this submits nothing.")
+@options.as_json
+def status(run: Run, watch: bool, as_json: bool) -> None:
+    """Show the state of a run's nodes and tasks."""
+    if watch:
+        from .progress import watch_progress
+
+        watch_progress(run)
+    print_status(run, run.status(), as_json, failures_to_stdout=True)
+
+
+@click.command()
+@options.pass_run
+@click.option("--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="Give up waiting, with exit code 124.")
+@options.as_json
+def wait(run: Run, timeout: float | None, as_json: bool) -> int:
+    """Wait for a run to end. Exits 0 only if it succeeded."""
+    from .progress import follow
+
+    return follow(run, as_json, timeout=timeout)
+
+
+@click.command()
+@options.task_arguments
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Print this attempt. Default: the latest.")
+@click.option("--role", metavar="ROLE[.RANK]", help="For a node with roles, print only this role or rank.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the tasks have ended.")
+@options.work
+def logs(words: tuple[str, ...], attempt: int | None, role: str | None, follow: bool, work: str | None) -> None:
+    """Print tasks' logs. Without a node, print those of the failed tasks, or of all tasks if none failed."""
+    from .logs import print_logs
+
+    print_logs(*options.open_task(words, work), attempt, role, follow=follow)
+
+
+@click.command()
+@options.task_arguments
+@options.work
+def explain(words: tuple[str, ...], work: str | None) -> None:
+    """Say why tasks are waiting, have failed or will run again."""
+    run, node, chunk = options.open_task(words, work)
+    click.echo(printable(run.explain(node, chunk)))
+
+
+@click.command()
+@click.argument("pipeline", required=False)
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="List only the latest N.")
+@options.work
+@options.as_json
+def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: bool) -> None:
+    """List this folder's runs, or one pipeline's, newest first."""
+    from ..api.run import Run
+
+    summaries = [run.status().summary() for run in islice(Run.all(pipeline, work=work), limit)]
+    if as_json:
+        print_json({"runs": summaries})
+    elif summaries:
+        print_table(tables.runs_table(summaries))
+    else:
+        click.echo("There are no runs here.", err=True)
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[TextIO]:
+    try:
+        with open(path, "w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", "Name another file.", file=path) from None
+
+
+@click.command()
+@options.pass_run
+@click.option("--html", metavar="FILE", help="Also write the report as one self-contained page.")
+@click.option("--csv", metavar="FILE", help="Also write a row for each task.")
+@options.as_json
+def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
+    """Compare what each node used with what it requested. Also suggests a request that would have fitted."""
+    from ..views.timeline import Timeline
+    from ..views.usage import usage_of, write_csv
+
+    status = run.status()
+    timeline = Timeline(status)
+    usages = usage_of(status, timeline)
+    if html:
+        from ..views.rendering import render
+
+        page = render("views/report.html.j2", run=run, status=status, timeline=timeline, usages=usages)
+        with _writing(html) as file:
+            file.write(page)
+    if csv:
+        with _writing(csv) as file:
+            write_csv(status, timeline, file)
+    if as_json:
+        path = [step._asdict() for step in timeline.critical_path]
+        print_json({**status.summary(), "nodes": [used._asdict() for used in usages], "critical_path": path})
+    else:
+        print_table(tables.usage_table(status, usages))
+
+
+@click.command()
+@click.argument("target", metavar="[PIPELINE|RUN]", required=False)
+@click.option("--format", "form", type=click.Choice(["dot", "mermaid", "svg"], case_sensitive=False), default="dot")
+@options.engine
+@options.params
+@options.targets
+@options.work
+def graph(target: str | None, form: str, work: str | None, **flags: Any) -> None:
+    """Print the graph of a pipeline, or of a run with its states."""
+    from ..store.lookup import is_run_id
+    from ..views.graph import as_dot, as_mermaid
+
+    if target and not is_run_id(target) and not os.path.isdir(target):
+        from ..api.pipeline import Pipeline, frozen_plan
+
+        status = None
+        plan = frozen_plan(Pipeline.load(target), work=work, warn=warn, **flags)
+    else:
+        from ..api.run import Run
+
+        status = Run.open(target, work=work).status()
+        plan = status.plan
+    if form == "svg":
+        from ..views.rendering import render
+
+        click.echo(render("views/graph.svg.j2", plan=plan, status=status).strip())
+    else:
+        click.echo({"dot": as_dot, "mermaid": as_mermaid}[form](plan, status))
+
+
+@click.command()
+@click.argument("pipeline", required=False)
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help=f"Default: {DEFAULT_PORT}, or a free one.")
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Where to listen. Default: loopback.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Also accept this host name in URLs.")
+@click.option("--token-file", metavar="FILE", help="Keep the token in this file, which is created if missing.")
+@options.work
+def dashboard(
+    pipeline: str | None, port: int | None, host: str, allow_host: list[str], token_file: str | None, work: str | None
+) -> None:
+    """Serve this folder's runs to a browser and to Prometheus."""
+    from ..store.lookup import runs_of
+
+    try:
+        from ..dashboard.access import LOOPBACK_NAMES, read_token
+        from ..dashboard.app import make_app, serve
+    except ModuleNotFoundError as error:
+        from ..registry import install_hint
+
+        raise InputError(f"the dashboard needs {error.name}", install_hint("dashboard")) from None
+    token = read_token(token_file)
+    name = os.uname().nodename if host in ("0.0.0.0", "::") else host
+    app = make_app(runs_of(pipeline, work)[0], token, (name, *allow_host))
+    if host not in LOOPBACK_NAMES:
+        warn("the token will cross the network unencrypted. An SSH tunnel is safer.")
+
+    def print_url(bound_port: int) -> None:
+        click.echo(f"http://{f'[{name}]' if ':' in name else name}:{bound_port}/?token={token}")
+
+    for candidate in (DEFAULT_PORT, 0) if port is None else (port,):
+        try:
+            return serve(app, host, candidate, print_url)
+        except (OSError, ValueError) as error:
+            failure = f"cannot listen on {host}, port {candidate}: {error}"
+    raise InputError(failure, "Choose another with --port or --host.")
+
+
+COMMANDS = [status, wait, logs, explain, runs, report, graph, dashboard]
