@@ -69,6 +69,15 @@ def storage_errors() -> Iterator[None]:
 
 
 @contextmanager
+def report_damage(path: str) -> Iterator[None]:
+    """Turn what reading a damaged file of a run raises into a StorageError."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise StorageError(f"{path} is damaged or missing.\n  Restore it, or move that run's folder away.") from error
+
+
+@contextmanager
 def exit_on_error() -> Iterator[None]:
     """In a background process, turn an expected error into a message on standard error and exit code 1."""
     try:

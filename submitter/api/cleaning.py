@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from ..errors import storage_errors
 from ..store import files, lookup
-from ..store.header import Header, newest_first
 from ..store.layout import RunFolder
+from ..store.lookup import Header, newest_first
 from ..store.reuse import find_earlier_runs
 from ..store.run_state import RunState
 from .run import Run, work_lease
@@ -72,7 +72,7 @@ def _current(runs: list[tuple[RunFolder, Header]], keep: int) -> list[RunState]:
         pipeline = header.file or header.name
         counts[pipeline] = counts.get(pipeline, 0) + 1
         state = RunState.load(folder, journals=False)
-        is_live = not state.closed and Run(state).status(fresh=True).state in ("running", "queued", "paused")
+        is_live = not state.closed and Run(state).status(fresh=True).is_live
         if counts[pipeline] <= keep or is_live:
             current.append(state)
     return current

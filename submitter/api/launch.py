@@ -102,7 +102,7 @@ def _close_overlapping_runs(draft: Draft) -> bool:
         status = other.status()
         if status.state in ("running", "queued"):
             status = other.status(fresh=True)
-        if status.state in ("running", "queued", "paused") and status.has_work_left:
+        if status.is_live and status.has_work_left:
             verb = "resume" if status.state == "paused" else "wait"
             raise InputError(
                 f"run {other.id} is {status.state}, and uses the node {node!r}, which this run would change",

@@ -21,7 +21,7 @@ from ..store.run_state import Conflict, RunState
 from ..store.status import Status
 
 Progress = Callable[[Status], None]
-SLOWEST_LOOK_S = 0.5
+POLL_INTERVAL_S = 0.5
 
 
 def work_lease(work: str) -> AbstractContextManager[None]:
@@ -126,7 +126,7 @@ class Run:
                 if deadline is not None and began >= deadline and not status.is_final:
                     raise TimeoutError(f"run {self.id} is still {status.state} after {timeout:g} s")
                 # Watching a very large run must not take a core from it.
-                pause_s = max(min(1.5 * pause_s, SLOWEST_LOOK_S), min(5.0, 20 * (time.monotonic() - began)))
+                pause_s = max(min(1.5 * pause_s, POLL_INTERVAL_S), min(5.0, 20 * (time.monotonic() - began)))
                 left_s = pause_s if deadline is None else max(0.0, deadline - time.monotonic())
                 if not self._driver.wait(self._state, status, min(pause_s, left_s)):
                     return status
@@ -187,7 +187,7 @@ class Run:
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
             is_final = self._state.closed == "succeeded" and is_done(self._state.nodes[self._state.locate(node, None)])
-            if not is_final and time.monotonic() > self._read_at + SLOWEST_LOOK_S:
+            if not is_final and time.monotonic() > self._read_at + POLL_INTERVAL_S:
                 self._state.refresh()
                 self._read_at = time.monotonic()
         position = self._state.locate(node, chunk)
@@ -213,7 +213,7 @@ class Run:
 
     def explain(self, node: str | None = None, chunk: int | None = None) -> str:
         """Say in plain words why tasks wait, failed or will run again."""
-        from ..store.explain import Explainer
+        from ..views.explain import Explainer
 
         with storage_errors():
             activity = self._observe()

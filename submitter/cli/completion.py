@@ -65,8 +65,7 @@ class _CompletedString(click.types.StringParamType):
 
 
 def _names(context: click.Context, parameter: str | None, metavar: str) -> Iterator[str]:
-    from ..store.header import newest_first
-    from ..store.lookup import work_folder
+    from ..store.lookup import newest_first, work_folder
 
     work, words = context.params.get("work"), context.params.get("words") or ()
     if parameter == "engine":

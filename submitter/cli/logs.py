@@ -10,10 +10,10 @@ from pathlib import Path
 
 import click
 
-from ..api.run import SLOWEST_LOOK_S, Run
+from ..api.run import POLL_INTERVAL_S, Run
 from ..errors import InputError
+from ..store.readiness import UNFINISHED_STATES
 from ..store.status import Status, TaskStatus
-from ..views.state_styles import STATE_STYLES
 
 
 def print_logs(
@@ -36,9 +36,9 @@ def print_logs(
                     printed[path] = log.tell()
                 sys.stdout.buffer.flush()
         watched = status if node is None else status.nodes[node] if chunk is None or not tasks else tasks[0]
-        if not follow or STATE_STYLES[watched.state].stops_following or STATE_STYLES[status.state].stops_following:
+        if not follow or not status.is_live or watched.state not in UNFINISHED_STATES:
             break
-        time.sleep(SLOWEST_LOOK_S)
+        time.sleep(POLL_INTERVAL_S)
     if not printed:
         click.echo("Nothing has been printed. `submit explain` shows each task's state.", err=True)
 

@@ -75,7 +75,7 @@ def print_status(run: Run, status: Status, as_json: bool, *, failures_to_stdout:
 def _describe_failures(run: Run, status: Status) -> list[str]:
     """Return a paragraph for each of the first failures, with its cause, the end of its log and a remedy."""
     from ..store import files
-    from ..store.explain import describe_failure, remedy_for
+    from ..views.explain import describe_failure, remedy_for
 
     paragraphs = [f"{node.name} failed: {node.error}" for node in status.nodes.values() if node.error]
     failures = status.failures()

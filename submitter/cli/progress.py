@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..api.run import SLOWEST_LOOK_S, Progress, Run
+from ..api.run import POLL_INTERVAL_S, Progress, Run
 from ..store.status import Status
 from ..views.state_styles import format_counts
 from .output import print_json, print_status, warn
@@ -63,9 +63,9 @@ def follow(run: Run, as_json: bool, timeout: float | None = None) -> int:
 def watch_progress(run: Run) -> None:
     """Show progress until the run ends or stalls. Unlike `follow`, this never submits anything."""
     with _progress() as progress:
-        while not (status := run.status()).is_final and status.state != "stalled":
+        while (status := run.status()).is_live:
             progress(status)
-            time.sleep(SLOWEST_LOOK_S)
+            time.sleep(POLL_INTERVAL_S)
 
 
 def _interrupt(run: Run) -> Status:

@@ -11,7 +11,7 @@ from ..spec.units import format_memory, format_time
 from ..views.state_styles import format_counts
 
 if TYPE_CHECKING:
-    from ..store.status import NodeStatus, Status
+    from ..store.status import NodeStatus, Status, SummaryJson
     from ..views.usage import Usage
 
 
@@ -86,7 +86,7 @@ def plan_table(plan: dict[str, Any]) -> Table:
     return Table(title, headings, [_plan_row(node) for node in nodes])
 
 
-def runs_table(runs: list[dict[str, Any]]) -> Table:
+def runs_table(runs: list[SummaryJson]) -> Table:
     rows = []
     for run in runs:
         created = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))

@@ -15,6 +15,8 @@ from ..store.status import Status
 from ..views.state_styles import STATE_STYLES, format_counts
 from .tables import Table, Title, node_row, status_title
 
+_COLOURS: dict[str, str] = {state: style.terminal for state, style in STATE_STYLES.items()}
+
 
 def draw(table: Table) -> None:
     console = Console()
@@ -31,13 +33,12 @@ def live_progress() -> Iterator[Callable[[Status], None]]:
 
 
 def _title(title: Title) -> Text:
-    style = STATE_STYLES[title.state].terminal if title.state else ""
-    return Text.assemble((title.name, "bold"), f"  {title.details}  ", (title.state, style))
+    return Text.assemble((title.name, "bold"), f"  {title.details}  ", (title.state, _COLOURS.get(title.state, "")))
 
 
 def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> Grid:
     def styled(heading: str, cell: RenderableType) -> RenderableType:
-        return Text(cell, STATE_STYLES[cell].terminal if heading == "STATE" else "") if isinstance(cell, str) else cell
+        return Text(cell, _COLOURS[cell] if heading == "STATE" else "") if isinstance(cell, str) else cell
 
     grid = Grid(box=None, pad_edge=False, header_style="bold")
     for heading in headings:

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..planning.plan import Plan, PlannedNode, Resources
 from ..planning.role_shares import rank_count, share_per_host
 from ..store.driver import Warn
-from ..store.header import newest_first
+from ..store.lookup import newest_first
 from ..store.run_state import RunState
 from .job_requests import with_default_queue
 

@@ -77,13 +77,8 @@ class ClusterDriver(Driver):
         advance(state, self._engine, judge_only=True)
 
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
-        try:
-            queue, notes = _cached_queue(state, self._engine, fresh=fresh), []
-        except SchedulerError as error:
-            queue, notes = Queue(state, ()), [f"The scheduler could not be asked, so this may be out of date. {error}"]
-            for job in state.jobs.values():
-                if job.id:
-                    queue.assume_pending(job, job.id)
+        queue, error = _cached_queue(state, self._engine, fresh=fresh)
+        notes = [f"The scheduler could not be asked, so this may be out of date. {error}"] if error else []
         state.read_journals()
         follow_ups = [job for job in state.jobs.values() if job.kind != "work" and job.id]
         activity = Activity(any(queue.live(job) for job in follow_ups), {}, notes)
@@ -141,8 +136,8 @@ class ClusterDriver(Driver):
             delay_s = min(2 * delay_s, 2.0)
 
 
-def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> Queue:
-    """List the run's jobs, sharing one query per `poll_s` with all who watch from this host. Raises SchedulerError."""
+def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> tuple[Queue, str | None]:
+    """List the run's jobs, or say why that failed. All who watch from this host share one query per `poll_s`."""
     # Each host has its own file, so that no two clocks are compared.
     path = f"{state.folder.path}/queue.{slug(os.uname().nodename)}.json"
     max_age_s = 0 if fresh else engine.options.poll_s
@@ -155,14 +150,12 @@ def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> Q
         except OSError:
             # Someone else's run, or a full disk.
             snapshot = snapshot or _take_snapshot(state, engine)
-    if snapshot["error"]:
-        raise SchedulerError(snapshot["error"])
     queue = Queue(state, [Seen(row[0], row[1], parse_ranges(row[2]), *row[3:]) for row in snapshot["rows"]])
-    known = set(parse_ranges(snapshot["jobs"]))
+    known = set() if snapshot["error"] else set(parse_ranges(snapshot["jobs"]))
     for job in state.jobs.values():
         if job.id and job.number not in known:
             queue.assume_pending(job, job.id)
-    return queue
+    return queue, snapshot["error"]
 
 
 def _read_snapshot(path: str, max_age_s: float) -> dict[str, Any] | None:
@@ -175,6 +168,7 @@ def _take_snapshot(state: RunState, engine: SchedulerEngine) -> dict[str, Any]:
     rows, error = [], None
     try:
         seen = engine.query(state.header.id, state.folder)
+        Queue(state, seen)  # Raises if the listing does not fit the run's jobs.
         rows = [[row.job, row.id, format_ranges(row.elements), *row[3:]] for row in seen]
     except SchedulerError as failure:
         error = str(failure)

@@ -12,8 +12,8 @@ from flask import Blueprint, Response, request
 from ..api.launch import start_again
 from ..api.run import open_folder
 from ..errors import InputError
-from ..store.explain import describe_failure
-from ..store.status import NodeStatus, Status
+from ..store.status import NodeStatus, Status, StatusJson, SummaryJson
+from ..views.explain import describe_failure
 from ..views.rendering import render
 from .run_cache import RunCache
 
@@ -114,7 +114,7 @@ def api_routes(cache: RunCache) -> Blueprint:
         return {"runs": cache.summaries(limit=_query_number("limit"))}
 
     @routes.get("/<run_id>")
-    def status(run_id: str) -> dict[str, Any]:
+    def status(run_id: str) -> StatusJson:
         with cache.open(run_id) as cached:
             return cached.status.to_json()
 
@@ -146,7 +146,7 @@ def api_routes(cache: RunCache) -> Blueprint:
             return cached.log(node.name, chunk, _query_number("attempt"), role, _query_number("offset"))._asdict()
 
     @routes.post("/<run_id>/<any(pause, resume, cancel, redo):action>")
-    def act(run_id: str, action: str) -> dict[str, Any]:
+    def act(run_id: str, action: str) -> SummaryJson:
         with cache.open(run_id) as cached:
             node = _query_node(cached.status, "node").name if action == "redo" else ""
         if action == "redo":

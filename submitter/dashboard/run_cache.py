@@ -7,15 +7,14 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..api.run import open_folder
 from ..errors import InputError, SubmitError
 from ..store import files
-from ..store.header import read_header, run_numbers
 from ..store.layout import RunFolder
-from ..store.lookup import is_run_id
-from ..store.status import Status
+from ..store.lookup import is_run_id, read_header, run_numbers
+from ..store.status import Status, SummaryJson
 from ..views.rendering import is_within
 from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
@@ -78,7 +77,7 @@ class RunCache:
         self.work = work
         self._runs: OrderedDict[int, CachedRun] = OrderedDict()
         self._lock = threading.Lock()
-        self._ended: dict[str, tuple[int, dict[str, Any]]] = {}  # by run id: ledger length and summary
+        self._ended: dict[str, tuple[int, SummaryJson]] = {}  # by run id: ledger length and summary
 
     @contextmanager
     def open(self, run_id: str) -> Iterator[CachedRun]:
@@ -101,7 +100,7 @@ class RunCache:
             cached.refresh()
             yield cached
 
-    def summaries(self, skip: int = 0, limit: int | None = None) -> list[dict[str, Any]]:
+    def summaries(self, skip: int = 0, limit: int | None = None) -> list[SummaryJson]:
         """Summarise the runs, newest first. A run that cannot be read is left out."""
         found = []
         for number in run_numbers(self.work)[skip:][:limit]:

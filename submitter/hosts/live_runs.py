@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..api.run import Run
+from ..store.readiness import UNFINISHED_STATES
 from ..store.status import NodeStatus, Status
-
-UNFINISHED = ("waiting", "queued", "paused", "running")
 
 
 class InFlight(NamedTuple):
@@ -32,11 +31,11 @@ def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[InFlig
     """Return the unfinished nodes of every live run except `besides`, by uid."""
     flights: dict[str, list[InFlight]] = {}
     for run in Run.all(work=work, unfinished=True):
-        if run.id == besides or (status := run.status()).state not in UNFINISHED:
+        if run.id == besides or not (status := run.status()).is_live:
             continue
         for node, progress in tasks_of(run, status):
-            if progress.state in UNFINISHED and progress.total != 0:
-                chunks = {task.item or "" for task in progress.tasks if task.state in UNFINISHED}
+            if progress.state in UNFINISHED_STATES and progress.total != 0:
+                chunks = {task.item or "" for task in progress.tasks if task.state in UNFINISHED_STATES}
                 flights.setdefault(node["uid"], []).append(InFlight(run.id, progress.name, chunks or None))
     return flights
 
@@ -51,7 +50,7 @@ def main() -> None:
         states = {task.state for task in node.tasks if (task.item or "") in chunks} if chunks else {node.state}
         if states == {"succeeded"}:
             return
-        if status.state not in UNFINISHED or not states <= {"succeeded", *UNFINISHED}:
+        if not status.is_live or not states <= {"succeeded", *UNFINISHED_STATES}:
             sys.exit(f"{name} did not finish in run {run_id}.\n{run.explain(name)}")
         time.sleep(pause_s)
         pause_s = min(1.2 * pause_s, 10.0)

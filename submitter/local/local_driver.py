@@ -144,7 +144,7 @@ class LocalDriver(Driver):
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         process = self._process
         if process is None or process.stderr is None:
-            if status.is_final or status.state == "stalled":
+            if not status.is_live:
                 return False
             time.sleep(seconds)
         elif status.is_final or select.select([process.stderr], [], [], seconds)[0]:

@@ -12,10 +12,9 @@ from ..engine import Host, SchedulerEngine
 from ..errors import InputError
 from ..names import suggest
 from ..planning.job_templates import BUILT_IN, render_template
-from ..planning.levels import built_in_levels
 from ..planning.planner import engine_options
 from ..registry import engine_class, installed
-from ..spec.profile import Profile
+from ..spec.profile import Profile, built_in_levels
 from ..spec.schema import pipeline_schema
 from .survey import host_groups, listed_limits, survey
 

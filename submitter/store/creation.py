@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from ..planning.plan import Plan
 from . import files
-from .header import Header, run_numbers
 from .layout import RunFolder
+from .lookup import Header, run_numbers
 from .reuse import EarlierRuns, NodeReuse, Redo, decide_reuse, find_earlier_runs, inherited_json, spare_folder
 from .run_state import RunState
 

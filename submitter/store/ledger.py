@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
+from ..errors import report_damage
 from ..planning.program import split_into_packs
 from ..processes import ProcessId
 from ..ranges import format_ranges, parse_ranges
 from . import files
-from .header import DAMAGE_ERRORS, damaged
 from .journal import Reason
 from .layout import VOID, RunFolder
 
@@ -214,13 +214,11 @@ def encode_entry(events: Iterable[Event]) -> str:
 
 def read_entry(folder: RunFolder, number: int) -> list[Event] | None:
     """The events of an entry, or None if there is no such entry yet."""
-    try:
+    with report_damage(folder.entry(number)):
         if (entry := files.read_json(folder.entry(number))) is None:
             return None
         fields = {key: _FROM_JSON[key](value) if key in _FROM_JSON else value for key, value in entry.items()}
         return [kind(*(fields[key] for key in kind._fields)) for kind in get_args(Event) if kind._fields[0] in fields]
-    except DAMAGE_ERRORS as error:
-        raise damaged(folder.entry(number)) from error
 
 
 def has_ended(folder: RunFolder) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a run from what the user typed."""
+"""Lists a work folder's runs by their `run.json`, and finds the one that the user has named."""
 
 from __future__ import annotations
 
@@ -6,13 +6,51 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
-from ..errors import InputError
-from .header import Header, newest_first, read_header
-from .layout import RunFolder
+from ..errors import InputError, report_damage
+from . import files
+from .layout import FORMAT, RunFolder
 
 _RUN_ID = re.compile(r"([0-9]{1,9})(-[a-z0-9]{6})?")
 PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Header:
+    """`run.json`, which is small so that runs can be listed without reading their plans."""
+
+    id: str
+    number: int
+    label: str
+    name: str
+    file: str | None
+    """The pipeline file, relative to the work folder."""
+    engine: str
+    created: float
+    keys: dict[str, bool]
+    """Each node's key, and whether this run owns it, which means that it may have changed that node's results."""
+    format: int = FORMAT
+
+
+def read_header(folder: RunFolder) -> Header:
+    with report_damage(folder.header):
+        data = files.read_json(folder.header)
+        if data["format"] > FORMAT:
+            cause = f"this run has format {data['format']}, newer than this dag-submitter reads ({FORMAT})"
+            raise InputError(cause, "Upgrade dag-submitter. The run is untouched.", file=folder.path)
+        return Header(**{name: data[name] for name in Header.__dataclass_fields__})
+
+
+def run_numbers(work: str) -> list[int]:
+    """The numbers of the work folder's runs, newest first."""
+    return sorted((int(name) for name in files.list_names(f"{work}/runs") if name.isdecimal()), reverse=True)
+
+
+def newest_first(work: str) -> Iterator[tuple[RunFolder, Header]]:
+    for number in run_numbers(work):
+        folder = RunFolder.numbered(work, number)
+        yield folder, read_header(folder)
 
 
 def work_folder(work: PathLike | None, beside: PathLike = ".") -> str:

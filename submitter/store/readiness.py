@@ -22,6 +22,7 @@ from .run_state import RunState
 
 TaskState = Literal["running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded"]
 """The order matters: a node's state is the first of these that any of its tasks is in."""
+UNFINISHED_STATES: tuple[TaskState, ...] = ("running", "queued", "paused", "waiting")
 Task = tuple[int, int]
 """A node's position in the plan, and one of its chunks."""
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 
 from ..errors import InputError
-from .header import newest_first
 from .ledger import Event, PauseChanged, RunReleased, RunResumed
+from .lookup import newest_first
 from .retries import counted_failures
 from .reuse import missing_output
 from .run_state import RunState

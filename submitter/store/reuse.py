@@ -19,9 +19,9 @@ from ..planning.program import NodeManifest, render
 from ..spec.text import read_items
 from . import files
 from .fan_out import item_list_path
-from .header import newest_first
 from .journal import Attempt
 from .layout import RunFolder
+from .lookup import newest_first
 from .node_state import NodeState, Origin
 from .readiness import dependencies, is_done
 from .run_state import RunState

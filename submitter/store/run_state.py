@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..collector import collector_paused
-from ..errors import InputError
+from ..errors import InputError, report_damage
 from ..names import suggest
 from ..planning.plan import Plan
 from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named
 from . import files, ledger
-from .header import DAMAGE_ERRORS, Header, damaged, read_header
 from .journal import Attempt, JournalEnd, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
+from .lookup import Header, read_header
 from .node_state import NodeState, Origin
 
 logger = logging.getLogger(__name__)
@@ -50,12 +50,10 @@ class RunState:
     @collector_paused()
     def load(cls, folder: RunFolder, *, journals: bool = True) -> RunState:
         header = read_header(folder)
-        try:
+        with report_damage(folder.plan):
             state = cls(folder, header, Plan.from_json(files.read_json(folder.plan)))
             for position, inherited in (files.read_json(folder.inherited) or {}).items():
                 state._load_reused(int(position), inherited)
-        except DAMAGE_ERRORS as error:
-            raise damaged(folder.plan) from error
         state.read_ledger()
         if journals:
             state.read_journals()
@@ -77,11 +75,9 @@ class RunState:
     def read_ledger(self) -> bool:
         """Apply the ledger's new entries, and return whether there were any."""
         before = self.entries
-        try:
-            while (events := ledger.read_entry(self.folder, self.entries + 1)) is not None:
+        while (events := ledger.read_entry(self.folder, self.entries + 1)) is not None:
+            with report_damage(self.folder.entry(self.entries + 1)):
                 self._apply_entry(events)
-        except DAMAGE_ERRORS as error:
-            raise damaged(self.folder.entry(self.entries + 1)) from error
         for job in self.jobs.values():
             if job.id is None:
                 job.id = files.read_json(self.folder.job_binding(job.number))

@@ -13,21 +13,11 @@ from .driver import Activity
 from .journal import Attempt, Reason
 from .ledger import FinalState
 from .node_state import NodeState, span_of
-from .readiness import Readiness, TaskState, is_done, overall_node_state, task_states
+from .readiness import UNFINISHED_STATES, Readiness, TaskState, is_done, overall_node_state, task_states
 from .run_state import RunState
 
 OverallState = FinalState | Literal["queued", "running", "paused", "stalled"]
 """The state of a whole run."""
-STATE_ORDER: tuple[TaskState, ...] = (
-    "succeeded",
-    "running",
-    "queued",
-    "waiting",
-    "paused",
-    "failed",
-    "blocked",
-    "cancelled",
-)
 _NO_ATTEMPT = Attempt(0)
 
 
@@ -220,6 +210,11 @@ class Status:
     @property
     def is_final(self) -> bool:
         return self.state in get_args(FinalState)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the run has neither ended nor stalled."""
+        return self.state in UNFINISHED_STATES
 
     def failures(self) -> list[TaskStatus]:
         return [

@@ -102,4 +102,4 @@ class Bench:
 
 
 def states(status: Status) -> dict[str, list[str]]:
-    return {name: node.states for name, node in status.nodes.items()}
+    return {name: list(node.states) for name, node in status.nodes.items()}

@@ -14,6 +14,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..spec.units import format_memory, format_time
+from ..store.readiness import TaskState
 from . import graph
 from .state_styles import STATE_STYLES, TASK_STATES, format_counts
 from .usage import format_fits
@@ -41,7 +42,7 @@ def _plots(out: str, work: str) -> list[tuple[str, str]]:
     return sorted(found)
 
 
-def _shares(counts: Mapping[str, int]) -> Iterator[tuple[str, float, float]]:
+def _shares(counts: Mapping[TaskState, int]) -> Iterator[tuple[str, float, float]]:
     """Yield each state with its start and width in a progress bar, in percent. One failure in 100,000 still shows."""
     weights = {state: max(counts[state], sum(counts.values()) / 50) for state in TASK_STATES if counts.get(state)}
     start = 0.0
@@ -51,7 +52,7 @@ def _shares(counts: Mapping[str, int]) -> Iterator[tuple[str, float, float]]:
         start += width
 
 
-def _strip(states: list[str], cells: int = 250) -> Iterator[tuple[str, int, int]]:
+def _strip(states: list[TaskState], cells: int = 250) -> Iterator[tuple[str, int, int]]:
     """Yield the state, first chunk and length of each stretch of a node's strip of chunks."""
     size, first = -(-len(states) // cells), 0
     by_cell = (set(states[start : start + size]) for start in range(0, len(states), size))

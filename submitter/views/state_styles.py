@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from ..store.readiness import TaskState
+
+# Spelt out, so that mypy fails wherever a state is shown that is not listed here.
+ShownState = Literal["succeeded", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled", "stalled"]
 
 
 class StateStyle(NamedTuple):
@@ -13,24 +19,23 @@ class StateStyle(NamedTuple):
     dark: str  # the colour on a dark page
     strip_rank: int  # where several chunks share a cell of the dashboard's strip, the lowest rank is shown
     live_rank: int  # where the live table is too tall for the terminal, the lowest ranks are kept
-    stops_following: bool  # whether `logs --follow` ends in this state
 
 
 # States are listed in this order wherever they are counted.
-STATE_STYLES: dict[str, StateStyle] = {
-    "succeeded": StateStyle("✓", "green", "#23794b", "#5cc68c", strip_rank=7, live_rank=4, stops_following=True),
-    "running": StateStyle("▶", "cyan", "#1f66d1", "#6aa9ff", strip_rank=1, live_rank=0, stops_following=False),
-    "queued": StateStyle("◔", "", "#66728a", "#9aa8c2", strip_rank=4, live_rank=2, stops_following=False),
-    "waiting": StateStyle("○", "dim", "#6b7583", "#8d98a7", strip_rank=6, live_rank=3, stops_following=False),
-    "paused": StateStyle("‖", "magenta", "#7a55c2", "#b79bf0", strip_rank=5, live_rank=4, stops_following=False),
-    "failed": StateStyle("✕", "bold red", "#c4312b", "#ff7d75", strip_rank=0, live_rank=1, stops_following=True),
-    "blocked": StateStyle("⊘", "yellow", "#96620f", "#dfae58", strip_rank=3, live_rank=4, stops_following=True),
-    "cancelled": StateStyle("■", "yellow", "#6f6a63", "#aca69c", strip_rank=2, live_rank=4, stops_following=True),
-    "stalled": StateStyle("!", "bold yellow", "#a85a00", "#ffb057", strip_rank=8, live_rank=4, stops_following=True),
+STATE_STYLES: dict[ShownState, StateStyle] = {
+    "succeeded": StateStyle("✓", "green", "#23794b", "#5cc68c", strip_rank=7, live_rank=4),
+    "running": StateStyle("▶", "cyan", "#1f66d1", "#6aa9ff", strip_rank=1, live_rank=0),
+    "queued": StateStyle("◔", "", "#66728a", "#9aa8c2", strip_rank=4, live_rank=2),
+    "waiting": StateStyle("○", "dim", "#6b7583", "#8d98a7", strip_rank=6, live_rank=3),
+    "paused": StateStyle("‖", "magenta", "#7a55c2", "#b79bf0", strip_rank=5, live_rank=4),
+    "failed": StateStyle("✕", "bold red", "#c4312b", "#ff7d75", strip_rank=0, live_rank=1),
+    "blocked": StateStyle("⊘", "yellow", "#96620f", "#dfae58", strip_rank=3, live_rank=4),
+    "cancelled": StateStyle("■", "yellow", "#6f6a63", "#aca69c", strip_rank=2, live_rank=4),
+    "stalled": StateStyle("!", "bold yellow", "#a85a00", "#ffb057", strip_rank=8, live_rank=4),
 }
-TASK_STATES = [state for state in STATE_STYLES if state != "stalled"]  # only a run can be stalled
+TASK_STATES: list[TaskState] = [state for state in STATE_STYLES if state != "stalled"]  # only a run can be stalled
 
 
-def format_counts(counts: Mapping[str, int], *, without: str = "") -> str:
+def format_counts(counts: Mapping[TaskState, int], *, without: str = "") -> str:
     """Write task counts as "3 succeeded, 1 failed"."""
     return ", ".join(f"{counts[state]:,} {state}" for state in TASK_STATES if counts.get(state) and state != without)

@@ -14,11 +14,11 @@ from functools import cached_property
 from operator import itemgetter
 from typing import NamedTuple
 
+from ..store.readiness import Task
 from ..store.retries import FREE_REASONS
 from ..store.status import Status
 
 MAX_BARS, MAX_LANES_PER_HOST, MAX_HOSTS = 1500, 16, 60
-TaskKey = tuple[int, int]  # the node's position, and the chunk
 Row = tuple[float, float, str, str, int]  # the first five fields of a Bar, as a tuple because a run can have millions
 
 
@@ -64,22 +64,23 @@ class Timeline:
         ]
         starts = [min(spans.values())[0] for spans in self._spans if spans]
         self.origin = min([status.created, *starts])
-        self._last_needed: list[tuple[float, TaskKey] | None] = []
+        self._last_needed: list[tuple[float, Task] | None] = []
         """By node: the end time and key of the last task to end among the nodes that it needs as a whole."""
-        self._last_by_node: list[tuple[float, TaskKey] | None] = []
-        for position, planned in enumerate(status.plan.nodes):
-            whole = (*planned.needs, *(() if self._nodes[position].total else planned.needs_each))
+        self._last_by_node: list[tuple[float, Task] | None] = []
+        for position, node in enumerate(self._nodes):
+            whole = node.dependencies.on_nodes
             self._last_needed.append(max(filter(None, (self._last_by_node[other] for other in whole)), default=None))
             ends = ((span[1], (position, chunk)) for chunk, span in self._spans[position].items())
             self._last_by_node.append(max(ends, default=self._last_needed[position]))
         self._last = max(filter(None, self._last_by_node), default=None)
         self.length = max(0.001, self._last[0] - self.origin) if self._last else 0.0
 
-    def _released_by(self, position: int, chunk: int) -> tuple[float, TaskKey] | None:
+    def _released_by(self, position: int, chunk: int) -> tuple[float, Task] | None:
         last = self._last_needed[position]
-        for other in self._status.plan.nodes[position].needs_each:
-            if (span := self._spans[other].get(chunk)) and (last is None or span[1] > last[0]):
-                last = (span[1], (other, chunk))
+        for dependency in self._nodes[position].dependencies.on_chunks:
+            for other in dependency.prerequisites(chunk):
+                if (span := self._spans[dependency.node].get(other)) and (last is None or span[1] > last[0]):
+                    last = (span[1], (dependency.node, other))
         return last
 
     def ready_at(self, position: int, chunk: int) -> float:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from submitter import processes
-from submitter.store.header import newest_first
+from submitter.store.lookup import newest_first
 from submitter.testing import EngineConformance, SiteUnderTest
 from tests.helpers import processes_in
 

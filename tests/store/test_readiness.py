@@ -11,9 +11,9 @@ from submitter.local.dispatch import Dispatcher
 from submitter.store import readiness
 from submitter.store.creation import draft_run
 from submitter.store.driver import Activity
-from submitter.store.explain import Explainer
 from submitter.store.journal import Attempt
 from submitter.store.readiness import ChunkDependency, Dependencies, Readiness
+from submitter.views.explain import Explainer
 from tests.cluster.simulation import World, simulate
 
 SUCCESS = Attempt(1, started=1.0, ended=2.0, exit_code=0)

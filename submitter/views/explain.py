@@ -5,13 +5,13 @@ from __future__ import annotations
 from ..names import some_of
 from ..ranges import format_ranges
 from ..spec.units import format_memory, format_time
-from . import fan_out
-from .driver import Activity
-from .journal import Attempt, Reason
-from .readiness import Readiness, TaskState
-from .retries import FREE_REASONS, next_request
-from .run_state import RunState
-from .status import Status
+from ..store import fan_out
+from ..store.driver import Activity
+from ..store.journal import Attempt, Reason
+from ..store.readiness import Readiness, TaskState
+from ..store.retries import FREE_REASONS, next_request
+from ..store.run_state import RunState
+from ..store.status import Status
 
 MAX_GROUPS = 8
 _REMEDIES: dict[Reason | None, str] = {
