@@ -93,12 +93,12 @@ def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
 
 def _close_overlapping_runs(draft: Draft) -> bool:
     """Close stopped runs that share a folder with this one, and refuse if one is live. Returns whether any closed."""
-    unclosed = False
+    any_closed = False
     for folder, node in draft.overlapping_runs().values():
         state = RunState.load(folder, journals=False)
         if state.closed:
             continue
-        unclosed, other = True, Run(state)
+        any_closed, other = True, Run(state)
         status = other.status()
         if status.state in ("running", "queued"):
             status = other.status(fresh=True)
@@ -113,4 +113,4 @@ def _close_overlapping_runs(draft: Draft) -> bool:
         else:
             driver_for(state.plan).advance(state)
             other.wait()
-    return unclosed
+    return any_closed

@@ -137,8 +137,7 @@ class Run:
             if self._commit(lambda: [RunCancelled()]):
                 self._driver.advance(self._state)
                 if survivors := self._driver.survivors(self._state):
-                    listed = ", ".join(survivors)
-                    raise SchedulerError(f"The run is cancelled, but these have not ended yet: {listed}")
+                    raise SchedulerError(f"The run is cancelled, but these have not ended yet: {', '.join(survivors)}")
             return self.status()
 
     def pause(self) -> Status:

@@ -11,14 +11,13 @@ import time
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
-from ..store import fan_out
 from ..store.closing import close
 from ..store.lease import lease
 from ..store.ledger import AttemptsJudged, CapLearned, Elements, FollowUpsCounted, NoteChanged, Verdict
 from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
-from .job_choice import FOLLOW_UP_ROOM, JobChoice, choose_jobs
+from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .outcomes import Deadlines, Judge, element_keys
 from .scheduler_client import Refusal, SchedulerClient
 from .sizing import resize
@@ -63,7 +62,7 @@ class _Advance:
         self.deadlines = Deadlines()
         self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
         # Other runs may have been filling the queue when the cap was learned, so try for a little more.
-        self.limits = self.client.requests.limits(state.learned_cap and state.learned_cap + state.learned_cap // 2)
+        self.client.requests.learned_cap = state.learned_cap and state.learned_cap + state.learned_cap // 2
 
     def run(self) -> None:
         """Repeat the steps until there is nothing left to wait for."""
@@ -121,14 +120,14 @@ class _Advance:
         """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
         state, grace_s = self.state, self.client.requests.grace_s
         while due := Readiness(state).fan_outs_due:
-            missing = [position for position in due if not os.path.exists(fan_out.item_list_path(state, position))]
+            missing = [position for position in due if not os.path.exists(state.item_list_path(position))]
             if not all(self.deadlines.has_passed(("list", position), grace_s) for position in missing):
                 return False
-            state.commit(fan_out.read_item_lists(state, due))
+            state.read_item_lists(due)
         return True
 
     def _choose(self, first_number: int) -> JobChoice:
-        return choose_jobs(self.state, self.client.queue, self.limits, first_number)
+        return JobChooser(self.state, self.client.queue, self.client.requests, first_number).choose()
 
     def _remove_stale(self, stale: Elements) -> bool:
         """Cancel pending elements that can never run. Returns False while waiting for them to leave the queue."""
@@ -185,7 +184,7 @@ class _Advance:
         live = sum(len(self.client.queue.live(job)) for job in self.state.work_jobs())
         # Arrays are cut to half of the cap, so this at least halves the next try, or holds it back.
         cap = FOLLOW_UP_ROOM + live + (refused_size // 2 if live else refused_size - 1)
-        self.limits = self.client.requests.limits(cap)
+        self.client.requests.learned_cap = cap
         self.state.commit_regardless(CapLearned(max(cap, FOLLOW_UP_ROOM + 2)))
         if not live and refused_size == 1:
             self.follow_ups.queue_full = error
@@ -205,7 +204,7 @@ class _Advance:
 
     def _close_or_follow_up(self, choice: JobChoice, any_grown: bool) -> bool:
         state, client, follow_ups = self.state, self.client, self.follow_ups
-        trigger = FollowUpTrigger(state, choice, self.limits)
+        trigger = FollowUpTrigger(state, choice, client.requests)
         outcome = Readiness(state).final_state()
         if outcome and (state.cancelled or not trigger.live):
             close(state, outcome)

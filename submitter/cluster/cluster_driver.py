@@ -22,7 +22,7 @@ from ..store.status import Status
 from .admission import admit
 from .advance import advance
 from .follow_up_scheduling import FollowUpTrigger
-from .job_choice import choose_jobs
+from .job_choice import JobChooser
 from .job_requests import JobRequests
 from .scheduler_client import Queue
 
@@ -50,12 +50,12 @@ class ClusterDriver(Driver):
 
     def preview(self, state: RunState) -> str:
         requests = JobRequests(state, self._engine, offline=self._offline)
-        choice = choose_jobs(state, Queue(state, ()), requests.limits(None), first_number=2)
+        choice = JobChooser(state, Queue(state, ()), requests, first_number=2).choose()
         jobs = [entry.job for entry in choice.new]
         if not jobs:
             return "# Nothing would be submitted."
         state.jobs.update({job.number: job for job in jobs})
-        for links in FollowUpTrigger(state, choice, requests.limits(None)).wanted():
+        for links in FollowUpTrigger(state, choice, requests).wanted():
             jobs.append(Job(jobs[-1].number + 1, "follow-up", links))
         parts, submitted = [], {job.node for job in jobs}
         for submission in self._engine.preview([requests.request(job) for job in jobs]):

@@ -15,7 +15,7 @@ from logging.handlers import RotatingFileHandler
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import SchedulerError, exit_on_error
-from ..registry import engine_class
+from ..registry import load_plugin
 from ..store import files
 from ..store.layout import RunFolder
 from ..store.lease import lease
@@ -29,9 +29,9 @@ from .sizing import has_ready_elastic_job, resize
 MAX_LOG_BYTES = 10 << 20
 
 
-def _follow_up(state: RunState, job: int) -> None:
+def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
     try:
-        advance(state, _engine_of(state), follow_up=job)
+        advance(state, engine, follow_up=job)
     except SchedulerError as error:
         note = f"A follow-up job could not use the scheduler, so the run needs `submit wait`. {error}"
         state.commit_regardless(NoteChanged(note))
@@ -39,19 +39,13 @@ def _follow_up(state: RunState, job: int) -> None:
     files.remove_if_empty(state.folder.job_output(job))
 
 
-def _resize_released_jobs(state: RunState) -> None:
-    client = SchedulerClient(state, _engine_of(state))
+def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
+    client = SchedulerClient(state, engine)
     # If this fails, the jobs run with their minimum slots.
     with lease(state.folder.lease), suppress(Conflict, SchedulerError):
         client.compare(client.read())
         if not state.closed and not state.cancelled:
             resize(client, (), FollowUps(client, in_follow_up=False).queue_guard, overdue=False)
-
-
-def _engine_of(state: RunState) -> SchedulerEngine:
-    engine = engine_class(state.plan.engine)(state.plan.options)
-    assert isinstance(engine, SchedulerEngine)
-    return engine
 
 
 def _log_to_run_folder(folder: RunFolder, caller: str) -> None:
@@ -79,7 +73,8 @@ def main() -> None:
     _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
     with exit_on_error():
         state = RunState.load(folder)
+        engine = load_plugin("engine", state.plan.engine)(state.plan.options)
         if job is not None:
-            _follow_up(state, job)
+            _follow_up(state, engine, job)
         elif has_ready_elastic_job(state):
-            _resize_released_jobs(state)
+            _resize_released_jobs(state, engine)

@@ -13,7 +13,7 @@ from ..store.ledger import Event, FollowUpsCounted, Job, Link
 from ..store.readiness import Readiness
 from ..store.run_state import RunState
 from .job_choice import FOLLOW_UP_ROOM, JobChoice
-from .job_requests import Limits, NewJob, hides_failures
+from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Refusal, SchedulerClient
 
 logger = logging.getLogger(__name__)
@@ -30,10 +30,10 @@ POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_OTHERWISE = 12, 120, 6
 class FollowUpTrigger:
     """Decides which follow-ups a run needs, and what starts each."""
 
-    def __init__(self, state: RunState, choice: JobChoice, limits: Limits) -> None:
+    def __init__(self, state: RunState, choice: JobChoice, requests: JobRequests) -> None:
         self.live = [job for job in state.work_jobs() if state.open_elements(job)]
-        self._state, self._style, self._is_capped = state, limits.capabilities.follow_ups, limits.cap is not None
-        self._polls_for_parked = limits.capabilities.parks_silently and not state.paused and not self._is_capped
+        self._state, self._style, self._is_capped = state, requests.capabilities.follow_ups, requests.cap is not None
+        self._polls_for_parked = requests.capabilities.parks_silently and not state.paused and not self._is_capped
         readiness = Readiness(state)
         before_fan_outs = _before_fan_outs(readiness)
         last_of_node = {job.node: job.number for job in self.live}

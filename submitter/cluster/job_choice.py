@@ -16,7 +16,7 @@ from ..store.ledger import Condition, Elements, Job, Link
 from ..store.readiness import Readiness, done_chunks, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
-from .job_requests import Limits, NewJob, hides_failures
+from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Queue
 
 FOLLOW_UP_ROOM = 3
@@ -35,14 +35,12 @@ class JobChoice:
     """Jobs that more work waits for, but that this scheduler cannot make a new job depend on."""
 
 
-def choose_jobs(state: RunState, queue: Queue, limits: Limits, first_number: int) -> JobChoice:
-    return _Chooser(state, queue, limits, first_number).run()
+class JobChooser:
+    """Makes one choice. New jobs are numbered from `first_number`."""
 
-
-class _Chooser:
-    def __init__(self, state: RunState, queue: Queue, limits: Limits, first_number: int) -> None:
-        self.state, self.queue, self.limits, self.next_number = state, queue, limits, first_number
-        self.first_number, self.cancels_pending = first_number, state.paused and not limits.capabilities.holds
+    def __init__(self, state: RunState, queue: Queue, requests: JobRequests, first_number: int) -> None:
+        self.state, self.queue, self.requests, self.next_number = state, queue, requests, first_number
+        self.first_number, self.cancels_pending = first_number, state.paused and not requests.capabilities.holds
         self.readiness, self.result = Readiness(state), JobChoice()
         self.jobs = dict(state.jobs)
         self.cover: list[dict[int, int]] = []
@@ -58,7 +56,7 @@ class _Chooser:
             self.live_elements += (live := len(queue.live(job)))
             self.live_jobs += bool(live)
 
-    def run(self) -> JobChoice:
+    def choose(self) -> JobChoice:
         for position, node in enumerate(self.state.nodes):
             needed = self._needed_jobs(position)
             self.cover.append({})
@@ -130,7 +128,7 @@ class _Chooser:
         for pack in split_into_packs(chunks, node.planned.pack):
             memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
             for chunk in filter(node.unsuccessful.__contains__, pack):
-                request = next_request(node, chunk, *self.limits.ceilings(position))
+                request = next_request(node, chunk, *self.requests.ceilings(position))
                 memory_mb, time_s = _highest(memory_mb, request.memory_mb), _highest(time_s, request.time_s)
             partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
             if self._can_link(partners) and self._has_turn(position, sum(map(len, groups.values()))):
@@ -142,7 +140,7 @@ class _Chooser:
 
     def _can_link(self, numbers: Iterable[int]) -> bool:
         """Whether a new job can depend on these jobs. Notes those that it cannot depend on."""
-        linkable = self.limits.capabilities.dependencies
+        linkable = self.requests.capabilities.dependencies
         beyond = {
             number for number in numbers if linkable == "none" or (linkable == "batch" and number < self.first_number)
         }
@@ -151,7 +149,7 @@ class _Chooser:
 
     def _has_turn(self, position: int, chosen: int) -> bool:
         """Whether `max_parallel` allows another element, where dependencies cannot make arrays take turns."""
-        limit, linkable = self.state.plan.nodes[position].max_parallel, self.limits.capabilities.dependencies
+        limit, linkable = self.state.plan.nodes[position].max_parallel, self.requests.capabilities.dependencies
         if not limit or linkable == "full":
             return True
         live = {job.number: len(self.queue.live(job)) for job in self.by_node.get(position, ()) if self.queue.live(job)}
@@ -159,11 +157,11 @@ class _Chooser:
 
     def _room_for(self, wanted: int) -> int:
         """Reserve room in the queue for an array of up to `wanted` elements, and return its size."""
-        size = min(wanted, self.limits.max_elements())
+        size = min(wanted, self.requests.max_elements)
         room = size
-        if self.limits.cap is not None:
+        if self.requests.cap is not None:
             # Arrays of half the cap let the queue be refilled before it runs dry.
-            allowed = max(1, self.limits.cap - FOLLOW_UP_ROOM)
+            allowed = max(1, self.requests.cap - FOLLOW_UP_ROOM)
             size, room = min(size, max(1, allowed // 2)), allowed - self.live_elements
         if room < size or self.live_jobs >= MAX_LIVE_JOBS:
             self.result.held_back = True
@@ -207,7 +205,7 @@ class _Chooser:
     def _links(self, job: Job, awaited: list[Awaited]) -> list[Link]:
         """Choose the scheduler's dependencies. The runner checks its prerequisites too, so `ended` is always safe."""
         conditions: dict[int, Condition] = {}
-        if self.state.plan.nodes[job.node].max_parallel and self.limits.capabilities.dependencies != "none":
+        if self.state.plan.nodes[job.node].max_parallel and self.requests.capabilities.dependencies != "none":
             # A scheduler's throttle is for one array, so a node's arrays take turns.
             for earlier in self.by_node.get(job.node, ()):
                 if earlier.id is None or self.queue.live(earlier).keys() - self.result.stale.get(earlier.number, set()):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from ..engine.scheduler import Capabilities, JobRequest, SchedulerEngine
+from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MAX_ELEMENTS, Site
 from ..interpreter import module_command, runner_command
 from ..names import slug
@@ -28,17 +28,6 @@ MAX_ELEMENTS_GROWN = 256
 """A larger array would hardly ever fit at more than its minimum slots."""
 RESIZING_ELEMENTS = 16
 """This many of an array's last elements resize the jobs that they release. They are the likeliest to end last."""
-
-
-class Limits(NamedTuple):
-    """What the site allows. Some are functions, so that the scheduler is asked only if there is work to submit."""
-
-    max_elements: Callable[[], int]
-    ceilings: Callable[[int], tuple[int | None, int | None]]
-    """A node's maximum memory and time."""
-    cap: int | None
-    """On queued jobs, counting each array element."""
-    capabilities: Capabilities
 
 
 class NewJob(NamedTuple):
@@ -66,8 +55,12 @@ def with_default_queue(engine: SchedulerEngine, resources: Resources) -> Resourc
 
 
 class JobRequests:
+    """Builds requests within the site's limits. The scheduler is asked for those only when they are needed."""
+
     def __init__(self, state: RunState, engine: SchedulerEngine, *, offline: bool = False) -> None:
         self._state, self._engine, self._offline = state, engine, offline
+        self.capabilities = engine.capabilities
+        self.learned_cap: int | None = None
 
     @cached_property
     def site(self) -> Site | None:
@@ -82,22 +75,21 @@ class JobRequests:
     def _top_priority(self) -> int:
         return max(node.priority for node in self._state.plan.nodes)
 
-    def limits(self, learned_cap: int | None) -> Limits:
-        def max_elements() -> int:
-            allowed = lowest(self._engine.options.max_array, self.site.most_elements if self.site else None)
-            return min(allowed or 1000, MAX_ELEMENTS)
+    @cached_property
+    def max_elements(self) -> int:
+        allowed = lowest(self._engine.options.max_array, self.site.most_elements if self.site else None)
+        return min(allowed or 1000, MAX_ELEMENTS)
 
-        return Limits(
-            max_elements,
-            self.ceilings,
-            lowest(self._engine.options.max_queued, learned_cap),
-            self._engine.capabilities,
-        )
+    @property
+    def cap(self) -> int | None:
+        """How many jobs may be queued, counting each array element."""
+        return lowest(self._engine.options.max_queued, self.learned_cap)
 
     def resources(self, position: int) -> Resources:
         return with_default_queue(self._engine, self._state.plan.nodes[position].resources)
 
     def ceilings(self, position: int) -> tuple[int | None, int | None]:
+        """The most memory and time that a retry of the node may ask for."""
         hosts = self.site.suitable(self.resources(position)) if self.site else []
         max_memory_mb = max((host.memory_mb for host in hosts), default=None)
         plan = self._state.plan
@@ -139,7 +131,7 @@ class JobRequests:
     def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
         state, node = self._state, self._state.plan.nodes[job.node]
         time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._max_time_s(job.node))
-        is_range = self._engine.capabilities.slot_ranges == "native" and self._engine.options.elastic
+        is_range = self.capabilities.slot_ranges == "native" and self._engine.options.elastic
         slots = (job.slots, node.resources.slots[1] if is_range else job.slots)
         # The faster start needs the path of our package, which is known only for this interpreter.
         start = runner_command if state.plan.python == sys.executable else module_command
@@ -158,7 +150,7 @@ class JobRequests:
         state, job = self._state, new.job
         if not os.path.exists(state.folder.node_manifest(job.node)):
             files.replace(state.folder.node_manifest(job.node), files.encode(state.node_manifest(job.node)))
-        can_resize = self._engine.capabilities.slot_ranges == "resize" and self._engine.options.elastic
+        can_resize = self.capabilities.slot_ranges == "resize" and self._engine.options.elastic
         resizes = can_resize and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
         manifest = JobManifest(
             format=FORMAT,

@@ -8,30 +8,109 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from .. import processes
 from ..engine.base import Machine
 from ..errors import exit_on_error
-from ..store import fan_out
+from ..interpreter import runner_command
+from ..planning.program import Chunks, NodeManifest
+from ..store import files
 from ..store.closing import close
-from ..store.journal import Attempt
+from ..store.journal import Attempt, JournalReader
 from ..store.layout import RunFolder
 from ..store.ledger import AttemptsJudged, DriverChanged, Verdict
 from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from .dispatch import Assignment, Dispatcher
-from .workers import Worker
 
 LEDGER_INTERVAL_S = 0.1
 
 
+class Answer(NamedTuple):
+    ended: list[Attempt]
+    """The attempts that have ended, in the order of the assignment's tasks."""
+    is_busy: bool
+    """Whether the next task is running. Any after that are given back."""
+
+
+class Worker:
+    """One worker process. It is a new interpreter, because a fork's size would count in its tasks' peak memory."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.assignment: Assignment | None = None
+        self._manifest: NodeManifest | None = None
+        self._unread = b""
+        self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
+        its_input, self._tasks = os.pipe()
+        self.replies, its_output = os.pipe()
+        argv = runner_command(sys.executable, "submitter.runner.worker")
+        argv += [state.folder.path, state.header.id, state.plan.cwd, self._journal]
+        redirects = [(os.POSIX_SPAWN_DUP2, its_input, 0), (os.POSIX_SPAWN_DUP2, its_output, 1)]
+        # Not `setsid`, which conda's builds of Python lack.
+        self.pid = os.posix_spawn(sys.executable, argv, os.environ, file_actions=redirects, setpgroup=0)
+        os.close(its_input)
+        os.close(its_output)
+
+    def start(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        tasks: list[object] = []
+        for position, chunk in assignment.tasks:
+            previous = self._manifest
+            if self._manifest is None or self._manifest.number != position:
+                self._manifest = self._state.node_manifest(position)
+            # It is sent without the node's items, so that the worker stays small. None means the last one sent.
+            sent = None if tasks and self._manifest is previous else self._manifest._replace(chunks=Chunks(0))
+            tasks.append((sent, chunk, self._manifest.chunk_values(chunk)))
+        message = (files.encode([tasks, assignment.grant]) + "\n").encode()
+        # If the worker has died, that shows when its replies end.
+        with suppress(BrokenPipeError):
+            files.write_all(self._tasks, message)
+
+    def receive(self) -> list[Answer]:
+        """Read the worker's answers. Raises EOFError once it has exited, and OSError if it could not record a task."""
+        if not (data := os.read(self.replies, 1 << 16)):
+            raise EOFError
+        self._unread += data
+        if not self._unread.endswith(b"\n"):
+            return []
+        replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
+        if isinstance(replies[-1], dict):
+            raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
+        return [Answer([Attempt(*row) for row in rows], is_busy) for rows, is_busy in replies]
+
+    def recorded(self, assignment: Assignment) -> list[Attempt]:
+        """Read a dead worker's last attempts from its journal, since it may have ended them without answering."""
+        tasks, number = assignment.tasks, assignment.grant.attempt
+        records = JournalReader(self._journal).read()[-len(tasks) :]
+        attempts = {(node, chunk): attempt for node, chunk, attempt in records if attempt.number == number}
+        return [attempts[task] for task in tasks if task in attempts] or [Attempt(number)]
+
+    def stop(self) -> None:
+        """Close the worker's input, which makes it end its task's process tree and exit."""
+        if self._tasks >= 0:
+            os.close(self._tasks)
+            self._tasks = -1
+
+    def reap(self, others: list[int]) -> None:
+        """Wait for the worker to exit, and end what it left behind. `others` are the workers that live on."""
+        self.stop()
+        os.close(self.replies)
+        if os.waitpid(self.pid, 0)[1]:
+            # A killed worker's orphans become children of the driver, which is a subreaper too.
+            processes.end_descendants(keep=others)
+
+
 class WorkerPool:
+    """Starts workers as they are needed, and keeps them busy with the dispatcher's assignments."""
+
     def __init__(self, state: RunState, machine: Machine, attached: bool) -> None:
         self._state, self._attached = state, attached
         self._dispatcher = Dispatcher(state, machine)
         self._workers: dict[int, Worker] = {}
         self._idle: list[Worker] = []
-        self._busy = 0
         self._stopping = False
         self._seen_entries = state.entries
         self._poll = select.poll()
@@ -45,7 +124,7 @@ class WorkerPool:
         next_read = 0.0
         try:
             while not self._stopping:
-                if time.monotonic() >= next_read or not self._busy:
+                if time.monotonic() >= next_read or len(self._idle) == len(self._workers):
                     next_read = time.monotonic() + LEDGER_INTERVAL_S
                     self._state.read_ledger()
                 try:
@@ -68,12 +147,12 @@ class WorkerPool:
             state.commit(interruptions(state))
         self._rebuild_if_changed()
         while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due):
-            state.commit(fan_out.read_item_lists(state, due))
+            state.read_item_lists(due)
             self._rebuild_if_changed()
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
-        if self._busy:
+        if len(self._idle) < len(self._workers):
             return False
         if outcome := Readiness(state).final_state():
             self._stop_workers()
@@ -95,7 +174,6 @@ class WorkerPool:
             worker = Worker(self._state)
             self._workers[worker.replies] = worker
             self._poll.register(worker.replies, select.POLLIN)
-        self._busy += 1
         worker.start(assignment)
 
     def _wait(self) -> None:
@@ -123,7 +201,6 @@ class WorkerPool:
     def _finish(self, worker: Worker, attempt: Attempt) -> None:
         if assignment := worker.assignment:
             worker.assignment = None
-            self._busy -= 1
             self._dispatcher.finish(assignment, attempt)
 
     def _last_recorded(self, worker: Worker, assignment: Assignment) -> Attempt:

@@ -11,12 +11,12 @@ from ..errors import InputError
 from ..interpreter import module_command
 from ..names import suggest
 from ..registry import load_stage
-from ..spec.documents import Place
 from ..spec.fields import as_text
 from ..spec.model import Node
 from ..spec.placeholders import LITERAL_BRACES, Placeholder, map_strings, param_text, param_value, scan, whole_param
 from ..spec.reader import ValidPipeline
 from ..spec.validation import validate
+from ..spec.values import Place
 from . import shell
 from .program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Role, Template, nodes_named, render_args
 

@@ -7,10 +7,11 @@ import select
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import AnyStr, NamedTuple
 
 from .. import processes
-from ..store.files import to_bytes
+from ..store.files import to_bytes, write_all
 from ..store.journal import Reason
 
 LINGER_S = 2.0
@@ -42,14 +43,11 @@ class LazyLog:
         self._descriptor: int | None = None
 
     def write(self, data: bytes) -> None:
-        try:
+        # A log that cannot be kept is no reason to throw the task's work away.
+        with suppress(OSError):
             if self._descriptor is None:
                 self._descriptor = self._open()
-            while data:
-                data = data[os.write(self._descriptor, data) :]
-        except OSError:
-            # A log that cannot be kept is no reason to throw the task's work away.
-            return
+            write_all(self._descriptor, data)
 
     def _open(self) -> int:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from ..planning.program import NodeManifest
@@ -62,10 +63,8 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
 
 
 def _answer(message: object) -> None:
-    try:
-        os.write(1, (files.encode(message) + "\n").encode())
-    except BrokenPipeError:
-        return
+    with suppress(BrokenPipeError):
+        files.write_all(1, f"{files.encode(message)}\n".encode())
 
 
 def main() -> None:

@@ -15,8 +15,6 @@ from . import json_syntax
 from .text import NotUnicode, read_text
 from .values import Place, check_size, pasting_remedy
 
-__all__ = ["Document", "Place", "read_document"]
-
 YAML_SUFFIXES = (".yaml", ".yml")
 _MAX_MESSAGE_LENGTH = 600
 T = TypeVar("T")

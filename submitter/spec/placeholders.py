@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ..errors import InputError
 from ..names import suggest
 from . import json_syntax
-from .documents import Document, Place
+from .documents import Document
 from .fields import as_text
-from .values import check_size, plain_value
+from .values import Place, check_size, plain_value
 
 SETTINGS = frozenset(
     ("cpu", "ram", "gpu", "resources", "chunks", "pack", "retries", "reuse", "max_parallel", "priority", "options")

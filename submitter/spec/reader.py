@@ -10,12 +10,12 @@ from typing import Any
 
 from ..collector import collector_paused
 from ..names import suggest
-from .documents import Document, Place
+from .documents import Document
 from .fields import as_name
 from .model import Node, PipelineFile, Work
 from .placeholders import fill_settings, set_params
 from .validation import check_version, validate
-from .values import MAX_KEYS
+from .values import MAX_KEYS, Place
 
 MAX_NODES = MAX_KEYS
 MAX_EXPANDED_SIZE = 256 << 20

@@ -11,9 +11,10 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ..errors import InputError, cause_and_remedy
 from ..names import suggest
-from .documents import Document, Place
+from .documents import Document
 from .fields import FORMAT_VERSION, ResourceRequest, as_text, validate_leniently
 from .placeholders import fill_values
+from .values import Place
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 

@@ -29,7 +29,7 @@ def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[],
     import subprocess
     import tempfile
 
-    paths = state.out_placeholders(range(len(state.nodes)))
+    paths = state.out_placeholders(state.plan.positions)
     argv = [render(word, paths) for word in state.plan.final_argv or ()]
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from ..planning.plan import Plan
 from .run_state import RunState
@@ -36,37 +35,30 @@ class Activity:
     notes: list[str] = field(default_factory=list)
 
 
-class Driver(ABC):
-    is_attached = False
+class Driver(Protocol):
+    is_attached: bool = False
     """Whether work that this object started ends with this process."""
 
-    @abstractmethod
     def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
         """Refuse what can never run here, and fit the rest of the plan to the site."""
 
-    @abstractmethod
     def preview(self, state: RunState) -> str:
         """Return the exact scripts and commands that `advance` would start with."""
 
-    @abstractmethod
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
         """Do whatever the run needs now. Safe to call at any time, from anywhere.
 
         `attached` ties local work to this process. With `first`, a scheduler's refusal is raised, not recorded.
         """
 
-    @abstractmethod
     def judge(self, state: RunState) -> None:
         """Record how the attempts of a stalled run ended, and start nothing."""
 
-    @abstractmethod
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
         """Bring the state up to date, and change nothing in the run."""
 
-    @abstractmethod
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         """Wait for up to `seconds`, and return False once there is nothing left to wait for."""
 
-    @abstractmethod
     def survivors(self, state: RunState) -> list[str]:
         """After a cancel, wait a while for the run's jobs or processes to end, and name those that have not."""

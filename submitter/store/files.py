@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from contextlib import suppress
+from typing import Any
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -27,6 +25,11 @@ def read_json(path: str) -> Any:
             return json.loads(file.read())
     except FileNotFoundError:
         return None
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def temporary_name(path: str) -> str:
@@ -67,10 +70,8 @@ def create(path: str, text: str) -> bool:
 
 
 def remove(path: str) -> None:
-    try:  # noqa: SIM105 - the runner starts faster without contextlib
+    with suppress(FileNotFoundError):
         os.unlink(path)
-    except FileNotFoundError:
-        pass
 
 
 def remove_if_empty(path: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from ..processes import ProcessId
@@ -96,10 +97,8 @@ class JournalWriter:
         os.close(self._descriptor)
 
     def _append(self, row: object, indent: str = "") -> None:
-        line = (indent + files.encode(row) + "\n").encode()
         try:
-            while line:
-                line = line[os.write(self._descriptor, line) :]
+            files.write_all(self._descriptor, f"{indent}{files.encode(row)}\n".encode())
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from None
 
@@ -135,7 +134,7 @@ class JournalReader:
         return [
             new(TaskRecord, (row[0], row[1], new(Attempt, row[2:]) if len(row) == _END_LENGTH else Attempt(*row[2:])))
             for row in rows
-            if type(row) is list and _IS_RECORD[tuple(map(type, row))]
+            if type(row) is list and _is_record(tuple(map(type, row)))
         ]
 
 
@@ -143,17 +142,12 @@ _FIELD_TYPES = (int, int, int, str, str, float, int, int, int, int, float, int, 
 _START_LENGTH, _END_LENGTH = 10, len(_FIELD_TYPES)
 
 
-class _Shapes(dict[tuple[type, ...], bool]):
-    """Caches whether a row with values of these types is a valid record. Journals have many rows, and few shapes."""
-
-    def __missing__(self, shape: tuple[type, ...]) -> bool:
-        pairs = zip(shape, _FIELD_TYPES, strict=False)
-        fits = (kind in (wanted, type(None)) or (kind, wanted) == (int, float) for kind, wanted in pairs)
-        self[shape] = len(shape) in (_START_LENGTH, _END_LENGTH) and shape[:3] == _FIELD_TYPES[:3] and all(fits)
-        return self[shape]
-
-
-_IS_RECORD = _Shapes()
+@cache
+def _is_record(shape: tuple[type, ...]) -> bool:
+    """Whether a row with values of these types is a valid record. Journals have many rows, and few shapes."""
+    pairs = zip(shape, _FIELD_TYPES, strict=False)
+    fits = (kind in (wanted, type(None)) or (kind, wanted) == (int, float) for kind, wanted in pairs)
+    return len(shape) in (_START_LENGTH, _END_LENGTH) and shape[:3] == _FIELD_TYPES[:3] and all(fits)
 
 
 def _parse(lines: list[bytes]) -> Sequence[Any]:

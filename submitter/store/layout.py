@@ -72,9 +72,5 @@ def rank_log(task_log: str, rank_name: str) -> str:
     return f"{task_log.removesuffix('.log')}.{rank_name}.log"
 
 
-def result_folder(work: str, name: str, key: str) -> str:
-    return f"{work}/results/{slug(name)}-{key}"
-
-
 def out_folder(work: str, name: str, key: str) -> str:
-    return f"{result_folder(work, name, key)}/out"
+    return f"{work}/results/{slug(name)}-{key}/out"

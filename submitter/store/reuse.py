@@ -18,7 +18,6 @@ from ..planning.plan import Plan, PlannedNode, digest
 from ..planning.program import NodeManifest, render
 from ..spec.text import read_items
 from . import files
-from .fan_out import item_list_path
 from .journal import Attempt
 from .layout import RunFolder
 from .lookup import newest_first
@@ -167,7 +166,8 @@ def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list
         needs_met = all(complete[other] for other in dependencies(node).on_nodes)
         if node.chunks is None and node.planned.source and needs_met:
             _expand_now(state, position)
-        redone = _chunks_to_redo(node, redo.get(position, set()))
+        if (redone := redo.get(position, set())) and node.chunks:
+            state.locate(node.planned.name, max(redone), "--redo")
         reuse, owner = NodeReuse(), earlier_runs.owners.get(node.planned.key)
         if owner is None:
             node.not_reused_because = _NEW_KEY if state.header.number > 1 else None
@@ -198,18 +198,11 @@ def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list
 
 def _expand_now(state: RunState, position: int) -> None:
     try:
-        state.expand(position, read_items(item_list_path(state, position)))
+        state.expand(position, read_items(state.item_list_path(position)))
     except InputError:
         # If a prerequisite should have written the list, the run reports that as its failure.
         if not dependencies(state.nodes[position]).on_nodes:
             raise
-
-
-def _chunks_to_redo(node: NodeState, chunks: set[int] | None) -> set[int] | None:
-    if chunks and node.chunks and max(chunks) >= node.total:
-        cause = f"{node.planned.name!r} has no chunk {max(chunks)}"
-        raise InputError(cause, f"It has {node.total}, numbered from 0.", place="--redo")
-    return chunks
 
 
 def _reuse_chunks(ids: _ResultIds, position: int, old: _ResultIds, old_position: int, redone: set[int]) -> NodeReuse:

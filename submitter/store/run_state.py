@@ -11,7 +11,8 @@ from ..collector import collector_paused
 from ..errors import InputError, report_damage
 from ..names import suggest
 from ..planning.plan import Plan
-from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named
+from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named, render
+from ..spec.text import read_items
 from . import files, ledger
 from .journal import Attempt, JournalEnd, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
@@ -181,6 +182,23 @@ class RunState:
         self.closed = self.note = self.final_exit_code = None
         self.unfinished_follow_ups = 0
 
+    def item_list_path(self, position: int) -> str:
+        """The file that a fan-out's `chunks: {"from": FILE}` names."""
+        source = self.plan.nodes[position].source or ()
+        named = nodes_named(part[0] for part in source if not isinstance(part, str))
+        return os.path.join(self.plan.cwd, render(source, self.out_placeholders(named)))
+
+    def read_item_lists(self, positions: Iterable[int]) -> None:
+        """Read these fan-outs' items, and add them to the ledger. Raises Conflict."""
+        lists: dict[int, list[str] | str] = {}
+        for position in positions:
+            try:
+                lists[position] = read_items(self.item_list_path(position))
+            except InputError as error:
+                where = f"{error.file}, {error.place}" if error.place else error.file
+                lists[position] = f"its item list cannot be read: {where}: {error.cause}"
+        self.commit(ledger.ItemListsRead(lists))
+
     def expand(self, position: int, items: list[str] | str) -> None:
         """Give a fan-out its items, or the reason why it has none. Nodes that copy its chunks get them too."""
         if isinstance(items, str):
@@ -195,27 +213,27 @@ class RunState:
                 if node.chunks and partner.chunks and node.total != partner.total:
                     node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
 
-    def locate(self, node: str, chunk: int | None) -> int:
+    def locate(self, node: str, chunk: int | None, place: str = "") -> int:
         """Return the position of a node that the user has named, and check that it has the chunk."""
         positions = self.plan.positions
         if node not in positions:
             raise InputError(f"run {self.header.id} has no node {node!r}", suggest(node, positions))
         total = self.nodes[positions[node]].total
         if chunk is not None and not 0 <= chunk < total:
-            raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.")
+            raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.", place=place)
         return positions[node]
 
     def out(self, position: int) -> str:
         planned = self.plan.nodes[position]
         return out_folder(self.folder.work, planned.name, planned.key)
 
-    def out_placeholders(self, positions: Iterable[int]) -> dict[str, str]:
+    def out_placeholders(self, names: Iterable[str]) -> dict[str, str]:
         """The value of `nodes.X.out` for each of these nodes."""
-        return {f"nodes.{self.plan.nodes[position].name}.out": self.out(position) for position in positions}
+        return {f"nodes.{name}.out": self.out(self.plan.positions[name]) for name in names}
 
     def node_manifest(self, position: int) -> NodeManifest:
         node = self.nodes[position]
-        paths = self.out_placeholders(self.plan.positions[name] for name in nodes_named(node.planned.program.uses))
+        paths = self.out_placeholders(nodes_named(node.planned.program.uses))
         paths.update({"out": self.out(position), PYTHON: self.plan.python})
         return NodeManifest(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
 

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from functools import cached_property
 from itertools import chain
-from typing import Literal, NamedTuple, TypedDict, cast, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from ..errors import RunFailed, storage_errors
 from .driver import Activity
@@ -41,30 +41,12 @@ class TaskStatus(NamedTuple):
     cpu_s: float | None
 
 
-class TaskJson(TypedDict):
-    chunk: int
-    state: TaskState
-    reused: bool
-    attempts: int
-    exit_code: int | None
-    reason: Reason | None
-    job: str | None
-    host: str | None
-    slots: int | None
-    started: float | None
-    ended: float | None
-    item: str | None
-    detail: str | None
-    memory_mb: int | None
-    peak_mb: float | None
-    cpu_s: float | None
-
-
 class NodeJson(TypedDict):
     state: TaskState
     out: str
     error: str | None
-    tasks: list[TaskJson]
+    tasks: list[dict[str, Any]]
+    """Each has the fields of `TaskStatus`, except `node`."""
 
 
 class SummaryJson(TypedDict):
@@ -175,7 +157,7 @@ class NodeStatus:
     def to_json(self) -> NodeJson:
         keys = TaskStatus._fields[1:]
         tasks = [dict(zip(keys, self.task(chunk)[1:], strict=True)) for chunk in range(len(self.states))]
-        return {"state": self.state, "out": self.out, "error": self.error, "tasks": cast("list[TaskJson]", tasks)}
+        return {"state": self.state, "out": self.out, "error": self.error, "tasks": tasks}
 
 
 class Status:

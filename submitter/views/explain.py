@@ -5,7 +5,6 @@ from __future__ import annotations
 from ..names import some_of
 from ..ranges import format_ranges
 from ..spec.units import format_memory, format_time
-from ..store import fan_out
 from ..store.driver import Activity
 from ..store.journal import Attempt, Reason
 from ..store.readiness import Readiness, TaskState
@@ -73,7 +72,7 @@ class Explainer:
         if node.state == "blocked":
             return f"is blocked: {self._blocking_failure(position, None)}."
         source = self._state.plan.nodes[position].source
-        then = f" Its items are then read from {fan_out.item_list_path(self._state, position)}." if source else ""
+        then = f" Its items are then read from {self._state.item_list_path(position)}." if source else ""
         return f"waits for {self._awaited(position, None) or 'its item list'}.{then}"
 
     def _task(self, position: int, chunk: int) -> str:
