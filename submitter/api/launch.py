@@ -87,7 +87,7 @@ def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
         if reuse.has_leftovers and dependents:
             warn(
                 f"the folder of {node.name} may still hold files of chunks that it no longer has. "
-                f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are set aside by themselves."
+                f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are moved away automatically."
             )
 
 

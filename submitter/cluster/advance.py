@@ -39,23 +39,23 @@ def advance(
     engine: SchedulerEngine,
     *,
     follow_up: int | None = None,
-    first: bool = False,
+    raise_refusal: bool = False,
     judge_only: bool = False,
 ) -> None:
     """Do whatever the run needs now.
 
-    `follow_up` is the number of the calling job, if a job calls. With `first`, a scheduler's refusal is raised
+    `follow_up` is the number of the calling job, if a job calls. With `raise_refusal`, a scheduler's refusal is raised
     instead of failing the task. With `judge_only`, nothing is submitted or cancelled.
     """
     with lease(state.folder.lease):
-        _Advance(state, engine, follow_up, first, judge_only).run()
+        _Advance(state, engine, follow_up, raise_refusal, judge_only).run()
 
 
 class _Advance:
     def __init__(
-        self, state: RunState, engine: SchedulerEngine, follow_up: int | None, first: bool, judge_only: bool
+        self, state: RunState, engine: SchedulerEngine, follow_up: int | None, raise_refusal: bool, judge_only: bool
     ) -> None:
-        self.state, self.follow_up, self.first, self.judge_only = state, follow_up, first, judge_only
+        self.state, self.follow_up, self.raise_refusal, self.judge_only = state, follow_up, raise_refusal, judge_only
         self.client = SchedulerClient(state, engine)
         self.judge = Judge(self.client)
         self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
@@ -104,12 +104,13 @@ class _Advance:
         if not self.judge.judge_ended(read_at) or not self._read_item_lists():
             return False
 
-        # 4. Choose the jobs to submit, and the pending elements that can never run. A guard job may go first.
-        choice = self._choose(client.next_number + self.follow_ups.needs_guard())
+        # 4. Choose the jobs to submit, and the pending elements that can never run.
+        numbers_kept_for_guard = 1 if self.follow_ups.needs_guard() else 0
+        choice = self._choose(client.next_number + numbers_kept_for_guard)
         if choice.stale and not self._remove_stale(choice.stale):
             return False
 
-        # 5. Record the new jobs in the ledger, and 6. submit them.
+        # 5. Record the new jobs in the ledger, and 6. submit them. Ready jobs with a slot range are resized too.
         any_grown = self._record_and_submit(choice)
         client.apply_pause()
 
@@ -130,8 +131,8 @@ class _Advance:
         return JobChooser(self.state, self.client.queue, self.client.requests, first_number).choose()
 
     def _remove_stale(self, stale: Elements) -> bool:
-        """Cancel pending elements that can never run. Returns False while waiting for them to leave the queue."""
-        # A task that has started must not be stopped, and only a query after the fence shows which have not.
+        """Cancel pending elements that can never run. Returns True only if we have given up waiting for them to go."""
+        # A task that has started must not be stopped. Only a query after the fence shows which have not: start over.
         if self.client.fence(stale):
             raise Conflict
         timed_out = self._cancel_elements(stale)
@@ -158,15 +159,18 @@ class _Advance:
             choice.new = []
         jobs = [entry.job for entry in choice.new]
         in_guard = self.follow_up is not None and self.state.jobs[self.follow_up].kind == "guard"
-        any_grown = resize(
-            client, jobs, lambda: follow_ups.has_guard() or (not jobs and follow_ups.queue_guard()), overdue=in_guard
-        )
+
+        def ensure_guard() -> bool:
+            # Once the new jobs have their numbers, no guard can be queued ahead of them.
+            return follow_ups.has_guard() or (not jobs and follow_ups.queue_guard())
+
+        any_grown = resize(client, jobs, ensure_guard, overdue=in_guard)
         if jobs:
             try:
                 client.record_and_submit(choice.new, *([NoteChanged(None)] if self.state.note else []))
             except Refusal as refusal:
                 self._handle_refusal(refusal)
-                raise Conflict from None
+                raise Conflict from None  # Choose again, knowing of the refusal.
         return any_grown
 
     def _handle_refusal(self, refusal: Refusal) -> None:
@@ -174,7 +178,7 @@ class _Advance:
         job, error, state = refusal.job, refusal.error, self.state
         if isinstance(error, QueueFull):
             self._lower_cap(len(job.elements), error)
-        elif self.first:
+        elif self.raise_refusal:
             raise SchedulerError(f"The scheduler refused the node {state.plan.nodes[job.node].name!r}. {error}")
         elif self.follow_ups.host_can_submit():
             chunks = (chunk for element in job.elements for chunk in element)
@@ -182,7 +186,7 @@ class _Advance:
 
     def _lower_cap(self, refused_size: int, error: QueueFull) -> None:
         live = sum(len(self.client.queue.live(job)) for job in self.state.work_jobs())
-        # Arrays are cut to half of the cap, so this at least halves the next try, or holds it back.
+        # With 10 elements queued and 8 refused, assume room for 14. With none queued, assume room for 7.
         cap = FOLLOW_UP_ROOM + live + (refused_size // 2 if live else refused_size - 1)
         self.client.requests.learned_cap = cap
         self.state.commit_regardless(CapLearned(max(cap, FOLLOW_UP_ROOM + 2)))
@@ -210,7 +214,7 @@ class _Advance:
             close(state, outcome)
             client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
-        if self.first and follow_ups.queue_full and not state.work_jobs():
+        if self.raise_refusal and follow_ups.queue_full and not state.work_jobs():
             raise follow_ups.queue_full
         try:
             # A guard stays while a grown job waits, to shrink that job again.

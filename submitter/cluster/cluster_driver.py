@@ -71,7 +71,7 @@ class ClusterDriver(Driver):
         return "\n".join(parts)
 
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
-        advance(state, self._engine, first=first)
+        advance(state, self._engine, raise_refusal=first)
 
     def judge(self, state: RunState) -> None:
         advance(state, self._engine, judge_only=True)

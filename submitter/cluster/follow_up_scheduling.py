@@ -55,12 +55,12 @@ class FollowUpTrigger:
         if self._style == "timer":
             return [[]]
         if self._style == "all":
-            return self._wanted_without_or() + [[]] * self._polls_for_parked
+            return self._wanted_when_all_links_must_hold() + [[]] * self._polls_for_parked
         # One serves the whole run. It also waits for the end of one job, so that it is sure to start.
         ends = self._act_at_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
         return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]]
 
-    def _wanted_without_or(self) -> list[list[Link]]:
+    def _wanted_when_all_links_must_hold(self) -> list[list[Link]]:
         """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
         nodes = self._state.plan.nodes
         urgent = [job for job in self.live if job.number in self._act_at_end or nodes[job.node].retries]
@@ -99,7 +99,7 @@ class FollowUps:
 
     def __init__(self, client: SchedulerClient, *, in_follow_up: bool) -> None:
         self._client, self._state, self._in_follow_up = client, client.state, in_follow_up
-        self._is_uncounted = in_follow_up
+        self._start_not_recorded = in_follow_up
         self.refusal: SchedulerError | None = None
         """Why this worker cannot submit any job."""
         self.queue_full: QueueFull | None = None
@@ -112,7 +112,7 @@ class FollowUps:
 
     def guard_this_follow_up(self) -> None:
         """If the caller is a follow-up job, queue a guard before it first acts."""
-        if self._is_uncounted:
+        if self._start_not_recorded:
             self.queue_guard()
 
     def queue_guard(self) -> bool:
@@ -120,8 +120,8 @@ class FollowUps:
         unfinished = self._state.unfinished_follow_ups
         keeps_dying = self._in_follow_up and unfinished >= MAX_UNFINISHED_FOLLOW_UPS
         if not (self.refusal or keeps_dying or self.has_guard()):
-            self._submit(self._new_guard(), FollowUpsCounted(unfinished + self._is_uncounted))
-        self._is_uncounted = False
+            self._submit(self._new_guard(), FollowUpsCounted(unfinished + self._start_not_recorded))
+        self._start_not_recorded = False
         return self.has_guard()
 
     def host_can_submit(self) -> bool:

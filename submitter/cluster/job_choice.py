@@ -60,9 +60,9 @@ class JobChooser:
         for position, node in enumerate(self.state.nodes):
             needed = self._needed_jobs(position)
             self.cover.append({})
-            carried = self._check_live_jobs(position, needed)
+            in_open_elements = self._check_live_jobs(position, needed)
             if needed is not None and not self.cancels_pending:
-                waiting = (c for c in range(node.total) if c not in carried and must_run(node, c))
+                waiting = (c for c in range(node.total) if c not in in_open_elements and must_run(node, c))
                 chunks = [c for c in waiting if self._partner_jobs(position, c) is not None]
                 if chunks and self._can_link(needed):
                     self._add_jobs(position, chunks, needed)
@@ -96,7 +96,7 @@ class JobChooser:
 
     def _check_live_jobs(self, position: int, needed: dict[int, str] | None) -> set[int]:
         """Note what the node's jobs cover, and which elements are stale. Returns the chunks that they still hold."""
-        node, carried = self.state.nodes[position], set()
+        node, in_open_elements = self.state.nodes[position], set()
         for job in self.by_node.get(position, ()):
             live = self.queue.live(job)
             reachable = needed is not None and job.linked.issuperset(needed)
@@ -104,7 +104,7 @@ class JobChooser:
                 self.will_fail.add(job.number)
             for index in self.state.open_elements(job):
                 chunks = [chunk for chunk in job.elements[index] if chunk not in node.results]
-                carried.update(chunks)
+                in_open_elements.update(chunks)
                 may_run = reachable and index in live and index not in job.fenced and live[index].phase != "never"
                 covered = [chunk for chunk in chunks if self._can_finish(job, chunk)] if may_run else []
                 self.cover[position].update(dict.fromkeys(covered, job.number))
@@ -112,7 +112,7 @@ class JobChooser:
                     self.will_fail.add(job.number)
                 if (not covered or self.cancels_pending) and index in live and live[index].phase != "running":
                     self.result.stale.setdefault(job.number, set()).add(index)
-        return carried
+        return in_open_elements
 
     def _can_finish(self, job: Job, chunk: int) -> bool:
         attempt = self.state.nodes[job.node].attempt(chunk, job.attempt(chunk))
@@ -127,11 +127,11 @@ class JobChooser:
         groups: dict[tuple[frozenset[int], int | None, int | None], list[list[int]]] = {}
         for pack in split_into_packs(chunks, node.planned.pack):
             memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
-            for chunk in filter(node.unsuccessful.__contains__, pack):
+            for chunk in filter(node.running_or_failed.__contains__, pack):
                 request = next_request(node, chunk, *self.requests.ceilings(position))
                 memory_mb, time_s = _highest(memory_mb, request.memory_mb), _highest(time_s, request.time_s)
             partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
-            if self._can_link(partners) and self._has_turn(position, sum(map(len, groups.values()))):
+            if self._can_link(partners) and self._max_parallel_allows(position, sum(map(len, groups.values()))):
                 groups.setdefault((partners, memory_mb, time_s), []).append(pack)
         for (_, memory_mb, time_s), packs in groups.items():
             while packs and (size := self._room_for(len(packs))):
@@ -147,7 +147,7 @@ class JobChooser:
         self.result.unlinkable |= beyond
         return not beyond
 
-    def _has_turn(self, position: int, chosen: int) -> bool:
+    def _max_parallel_allows(self, position: int, chosen: int) -> bool:
         """Whether `max_parallel` allows another element, where dependencies cannot make arrays take turns."""
         limit, linkable = self.state.plan.nodes[position].max_parallel, self.requests.capabilities.dependencies
         if not limit or linkable == "full":
@@ -181,7 +181,7 @@ class JobChooser:
             node=position,
             chunks=format_ranges(chunks),
             pack=node.planned.pack,
-            attempts={str(chunk): max(node.unsuccessful[chunk]) + 1 for chunk in chunks if chunk in node.unsuccessful},
+            attempts={str(chunk): last.number + 1 for chunk in chunks if (last := node.latest(chunk))},
             slots=node.planned.resources.slots[0],
             memory_mb=memory_mb,
             time_s=time_s,

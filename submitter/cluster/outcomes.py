@@ -1,6 +1,6 @@
 """Judges the array elements that have ended without a result for every chunk, and records why their tasks failed.
 
-Whether a failed task is then retried is decided in `store.retries`.
+This decides which chunks of a dead job lose an attempt. `store.retries` decides whether they get another.
 """
 
 from __future__ import annotations
@@ -142,16 +142,16 @@ class _EndedElement:
         output = files.last_lines(self.engine.output_path(self.state.folder, job.number, self.index), OUTPUT_LINES)
         reason = cast("Reason", self.engine.diagnose(output) or self.reason or "lost")
         detail = "\n".join(filter(None, [_CAUSES.get(reason, reason), self.seen.detail if self.seen else None, output]))
-        charged = list(self.cut_short)
+        failing = list(self.cut_short)
         if reason == "out_of_memory":
-            charged += [chunk for chunk, attempt in self.failed.items() if attempt.reason in ("exit", "signal")]
+            failing += [chunk for chunk, attempt in self.failed.items() if attempt.reason in ("exit", "signal")]
         # A chunk that never started uses no retry if its job waited for others, or got through some other chunk.
         # That cannot repeat for ever, because each new job has fewer jobs to wait for or fewer chunks.
         is_free = reason == "preempted" or bool(job.links) or len(self.unstarted) < len(job.elements[self.index])
         is_parked = self.seen is not None and self.seen.phase == "parked"
-        if reason == "cancelled" or (is_parked and not charged) or not is_free:
-            charged += self.unstarted
-        return [self._verdict(chunk, reason, detail) for chunk in charged]
+        if reason == "cancelled" or (is_parked and not failing) or not is_free:
+            failing += self.unstarted
+        return [self._verdict(chunk, reason, detail) for chunk in failing]
 
     def _verdict(self, chunk: int, reason: Reason, detail: str) -> Verdict:
         time_s = self.seen.time_s if self.seen and reason == "timeout" else None

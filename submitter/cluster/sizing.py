@@ -32,10 +32,10 @@ def _ready_elements(readiness: Readiness, job: Job, elements: Iterable[int]) -> 
     return [index for index in elements if list(readiness.ready(job.node, job.elements[index])) == job.elements[index]]
 
 
-def resize(client: SchedulerClient, new: Sequence[Job], queue_guard: Callable[[], bool], *, overdue: bool) -> bool:
+def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[], bool], *, overdue: bool) -> bool:
     """Set the slots of new jobs, and of pending ones in the scheduler. Returns whether any is above its minimum.
 
-    A job grows only if `queue_guard` says that a guard job is pending. That guard calls with `overdue`, which
+    A job grows only if `ensure_guard` says that a guard job is pending. That guard calls with `overdue`, which
     shrinks a grown job again if the scheduler has considered it and left it waiting.
     """
     state, engine = client.state, client.engine
@@ -56,7 +56,7 @@ def resize(client: SchedulerClient, new: Sequence[Job], queue_guard: Callable[[]
     grown = False
     for job in elastic:
         minimum, slots = state.plan.nodes[job.node].resources.slots[0], chosen[job.number]
-        if slots > minimum and not queue_guard():
+        if slots > minimum and not ensure_guard():
             slots = minimum
         if job.id is None:
             job.slots = slots if len(ready[job.number]) == len(job.elements) else minimum

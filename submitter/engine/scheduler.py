@@ -36,7 +36,7 @@ class Capabilities:
     holds: bool = True
     """Whether `hold` and `release` work. Without them, a pause takes pending jobs out of the queue."""
     parks_silently: bool = False
-    """Whether a job that is held after an error triggers no follow-up job. Guard jobs then look for such jobs."""
+    """Whether a job that is held after an error triggers no follow-up job. Follow-ups on a timer then find it."""
     ignores: Collection[str] = ()
     """The settings that it cannot honour: `priority`, or fields of `Resources`. Planning warns of them."""
     submits_one_by_one: bool = True
@@ -127,7 +127,7 @@ class Seen(NamedTuple):
     elements: Sequence[int]
     phase: Phase
     reason: str | None = None
-    """Why it ended or was parked: out_of_memory, timeout, cancelled, preempted, lost, parked, or never."""
+    """Why it ended or was parked: out_of_memory, timeout, cancelled, preempted, lost, parked, or never (as `Phase`)."""
     detail: str | None = None
     slots: int | None = None
     host: str | None = None

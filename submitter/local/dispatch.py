@@ -41,7 +41,7 @@ class Dispatcher:
         self._free_slots, self._free_mb, self._free_gpus = machine.slots, machine.memory_mb, list(machine.gpus)
         self._max_memory_mb = lowest(machine.memory_mb, state.plan.ceiling_memory_mb)
         self._running: list[set[int]] = [set() for _ in state.nodes]
-        self._attached: set[Task] = set()
+        self._handed_out: set[Task] = set()
         self._short_node: int | None = None
         """The node of the last task to end, if that task was short."""
         self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
@@ -59,7 +59,7 @@ class Dispatcher:
     def _enqueue(self, position: int, ready: Iterable[int]) -> None:
         node, running = self._state.nodes[position], self._running[position]
         if chunks := [
-            c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._attached
+            c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._handed_out
         ]:
             self._queue_of(position).extend(chunks)
 
@@ -69,13 +69,13 @@ class Dispatcher:
             insort(self._order, (-self._state.plan.nodes[position].priority, position))
         return self._todo[position]
 
-    def move_on(self, assignment: Assignment, ended: list[Attempt]) -> Assignment:
+    def record_progress(self, assignment: Assignment, ended: list[Attempt]) -> Assignment:
         """Record the attempts that a worker has ended. Its next task keeps the grant, and the rest are queued again."""
         if not assignment.next_tasks:
             return assignment
         tasks = assignment.tasks
         node, chunk = tasks[len(ended)]
-        self._attached.difference_update(tasks)
+        self._handed_out.difference_update(tasks)
         self._running[assignment.node].remove(assignment.chunk)
         self._running[node].add(chunk)
         for position, left in reversed(tasks[len(ended) + 1 :]):
@@ -169,11 +169,11 @@ class Dispatcher:
         # Fewer are attached as the queue empties, so that all slots finish together.
         for _ in range(min(MAX_NEXT_TASKS, ready // (4 * self._machine.slots))):
             todo = self._todo[position := self._order[0][1]]
-            if todo[0] in self._state.nodes[position].unsuccessful or not self._are_alike(first.node, position):
+            if todo[0] in self._state.nodes[position].running_or_failed or not self._are_alike(first.node, position):
                 break
             next_tasks.append((position, todo.popleft()))
             self._drop_if_empty(0)
-        self._attached.update(next_tasks)
+        self._handed_out.update(next_tasks)
         return first._replace(next_tasks=next_tasks)
 
     def _are_alike(self, one: int, other: int) -> bool:

@@ -188,15 +188,15 @@ class WorkerPool:
                 self._handle_death(worker)
                 continue
             for ended, is_busy in answers:
-                self._move_on(worker, ended if is_busy else ended[:-1])
+                self._record_progress(worker, ended if is_busy else ended[:-1])
                 # An interrupted worker is about to exit, and is dealt with then.
                 if not is_busy and ended[-1].reason != "interrupted":
                     self._finish(worker, ended[-1])
                     self._idle.append(worker)
 
-    def _move_on(self, worker: Worker, ended: list[Attempt]) -> None:
+    def _record_progress(self, worker: Worker, ended: list[Attempt]) -> None:
         if worker.assignment:
-            worker.assignment = self._dispatcher.move_on(worker.assignment, ended)
+            worker.assignment = self._dispatcher.record_progress(worker.assignment, ended)
 
     def _finish(self, worker: Worker, attempt: Attempt) -> None:
         if assignment := worker.assignment:
@@ -205,7 +205,7 @@ class WorkerPool:
 
     def _last_recorded(self, worker: Worker, assignment: Assignment) -> Attempt:
         *ended, last = worker.recorded(assignment)
-        self._move_on(worker, ended)
+        self._record_progress(worker, ended)
         return last
 
     def _remove(self, worker: Worker) -> None:
@@ -241,7 +241,7 @@ def interruptions(state: RunState) -> AttemptsJudged:
     verdicts = [
         Verdict(position, chunk, attempt.number, "interrupted", "the run was stopped")
         for position, node in enumerate(state.nodes)
-        for chunk, attempts in node.unsuccessful.items()
+        for chunk, attempts in node.running_or_failed.items()
         for attempt in attempts.values()
         if attempt.reason is None and chunk not in node.results
     ]

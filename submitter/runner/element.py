@@ -23,9 +23,9 @@ class Awaited(NamedTuple):
     job_pack: int
     chunks: str
     each: bool
-    """If set, each of `chunks` waits for the chunk with its own number. Otherwise the whole job waits for all."""
+    """If set, `chunks` are this job's, and each waits for the same chunk there. If not, this job waits for `chunks`."""
     partners: Mapping[str, str] | None = None
-    """With `each`, where the numbers differ: the chunks that each of `chunks` waits for."""
+    """With `each`, if the chunk numbers differ: by chunk of this job, the chunks that it waits for."""
 
     @classmethod
     def by_chunk(cls, job: int, job_chunks: str, job_pack: int, partners: Mapping[int, list[int]]) -> Awaited:

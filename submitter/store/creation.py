@@ -32,7 +32,7 @@ class Draft:
         overlapping: dict[str, tuple[RunFolder, str]] = {}
         for node, reuse in zip(self.state.plan.nodes, self.reuses, strict=True):
             holders = self.earlier.holders.get(node.key, [])
-            for folder in holders if reuse.owns else ():
+            for folder in holders if reuse.changes_folder else ():
                 overlapping.setdefault(folder.path, (folder, node.name))
         return overlapping
 
@@ -52,7 +52,7 @@ def draft_run(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
     state = RunState(RunFolder.numbered(work, number), header, plan)
     earlier = find_earlier_runs(work, {node.key for node in plan.nodes})
     reuses = decide_reuse(state, earlier, redo)
-    keys = {node.key: reuse.owns for node, reuse in zip(plan.nodes, reuses, strict=True)}
+    keys = {node.key: reuse.changes_folder for node, reuse in zip(plan.nodes, reuses, strict=True)}
     state.header = replace(header, keys=keys)
     return Draft(state, reuses, earlier)
 

@@ -134,7 +134,7 @@ class ItemListsRead(NamedTuple):
     """By node: its items, or why they could not be read."""
 
 
-class RunReleased(NamedTuple):
+class ResumeTimeNoted(NamedTuple):
     released_at: float
     """When it was resumed. Only reports use this."""
 
@@ -184,7 +184,7 @@ Event = (
     | AttemptsJudged
     | RunResumed
     | ItemListsRead
-    | RunReleased
+    | ResumeTimeNoted
     | PauseChanged
     | RunCancelled
     | RunClosed

@@ -29,7 +29,7 @@ class Header:
     engine: str
     created: float
     keys: dict[str, bool]
-    """Each node's key, and whether this run owns it, which means that it may have changed that node's results."""
+    """Each node's key, and whether this run may have changed that node's results."""
     format: int = FORMAT
 
 

@@ -28,8 +28,8 @@ class NodeState:
         self.results: dict[int, Attempt] = {}
         """The attempt that succeeded, by chunk."""
         self.reused: dict[int, Origin] = {}
-        self.unsuccessful: dict[int, dict[int, Attempt]] = {}
-        """Attempts that are running or did not succeed, by chunk and attempt number."""
+        self.running_or_failed: dict[int, dict[int, Attempt]] = {}
+        """By chunk and attempt number."""
         self.resumed_after: dict[int, int] = {}
         """By chunk: the last attempt before a resume. Retries count from there."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
@@ -42,14 +42,14 @@ class NodeState:
         """Take in what a journal says of an attempt. A success always stands; otherwise a verdict gives the reason."""
         if attempt.reason is None and attempt.ended is not None:
             self.results[chunk] = attempt
-            if (others := self.unsuccessful.get(chunk)) and others.pop(attempt.number, None) and not others:
-                del self.unsuccessful[chunk]
+            if (others := self.running_or_failed.get(chunk)) and others.pop(attempt.number, None) and not others:
+                del self.running_or_failed[chunk]
             return
         if verdict := self._verdicts.get((chunk, attempt.number)):
             attempt = attempt._replace(
                 reason=verdict.reason, detail=verdict.detail, time_s=attempt.time_s or verdict.time_s
             )
-        self.unsuccessful.setdefault(chunk, {})[attempt.number] = attempt
+        self.running_or_failed.setdefault(chunk, {})[attempt.number] = attempt
 
     def judge(self, verdict: Verdict) -> None:
         self._verdicts[verdict.chunk, verdict.attempt] = verdict
@@ -57,21 +57,21 @@ class NodeState:
 
     def attempt(self, chunk: int, number: int) -> Attempt | None:
         """The attempt with this number, unless it succeeded or never started."""
-        return self.unsuccessful.get(chunk, {}).get(number)
+        return self.running_or_failed.get(chunk, {}).get(number)
 
     def history(self, chunk: int) -> list[Attempt]:
-        attempts = dict(self.unsuccessful.get(chunk, {}))
+        attempts = dict(self.running_or_failed.get(chunk, {}))
         if result := self.results.get(chunk):
             attempts[result.number] = result
         return [attempts[number] for number in sorted(attempts)]
 
     def latest(self, chunk: int) -> Attempt | None:
-        if chunk in self.results or chunk not in self.unsuccessful:
+        if chunk in self.results or chunk not in self.running_or_failed:
             return self.results.get(chunk)
-        return self.unsuccessful[chunk][max(self.unsuccessful[chunk])]
+        return self.running_or_failed[chunk][max(self.running_or_failed[chunk])]
 
     def latest_attempts(self) -> dict[int, Attempt]:
-        return {chunk: attempts[max(attempts)] for chunk, attempts in self.unsuccessful.items()} | self.results
+        return {chunk: attempts[max(attempts)] for chunk, attempts in self.running_or_failed.items()} | self.results
 
 
 def span_of(attempts: Iterable[Attempt]) -> Span | None:

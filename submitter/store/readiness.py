@@ -1,8 +1,8 @@
 """What each chunk waits for, whether it may start, and which state its task is in.
 
-`dependencies` is the relation, and `Readiness` is the rule over it. The local engine, `advance`, status and
-`explain` all ask here, and a cluster's runner gets the answer in its job manifest. To add a kind of dependency,
-derive from `ChunkDependency` and return it from `dependencies`. To add a state, extend `TaskState` and
+`dependencies` lists what a chunk waits for, and `Readiness` checks it. The local engine, `advance`, status and
+`explain` all ask here, and a cluster's runner gets the answer in its job manifest. To schedule a new kind of
+dependency, derive from `ChunkDependency` and return it from `dependencies`. To add a state, extend `TaskState` and
 `task_states`, and `done_chunks` if dependents may start after it.
 """
 
@@ -171,7 +171,7 @@ class Readiness:
         return found
 
     def _failures_of(self, node: NodeState, needs: Dependencies, earlier: list[Failures]) -> Failures:
-        failed = {chunk for chunk in node.unsuccessful if has_failed_for_good(node, chunk)}
+        failed = {c for c in node.running_or_failed if c not in done_chunks(node) and has_failed_for_good(node, c)}
         # A prerequisite whose chunks will never be known blocks all of this node's chunks.
         unknown = [dependency.node for dependency in needs.on_chunks if self._nodes[dependency.node].chunks is None]
         if node.error is not None or any(earlier[other].cannot_complete for other in (*needs.on_nodes, *unknown)):
@@ -215,7 +215,7 @@ def task_states(readiness: Readiness, position: int, activity: Activity) -> list
     failed, blocked, _ = readiness.failures[position]
     for chunk in blocked:
         states[chunk] = "blocked"
-    for chunk, attempts in node.unsuccessful.items():
+    for chunk, attempts in node.running_or_failed.items():
         reason = attempts[max(attempts)].reason
         requeued = chunk in placements and placements[chunk].phase != "running"
         if chunk in failed:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ..errors import InputError
-from .ledger import Event, PauseChanged, RunReleased, RunResumed
+from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
 from .lookup import newest_first
 from .retries import counted_failures
 from .reuse import missing_output
@@ -49,11 +49,11 @@ def resume_events(state: RunState) -> list[Event]:
     """Release a paused run, or else give every failed chunk its retries back."""
     state.read_journals()
     if state.paused and not state.closed and not state.cancelled:
-        return [PauseChanged(False), RunReleased(time.time())]
+        return [PauseChanged(False), ResumeTimeNoted(time.time())]
     last_failures = [
         (position, chunk, max(attempt.number for attempt in failures))
         for position, node in enumerate(state.nodes)
-        for chunk in node.unsuccessful
+        for chunk in node.running_or_failed
         if (failures := counted_failures(node, chunk))
     ]
-    return [RunResumed(last_failures), RunReleased(time.time())]
+    return [RunResumed(last_failures), ResumeTimeNoted(time.time())]

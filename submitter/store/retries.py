@@ -1,4 +1,7 @@
-"""Decides whether a failed task is retried, and with how much memory and time. Every engine asks here."""
+"""Decides whether a failed task is retried, and with how much memory and time. Every engine asks here.
+
+A task is retried until `has_failed_for_good` is true: until then, `readiness.must_run` has it started again.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ from typing import NamedTuple
 from .journal import Attempt, Reason
 from .node_state import NodeState
 
-FREE_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted")
+UNCOUNTED_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted")
 """An attempt that ends for one of these does not count against `retries`. None is one that has not ended."""
 FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled")
-"""An attempt that ends for one of these is not retried."""
+"""These get no retry. `cancelled` is a job cancelled in the scheduler; `submit cancel` gives `interrupted`."""
 
 
-class Request(NamedTuple):
+class NextAttempt(NamedTuple):
     """What a chunk's next attempt asks for."""
 
     attempt: int
@@ -23,29 +26,29 @@ class Request(NamedTuple):
 
 def counted_failures(node: NodeState, chunk: int) -> list[Attempt]:
     """The chunk's attempts that count against its retries. A resume starts the count again."""
-    since = node.resumed_after.get(chunk, 0)
-    return [a for a in node.unsuccessful.get(chunk, {}).values() if a.number > since and a.reason not in FREE_REASONS]
+    since, attempts = node.resumed_after.get(chunk, 0), node.running_or_failed.get(chunk, {}).values()
+    return [attempt for attempt in attempts if attempt.number > since and attempt.reason not in UNCOUNTED_REASONS]
 
 
 def has_failed_for_good(node: NodeState, chunk: int) -> bool:
     """Whether the chunk has failed and gets no further retry."""
-    if chunk in node.results or chunk not in node.unsuccessful:
+    if chunk in node.results or chunk not in node.running_or_failed:
         return False
     failures = counted_failures(node, chunk)
     return len(failures) > node.planned.retries or any(a.reason in FINAL_REASONS for a in failures)
 
 
-def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_time_s: int | None) -> Request:
+def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_time_s: int | None) -> NextAttempt:
     """Double the memory or time each time that it ran out, up to the limits. A resume keeps the raised amounts."""
     memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
-    attempts = node.unsuccessful.get(chunk, {})
+    attempts = node.running_or_failed.get(chunk, {})
     for number in sorted(attempts):
         attempt = attempts[number]
         if attempt.reason == "out_of_memory":
             memory_mb = _doubled(attempt.memory_mb or memory_mb, max_memory_mb)
         elif attempt.reason == "timeout":
             time_s = _doubled(attempt.time_s or time_s, max_time_s)
-    return Request(max(attempts, default=0) + 1, memory_mb, time_s)
+    return NextAttempt(max(attempts, default=0) + 1, memory_mb, time_s)
 
 
 def _doubled(amount: int | None, ceiling: int | None) -> int | None:

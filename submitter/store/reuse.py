@@ -1,8 +1,8 @@
 """Decides which earlier results a new run reuses. Start at `decide_reuse`. Nothing here writes to disk.
 
 A result is reused if its node has the same key, and the results that it was made from are still the current ones.
-A result's id is the number of the run that makes it. So the ids of work that is still to do are known too, and
-all reuse is decided before a run starts.
+A result's id is the number of the run that makes it, with its chunk's identity (its number or its item). So the ids
+of work that is still to do are known too, and all reuse is decided before a run starts.
 """
 
 from __future__ import annotations
@@ -44,8 +44,7 @@ class EarlierResult(NamedTuple):
 class NodeReuse:
     """What a new run must do to one node's folder, given what it reuses."""
 
-    owns: bool = True
-    """Whether the run changes the folder."""
+    changes_folder: bool = True
     start_empty: bool = True
     spare: dict[str, EarlierResult] = field(default_factory=dict)
     """Results of chunks that this run does not have, such as frames outside its range, kept for later runs."""
@@ -74,7 +73,7 @@ def find_earlier_runs(work: str, keys: set[str]) -> EarlierRuns:
         earlier_runs.runs.append(folder)
         for key in sought & header.keys.keys():
             earlier_runs.holders.setdefault(key, []).append(folder)
-            if header.keys[key]:
+            if header.keys[key]:  # that run changed the node's folder
                 earlier_runs.owners[key] = folder
                 sought.remove(key)
         if not sought:
@@ -184,8 +183,8 @@ def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list
                 earlier[owner.path] = _ResultIds(RunState.load(owner))
             old = earlier[owner.path]
             old_position = old.positions[node.planned.key]
-            partners_kept = not any(reuses[other].start_empty for other in node.planned.needs_each)
-            if node.chunks and partners_kept and old.of_needs(old_position) == new.of_needs(position):
+            prerequisite_folders_kept = not any(reuses[other].start_empty for other in node.planned.needs_each)
+            if node.chunks and prerequisite_folders_kept and old.of_needs(old_position) == new.of_needs(position):
                 reuse = _reuse_chunks(new, position, old, old_position, redone)
                 node.not_reused_because = _CHUNK_CHANGED if len(node.results) < node.total else None
             else:
@@ -225,7 +224,7 @@ def _reuse_chunks(ids: _ResultIds, position: int, old: _ResultIds, old_position:
         if missing_output(state, manifest, chunk, kept.attempt, folder):
             continue
         node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
-    # Files that are named by position may have been written over since.
+    # The rest plans the changes to the folder. Files that are named by position may have been written over since.
     by_position = manifest.chunks.items is None or bool(_POSITION_PLACEHOLDERS.intersection(manifest.program.uses))
     if candidates and by_position and not has_folders and not node.results:
         return NodeReuse()
@@ -234,10 +233,10 @@ def _reuse_chunks(ids: _ResultIds, position: int, old: _ResultIds, old_position:
     # A dependent that lists `out` must not find the folders of chunks that are gone.
     if in_place:
         earlier = old.state.nodes[old_position]
-        earlier_chunks = set(map(earlier.chunks.identity, earlier.unsuccessful)) if earlier.chunks else set()
+        earlier_chunks = set(map(earlier.chunks.identity, earlier.running_or_failed)) if earlier.chunks else set()
         current = set(map(manifest.chunks.identity, range(node.total)))
         reuse.to_set_aside = sorted(in_place & (candidates.keys() | earlier_chunks) - current)
-    reuse.owns = len(node.results) < node.total or bool(reuse.to_set_aside or reuse.to_restore)
+    reuse.changes_folder = len(node.results) < node.total or bool(reuse.to_set_aside or reuse.to_restore)
     return reuse
 
 
@@ -276,7 +275,7 @@ def inherited_json(state: RunState, reuses: list[NodeReuse]) -> dict[int, Any]:
         }
         if node.chunks and node.planned.source:
             entry["items"] = node.chunks.items
-        if reuse.spare and reuse.owns:
+        if reuse.spare and reuse.changes_folder:
             entry["spare"] = reuse.spare
         if node.not_reused_because:
             entry["fresh_because"] = node.not_reused_because

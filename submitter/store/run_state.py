@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Conflict(Exception):
-    """Another process added to the ledger first. Read again, and decide again."""
+    """The ledger has moved on since a decision was made, usually by another process. Read and decide again."""
 
 
 class RunState:
@@ -155,7 +155,7 @@ class RunState:
             case ledger.ItemListsRead(lists):
                 for position, items in lists.items():
                     self.expand(position, items)
-            case ledger.RunReleased(moment):
+            case ledger.ResumeTimeNoted(moment):
                 self.releases.append(moment)
             case ledger.PauseChanged():
                 self.paused = event.paused

@@ -186,7 +186,7 @@ class Status:
             return "paused"
         if not driven:
             return "stalled"
-        has_begun = any(node.unsuccessful or len(node.results) > len(node.reused) for node in run.nodes)
+        has_begun = any(node.running_or_failed or len(node.results) > len(node.reused) for node in run.nodes)
         return "running" if outcome or has_begun else "queued"
 
     @property

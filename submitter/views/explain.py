@@ -8,7 +8,7 @@ from ..spec.units import format_memory, format_time
 from ..store.driver import Activity
 from ..store.journal import Attempt, Reason
 from ..store.readiness import Readiness, TaskState
-from ..store.retries import FREE_REASONS, next_request
+from ..store.retries import UNCOUNTED_REASONS, next_request
 from ..store.run_state import RunState
 from ..store.status import Status
 
@@ -101,7 +101,7 @@ class Explainer:
         node, plan = self._state.nodes[position], self._state.plan
         if not (latest := node.latest(chunk)):
             return ""
-        if latest.reason in FREE_REASONS:
+        if latest.reason in UNCOUNTED_REASONS:
             return "will run again: it was interrupted, which uses no retry. It "
         request = next_request(node, chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)
         more = ""

@@ -15,7 +15,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ..store.readiness import Task
-from ..store.retries import FREE_REASONS
+from ..store.retries import UNCOUNTED_REASONS
 from ..store.status import Status
 
 MAX_BARS, MAX_LANES_PER_HOST, MAX_HOSTS = 1500, 16, 60
@@ -119,7 +119,7 @@ class Timeline:
                 by_host[latest.host or ""].append((start, end, node.states[chunk], node.name, chunk))
                 for a in node.attempts(chunk)[:-1] if latest.number > 1 else ():
                     if a.started:
-                        state = "cancelled" if a.reason in FREE_REASONS else "failed"
+                        state = "cancelled" if a.reason in UNCOUNTED_REASONS else "failed"
                         by_host[a.host or ""].append((a.started, a.ended or a.started, state, node.name, chunk))
         return _host_lanes(by_host, self.origin, self.length)
 

@@ -265,7 +265,7 @@ class World:
             assert started_and_failed <= node["retries"], f"{task} got too many attempts"
 
     def play(self):
-        self.call(lambda state: advancing.advance(state, self.scheduler, first=True))
+        self.call(lambda state: advancing.advance(state, self.scheduler, raise_refusal=True))
         for _ in range(40):
             for steps in range(20_001):
                 assert steps < 20_000, "the run never comes to rest"

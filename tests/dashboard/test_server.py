@@ -2,12 +2,14 @@ import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from submitter.dashboard.app import make_app
+from submitter.store.readiness import TaskState
 from submitter.testing import Bench, eventually
 from submitter.views.state_styles import STATE_STYLES
 from tests.clusters.cluster import free_ports
@@ -79,6 +81,7 @@ def test_the_api(app, project, failed_run):
 
 
 def test_the_style_sheet_colours_every_state(app):
+    assert set(STATE_STYLES) == {*get_args(TaskState), "stalled"}
     style = app.test_client().get("/assets/style.css", headers=BEARER).text
     assert [state for state in STATE_STYLES if style.count(f".{state} {{ --state: #") != 2] == []
 

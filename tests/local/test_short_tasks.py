@@ -23,7 +23,7 @@ def test_next_tasks_are_held_for_one_worker_until_it_gives_them_back(tmp_path):
     (second,) = dispatcher.assignments()
     assert (second.chunk, second.next_tasks) == (1, [(0, 2), (0, 3), (0, 4), (0, 5)])
     dispatcher.rebuild()
-    slow = dispatcher.move_on(second, [SHORT, SHORT])
+    slow = dispatcher.record_progress(second, [SHORT, SHORT])
     assert (slow.chunk, sorted(state.nodes[0].results)) == (3, [0, 1, 2])
     order = []
     while slow:

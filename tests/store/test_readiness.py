@@ -1,4 +1,4 @@
-"""The one rule for "ready". A new kind of dependency is added in `readiness` alone, and everything follows it."""
+"""The one rule for "ready". When `readiness` changes what a chunk waits for or what is done, scheduling follows."""
 
 import random
 
@@ -6,14 +6,20 @@ import pytest
 
 from submitter import Pipeline, Status
 from submitter.api.pipeline import frozen_plan
+from submitter.cluster import job_choice
+from submitter.cluster.job_requests import JobRequests
+from submitter.cluster.scheduler_client import Queue
 from submitter.engine import Machine
+from submitter.local import dispatch
 from submitter.local.dispatch import Dispatcher
 from submitter.store import readiness
 from submitter.store.creation import draft_run
 from submitter.store.driver import Activity
 from submitter.store.journal import Attempt
 from submitter.store.readiness import ChunkDependency, Dependencies, Readiness
+from submitter.store.retries import has_failed_for_good
 from submitter.views.explain import Explainer
+from submitter_plugins.engines.slurm import SlurmEngine
 from tests.cluster.simulation import World, simulate
 
 SUCCESS = Attempt(1, started=1.0, ended=2.0, exit_code=0)
@@ -87,6 +93,24 @@ def test_the_local_engine_starts_a_chunk_as_soon_as_it_is_ready(tmp_path, awaite
 def test_a_cluster_run_keeps_its_promises(monkeypatch, awaited):
     monkeypatch.setattr(World, "partners", staticmethod(awaited))
     assert sum(simulate(seed).total() for seed in range(150)) > 100
+
+
+def test_dependents_go_on_after_another_way_of_being_done(tmp_path, monkeypatch):
+    def done_or_failed(node):
+        return node.results.keys() | {chunk for chunk in node.running_or_failed if has_failed_for_good(node, chunk)}
+
+    for module in (readiness, dispatch, job_choice):
+        monkeypatch.setattr(module, "done_chunks", done_or_failed)
+    state = state_of(tmp_path, a={"chunks": 2}, each={"needs_each": "a"}, whole={"needs": "a"})
+    dispatcher = Dispatcher(state, Machine(64, 1 << 20))
+    for assignment, attempt in zip(list(dispatcher.assignments()), (SUCCESS, FAILURE), strict=True):
+        dispatcher.finish(assignment, attempt)
+    requests = JobRequests(state, SlurmEngine({}), offline=True)
+    chosen = job_choice.JobChooser(state, Queue(state, ()), requests, 1).choose().new
+    assert [(new.job.node, new.job.chunks, new.awaited) for new in chosen] == [(1, "0-1", []), (2, "0", [])]
+    for assignment in list(dispatcher.assignments()):
+        dispatcher.finish(assignment, SUCCESS)
+    assert Readiness(state).final_state() == "succeeded"
 
 
 def test_a_million_chunks_stay_ranges(tmp_path):

@@ -34,7 +34,7 @@ class SpoolerEngine(SchedulerEngine):
         return run_command(argv, env=os.environ, timeout_s=self.options.timeout_s)
 
     def _jobs(self) -> list[tuple[str, str, str]]:
-        """List each job's id, state and label."""
+        """List the id, state and label of each job that has a label, as ours do. Other lines are others' commands."""
         return self._run("tsp", "-l").read(_JOB.findall)
 
     def site(self) -> Site:
