@@ -150,12 +150,16 @@ def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> t
         except OSError:
             # Someone else's run, or a full disk.
             snapshot = snapshot or _take_snapshot(state, engine)
-    queue = Queue(state, [Seen(row[0], row[1], parse_ranges(row[2]), *row[3:]) for row in snapshot["rows"]])
-    known = set() if snapshot["error"] else set(parse_ranges(snapshot["jobs"]))
+    error = snapshot["error"]
+    try:
+        queue = Queue(state, [Seen(row[0], row[1], parse_ranges(row[2]), *row[3:]) for row in snapshot["rows"]])
+    except SchedulerError as mismatch:
+        queue, error = Queue(state, ()), str(mismatch)
+    known = set() if error else set(parse_ranges(snapshot["jobs"]))
     for job in state.jobs.values():
         if job.id and job.number not in known:
             queue.assume_pending(job, job.id)
-    return queue, snapshot["error"]
+    return queue, error
 
 
 def _read_snapshot(path: str, max_age_s: float) -> dict[str, Any] | None:
@@ -168,7 +172,6 @@ def _take_snapshot(state: RunState, engine: SchedulerEngine) -> dict[str, Any]:
     rows, error = [], None
     try:
         seen = engine.query(state.header.id, state.folder)
-        Queue(state, seen)  # Raises if the listing does not fit the run's jobs.
         rows = [[row.job, row.id, format_ranges(row.elements), *row[3:]] for row in seen]
     except SchedulerError as failure:
         error = str(failure)

@@ -22,8 +22,9 @@ from ..store.lease import lease
 from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
 from .advance import advance
-from .follow_up_scheduling import FollowUps
-from .scheduler_client import SchedulerClient
+from .follow_up_scheduling import guard_job
+from .job_requests import NewJob
+from .scheduler_client import Refusal, SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
 MAX_LOG_BYTES = 10 << 20
@@ -41,11 +42,16 @@ def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
 
 def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
     client = SchedulerClient(state, engine)
-    # If this fails, the jobs run with their minimum slots.
-    with lease(state.folder.lease), suppress(Conflict, SchedulerError):
+
+    def ensure_guard() -> bool:
+        if not client.pending("guard"):
+            client.record_and_submit([NewJob(guard_job(client.next_number))])
+        return True
+
+    with lease(state.folder.lease), suppress(Conflict, Refusal):
         client.compare(client.read())
         if not state.closed and not state.cancelled:
-            resize(client, (), FollowUps(client, in_follow_up=False).queue_guard, overdue=False)
+            resize(client, (), ensure_guard, overdue=False)
 
 
 def _log_to_run_folder(folder: RunFolder, caller: str) -> None:

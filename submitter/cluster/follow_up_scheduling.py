@@ -27,6 +27,10 @@ MAX_TRIES_ON_FULL_QUEUE = 240
 POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_OTHERWISE = 12, 120, 6
 
 
+def guard_job(number: int) -> Job:
+    return Job(number, "guard", delay_s=GUARD_DELAY_S)
+
+
 class FollowUpTrigger:
     """Decides which follow-ups a run needs, and what starts each."""
 
@@ -120,16 +124,13 @@ class FollowUps:
         unfinished = self._state.unfinished_follow_ups
         keeps_dying = self._in_follow_up and unfinished >= MAX_UNFINISHED_FOLLOW_UPS
         if not (self.refusal or keeps_dying or self.has_guard()):
-            self._submit(self._new_guard(), FollowUpsCounted(unfinished + self._start_not_recorded))
+            self._submit(guard_job(self._client.next_number), FollowUpsCounted(unfinished + self._start_not_recorded))
         self._start_not_recorded = False
         return self.has_guard()
 
     def host_can_submit(self) -> bool:
         """After a refusal on a worker, use a guard to test whether every job from this host is refused."""
-        return not self._in_follow_up or self._client.has_submitted or self._submit(self._new_guard())
-
-    def _new_guard(self) -> Job:
-        return Job(self._client.next_number, "guard", delay_s=GUARD_DELAY_S)
+        return not self._in_follow_up or self._client.has_submitted or self._submit(guard_job(self._client.next_number))
 
     def _submit(self, job: Job, *also: Event) -> bool:
         """Submit a guard or a follow-up, and return whether the scheduler accepted it."""

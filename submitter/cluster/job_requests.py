@@ -38,7 +38,7 @@ class NewJob(NamedTuple):
 
 def hides_failures(readiness: Readiness, job: Job) -> bool:
     """Whether the job's packs exit 0 when only some chunks succeed, so that the dependents of those can start."""
-    return job.pack > 1 and job.node in readiness.chunk_dependents
+    return job.pack > 1 and job.node in readiness.needed_by_chunk
 
 
 def is_elastic(state: RunState, position: int) -> bool:

@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from .. import processes
 from ..engine.base import Machine
@@ -26,13 +25,6 @@ from ..store.run_state import Conflict, RunState
 from .dispatch import Assignment, Dispatcher
 
 LEDGER_INTERVAL_S = 0.1
-
-
-class Answer(NamedTuple):
-    ended: list[Attempt]
-    """The attempts that have ended, in the order of the assignment's tasks."""
-    is_busy: bool
-    """Whether the next task is running. Any after that are given back."""
 
 
 class Worker:
@@ -69,8 +61,11 @@ class Worker:
         with suppress(BrokenPipeError):
             files.write_all(self._tasks, message)
 
-    def receive(self) -> list[Answer]:
-        """Read the worker's answers. Raises EOFError once it has exited, and OSError if it could not record a task."""
+    def receive(self) -> list[tuple[list[Attempt], bool]]:
+        """Read the worker's answers: the attempts that have ended, and whether the next task is running.
+
+        Raises EOFError once the worker has exited, and OSError if it could not record a task.
+        """
         if not (data := os.read(self.replies, 1 << 16)):
             raise EOFError
         self._unread += data
@@ -79,7 +74,7 @@ class Worker:
         replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
         if isinstance(replies[-1], dict):
             raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
-        return [Answer([Attempt(*row) for row in rows], is_busy) for rows, is_busy in replies]
+        return [([Attempt(*row) for row in rows], is_busy) for rows, is_busy in replies]
 
     def recorded(self, assignment: Assignment) -> list[Attempt]:
         """Read a dead worker's last attempts from its journal, since it may have ended them without answering."""

@@ -10,7 +10,7 @@ import time
 from typing import NamedTuple
 
 from .. import processes
-from ..errors import SubmitError, exit_on_error
+from ..errors import SubmitError
 from ..planning.program import NodeManifest, Program, Role, command_line, spread, task_variables
 from ..store import files
 from ..store.journal import Reason
@@ -168,5 +168,7 @@ def main() -> None:
     processes.become_subreaper()
     for number in processes.STOP_SIGNALS:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    with exit_on_error():
+    try:
         sys.exit(HostAgent(Meeting(sys.argv[1])).run())
+    except SubmitError as error:
+        sys.exit(str(error))

@@ -61,12 +61,9 @@ class Dependencies(NamedTuple):
 def dependencies(node: NodeState) -> Dependencies:
     """Say which chunks of which nodes this node's chunks wait for."""
     planned = node.planned
-    if not planned.needs_each:
-        return Dependencies(planned.needs, ())
-    if not node.total:
-        # With no chunks to link, it still makes its own dependents wait for all of its prerequisites.
-        return Dependencies([*planned.needs, *planned.needs_each], ())
-    return Dependencies(planned.needs, [SameChunk(other) for other in planned.needs_each])
+    on_chunks = [SameChunk(other) for other in planned.needs_each]
+    # A node with no chunks to link still makes its own dependents wait for all of its prerequisites.
+    return Dependencies(planned.needs if node.total else [*planned.needs, *planned.needs_each], on_chunks)
 
 
 def done_chunks(node: NodeState) -> Collection[int]:
@@ -108,13 +105,18 @@ class Readiness:
         self._unmet_counts = [len(needs.on_nodes) for needs in self.dependencies]
         self._node_dependents: dict[int, list[int]] = {}
         self.chunk_dependents: dict[int, list[tuple[int, ChunkDependency]]] = {}
-        """By node: the nodes that depend on it chunk by chunk, and how."""
-        for position, needs in enumerate(self.dependencies):
+        """By node: the nodes with chunks that depend on single chunks of it, and how."""
+        for position, (node, needs) in enumerate(zip(state.nodes, self.dependencies, strict=True)):
             for other in needs.on_nodes:
                 self._node_dependents.setdefault(other, []).append(position)
-            for dependency in needs.on_chunks:
+            for dependency in needs.on_chunks if node.total and node.error is None else ():
                 self.chunk_dependents.setdefault(dependency.node, []).append((position, dependency))
         self._propagate([position for position, count in enumerate(self._unmet_counts) if not count])
+
+    @cached_property
+    def needed_by_chunk(self) -> set[int]:
+        """The nodes that another depends on chunk by chunk, or will once its chunks are known."""
+        return {dependency.node for needs in self.dependencies for dependency in needs.on_chunks}
 
     def ready(self, position: int, chunks: Iterable[int]) -> Iterable[int]:
         """Return those of the node's chunks that wait for nothing. This is the rule for "ready"."""

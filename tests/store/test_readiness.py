@@ -113,6 +113,22 @@ def test_dependents_go_on_after_another_way_of_being_done(tmp_path, monkeypatch)
     assert Readiness(state).final_state() == "succeeded"
 
 
+def test_a_pack_hides_its_failures_for_a_dependent_whose_chunks_are_not_known_yet(tmp_path):
+    fan_out = {"chunks": {"from": "{{ nodes.find.out }}/items"}}
+    state = state_of(tmp_path, a={"chunks": 2, "pack": 2}, find={}, fan=fan_out, c={"needs_each": ["fan", "a"]})
+    requests = JobRequests(state, SlurmEngine({}), offline=True)
+    chosen = job_choice.JobChooser(state, Queue(state, ()), requests, 1).choose().new
+    assert [(new.job.node, new.hides_failures) for new in chosen] == [(0, True), (1, False)]
+
+
+def test_a_chunk_with_a_result_is_not_blocked_by_a_prerequisite_that_was_judged_lost(tmp_path):
+    state = state_of(tmp_path, a={"chunks": 2}, b={"needs_each": "a"})
+    for position, chunk, attempt in ((0, 0, FAILURE._replace(reason="lost")), (1, 0, SUCCESS), (0, 1, SUCCESS)):
+        state.nodes[position].record(chunk, attempt)
+    assert Status(state, Activity(driven=True)).nodes["b"].states == ["succeeded", "queued"]
+    assert Readiness(state).final_state() is None
+
+
 def test_a_million_chunks_stay_ranges(tmp_path):
     state = state_of(tmp_path, a={}, b={"needs": "a", "chunks": 1_000_000})
     state.nodes[0].record(0, FAILURE)
