@@ -3,8 +3,6 @@
 An entry is one numbered JSON file that holds one or more events. An event's fields are its keys in that file.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
