@@ -9,7 +9,7 @@ from ..errors import InputError, SchedulerError, SubmitError, storage_errors
 from ..names import suggest
 from ..planning.plan import Plan
 from ..ranges import parse_spans
-from ..spec.model import MAX_CHUNKS
+from ..spec.text import MAX_CHUNKS
 from ..store import lookup
 from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
 from ..store.driver import Warn

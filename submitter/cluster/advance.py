@@ -45,7 +45,7 @@ def advance(
     """Do whatever the run needs now.
 
     `follow_up` is the number of the calling job, if a job calls. With `raise_refusal`, a scheduler's refusal is raised
-    instead of failing the task. With `judge_only`, nothing is submitted or cancelled.
+    instead of failing the task. With `judge_only`, it stops once it has recorded how the ended jobs went.
     """
     with lease(state.folder.lease):
         _Advance(state, engine, follow_up, raise_refusal, judge_only).run()
@@ -208,8 +208,9 @@ class _Advance:
 
     def _close_or_follow_up(self, choice: JobChoice, any_grown: bool) -> bool:
         state, client, follow_ups = self.state, self.client, self.follow_ups
-        trigger = FollowUpTrigger(state, choice, client.requests)
-        outcome = Readiness(state).final_state()
+        readiness = Readiness(state)
+        trigger = FollowUpTrigger(readiness, choice, client.requests)
+        outcome = readiness.final_state()
         if outcome and (state.cancelled or not trigger.live):
             close(state, outcome)
             client.cancel_follow_ups(client.pending("follow-up", "guard"))

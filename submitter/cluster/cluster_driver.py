@@ -55,7 +55,7 @@ class ClusterDriver(Driver):
         if not jobs:
             return "# Nothing would be submitted."
         state.jobs.update({job.number: job for job in jobs})
-        for links in FollowUpTrigger(state, choice, requests).wanted():
+        for links in FollowUpTrigger(Readiness(state), choice, requests).wanted():
             jobs.append(Job(jobs[-1].number + 1, "follow-up", links))
         parts, submitted = [], {job.node for job in jobs}
         for submission in self._engine.preview([requests.request(job) for job in jobs]):
@@ -109,8 +109,8 @@ class ClusterDriver(Driver):
             self.survivors(state)
             return False
         over = not status.has_work_left
-        needs_no_help = self._has_follow_up and (not over or os.path.exists(state.folder.lease))
-        if not needs_no_help and time.monotonic() >= self._next_advance:
+        needs_help = not self._has_follow_up or (over and not os.path.exists(state.folder.lease))
+        if needs_help and time.monotonic() >= self._next_advance:
             try:
                 self.advance(state)
             except SchedulerUnreachable:

@@ -79,8 +79,10 @@ def main() -> None:
     _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
     with exit_on_error():
         state = RunState.load(folder)
+        if job is None and not has_ready_elastic_job(state):
+            return
         engine = load_plugin("engine", state.plan.engine)(state.plan.options)
         if job is not None:
             _follow_up(state, engine, job)
-        elif has_ready_elastic_job(state):
+        else:
             _resize_released_jobs(state, engine)

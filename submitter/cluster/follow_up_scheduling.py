@@ -11,7 +11,6 @@ import logging
 from ..errors import QueueFull, SchedulerError
 from ..store.ledger import Event, FollowUpsCounted, Job, Link
 from ..store.readiness import Readiness
-from ..store.run_state import RunState
 from .job_choice import FOLLOW_UP_ROOM, JobChoice
 from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Refusal, SchedulerClient
@@ -34,11 +33,11 @@ def guard_job(number: int) -> Job:
 class FollowUpTrigger:
     """Decides which follow-ups a run needs, and what starts each."""
 
-    def __init__(self, state: RunState, choice: JobChoice, requests: JobRequests) -> None:
+    def __init__(self, readiness: Readiness, choice: JobChoice, requests: JobRequests) -> None:
+        state = readiness.state
         self.live = [job for job in state.work_jobs() if state.open_elements(job)]
         self._state, self._style, self._is_capped = state, requests.capabilities.follow_ups, requests.cap is not None
         self._polls_for_parked = requests.capabilities.parks_silently and not state.paused and not self._is_capped
-        readiness = Readiness(state)
         before_fan_outs = _before_fan_outs(readiness)
         last_of_node = {job.node: job.number for job in self.live}
         self._act_at_end = {number for node, number in last_of_node.items() if node in before_fan_outs}

@@ -49,7 +49,7 @@ class Deadlines:
 
 
 class Judge:
-    """A journal that was written on another host can show late here, so a missing result gets a grace period."""
+    """Records how array elements ended. A missing result gets a grace period, as journals can show late here."""
 
     def __init__(self, client: SchedulerClient) -> None:
         self._client = client

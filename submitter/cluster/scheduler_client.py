@@ -96,7 +96,7 @@ class SchedulerClient:
                 # Its submitter never saw the reply. If the job is in the queue we use it; if it turns up later,
                 # it finds that it was abandoned, and exits at once.
                 found = next((row.id for row in listing if row.job == job.number), VOID)
-                logger.info("job %d has no id on record, and is %s in the queue", job.number, found or "not")
+                logger.info("job %d has no id on record. Its id in the queue: %s", job.number, found or "none")
                 self._bind(job, found)
         self.queue = Queue(self.state, listing)
         if self.queue.strays:

@@ -119,7 +119,7 @@ class WorkerPool:
         next_read = 0.0
         try:
             while not self._stopping:
-                if time.monotonic() >= next_read or len(self._idle) == len(self._workers):
+                if time.monotonic() >= next_read or not self._is_busy():
                     next_read = time.monotonic() + LEDGER_INTERVAL_S
                     self._state.read_ledger()
                 try:
@@ -147,7 +147,7 @@ class WorkerPool:
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
-        if len(self._idle) < len(self._workers):
+        if self._is_busy():
             return False
         if outcome := Readiness(state).final_state():
             self._stop_workers()
@@ -161,6 +161,9 @@ class WorkerPool:
         if self._seen_entries != self._state.entries:
             self._seen_entries = self._state.entries
             self._dispatcher.rebuild()
+
+    def _is_busy(self) -> bool:
+        return len(self._idle) < len(self._workers)
 
     def _start(self, assignment: Assignment) -> None:
         if self._idle:

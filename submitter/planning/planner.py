@@ -13,9 +13,10 @@ from ..names import some_of, suggest
 from ..registry import engine_class, node_option_names
 from ..spec.documents import Document
 from ..spec.fields import LEVELS, ResourceRequest
-from ..spec.model import MAX_CHUNKS, ChunkRule, Node
+from ..spec.model import ChunkRule, Node
 from ..spec.profile import Ceiling, Levels, Profile, built_in_levels
 from ..spec.reader import ValidPipeline
+from ..spec.text import MAX_CHUNKS
 from ..spec.validation import validate_options
 from .compiler import Compiler
 from .inputs import InputStamps, Stamp

@@ -137,7 +137,7 @@ class HostAgent:
     def _watch(self) -> int:
         said_done = False
         while True:
-            done = all(started.is_service or started.process.poll() == 0 for started in self._ranks)
+            done = all(rank.is_service or rank.process.poll() == 0 for rank in self._ranks)
             if self._any_failed():
                 return 1
             if done and not said_done:
@@ -150,7 +150,7 @@ class HostAgent:
             time.sleep(POLL_INTERVAL_S)
 
     def _stop_services(self) -> int:
-        live = [started.process for started in self._ranks if started.process.poll() is None]
+        live = [rank.process for rank in self._ranks if rank.process.poll() is None]
         processes.send((-process.pid for process in live), signal.SIGTERM)
         deadline = time.monotonic() + SERVICE_GRACE_S
         while any(process.poll() is None for process in live) and time.monotonic() < deadline:

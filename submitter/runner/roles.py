@@ -17,7 +17,7 @@ LOG_LINES_REPEATED = 20
 
 
 class RolesAttempt:
-    """`argv` starts a `host_agent` on each host, through a `launcher` such as srun."""
+    """One attempt of a node with roles. Its `argv` starts a `host_agent` on each host, through srun or the like."""
 
     def __init__(
         self, node: NodeManifest, values: Mapping[str, str], log: str, hosts: int, launcher: Sequence[str]

@@ -10,9 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 
 from . import fields
 from .fields import Count, Level, Model, Name, Positive, Priority, ResourceRequest, Text, Texts, as_list, as_text
-from .text import MAX_ITEMS
+from .text import MAX_CHUNKS, MAX_ITEMS
 
-MAX_CHUNKS = 10_000_000
 MAX_RANKS = 10_000
 MAX_ARGUMENT_LENGTH = 128 << 10
 _FRAME_RANGE = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*[xX]\s*(\d{1,12}))?)?", re.ASCII)

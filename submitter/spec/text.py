@@ -9,6 +9,7 @@ from ..errors import InputError
 
 MAX_BYTES = 64 << 20
 MAX_ITEMS = 1_000_000
+MAX_CHUNKS = 10_000_000
 _DOS_END_OF_FILE = "\x1a"
 
 

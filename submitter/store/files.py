@@ -1,4 +1,4 @@
-"""Reads and writes the work folder's files. Every write is atomic, also on NFS and Lustre."""
+"""Reads and writes the work folder's files. `create` and `replace` are atomic, also on NFS and Lustre."""
 
 from __future__ import annotations
 

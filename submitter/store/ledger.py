@@ -55,7 +55,9 @@ class Job:
         self.id: str | None = None
         """The scheduler's id once it is known, or VOID."""
         self.settled: set[int] = set()
+        """The array elements that have ended and been judged."""
         self.fenced: set[int] = set()
+        """The array elements that must exit at once if they start."""
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

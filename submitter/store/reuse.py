@@ -166,7 +166,7 @@ def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list
         if node.chunks is None and node.planned.source and needs_met:
             _expand_now(state, position)
         if (redone := redo.get(position, set())) and node.chunks:
-            state.locate(node.planned.name, max(redone), "--redo")
+            state.locate(node.planned.name, max(redone), "--redo")  # raises if there is no such chunk
         reuse, owner = NodeReuse(), earlier_runs.owners.get(node.planned.key)
         if owner is None:
             node.not_reused_because = _NEW_KEY if state.header.number > 1 else None

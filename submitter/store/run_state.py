@@ -245,7 +245,7 @@ class RunState:
         return self.folder.log(position, node.planned.name, chunk, attempt)
 
     def work_jobs(self) -> list[ledger.Job]:
-        """The jobs that run tasks, less those that were never submitted."""
+        """The jobs that run tasks, except those that were never submitted."""
         return [job for job in self.jobs.values() if job.kind == "work" and not job.is_void]
 
     def open_elements(self, job: ledger.Job) -> list[int]:

@@ -1,1 +1,1 @@
-"""Read-only views of a run: its graph, timeline, resource usage and HTML report."""
+"""Read-only views of a run: its graph, timeline, resource usage, explanations and HTML report."""

@@ -1,4 +1,4 @@
-"""How each state is shown in the terminal, the pages and the metrics. A new state needs one row here."""
+"""How each state is shown in the terminal, the pages and the metrics. A new state needs a name and a row here."""
 
 from __future__ import annotations
 
