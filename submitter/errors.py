@@ -74,7 +74,9 @@ def report_damage(path: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise StorageError(f"{path} is damaged or missing.\n  Restore it, or move that run's folder away.") from error
+        raise StorageError(
+            f"{path} is damaged or missing.\n  Restore it, or remove that run with `submit clean`."
+        ) from error
 
 
 @contextmanager
@@ -88,10 +90,14 @@ def exit_on_error() -> Iterator[None]:
         sys.exit(str(error))
 
 
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def storage_error(error: OSError) -> StorageError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = "Make room on that disk" if full else "Fix that problem"
-    return StorageError(
-        f"cannot write or read {error.filename or 'the work folder'}: {error.strerror or error}\n"
-        f"  {remedy}, then submit again or `submit resume`. Finished tasks are kept."
-    )
+    action = "Make room on that disk" if is_disk_full(error) else "Fix that problem"
+    remedy = f"{action}, then submit again or `submit resume`. Finished tasks are kept."
+    if error.errno == errno.EMLINK:
+        remedy = "The work folder needs hard links. Name a folder on another file system with --work DIR."
+    subject = error.filename or "the work folder"
+    return StorageError(f"cannot write or read {subject}: {error.strerror or error}\n  {remedy}")

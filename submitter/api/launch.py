@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from ..errors import InputError, SchedulerError, SubmitError, storage_errors
+from ..errors import InputError, SchedulerError, StorageError, SubmitError, storage_errors
 from ..names import suggest
 from ..planning.plan import Plan
 from ..ranges import parse_spans
 from ..spec.text import MAX_CHUNKS
 from ..store import lookup
 from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
-from ..store.driver import Warn
+from ..store.driver import SUBMIT_AGAIN, Driver, Warn
+from ..store.history import FileHistory
 from ..store.layout import RunFolder
 from ..store.ledger import PauseChanged
+from ..store.publishing import publish
 from ..store.reuse import Redo
-from ..store.run_state import RunState
-from .run import Run, driver_for, work_lease
+from ..store.run_state import Conflict, RunState
+from ..views.forecast import work_of
+from .run import Run, conflict_with, driver_for, refuse_common_outputs, work_lease
 
 
 def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
@@ -38,6 +44,18 @@ def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
     return dict.fromkeys(range(len(plan.nodes))) if force else redo
 
 
+def forecast(plan: Plan, work: str, redo: Redo, warn: Warn) -> dict[str, Any]:
+    """Return the plan's summary, with what each node would run and why. Nothing is written."""
+    with storage_errors():
+        draft = draft_run(plan, work, "", redo, strict=False)
+    for message in draft.warnings():
+        warn(message)
+    summary = draft.state.plan.summary()
+    for entry, node in zip(summary["nodes"], draft.state.nodes, strict=True):
+        entry.update(work_of(node))
+    return summary
+
+
 def preview(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: bool) -> str:
     driver = driver_for(plan)
     with storage_errors():
@@ -51,24 +69,42 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
     with storage_errors():
         plan = driver.admit(plan, work, warn, dry_run=False)
         prepare_work_folder(work)
-        with work_lease(work):
-            draft = draft_run(plan, work, label, redo)
-            if _close_overlapping_runs(draft):
-                draft = draft_run(plan, work, label, redo)
-            _warn_of_leftovers(draft, warn)
-            state = write_run(draft)
-            lookup.remember(state.folder, state.header.id)
-            run = Run(state, driver)
-            try:
-                if paused:
-                    state.commit_regardless(PauseChanged(True))
-                driver.advance(state, attached=attach, first=True)
-            except (SchedulerError, InputError, KeyboardInterrupt):
-                # Cancel whatever the scheduler accepted. If that fails too, the guard job does it later.
-                with suppress(SubmitError):
-                    run.cancel()
-                raise
-            return run
+        while True:
+            # A conflict means that this process lost the lease while it was suspended, and another run came first.
+            with suppress(Conflict), work_lease(work):
+                return _begin(_create(plan, work, label, redo, warn), driver, paused, attach)
+
+
+def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunState:
+    draft = draft_run(plan, work, label, redo)
+    if _close_overlapping_runs(draft):
+        draft = draft_run(plan, work, label, redo)
+    if draft.has_work:
+        refuse_common_outputs(draft.state)
+    for message in draft.warnings():
+        warn(message)
+    if plan.publishes or (draft.has_work and draft.state.header.names_files):
+        FileHistory(work, plan.cwd).save()
+    state = write_run(draft)
+    lookup.remember(state.folder, state.header.id)
+    if plan.publishes and draft.has_work:
+        # Reused results are published now, for the tasks that read them there. Errors are reported at the end.
+        publish(state)
+    return state
+
+
+def _begin(state: RunState, driver: Driver, paused: bool, attach: bool) -> Run:
+    run = Run(state, driver)
+    try:
+        if paused:
+            state.commit_regardless(PauseChanged(True))
+        driver.advance(state, attached=attach, first=True)
+    except (SchedulerError, InputError, KeyboardInterrupt):
+        # Cancel whatever the scheduler accepted. If that fails too, the guard job does it later.
+        with suppress(SubmitError):
+            run.cancel()
+        raise
+    return run
 
 
 def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
@@ -77,38 +113,32 @@ def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
         state = RunState.load(folder, journals=False)
     if state.plan.is_from_host:
         raise InputError("the application that submitted this run decides what is done", "Clear the node there.")
+    if state.original:
+        raise InputError(
+            f"run {state.header.id} was made for {state.original}, and has been moved or copied", SUBMIT_AGAIN
+        )
+    plan = replace(state.plan, input_files=state.inputs)
     redo = {state.locate(node, chunk): None if chunk is None else {chunk}}
-    return start(state.plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
-
-
-def _warn_of_leftovers(draft: Draft, warn: Warn) -> None:
-    plan = draft.state.plan
-    for node, reuse, dependents in zip(plan.nodes, draft.reuses, plan.dependents, strict=True):
-        if reuse.has_leftovers and dependents:
-            warn(
-                f"the folder of {node.name} may still hold files of chunks that it no longer has. "
-                f"`--redo {node.name}` empties it; files in {{{{ chunk.out }}}} are moved away automatically."
-            )
+    return start(plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
 
 
 def _close_overlapping_runs(draft: Draft) -> bool:
     """Close stopped runs that share a folder with this one, and refuse if one is live. Returns whether any closed."""
     any_closed = False
     for folder, node in draft.overlapping_runs().values():
-        state = RunState.load(folder, journals=False)
-        if state.closed:
+        try:
+            state = RunState.load(folder, journals=False)
+        except StorageError:
+            continue
+        if state.closed or state.is_copy or os.path.exists(folder.unprepared):
             continue
         any_closed, other = True, Run(state)
         status = other.status()
         if status.state in ("running", "queued"):
             status = other.status(fresh=True)
         if status.is_live and status.has_work_left:
-            verb = "resume" if status.state == "paused" else "wait"
-            raise InputError(
-                f"run {other.id} is {status.state}, and uses the node {node!r}, which this run would change",
-                f"Let it finish (`submit {verb} {other.id}`), or stop it (`submit cancel {other.id}`).",
-            )
-        if status.has_work_left:
+            raise conflict_with(status, f"uses the node {node!r}, which this run would change")
+        if status.has_work_left or state.original:
             other.cancel()
         else:
             driver_for(state.plan).advance(state)

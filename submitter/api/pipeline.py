@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -19,12 +18,14 @@ from ..spec.documents import Document, read_document
 from ..spec.fields import as_list, as_name
 from ..spec.profile import find_profile
 from ..spec.reader import read_pipeline
+from ..spec.values import with_numbers
 from ..store.driver import Warn
+from ..store.history import FileHistory
 from ..store.lookup import PathLike, work_folder
 from ..store.reuse import Redo
 from ..store.status import Status
 from . import launch
-from .run import Progress, Run
+from .run import Progress, Run, warn_in_python
 
 Level = Literal["none", "normal", "intensive", "extreme"]
 Command = str | Sequence[str | int | float | PathLike]
@@ -48,6 +49,9 @@ class NodeKeys(TypedDict, total=False):
     retries: int
     inputs: Sequence[PathLike]
     outputs: Sequence[PathLike]
+    keep_outputs: bool
+    publish: Mapping[str, PathLike]
+    temporary: bool
     reuse: bool
     env: Mapping[str, str]
     setup: Sequence[str]
@@ -64,6 +68,8 @@ class PlanOptions(TypedDict, total=False):
     slots: int | None
     params: Mapping[str, Any]
     to: Sequence[str]
+    force: bool
+    redo: Sequence[str]
     work: PathLike | None
     warn: Callable[[str], None]
 
@@ -71,8 +77,6 @@ class PlanOptions(TypedDict, total=False):
 class RunOptions(PlanOptions, total=False):
     """The further flags of `submit PIPELINE`."""
 
-    force: bool
-    redo: Sequence[str]
     label: str | None
     paused: bool
 
@@ -104,6 +108,8 @@ class Pipeline:
             return read(Path(file))
         pipeline = cls(folder=os.path.dirname(os.path.abspath(file)))
         pipeline._document, pipeline._file = read_document(Path(file)), os.path.abspath(file)
+        if isinstance(data := pipeline._document.data, dict) and "metadata" in data:
+            data["metadata"] = with_numbers(data["metadata"])
         return pipeline
 
     @classmethod
@@ -130,7 +136,9 @@ class Pipeline:
     def plan(self, **options: Unpack[PlanOptions]) -> dict[str, Any]:
         """Return what `submit plan --json` prints. Nothing is run or written."""
         _check_names(options, PlanOptions)
-        return self._plan(options)[0].summary()
+        plan, work = self._plan(options)
+        redo = launch.parse_redo(plan, as_list(options.get("redo")), options.get("force", False))
+        return launch.forecast(plan, work, redo, options.get("warn", warn_in_python))
 
     def dry_run(self, **options: Unpack[RunOptions]) -> str:
         """Return the exact scripts and commands of a submission. Nothing is run or written."""
@@ -160,9 +168,17 @@ class Pipeline:
         if (slots := options.get("slots")) is not None:
             profile = profile.with_slots(slots)
         targets = as_list(options.get("to"))
-        plan = make_plan(pipeline, profile, file=self._file, cwd=self._folder, work=work, targets=targets)
+        plan = make_plan(
+            pipeline,
+            profile,
+            FileHistory(work, self._folder),
+            file=self._file,
+            cwd=self._folder,
+            work=work,
+            targets=targets,
+        )
         for message in shortcomings(plan):
-            options.get("warn", _warn)(message)
+            options.get("warn", warn_in_python)(message)
         return plan, work
 
     def _launch_arguments(self, options: RunOptions) -> tuple[Plan, str, str, Redo, Warn]:
@@ -174,16 +190,12 @@ class Pipeline:
         except ValueError as error:
             raise InputError(*cause_and_remedy(error), place="--label") from None
         redo = launch.parse_redo(plan, as_list(options.get("redo")), options.get("force", False))
-        return plan, work, label, redo, options.get("warn", _warn)
+        return plan, work, label, redo, options.get("warn", warn_in_python)
 
 
 def frozen_plan(pipeline: Pipeline, **options: Unpack[PlanOptions]) -> Plan:
     """Return the whole plan, for the core's own views. Users get its summary from `Pipeline.plan`."""
     return pipeline._plan(options)[0]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)
 
 
 def _check_names(options: Mapping[str, object], kind: type[Any]) -> None:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, SchedulerError, storage_errors
+from ..errors import InputError, SchedulerError, StorageError, is_disk_full, storage_errors
 from ..planning.plan import Plan
-from ..store import lookup
-from ..store.driver import Activity, Driver
-from ..store.layout import RunFolder, rank_log
+from ..store import files, lookup
+from ..store.driver import SUBMIT_AGAIN, Activity, Driver, Warn
+from ..store.layout import RunFolder, rank_log, reserve_file
 from ..store.lease import lease
 from ..store.ledger import Event, PauseChanged, RunCancelled, has_ended
 from ..store.lookup import PathLike
 from ..store.readiness import is_done
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[Status], None]
 POLL_INTERVAL_S = 0.5
@@ -50,6 +55,38 @@ def open_folder(folder: RunFolder) -> Run:
         return Run(RunState.load(folder, journals=False))
 
 
+def refuse_common_outputs(state: RunState) -> None:
+    """Refuse to start work on a declared output that a live run has too."""
+    from ..store.output_overlap import DeclaredOutputs
+
+    ours = None
+    for folder, header in lookup.newest_first(state.folder.work) if state.header.names_files else ():
+        with suppress(StorageError):
+            if header.id == state.header.id or not (header.names_files or header.format < 2) or has_ended(folder):
+                continue
+            other, ours = RunState.load(folder), ours or DeclaredOutputs(state, only_unfinished=True)
+            path = ours.first_in_common(DeclaredOutputs(other, only_unfinished=False))
+            if path and (status := Run(other).status(fresh=True)).is_live and status.has_work_left:
+                raise conflict_with(status, f"has the output {path}, which this run would write")
+
+
+def conflict_with(other: Status, cause: str) -> InputError:
+    verb = "resume" if other.state == "paused" else "wait"
+    remedy = f"Let it finish (`submit {verb} {other.run}`), or stop it (`submit cancel {other.run}`)."
+    return InputError(f"run {other.run} is {other.state}, and {cause}", remedy)
+
+
+def work_in_one_line(run: Run) -> str:
+    """Say how much a run has to do, and why, as `submit plan` would have."""
+    from ..views.forecast import in_one_line
+
+    return in_one_line(run._state.nodes)
+
+
+def warn_in_python(message: str) -> None:
+    warnings.warn(message, stacklevel=5)
+
+
 class Run:
     """One run. Get it from `Run.open`, `Run.all` or `Pipeline.submit`."""
 
@@ -67,11 +104,14 @@ class Run:
     def all(
         cls, target: PathLike | None = None, *, work: PathLike | None = None, unfinished: bool = False
     ) -> Iterator[Run]:
-        """List the runs in this folder, or those of one pipeline file, newest first."""
+        """List the runs in this folder, or those of one pipeline file, newest first. Damaged ones are passed over."""
         with storage_errors():
             for folder, _ in lookup.runs_of(target, work)[1]:
-                if not (unfinished and has_ended(folder)):
-                    yield open_folder(folder)
+                try:
+                    if not (unfinished and has_ended(folder)):
+                        yield open_folder(folder)
+                except StorageError:
+                    logger.info("passing over the damaged run %s", folder.path)
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -100,11 +140,25 @@ class Run:
 
     def _observe(self, fresh: bool = False) -> Activity:
         self._state.read_ledger()
+        if not self._state.closed and self._state.is_copy:
+            self._state.read_journals()
+            note = f"This is a copy of a run in {self._state.original}. Submit the pipeline here to carry its work on."
+            return Activity(driven=False, placements={}, notes=[note])
         if not self._state.closed:
             return self._driver.observe(self._state, fresh=fresh)
         if self._state.closed != "succeeded":
             self._state.read_journals()
         return Activity(driven=False, placements={})
+
+    def _require_in_place(self, verb: str) -> None:
+        """Refuse to act on a run whose jobs, processes and commands are another folder's."""
+        state = self._state
+        if state.original:
+            cause = f"it was made for {state.original}, and has been moved or copied"
+            remedy = f"{SUBMIT_AGAIN} To act on the original, do so in its folder." if state.is_copy else SUBMIT_AGAIN
+            raise InputError(f"run {self.id} cannot {verb}: {cause}", remedy)
+        if os.path.exists(state.folder.unprepared):
+            raise InputError(f"run {self.id} cannot {verb}: its submission was cut short", SUBMIT_AGAIN)
 
     def status(self, *, fresh: bool = False) -> Status:
         """Take a snapshot of the run. The scheduler's part may be a few seconds old, unless `fresh` is set."""
@@ -118,6 +172,8 @@ class Run:
         """
         deadline, pause_s = None if timeout is None else time.monotonic() + timeout, 0.02
         with storage_errors():
+            if not self._state.closed:
+                self._require_in_place("be waited for")
             while True:
                 began = time.monotonic()
                 status = self.status()
@@ -134,36 +190,53 @@ class Run:
     def cancel(self) -> Status:
         """Stop all of the run's work. Raises SchedulerError, naming them, if jobs survive."""
         with storage_errors():
-            if self._commit(lambda: [RunCancelled()]):
-                self._driver.advance(self._state)
-                if survivors := self._driver.survivors(self._state):
-                    raise SchedulerError(f"The run is cancelled, but these have not ended yet: {', '.join(survivors)}")
+            if not self._state.closed and self._state.is_copy:
+                self._require_in_place("be cancelled here")
+            try:
+                self._cancel()
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                # The tasks go first, because they would take the room that the reserve frees.
+                self._driver.kill(self._state)
+                files.remove(reserve_file(self._state.folder.work))
+                self._cancel()
             return self.status()
+
+    def _cancel(self) -> None:
+        if self._commit(lambda: [RunCancelled()]):
+            self._driver.advance(self._state)
+            if survivors := self._driver.survivors(self._state):
+                raise SchedulerError(f"The run is cancelled, but these have not ended yet: {', '.join(survivors)}")
 
     def pause(self) -> Status:
         """Start nothing new. Running tasks finish."""
         with storage_errors():
+            if not self._state.closed:
+                self._require_in_place("be paused")
             if self._commit(lambda: [PauseChanged(True)]):
                 self._driver.advance(self._state)
             return self.status(fresh=True)
 
-    def resume(self, *, attach: bool = False) -> None:
+    def resume(self, *, attach: bool = False, warn: Warn = warn_in_python) -> None:
         """Release a paused run, or rerun what failed, was cancelled or stalled.
 
         With `attach`, local work ends if this process does.
         """
-        from ..store.creation import make_latest
-        from ..store.resuming import check_resumable, resume_events
+        from ..store.resuming import check_resumable, prepare_resume, resume_events
 
         state = self._state
         with storage_errors(), work_lease(state.folder.work):
             state.refresh()
             if state.closed == "succeeded":
                 return
-            check_resumable(state)
-            make_latest(state)
+            self._require_in_place("resume")
+            is_running = not state.closed and not state.paused and self._observe(fresh=True).driven
+            check_resumable(state, is_live=is_running or (state.paused and not state.closed))
+            refuse_common_outputs(state)
+            prepare_resume(state, warn)
             # Attempts that ended while the run was stalled are judged first, so that they get their retries back too.
-            if not state.closed and not state.paused and not self._observe(fresh=True).driven:
+            if not state.closed and not state.paused and not is_running:
                 self._driver.judge(state)
             self._commit(lambda: resume_events(state), even_if_closed=True)
             self._driver.advance(state, attached=attach)

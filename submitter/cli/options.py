@@ -33,6 +33,8 @@ params = click.option(
     "--set", "params", metavar="P=V", multiple=True, callback=_parse_assignments, help="Set a parameter."
 )
 targets = click.option("--to", metavar="NODE", multiple=True, help="Run only this node and what it needs.")
+force = click.option("--force", is_flag=True, help="Run everything again, reusing no results.")
+redo = click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Rerun these, and what depends on them.")
 slots = click.option("--slots", type=click.IntRange(min=1), metavar="N", help="Slots to use on this machine.")
 wait = click.option("--wait", is_flag=True, help="On a cluster, wait until the run ends.")
 detach = click.option("--detach", is_flag=True, help="On this machine, run in the background.")
@@ -45,8 +47,8 @@ def run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         slots,
         params,
         targets,
-        click.option("--force", is_flag=True, help="Run everything again, reusing no results."),
-        click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Rerun these, and what depends on them."),
+        force,
+        redo,
         click.option("--label", metavar="TEXT", help="The run's name. Default: {projectName}, the file's stem."),
         click.option("--paused", is_flag=True, help="Start nothing until `submit resume`."),
         work,

@@ -91,7 +91,11 @@ def _describe_failures(run: Run, status: Status) -> list[str]:
         paragraphs.append("\n".join([*lines, *filter(None, [textwrap.indent(remedy_for(task.reason), "  ")])]))
     if (not_shown := len(failures) - MAX_FAILURES_SHOWN) > 0:
         paragraphs.append(f"{not_shown:,} more failed. `submit explain {status.run}` lists them.")
-    if status.state == "failed":
+    if (
+        status.state == "failed"
+        and (failures or paragraphs)
+        and all(task.reason != "changed_input" for task in failures)
+    ):
         paragraphs.append(
             f"`submit resume {status.run}` reruns what failed. After an edit to the pipeline, submit it again."
         )

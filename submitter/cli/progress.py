@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..api.run import POLL_INTERVAL_S, Progress, Run
+from ..api.run import POLL_INTERVAL_S, Progress, Run, work_in_one_line
 from ..store.status import Status
 from ..views.state_styles import format_counts
-from .output import print_json, print_status, warn
+from .output import print_json, print_status, printable, warn
 
 if TYPE_CHECKING:
     from ..api.pipeline import Pipeline
@@ -30,7 +30,9 @@ def submit_and_follow(
         print_json({"dry_run": text}) if as_json else click.echo(text)
         return 0
     attach = not detach and (wait or not flags["paused"])
-    return follow_or_return(pipeline.submit(attach=attach, warn=warn, **flags), wait, as_json)
+    run = pipeline.submit(attach=attach, warn=warn, **flags)
+    click.echo(printable(work_in_one_line(run)), err=True)
+    return follow_or_return(run, wait, as_json)
 
 
 def follow_or_return(run: Run, wait: bool, as_json: bool) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ..spec.units import format_memory
+from ..spec.units import format_size
 from . import options, tables
 from .output import print_json, print_status, print_table, warn
 
@@ -31,10 +31,12 @@ def run(pipeline: str, **flags: Any) -> int:
 @options.slots
 @options.params
 @options.targets
+@options.force
+@options.redo
 @options.work
 @options.as_json
 def plan(pipeline: str, as_json: bool, **flags: Any) -> None:
-    """Show the order, task counts and resources. Runs and writes nothing."""
+    """Show what would run and why, with its order and resources. Runs and writes nothing."""
     from ..api.pipeline import Pipeline
 
     summary = Pipeline.load(pipeline).plan(warn=warn, **flags)
@@ -79,7 +81,7 @@ def resume(run: Run, wait: bool, detach: bool, as_json: bool) -> int:
     """Continue a paused, failed, cancelled or stalled run. Finished tasks are kept."""
     from .progress import follow_or_return
 
-    run.resume(attach=not detach)
+    run.resume(attach=not detach, warn=warn)
     return follow_or_return(run, wait, as_json)
 
 
@@ -90,22 +92,32 @@ def resume(run: Run, wait: bool, detach: bool, as_json: bool) -> int:
 @options.work
 @options.as_json
 def clean(pipeline: str | None, yes: bool, keep: int, work: str | None, as_json: bool) -> None:
-    """List or remove old runs and results. Those that an active or kept run uses stay."""
+    """List or remove old runs and results. Active and kept runs stay, and so does each node's last success."""
     from ..api import cleaning
-    from ..store.lookup import runs_of
 
-    garbage = cleaning.clean(runs_of(pipeline, work)[0], keep=keep, remove=yes)
+    garbage = cleaning.clean(pipeline, work, keep=keep, remove=yes)
     if as_json:
         return print_json(
-            {"removed": yes, "runs": list(garbage.runs), "results": garbage.results, "bytes": garbage.size_bytes}
+            {
+                "removed": yes,
+                "runs": list(garbage.runs),
+                "results": garbage.results,
+                "leftovers": garbage.leftovers,
+                "bytes": garbage.size_bytes,
+            }
         )
-    for path in (*garbage.runs.values(), *garbage.results):
+    for path in garbage.paths:
         click.echo(path)
-    size = format_memory(garbage.size_bytes / 2**20)
-    amount = f"{len(garbage.runs)} runs and {len(garbage.results)} result folders ({size})"
-    if not garbage.runs and not garbage.results:
+    size = format_size(garbage.size_bytes)
+    amount = f"{len(garbage.runs)} runs and {len(garbage.results)} result folders"
+    if not garbage.paths:
         return click.echo("There is nothing to remove.", err=True)
-    return click.echo(f"Removed {amount}." if yes else f"Would remove {amount}. Add --yes to do it.", err=True)
+    return click.echo(
+        f"Removed {amount}, which freed {size}."
+        if yes
+        else f"Would remove {amount}, and free {size}. Add --yes to do it.",
+        err=True,
+    )
 
 
 COMMANDS = [run, plan, cancel, pause, resume, clean, host]

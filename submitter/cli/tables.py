@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..names import some_of
 from ..spec.units import format_memory, format_time
+from ..views.forecast import NOT_RUN_BEFORE
 from ..views.state_styles import format_counts
 
 if TYPE_CHECKING:
@@ -66,7 +67,9 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     after = [*node["needs"], *(f"{name} (each)" for name in node["needs_each"])]
     return [
         node["name"],
-        "at run time" if node["tasks"] is None else f"{node['tasks']:,}",
+        "at run time" if node["to_run"] is None else f"{node['to_run'] + node['reused']:,}",
+        "" if node["to_run"] is None else f"{node['to_run']:,}",
+        f"{node['reused']:,}" if node["reused"] else "",
         "" if node["pack"] == 1 else str(node["pack"]),
         _format_range(node["slots"]),
         _format_range(node["gpus"]),
@@ -75,14 +78,30 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         ", ".join(hosts),
         ", ".join(node["licenses"]),
         some_of(after),
+        "" if node["why"] == NOT_RUN_BEFORE else node["why"] or "",
     ]
 
 
 def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
-    tasks = f"{sum(node['tasks'] or 0 for node in nodes):,}{'+' * any(node['tasks'] is None for node in nodes)}"
+    known = [node["to_run"] + node["reused"] for node in nodes if node["to_run"] is not None]
+    tasks = f"{sum(known):,}{'+' * (len(known) < len(nodes))}"
     title = Title(plan["name"], f"{len(nodes):,} nodes, {tasks} tasks, on {plan['engine']}")
-    headings = ("NODE", "TASKS", "PACK", "SLOTS", "GPUS", "MEMORY", "TIME", "HOSTS", "LICENSES", "AFTER")
+    headings = (
+        "NODE",
+        "TASKS",
+        "TO RUN",
+        "REUSED",
+        "PACK",
+        "SLOTS",
+        "GPUS",
+        "MEMORY",
+        "TIME",
+        "HOSTS",
+        "LICENSES",
+        "AFTER",
+        "WHY",
+    )
     return Table(title, headings, [_plan_row(node) for node in nodes])
 
 

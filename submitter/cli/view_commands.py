@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ..errors import InputError
+from ..errors import InputError, storage_errors
 from . import options, tables
 from .output import print_json, print_status, print_table, printable, warn
 
@@ -67,6 +67,19 @@ def explain(words: tuple[str, ...], work: str | None) -> None:
 
 
 @click.command()
+@click.argument("file")
+@options.work
+@options.as_json
+def why(file: str, work: str | None, as_json: bool) -> None:
+    """Say which task made a file: its node, item, run, host, command, parameters and inputs."""
+    from ..views import provenance
+
+    with storage_errors():
+        answer = provenance.why(file, work)
+    print_json(answer) if as_json else click.echo(printable(provenance.format_answer(answer)))
+
+
+@click.command()
 @click.argument("pipeline", required=False)
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="List only the latest N.")
 @options.work
@@ -76,6 +89,12 @@ def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: boo
     from ..api.run import Run
 
     summaries = [run.status().summary() for run in islice(Run.all(pipeline, work=work), limit)]
+    if not pipeline and not limit:
+        from ..store.lookup import run_numbers, work_folder
+
+        listed = {int(summary["run"].partition("-")[0]) for summary in summaries}
+        for number in set(run_numbers(work_folder(work))) - listed:
+            warn(f"run {number} is damaged, and is passed over. `submit clean` can remove it.")
     if as_json:
         print_json({"runs": summaries})
     elif summaries:
@@ -189,4 +208,4 @@ def dashboard(
     raise InputError(failure, "Choose another with --port or --host.")
 
 
-COMMANDS = [status, wait, logs, explain, runs, report, graph, dashboard]
+COMMANDS = [status, wait, logs, explain, why, runs, report, graph, dashboard]

@@ -13,8 +13,7 @@ from ..errors import InputError
 from ..planning.plan import Plan, PlannedNode, Resources
 from ..planning.role_shares import rank_count, share_per_host
 from ..store.driver import Warn
-from ..store.lookup import newest_first
-from ..store.run_state import RunState
+from ..store.earlier_runs import EarlierRuns
 from .job_requests import with_default_queue
 
 TARGET_JOB_S = 300.0
@@ -120,8 +119,9 @@ def _linked_groups(plan: Plan, automatic: list[int]) -> list[set[int]]:
 def _mean_seconds(work: str, pipeline: str, names: set[str]) -> dict[str, float]:
     """Find how long these nodes' chunks took. Names are matched, not keys: a new parameter seldom changes that."""
     means: dict[str, float] = {}
-    for folder, _ in islice((run for run in newest_first(work) if run[1].name == pipeline), RUNS_CONSULTED):
-        for node in RunState.load(folder).nodes:
+    earlier = EarlierRuns(work)
+    for folder, _ in islice((run for run in earlier if run[1].name == pipeline), RUNS_CONSULTED):
+        for node in state.nodes if (state := earlier.load(folder)) else ():
             if node.results and node.planned.name in names - means.keys():
                 means[node.planned.name] = fmean((a.ended or 0) - (a.started or 0) for a in node.results.values())
         if len(means) == len(names):

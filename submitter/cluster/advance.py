@@ -11,11 +11,12 @@ import time
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
-from ..store.closing import close
+from ..store.closing import close, record_shared_files
 from ..store.lease import lease
 from ..store.ledger import AttemptsJudged, CapLearned, Elements, FollowUpsCounted, NoteChanged, Verdict
 from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
+from ..store.temporary import TemporaryFiles
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .outcomes import Deadlines, Judge, element_keys
@@ -59,7 +60,7 @@ class _Advance:
         self.client = SchedulerClient(state, engine)
         self.judge = Judge(self.client)
         self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
-        self.deadlines = Deadlines()
+        self.deadlines, self.temporary_files = Deadlines(), TemporaryFiles(state)
         self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
         # Other runs may have been filling the queue when the cap was learned, so try for a little more.
         self.client.requests.learned_cap = state.learned_cap and state.learned_cap + state.learned_cap // 2
@@ -103,6 +104,7 @@ class _Advance:
         # 3. Judge the array elements that have ended. `store.retries` says which of their failures are final.
         if not self.judge.judge_ended(read_at) or not self._read_item_lists():
             return False
+        self._tidy_finished_nodes()
 
         # 4. Choose the jobs to submit, and the pending elements that can never run.
         numbers_kept_for_guard = 1 if self.follow_ups.needs_guard() else 0
@@ -126,6 +128,12 @@ class _Advance:
                 return False
             state.read_item_lists(due)
         return True
+
+    def _tidy_finished_nodes(self) -> None:
+        """Record the shared files of the nodes that are done, and delete temporary files that are no longer needed."""
+        if not self.state.original:
+            record_shared_files(self.state, range(len(self.state.nodes)))
+            self.temporary_files.delete_unneeded()
 
     def _choose(self, first_number: int) -> JobChoice:
         return JobChooser(self.state, self.client.queue, self.client.requests, first_number).choose()

@@ -7,7 +7,7 @@ import shlex
 import time
 from typing import Any
 
-from ..engine.scheduler import SchedulerEngine, Seen
+from ..engine.scheduler import SchedulerEngine, Seen, Target
 from ..errors import SchedulerError, SchedulerUnreachable
 from ..names import slug
 from ..planning.plan import Plan
@@ -119,6 +119,13 @@ class ClusterDriver(Driver):
         if not state.closed:
             time.sleep(seconds)
         return True
+
+    def kill(self, state: RunState) -> None:
+        rows = self._engine.query(state.header.id, state.folder) if state.jobs else []
+        # Follow-ups and dependents come first, because the end of other jobs would start them.
+        live = dict.fromkeys(row.id for row in sorted(rows, key=lambda row: -row.job) if row.phase != "ended")
+        if live:
+            self._engine.cancel([Target(job_id) for job_id in live])
 
     def survivors(self, state: RunState) -> list[str]:
         deadline, delay_s = time.monotonic() + (DRAIN_S if state.closed else 0), 0.1

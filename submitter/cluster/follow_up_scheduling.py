@@ -11,6 +11,7 @@ import logging
 from ..errors import QueueFull, SchedulerError
 from ..store.ledger import Event, FollowUpsCounted, Job, Link
 from ..store.readiness import Readiness
+from ..store.run_state import RunState
 from .job_choice import FOLLOW_UP_ROOM, JobChoice
 from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Refusal, SchedulerClient
@@ -40,7 +41,8 @@ class FollowUpTrigger:
         self._polls_for_parked = requests.capabilities.parks_silently and not state.paused and not self._is_capped
         before_fan_outs = _before_fan_outs(readiness)
         last_of_node = {job.node: job.number for job in self.live}
-        self._act_at_end = {number for node, number in last_of_node.items() if node in before_fan_outs}
+        urgent = before_fan_outs | _last_users_of_temporary_files(state)
+        self._act_at_end = {number for node, number in last_of_node.items() if node in urgent}
         """The jobs after which there is something to do, even if they succeed."""
         self._act_at_end.update(
             job.number
@@ -79,6 +81,15 @@ class FollowUpTrigger:
             return follow_up.linked.intersection(job.number for job in self.live) == {link.job for link in links}
         ends = {link.job for link in follow_up.links if link.condition == "ended"}
         return self._act_at_end <= ends and all(link.job in follow_up.linked for link in links)
+
+
+def _last_users_of_temporary_files(state: RunState) -> set[int]:
+    """The dependents of temporary nodes, unless the run ends with them. Their end frees room for later work."""
+    plan = state.plan
+    users = (
+        other for position, node in enumerate(plan.nodes) if node.deletes_files for other in plan.dependents[position]
+    )
+    return {position for position in users if plan.dependents[position]}
 
 
 def _before_fan_outs(readiness: Readiness) -> set[int]:

@@ -15,10 +15,10 @@ from ..interpreter import module_command, runner_command
 from ..names import slug
 from ..planning.plan import Resources
 from ..runner.element import Awaited, JobManifest
-from ..store import files
+from ..store import files, task_checks
 from ..store.layout import FORMAT
 from ..store.ledger import Job
-from ..store.readiness import Readiness
+from ..store.readiness import Readiness, dependencies, is_done
 from ..store.retries import lowest
 from ..store.run_state import RunState
 
@@ -152,6 +152,9 @@ class JobRequests:
             files.replace(state.folder.node_manifest(job.node), files.encode(state.node_manifest(job.node)))
         can_resize = self.capabilities.slot_ranges == "resize" and self._engine.options.elastic
         resizes = can_resize and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
+        chunks = [chunk for element in job.elements for chunk in element]
+        checks = {str(c): task_checks.checks_for(state, job.node, c, is_first=c == chunks[0]) for c in chunks}
+        partners = {str(chunk): task_checks.expected_of_chunks(state, job.node, chunk) for chunk in chunks}
         manifest = JobManifest(
             format=FORMAT,
             run_id=state.header.id,
@@ -160,8 +163,7 @@ class JobRequests:
             chunks=job.chunks,
             pack=job.pack,
             attempts=job.attempts,
-            # Without the last field, which is seldom set, workers that have not been upgraded can read it too.
-            awaited=[entry if entry.partners else entry[:-1] for entry in new.awaited],
+            awaited=new.awaited,
             slots=job.slots,
             gpus=state.plan.nodes[job.node].resources.gpus[0],
             memory_mb=job.memory_mb,
@@ -169,8 +171,24 @@ class JobRequests:
             grace_s=self.grace_s,
             hides_failures=new.hides_failures,
             resize_from=max(0, len(job.elements) - RESIZING_ELEMENTS) if resizes else None,
+            inputs=task_checks.expected_inputs(state, job.node, None),
+            checks={chunk: entry for chunk, entry in checks.items() if any(entry)},
+            partners={chunk: expected for chunk, expected in partners.items() if expected},
+            folders=self._write_needs(new),
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
+
+    def _write_needs(self, new: NewJob) -> dict[str, tuple[str, str]]:
+        """Write the records that the whole job checks, and return its prerequisites' names and folders."""
+        state, job = self._state, new.job
+        needs = dependencies(state.nodes[job.node])
+        whole = [other for other in needs.on_nodes if state.nodes[other].total]
+        others = [*whole, *(dependency.node for dependency in needs.on_chunks)]
+        if others:
+            unfinished = [other for other in whole if not is_done(state.nodes[other])]
+            known = task_checks.expected_of_nodes(state, job.node)
+            files.replace(state.folder.job_needs(job.number), files.encode([known, unfinished]))
+        return {str(other): (state.plan.nodes[other].name, state.out(other)) for other in others}
 
 
 def _default_grace_s(path: str) -> float:

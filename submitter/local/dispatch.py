@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..engine.base import Machine
 from ..runner.task import Grant
 from ..store.journal import Attempt
-from ..store.readiness import Readiness, Task, done_chunks, must_run
+from ..store.readiness import Readiness, Task, done_chunks, is_done, must_run
 from ..store.retries import lowest, next_request
 from ..store.run_state import RunState
 
@@ -44,6 +44,8 @@ class Dispatcher:
         self._handed_out: set[Task] = set()
         self._short_node: int | None = None
         """The node of the last task to end, if that task was short."""
+        self.newly_done: list[int] = []
+        """The nodes whose last chunk has ended since the caller last emptied this list."""
         self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
         self.rebuild()
 
@@ -100,6 +102,8 @@ class Dispatcher:
         if must_run(node, chunk):
             self._enqueue(position, [chunk])
         elif chunk in done_chunks(node):
+            if is_done(node):
+                self.newly_done.append(position)
             for dependent, chunks in self.readiness.mark_done(position, chunk):
                 self._enqueue(dependent, chunks)
 

@@ -156,6 +156,11 @@ class LocalDriver(Driver):
             return not status.is_final
         return True
 
+    def kill(self, state: RunState) -> None:
+        if state.driver and _is_here(state.driver):
+            processes.send([state.driver["process"]["pid"]], signal.SIGTERM)
+        _end_leftovers(state)
+
     def survivors(self, state: RunState) -> list[str]:
         deadline = time.monotonic() + SHUTDOWN_TIMEOUT_S
         # A live driver on this machine ends its tasks in bounded time, but `finally` takes as long as it takes.

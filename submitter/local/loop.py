@@ -9,20 +9,23 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
 from .. import processes
 from ..engine.base import Machine
 from ..errors import exit_on_error
 from ..interpreter import runner_command
 from ..planning.program import Chunks, NodeManifest
-from ..store import files
+from ..store import files, task_checks
 from ..store.closing import close
 from ..store.journal import Attempt, JournalReader
 from ..store.layout import RunFolder
 from ..store.ledger import AttemptsJudged, DriverChanged, Verdict
-from ..store.readiness import Readiness
+from ..store.readiness import Readiness, Task
+from ..store.records import TaskFiles
 from ..store.run_state import Conflict, RunState
 from .dispatch import Assignment, Dispatcher
+from .file_checks import FileChecks
 
 LEDGER_INTERVAL_S = 0.1
 
@@ -34,6 +37,8 @@ class Worker:
         self._state = state
         self.assignment: Assignment | None = None
         self._manifest: NodeManifest | None = None
+        self._knows_inputs_of: set[int] = set()
+        self._unanswered: list[Task] = []
         self._unread = b""
         self._journal = f"{state.folder.journals}/worker.{os.urandom(6).hex()}"
         its_input, self._tasks = os.pipe()
@@ -46,17 +51,22 @@ class Worker:
         os.close(its_input)
         os.close(its_output)
 
-    def start(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+    def start(self, assignment: Assignment, file_checks: FileChecks) -> None:
+        self.assignment, self._unanswered = assignment, assignment.tasks
         tasks: list[object] = []
+        shared_inputs = []
         for position, chunk in assignment.tasks:
+            if position not in self._knows_inputs_of:
+                self._knows_inputs_of.add(position)
+                if inputs := task_checks.expected_inputs(self._state, position, None):
+                    shared_inputs.append((position, inputs))
             previous = self._manifest
             if self._manifest is None or self._manifest.number != position:
                 self._manifest = self._state.node_manifest(position)
             # It is sent without the node's items, so that the worker stays small. None means the last one sent.
             sent = None if tasks and self._manifest is previous else self._manifest._replace(chunks=Chunks(0))
-            tasks.append((sent, chunk, self._manifest.chunk_values(chunk)))
-        message = (files.encode([tasks, assignment.grant]) + "\n").encode()
+            tasks.append((sent, chunk, self._manifest.chunk_values(chunk), *file_checks.before(position, chunk)))
+        message = (files.encode([tasks, assignment.grant, shared_inputs]) + "\n").encode()
         # If the worker has died, that shows when its replies end.
         with suppress(BrokenPipeError):
             files.write_all(self._tasks, message)
@@ -74,12 +84,21 @@ class Worker:
         replies, self._unread = [json.loads(line) for line in self._unread.splitlines()], b""
         if isinstance(replies[-1], dict):
             raise OSError(replies[-1]["errno"], os.strerror(replies[-1]["errno"] or 0), replies[-1]["path"])
-        return [([Attempt(*row) for row in rows], is_busy) for rows, is_busy in replies]
+        return [([self._take(*row) for row in rows], is_busy) for rows, is_busy in replies]
+
+    def _take(self, attempt: list[Any], record: list[Any] | None) -> Attempt:
+        position, chunk = self._unanswered.pop(0)
+        if record:
+            self._state.records[position].add(chunk, TaskFiles(*record))
+        return Attempt(*attempt)
 
     def recorded(self, assignment: Assignment) -> list[Attempt]:
         """Read a dead worker's last attempts from its journal, since it may have ended them without answering."""
         tasks, number = assignment.tasks, assignment.grant.attempt
-        records = JournalReader(self._journal).read()[-len(tasks) :]
+        reader = JournalReader(self._journal)
+        records = reader.read()[-len(tasks) :]
+        for position, chunk, record in reader.take_files():
+            self._state.records[position].add(chunk, record)
         attempts = {(node, chunk): attempt for node, chunk, attempt in records if attempt.number == number}
         return [attempts[task] for task in tasks if task in attempts] or [Attempt(number)]
 
@@ -104,6 +123,7 @@ class WorkerPool:
     def __init__(self, state: RunState, machine: Machine, attached: bool) -> None:
         self._state, self._attached = state, attached
         self._dispatcher = Dispatcher(state, machine)
+        self._file_checks = FileChecks(state)
         self._workers: dict[int, Worker] = {}
         self._idle: list[Worker] = []
         self._stopping = False
@@ -131,6 +151,8 @@ class WorkerPool:
                 self._wait()
         finally:
             self._stop_workers()
+            if not self._state.closed:
+                self._file_checks.record_unfinished_nodes()
 
     def _step(self) -> bool:
         """Start what is ready, and return whether the driver should exit."""
@@ -140,6 +162,8 @@ class WorkerPool:
         if state.cancelled:
             self._stop_workers()
             state.commit(interruptions(state))
+        self._file_checks.after(self._dispatcher.newly_done)
+        self._dispatcher.newly_done = []
         self._rebuild_if_changed()
         while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due):
             state.read_item_lists(due)
@@ -172,7 +196,7 @@ class WorkerPool:
             worker = Worker(self._state)
             self._workers[worker.replies] = worker
             self._poll.register(worker.replies, select.POLLIN)
-        worker.start(assignment)
+        worker.start(assignment, self._file_checks)
 
     def _wait(self) -> None:
         for descriptor, _ in self._poll.poll(LEDGER_INTERVAL_S * 1000):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -13,12 +14,22 @@ from ..names import suggest
 from ..registry import load_stage
 from ..spec.fields import as_text
 from ..spec.model import Node
-from ..spec.placeholders import LITERAL_BRACES, Placeholder, map_strings, param_text, param_value, scan, whole_param
+from ..spec.placeholders import (
+    LITERAL_BRACES,
+    Placeholder,
+    as_list_if_due,
+    map_strings,
+    param_text,
+    param_value,
+    scan,
+    whole_param,
+)
 from ..spec.reader import ValidPipeline
+from ..spec.text import is_too_long
 from ..spec.validation import validate
 from ..spec.values import Place
 from . import shell
-from .program import PYTHON, TEMPLATE_KEY, VARIABLES, Program, Role, Template, nodes_named, render_args
+from .program import PYTHON, SHELL_VARIABLE, TEMPLATE_KEY, VARIABLES, Program, Role, Template, nodes_named, render_args
 
 BASH: Sequence[Template] = [["bash"], ["-e"], ["-o"], ["pipefail"], ["-c"]]
 _NAMES_BY_VARIABLE = {variable: name for name, variable in VARIABLES.items()}
@@ -32,6 +43,7 @@ class Compiler:
     def __init__(self, pipeline: ValidPipeline, place: Place) -> None:
         self._pipeline, self._place = pipeline, place
         self.placeholders: set[str] = set()
+        self.params: set[str] = set()
         self._uses: set[str] = set()  # the placeholders, and values read through SUBMIT_ variables or by a stage
         self.stage_version: str | None = None
 
@@ -64,11 +76,38 @@ class Compiler:
             argv = [*self._wrapper(node.wrapper), *argv]
         if node.setup and (node.wrapper or not isinstance(node.command, str)):
             argv = [*self._bash([*setup, (["setup"], 'exec "$@"')]), *argv]
-        env = {name: self.template(text, ["env", name]) for name, text in node.env.items()}
-        outputs = [self.template(text, ["outputs"]) for text in node.outputs]
+        env = {name: self._passed_text(text, ["env", name], f"{name}=") for name, text in node.env.items()}
         is_bare_line = isinstance(node.command, str) and not node.setup and not node.wrapper
         shortcut = self._shortcut(str(node.command)) if is_bare_line else []
-        return Program(argv, env, outputs, sorted(self._uses), stage_args, shortcut=shortcut)
+        is_rewritten = isinstance(node.command, str) and "{{" in node.command and not node.wrapper
+        text = self.template("\n".join([*node.setup, str(node.command)]), ["command"]) if is_rewritten else ()
+        return self._with_files(Program(argv, env, (), (), stage_args, shortcut=shortcut, text=text), node)
+
+    def _with_files(self, program: Program, node: Node) -> Program:
+        outputs = self.paths(node.outputs, ["outputs"], node)
+        publish = [[self._path(text, ["publish", pair[0]], node) for text in pair] for pair in node.publish.items()]
+        kept = list(range(len(outputs))) if node.keep_outputs else []
+        return program._replace(outputs=outputs, publish=publish, kept_outputs=kept, uses=sorted(self._uses))
+
+    def paths(self, texts: Sequence[str], key: Place, node: Node) -> list[Template]:
+        """Compile a list of paths. A list parameter on its own becomes several."""
+        templates: list[Template] = []
+        for text in texts:
+            if isinstance(values := as_list_if_due(self._whole_param(text)), list):
+                templates += [[self._convert(key, as_text, value)] for value in values]
+            else:
+                templates.append(self._path(text, key, node))
+        return templates
+
+    def _path(self, text: str, key: Place, node: Node) -> Template:
+        """Compile a path. The variables that only the task has are filled in here, and the rest when it is used."""
+
+        def replace(match: re.Match[str]) -> str:
+            name = match[1] or match[2]
+            placeholder = _NAMES_BY_VARIABLE.get(name)
+            return f"{{{{ {placeholder} }}}}" if placeholder else node.env.get(name, match[0])
+
+        return self.template(SHELL_VARIABLE.sub(replace, text) if "$" in text else text, key)
 
     def _shortcut(self, line: str) -> list[Template]:
         """Compile a line into words that the runner can start without a shell, or return [] if it needs one."""
@@ -86,23 +125,39 @@ class Compiler:
             compiler = Compiler(self._pipeline, [*self._place, "roles", name])
             roles.append(Role(name, entry.count, entry.service, compiler.program(entry.as_node(node))))
             self.placeholders |= compiler.placeholders
+            self.params |= compiler.params
             self._uses |= compiler._uses
             versions.append(compiler.stage_version or "")
         self.stage_version = ",".join(versions)
-        outputs = [self.template(text, ["outputs"]) for text in node.outputs]
-        return Program([], {}, outputs, sorted(self._uses), roles=roles)
+        return self._with_files(Program([], {}, (), (), roles=roles), node)
 
     def command(self, command: str | list[str], key: Place) -> list[Template]:
         if isinstance(command, str):
             return self._bash([(key, command)])
-        return [template for word in command for template in self.words(word, key)]
+        return [template for word in command for template in self._words(word, key)]
 
-    def words(self, text: str, key: Place) -> list[Template]:
+    def _words(self, text: str, key: Place) -> list[Template]:
         """Compile one word of a list. A list parameter on its own becomes several words."""
-        values = self._pipeline.params.get(whole_param(text) or "")
-        if not isinstance(values, list):
-            return [self.template(text, key)]
-        return [[self._convert(key, as_text, value)] for value in values]
+        if not isinstance(values := self._whole_param(text), list):
+            return [self._passed_text(text, key)]
+        return [[self._within_limit(self._convert(key, as_text, value), key)] for value in values]
+
+    def _whole_param(self, text: str) -> Any:
+        if (name := whole_param(text)) in self._pipeline.params:
+            self.params.add(name)
+        return self._pipeline.params.get(name or "")
+
+    def _passed_text(self, text: str, key: Place, prefix: str = "") -> Template:
+        """Compile text that a program gets as one argument or variable."""
+        template = self.template(text, key)
+        self._within_limit(prefix + "".join(part for part in template if isinstance(part, str)), key)
+        return template
+
+    def _within_limit(self, text: str, key: Place) -> str:
+        if is_too_long(text):
+            cause = "a value is over the system's limit of 128 KB for one argument or variable"
+            raise self.error(key, cause, "Put it in a file, and pass the file's name.")
+        return text
 
     def template(self, text: str, key: Place) -> Template:
         parts = (self._value(part, key) if isinstance(part, Placeholder) else part for part in self._scan(text, key))
@@ -119,7 +174,8 @@ class Compiler:
         """Return a parameter's text, or `[name]` for a value that is known only at run time."""
         name = placeholder.name
         if name.startswith("params."):
-            return self._convert(key, param_text, name.removeprefix("params."), self._pipeline.params)
+            self.params.add(name := name.removeprefix("params."))
+            return self._within_limit(self._convert(key, param_text, name, self._pipeline.params), key)
         if match := re.fullmatch(r"nodes\.(.+)\.out", name):
             if match[1] not in self._pipeline.nodes:
                 raise self.error(key, f"unknown node {match[1]!r}", suggest(match[1], self._pipeline.nodes))
@@ -168,11 +224,13 @@ class Compiler:
         compiled = map_strings(self._argument, args, ["args"])
         samples = {used: "/folder" if used.endswith("out") else "1" for used in self.placeholders}
         validate(stage.args, render_args(compiled, samples), self._pipeline.document, [*self._place, "args"])
+        self._within_limit(json.dumps(compiled), ["args"])
         self._uses.update(stage.uses)
         return compiled
 
     def _argument(self, text: str, place: Place) -> Any:
         if (name := whole_param(text)) is not None:
+            self.params.add(name)
             return self._convert(place, param_value, name, self._pipeline.params)
         template = self.template(text, place)
         return "".join(template) if all(isinstance(part, str) for part in template) else {TEMPLATE_KEY: template}

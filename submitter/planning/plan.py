@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from .program import Chunks, Program, Template
+
+
+class InputFile(NamedTuple):
+    """A file in a node's `inputs`, as it was at submission."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    digest: str | None
+    """None until a task has read it."""
+    first_mtime_ns: int
+    """The time that it had when this content was first seen. Keys use this one, so that a touch changes none."""
+    is_written: bool = False
+    """The run's own tasks may write it, so a change to it during the run is no edit."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,14 @@ class PlannedNode:
     max_parallel: int | None = None
     priority: int = 0
     options: dict[str, Any] = field(default_factory=dict)
+    inputs: Sequence[Template] = ()
+    params: Sequence[str] = ()
+    """The names of the parameters that it uses."""
+    temporary: bool = False
+    deletes_files: bool = False
+    """It is temporary, and everything that needs its files is in this plan."""
+    rewritten_by: Sequence[str] = ()
+    """The later nodes that declare one of its outputs too, and so change that file in place."""
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "resources": vars(self.resources)}
@@ -92,6 +114,18 @@ class Plan:
     metadata: dict[str, Any] = field(default_factory=dict)
     secret_variables: Sequence[str] = ()
     """The names of variables that hold credentials. The `finally` command does not get them."""
+    params: dict[str, Any] = field(default_factory=dict)
+    """The values of the parameters that the nodes use."""
+    input_files: Mapping[str, Sequence[InputFile]] = field(default_factory=dict)
+    """The files of each entry of `inputs`. They can be many, so a run stores them apart: see `RunState.inputs`."""
+
+    @cached_property
+    def publishes(self) -> bool:
+        return any(node.program.publish for node in self.nodes)
+
+    def ancestors(self, position: int) -> set[int]:
+        """The nodes that this one needs, directly or not."""
+        return ancestors(self.nodes, [*self.nodes[position].needs, *self.nodes[position].needs_each])
 
     @property
     def is_from_host(self) -> bool:
@@ -111,7 +145,7 @@ class Plan:
         return dependents
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "input_files"}
         return {**data, "nodes": [node.to_json() for node in self.nodes], "follow_up": vars(self.follow_up)}
 
     @classmethod
@@ -148,6 +182,15 @@ class Plan:
             "retries": node.retries,
             "key": node.key,
         }
+
+
+def ancestors(nodes: Sequence[PlannedNode], prerequisites: Iterable[int]) -> set[int]:
+    """These prerequisites, and all that they need. The nodes are in topological order."""
+    found = set(prerequisites)
+    for position in range(max(found, default=-1), -1, -1):
+        if position in found:
+            found.update(nodes[position].needs, nodes[position].needs_each)
+    return found
 
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +22,11 @@ from ..spec.reader import ValidPipeline
 from ..spec.text import MAX_CHUNKS
 from ..spec.validation import validate_options
 from .compiler import Compiler
-from .inputs import InputStamps, Stamp
-from .plan import Plan, PlannedNode, Resources, digest
-from .program import Chunks, Program, Template, chunk_values, render
+from .file_rules import check_publish, with_common_outputs
+from .inputs import InputLister, KnownFiles, Stamp
+from .paths import matcher
+from .plan import InputFile, Plan, PlannedNode, Resources, ancestors, digest
+from .program import Chunks, Program, Template, chunk_values, nodes_named
 from .role_shares import with_role_resources
 
 _PLAN_FIELDS = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
@@ -47,7 +52,14 @@ def engine_options(profile: Profile) -> dict[str, Any]:
 
 
 def make_plan(
-    pipeline: ValidPipeline, profile: Profile, *, file: str | None, cwd: str, work: str, targets: Sequence[str] = ()
+    pipeline: ValidPipeline,
+    profile: Profile,
+    known: KnownFiles,
+    *,
+    file: str | None,
+    cwd: str,
+    work: str,
+    targets: Sequence[str] = (),
 ) -> Plan:
     """Plan a pipeline for a profile. With `targets`, only those nodes and their prerequisites are included."""
     options = engine_options(profile)
@@ -55,9 +67,11 @@ def make_plan(
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
     order, selected = _sort_nodes(prerequisites, targets, pipeline.document)
     _check_chunk_count(pipeline, order)
-    builder = _NodeBuilder(pipeline, profile, cwd, work)
+    builder = _NodeBuilder(pipeline, profile, known, cwd, work)
     for name in selected:
         builder.add(name, compiled[name])
+    final_argv = _compile_finally(pipeline, builder.positions)
+    nodes = with_common_outputs(_with_deletions(builder.nodes, prerequisites, final_argv), cwd)
     ceiling = profile.file.ceiling or Ceiling()
     return Plan(
         name=pipeline.name or (Path(file).stem if file else "pipeline"),
@@ -66,18 +80,33 @@ def make_plan(
         engine=profile.file.engine,
         options=options,
         python=options.get("python") or sys.executable,
-        nodes=builder.nodes,
+        nodes=nodes,
         follow_up=resources_for(profile.file.levels, "none", "none", "none"),
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
-        final_argv=_compile_finally(pipeline, builder.positions),
+        final_argv=final_argv,
         levels={
             "cpu": {level: resources_for(profile.file.levels, level, "none", "none").slots[1] for level in LEVELS},
             "ram": {level: resources_for(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
         },
         metadata=pipeline.metadata,
         secret_variables=engine_class(profile.file.engine).secret_variables,
+        params={name: pipeline.params[name] for node in nodes for name in node.params},
+        input_files=builder.input_files(),
     )
+
+
+def _with_deletions(
+    nodes: list[PlannedNode], prerequisites: Mapping[str, Iterable[str]], final_argv: list[Template] | None
+) -> list[PlannedNode]:
+    """Let a temporary node's files be deleted, unless it has no dependent, or `--to` or `finally` needs them later."""
+    if not any(node.temporary for node in nodes):
+        return nodes
+    planned = {node.name for node in nodes}
+    deletable = {other for name in planned for other in prerequisites[name]}
+    deletable -= {other for name in prerequisites.keys() - planned for other in prerequisites[name]}
+    deletable -= set(nodes_named(part[0] for word in final_argv or () for part in word if not isinstance(part, str)))
+    return [replace(node, deletes_files=node.temporary and node.name in deletable) for node in nodes]
 
 
 def resources_for(levels: Levels | None, cpu: str, ram: str, gpu: str, own: ResourceRequest | None = None) -> Resources:
@@ -164,9 +193,10 @@ def _compile_finally(pipeline: ValidPipeline, planned: dict[str, int]) -> list[T
 class _NodeBuilder:
     """Builds the planned nodes. Each must be added after its prerequisites."""
 
-    def __init__(self, pipeline: ValidPipeline, profile: Profile, cwd: str, work: str) -> None:
-        self._pipeline, self._profile = pipeline, profile
-        self._stamps = InputStamps(cwd, work)
+    def __init__(self, pipeline: ValidPipeline, profile: Profile, known: KnownFiles, cwd: str, work: str) -> None:
+        self._pipeline, self._profile, self._known = pipeline, profile, known
+        self._cwd, self._work = cwd, work
+        self._lister = InputLister(cwd, work, known)
         # Part of every key, as pipelines can share a work folder. It is relative, so that a project can be moved.
         self._relative_cwd = os.path.relpath(cwd, work)
         self._resolved: dict[Any, Resources] = {}
@@ -181,7 +211,7 @@ class _NodeBuilder:
         if chunks and chunks.items is None and "chunk.item" in compiler.placeholders:
             cause = "it uses {{ chunk.item }}, but has no items"
             raise compiler.error([], cause, "Give chunks items, frames or from.")
-        shared_inputs, input_stamps = self._inputs(name, node, chunks)
+        inputs, shared_inputs, input_stamps = self._inputs(name, compiled, chunks, [*needs, *needs_each])
         definition = [name, self._relative_cwd, program.argv, program.env, program.stage_args, compiler.stage_version]
         definition += [role[:4] for role in program.roles]
         prerequisite_keys = [sorted(self.nodes[position].key for position in group) for group in (needs, needs_each)]
@@ -203,7 +233,12 @@ class _NodeBuilder:
             max_parallel=node.max_parallel,
             priority=node.priority,
             options=self._options(name, node.options) if node.options else {},
+            inputs=inputs,
+            params=sorted(compiler.params),
+            temporary=node.temporary,
         )
+        if node.publish:
+            check_publish(planned, compiler, list(node.publish), self._cwd, self._work)
         if node.roles:
             requests = [self._resources(entry.as_node(node)) for entry in node.roles.values()]
             planned = with_role_resources(planned, requests, (node.resources and node.resources.hosts) or 1)
@@ -241,20 +276,29 @@ class _NodeBuilder:
         own = {key: value for key, value in options.items() if key not in other_engines}
         return validate_options(engine.NodeOptions, own, self._pipeline.document, ["nodes", name, "options"])
 
-    def _inputs(self, name: str, node: Node, chunks: Chunks | None) -> tuple[list[Stamp], list[str]]:
-        """Return the stamps of the inputs that all chunks share, and a digest of each chunk's own inputs."""
+    def _inputs(
+        self, name: str, compiled: _Compiled, chunks: Chunks | None, prerequisites: list[int]
+    ) -> tuple[list[Template], list[Stamp], list[str]]:
+        """Return the inputs, the stamps of those that all chunks share, and a digest of each chunk's own."""
+        node = self._pipeline.nodes[name]
         if not node.inputs:
-            return [], []
+            return [], [], []
         compiler = Compiler(self._pipeline, ["nodes", name])
-        templates = [template for text in node.inputs for template in compiler.words(text, ["inputs"])]
+        templates = [template for template in compiler.paths(node.inputs, ["inputs"], node) if any(template)]
+        compiled.compiler.params |= compiler.params
         own = [template for template in templates if not all(isinstance(part, str) for part in template)]
+        is_made_upstream = self._made_upstream(compiled.program, prerequisites)
+
+        def stamps(template: Template, values: Mapping[str, str]) -> list[Stamp]:
+            files = self._lister.of(template, values)
+            return [(file.path, file.size, file.first_mtime_ns) for file in files if not is_made_upstream(file.path)]
+
         try:
-            paths = [render(template, {}) for template in templates if template not in own]
-            shared = [stamp for path in paths if path for stamp in self._stamps.of(path)]
+            shared = [stamp for template in templates if template not in own for stamp in stamps(template, {})]
             if own and chunks is None:
                 raise KeyError(min(compiler.placeholders))
             values = (chunk_values(chunks, index) for index in range(chunks.total)) if own and chunks else ()
-            return shared, [digest([self._stamps.of(render(path, chunk)) for path in own]) for chunk in values]
+            return templates, shared, [digest([stamps(template, chunk) for template in own]) for chunk in values]
         except KeyError as error:
             cause = f"{{{{ {error.args[0]} }}}} is not known before the run starts"
             remedy = "Inputs are made outside the pipeline. Use 'needs' for the rest."
@@ -263,9 +307,36 @@ class _NodeBuilder:
             remedy = "Correct the path, which starts from the pipeline file's folder."
         raise compiler.error(["inputs"], cause, remedy)
 
+    def _made_upstream(self, program: Program, prerequisites: list[int]) -> Callable[[str], bool]:
+        """Make a test for the files in an input folder that are outputs of this node, or of one that it needs."""
+
+        @cache
+        def declared() -> re.Pattern[str]:
+            programs = [program, *(self.nodes[other].program for other in ancestors(self.nodes, prerequisites))]
+            return matcher((output for other in programs for output in other.outputs), self._cwd)
+
+        return lambda path: self._known.was_created_by_a_task(path) and bool(declared().match(self._absolute(path)))
+
+    def input_files(self) -> dict[str, list[InputFile]]:
+        """The files of all inputs, with those marked that the run itself may write."""
+        if not self._lister.files:
+            return {}
+        targets = [output for node in self.nodes for output in node.program.outputs]
+        targets += [destination for node in self.nodes for destination, _ in node.program.publish]
+        declared = matcher(targets, self._cwd)
+
+        def marked(file: InputFile) -> InputFile:
+            is_written = self._known.appeared_during_a_run(file.path) or declared.match(self._absolute(file.path))
+            return file._replace(is_written=True) if is_written else file
+
+        return {name: list(map(marked, files)) for name, files in self._lister.files.items()}
+
+    def _absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._cwd, path))
+
 
 def shortcomings(plan: Plan) -> list[str]:
-    """Return a warning for each thing that the plan asks for and its engine cannot do."""
+    """Return a warning for each thing that the plan asks for and its engine cannot do, or that looks unmeant."""
     engine = engine_class(plan.engine)(plan.options)
     nodes: dict[str, list[str]] = {}
     for node in plan.nodes:
@@ -274,4 +345,13 @@ def shortcomings(plan: Plan) -> list[str]:
                 nodes.setdefault(shortcoming, []).append(node.name)
         except InputError as error:
             raise InputError(error.cause, error.remedy, file=plan.file or "", place=f"nodes.{node.name}") from None
-    return [f"the {plan.engine} engine {what}: {some_of(names)}" for what, names in nodes.items()]
+    unexpanded = {
+        name: None
+        for node in plan.nodes
+        for name, value in node.program.env.items()
+        if not name.endswith("PATH") and re.match(rf"(~|\$(?!\{{?{name}\b)\{{?\w+\}}?)/", str(value and value[0]))
+    }
+    return [f"the {plan.engine} engine {what}: {some_of(names)}" for what, names in nodes.items()] + [
+        f"`env` gives {name} its `~` or `$` as text. To have it expanded, write `export {name}=...` in `setup`."
+        for name in unexpanded
+    ]

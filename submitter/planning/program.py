@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..names import slug
+
+if TYPE_CHECKING:
+    from ..store.journal import Attempt
 
 Template = Sequence[Any]
 """Literal strings, and one-item lists that name a value: `["-j ", ["slots"]]`."""
@@ -17,6 +22,7 @@ TEMPLATE_KEY = "\0"
 PYTHON = "python"
 """Names the interpreter that runs stages. As a value, it stays out of a node's key."""
 
+SHELL_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -38,6 +44,7 @@ VARIABLES = {
     "memory_mb": "SUBMIT_MEMORY_MB",
     "attempt": "SUBMIT_ATTEMPT",
 }
+_CHUNK_NAMES = ("chunk.out", "chunk.index", "chunk.start", "chunk.stop", "chunk.item")
 
 
 class Chunks(NamedTuple):
@@ -94,6 +101,14 @@ class Program(NamedTuple):
     """Instead of `argv`: rows of `Role`."""
     shortcut: Sequence[Template] = ()
     """If `argv` is a shell that only starts one program: that program's arguments, to start it directly."""
+    text: Template = ()
+    """A shell command as it was written, if it has placeholders. Only `submit why` shows it."""
+    publish: Sequence[Sequence[Template]] = ()
+    """Pairs of a destination and a source."""
+    kept_outputs: Sequence[int] = ()
+    """Positions in `outputs` of those that are left in place while the command runs."""
+    unrecorded_outputs: Sequence[int] = ()
+    """Positions of those that other nodes write too. They only have to exist."""
 
 
 class NodeManifest(NamedTuple):
@@ -115,6 +130,11 @@ class NodeManifest(NamedTuple):
         if "chunk.out" in self.program.uses:
             values["chunk.out"] = f"{values['out']}/{self.chunks.identity(index)}"
         return values
+
+    def result_values(self, index: int, attempt: Attempt) -> dict[str, str]:
+        """The values with which a finished attempt ran."""
+        grant = {"slots": attempt.slots, "gpus": attempt.gpus, "memory_mb": attempt.memory_mb}
+        return self.chunk_values(index) | {n: str(value) for n, value in (*grant.items(), ("attempt", attempt.number))}
 
 
 def chunk_values(chunks: Chunks, index: int) -> dict[str, str]:
@@ -139,6 +159,15 @@ def render(template: Template, values: Mapping[str, str]) -> str:
     return "".join([part if isinstance(part, str) else values[part[0]] for part in template])
 
 
+def is_per_chunk(template: Template) -> bool:
+    """Whether the template gives each chunk a text of its own."""
+    return any(not isinstance(part, str) and part[0] in _CHUNK_NAMES for part in template)
+
+
+def is_in_own_folder(template: Template) -> bool:
+    return bool(template) and template[0] in (["out"], ["chunk.out"])
+
+
 def render_args(args: Any, values: Mapping[str, str]) -> Any:
     if isinstance(args, list):
         return [render_args(entry, values) for entry in args]
@@ -161,8 +190,23 @@ def task_variables(node: NodeManifest, values: Mapping[str, str]) -> dict[str, s
     env = dict.fromkeys(THREAD_VARIABLES, values["slots"])
     env.update({variable: values[name] for name, variable in VARIABLES.items() if name in values})
     env["SUBMIT_NODE"] = node.name
-    env.update({name: render(template, values) for name, template in node.program.env.items()})
+    env.update({name: _env_value(name, template, values) for name, template in node.program.env.items()})
     return env
+
+
+def _env_value(name: str, template: Template, values: Mapping[str, str]) -> str:
+    """Render a variable. It can extend its own value, and a search path can use other variables and `~` too."""
+    if not any(isinstance(part, str) and ("$" in part or "~" in part) for part in template):
+        return render(template, values)
+    is_search_path = name.endswith("PATH")
+
+    def replace(match: re.Match[str]) -> str:
+        used = match[1] or match[2]
+        return os.environ.get(used, "") if is_search_path or used == name else match[0]
+
+    value = render([SHELL_VARIABLE.sub(replace, part) if isinstance(part, str) else part for part in template], values)
+    # An empty entry would stand for the current folder.
+    return ":".join(map(os.path.expanduser, filter(None, value.split(":")))) if is_search_path else value
 
 
 class Role(NamedTuple):

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 from ..planning.program import NodeManifest, split_into_packs
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
+from ..store.expected import Expected, TaskChecks, first_fault, results_of, sample
 from ..store.journal import Attempt, JournalReader, JournalWriter
 from ..store.layout import RunFolder
+from ..store.recording import record_complete_node
+from ..store.records import FileRecord, TaskFiles
 
 CHECK_INTERVAL_S = 0.25
 
@@ -34,7 +37,7 @@ class Awaited(NamedTuple):
         return cls(job, job_chunks, job_pack, format_ranges(partners), True, ranges)
 
     def partners_of(self, chunk: int) -> list[int]:
-        return [chunk] if self.partners is None else parse_ranges(self.partners[str(chunk)])
+        return [chunk] if self.partners is None else parse_ranges(self.partners.get(str(chunk), ""))
 
 
 class JobManifest(NamedTuple):
@@ -57,6 +60,14 @@ class JobManifest(NamedTuple):
     """Exit 0 if any chunk of the pack succeeded, so that the scheduler releases that chunk's dependents."""
     resize_from: int | None
     """Elements from this index on resize the jobs that they release, just before they exit."""
+    inputs: Sequence[FileRecord] = ()
+    """Those that all chunks share. A job of format 1 has neither these nor the fields below."""
+    checks: Mapping[str, Sequence[Any]] = {}
+    """By chunk: its `TaskChecks`."""
+    partners: Mapping[str, Sequence[Any]] = {}
+    """By chunk: the `Expected` files of the single chunks that it waits for, if they were done at submission."""
+    folders: Mapping[str, Sequence[str]] = {}
+    """By position: the name and the output folder of each prerequisite that has tasks."""
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
@@ -72,17 +83,19 @@ class ElementHistory(NamedTuple):
     starts: list[str]
     attempts: dict[int, Attempt]
     finished: bool
+    readers: list[JournalReader]
 
 
 def read_element(folder: RunFolder, job: int, element: int) -> ElementHistory:
     """Read what an element has recorded, over all the times that the scheduler started it."""
-    history = ElementHistory([], {}, False)
+    history = ElementHistory([], {}, False, [])
     while True:
         reader = JournalReader(folder.element_journal(job, element, len(history.starts)))
         records = reader.read()
         if not reader.header:
             return history
         history.starts.append(reader.header["restart"])
+        history.readers.append(reader)
         history.attempts.update({chunk: attempt for _, chunk, attempt in records})
         history = history._replace(finished=reader.end == "finished")
 
@@ -101,6 +114,13 @@ class Element:
         self.chunks = split_into_packs(parse_ranges(self.manifest.chunks), self.manifest.pack)[index]
         self.results: dict[int, Attempt] = {}
         self._grace_left_s = self.manifest.grace_s
+        self._records: dict[int, dict[int, TaskFiles]] = {}
+        """By node and chunk: the records in the awaited jobs' journals."""
+        self._written: dict[int, dict[str, bool]] = {}
+        """By chunk: the outputs that it wrote before the scheduler started this element again."""
+        self._expected: Sequence[Any] = ()
+        """The prerequisites' files that the next chunk checks, besides those of its own partners."""
+        self._is_first_check = False
 
     def claim(self, scheduler_id: str, restart: str) -> JournalWriter | None:
         """Claim the element by creating its journal. Returns None if the work is not this process's to do."""
@@ -111,6 +131,8 @@ class Element:
         if restart in earlier.starts or (may_be_fenced and self._is_fenced()):
             return None
         self.results = {chunk: attempt for chunk, attempt in earlier.attempts.items() if _is_final(attempt)}
+        for _, chunk, record in (entry for reader in earlier.readers for entry in reader.take_files()):
+            self._written.setdefault(chunk, {}).update(record.written or {})
         path = self.folder.element_journal(self.job, self.index, len(earlier.starts))
         return JournalWriter.claim(path, {"restart": restart}, sync=True)
 
@@ -141,15 +163,56 @@ class Element:
         return sorted(chunks)
 
     def _whole_nodes_succeeded(self, awaited: list[Awaited]) -> bool:
+        if not awaited and not self.manifest.folders:
+            return True
         # The first element to check leaves a marker. Otherwise two arrays of 1,000 would cost a million reads.
-        ready = self.folder.job_ready(self.job)
-        if not awaited or os.path.exists(ready):
+        if os.path.exists(ready := self.folder.job_ready(self.job)):
+            self._expected = files.read_json(ready) if self.manifest.folders else ()
             return True
         if any(self._unsucceeded(entry, set(parse_ranges(entry.chunks))) for entry in awaited):
             return False
-        if len(self.chunks) < len(parse_ranges(self.manifest.chunks)):
-            files.create(ready, "")
+        self._expected, self._is_first_check = self._results_of_whole_nodes(), True
         return True
+
+    def _results_of_whole_nodes(self) -> list[Expected]:
+        """Add the records in the journals to those that were known at submission."""
+        if not self.manifest.folders:
+            return []
+        known, unfinished = files.read_json(self.folder.job_needs(self.job))
+        expected = [Expected(*row) for row in known]
+        for position in unfinished:
+            (name, out), cwd = self.manifest.folders[str(position)], self.manifest.cwd
+            records = list(self._records.get(position, {}).values())
+            if len(records) == 1 and records[0].shared:
+                records.append(TaskFiles(*records[0].shared))
+            elif os.path.isdir(out):
+                node = NodeManifest.from_json(files.read_json(self.folder.node_manifest(position)))
+                earlier = [TaskFiles(own=entry.files) for entry in expected if entry.base == out]
+                records.append(record_complete_node(self.folder, node, [*earlier, *records], cwd))
+            expected += results_of(name, out, cwd, records)
+        return expected
+
+    def prerequisite_fault(self, chunk: int) -> str | None:
+        """Say which file of the chunk's prerequisites is not as they left it. One may only be late to show here."""
+        manifest = self.manifest
+        expected = [*self._expected, *manifest.partners.get(str(chunk), ())]
+        awaited = {other for row in manifest.awaited if row[4] for other in Awaited(*row).partners_of(chunk)}
+        for position, (name, out) in manifest.folders.items() if awaited else ():
+            records = self._records.get(int(position), {})
+            own = [records[other] for other in awaited if other in records]
+            own += [TaskFiles(*record.shared) for record in own if record.shared]
+            expected += results_of(name, out, manifest.cwd, own) if own else ()
+        while (fault := first_fault(expected, manifest.cwd)) and self._wait_in_grace():
+            pass
+        if self._is_first_check and not fault:
+            self._expected, self._is_first_check = sample(self._expected), False
+            if len(self.chunks) < len(parse_ranges(manifest.chunks)):
+                files.create(self.folder.job_ready(self.job), files.encode(self._expected))
+        return fault
+
+    def checks(self, chunk: int) -> TaskChecks:
+        checks = TaskChecks(*self.manifest.checks.get(str(chunk), ()))
+        return checks._replace(written={**(checks.written or {}), **self._written.get(chunk, {})})
 
     def _unsucceeded(self, awaited: Awaited, chunks: set[int]) -> set[int]:
         """Those of the awaited job's `chunks` that its journals do not show as succeeded."""
@@ -167,9 +230,18 @@ class Element:
         while True:
             history = read_element(self.folder, job, index)
             complete = history.finished or all(_is_final(history.attempts.get(chunk)) for chunk in wanted)
-            if complete or self._grace_left_s <= 0 or not self._pause(CHECK_INTERVAL_S):
+            if complete or not self._wait_in_grace():
+                for node, chunk, record in (entry for reader in history.readers for entry in reader.take_files()):
+                    if record.attempt and chunk in wanted:
+                        self._records.setdefault(node, {})[chunk] = record
                 return history.attempts
-            self._grace_left_s -= CHECK_INTERVAL_S
+
+    def _wait_in_grace(self) -> bool:
+        """Wait a moment, unless the grace period is over or the runner must stop."""
+        if self._grace_left_s <= 0 or not self._pause(CHECK_INTERVAL_S):
+            return False
+        self._grace_left_s -= CHECK_INTERVAL_S
+        return True
 
     def attempt_number(self, chunk: int) -> int:
         return self.manifest.attempts.get(str(chunk), 1)

@@ -110,7 +110,7 @@ class HostAgent:
                     _link(path, folder, f"{name}.log")
                 else:
                     self._logs.append(path)
-                argv = list(map(files.to_bytes, command_line(program, values)))
+                argv = list(map(files.to_bytes, files.with_script_file(command_line(program, values), path)))
                 encoded = {files.to_bytes(key): files.to_bytes(value) for key, value in env.items()}
                 process = subprocess.Popen(argv, env=encoded, stdout=log, stderr=log, start_new_session=True)
         except OSError as error:

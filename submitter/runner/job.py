@@ -39,6 +39,7 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
     memory_mb = manifest.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
     gpus = int(facts.get("gpus") or manifest.gpus)
     runner = TaskRunner(folder, manifest.run_id, manifest.cwd, supervisor, journal, facts["host"], facts["name"])
+    runner.files.inputs.shared[manifest.node] = manifest.inputs
     if "launcher" in facts:
         import shlex
 
@@ -48,7 +49,8 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         if supervisor.stopping:
             break
         grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
-        element.results[chunk] = runner.run(element.node, chunk, element.node.chunk_values(chunk), grant)
+        values, fault = element.node.chunk_values(chunk), element.prerequisite_fault(chunk)
+        element.results[chunk], _ = runner.run(element.node, chunk, values, grant, element.checks(chunk), fault)
     journal.close(stopped=supervisor.stopping)
     if supervisor.stopping:
         return 1

@@ -11,12 +11,20 @@ from typing import NamedTuple
 
 from ..planning.program import VARIABLES, NodeManifest, Program, command_line, render, task_variables
 from ..processes import OomKillCounter
-from ..store.files import to_bytes
+from ..store import files
+from ..store.expected import TaskChecks
 from ..store.journal import Attempt, JournalWriter
 from ..store.layout import RunFolder
+from ..store.records import TaskFiles
 from .supervisor import CannotStart, LazyLog, Outcome, Supervisor
+from .task_files import AttemptFiles, FileKeeper
 
 _KILLED, _TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM
+_BROKEN_PIPE = 128 + signal.SIGPIPE
+_BROKEN_PIPE_DETAIL = (
+    "that means SIGPIPE: a reader such as `head` closed its pipe early, which `pipefail` makes a failure. "
+    "If that is meant, start the command with `set +o pipefail;`"
+)
 OWN_SIGNAL_DELAY_S = 0.5
 """A scheduler signals a job's processes one by one, so the task can die before the runner hears."""
 
@@ -50,35 +58,51 @@ class TaskRunner:
         self.hosts = 1
         self.launcher: Sequence[str] = ()
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
+        self.files = FileKeeper(folder, cwd)
         self._kills = OomKillCounter()
-        self._prepared: set[int] = set()
         self._inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
         self._inherited.update(
             PWD=cwd, SUBMIT_HOST=host, SUBMIT_RUN=run_id, SUBMIT_ROLE="", SUBMIT_RANK="0", SUBMIT_RANKS="1"
         )
 
-    def run(self, node: NodeManifest, chunk: int, values: dict[str, str], grant: Grant) -> Attempt:
-        """Run an attempt, and write its start and end to the journal. `values` fill the chunk's placeholders."""
-        attempt = Attempt(
-            grant.attempt, self._host, self._job, _now(), grant.slots, grant.gpus, grant.memory_mb, grant.time_s
-        )
-        self._journal.write(node.number, chunk, attempt)
-        outcome = self._execute(node, chunk, values, grant)
-        attempt = Attempt(*attempt[:8], _now(), *outcome)
-        self._journal.write(node.number, chunk, attempt)
-        return attempt
+    def run(
+        self,
+        node: NodeManifest,
+        chunk: int,
+        values: dict[str, str],
+        grant: Grant,
+        checks: TaskChecks,
+        fault: str | None,
+    ) -> tuple[Attempt, TaskFiles | None]:
+        """Run an attempt, and write its start, its files and its end to the journal.
 
-    def _execute(self, node: NodeManifest, chunk: int, values: dict[str, str], grant: Grant) -> Outcome:
+        `values` fill the chunk's placeholders. With a `fault` in a prerequisite's files, the command is not started.
+        """
         values.update(
             slots=str(grant.slots), gpus=str(grant.gpus), memory_mb=str(grant.memory_mb), attempt=str(grant.attempt)
         )
+        attempt_files = AttemptFiles(self.files, node, chunk, values, checks)
+        outcome = Outcome(None, "changed_input", fault) if fault else attempt_files.prepare()
+        attempt = Attempt(
+            grant.attempt, self._host, self._job, _now(), grant.slots, grant.gpus, grant.memory_mb, grant.time_s
+        )
+        self._journal.write(node.number, chunk, attempt, attempt_files.at_start())
+        outcome = outcome or self._execute(node, chunk, values, grant)
+        ended = _now()
+        outcome, record = attempt_files.conclude(outcome)
+        attempt = Attempt(*attempt[:8], ended, *outcome)
+        self._journal.write(node.number, chunk, attempt, record)
+        if record and record.attempt and node.program.publish:
+            attempt_files.publish(record)
+        return attempt, record
+
+    def _execute(self, node: NodeManifest, chunk: int, values: dict[str, str], grant: Grant) -> Outcome:
         env = self._inherited.copy()
         if grant.devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = grant.devices
         env.update(task_variables(node, values))
         log = LazyLog(self._folder.log(node.number, node.name, chunk, grant.attempt))
         try:
-            self._prepare_folders(node.number, values)
             memory_limit = grant.memory_mb if grant.enforce_memory else None
             if node.program.roles:
                 from .roles import RolesAttempt
@@ -94,7 +118,7 @@ class TaskRunner:
             return Outcome(127 if getattr(error, "errno", None) == errno.ENOENT else 126, "cannot_start", detail)
         finally:
             log.close()
-        return self._refine(outcome, node, values)
+        return self._refine(outcome, values)
 
     def _run_command(
         self,
@@ -111,25 +135,11 @@ class TaskRunner:
                 return self._supervisor.run(argv, env, log, time_s, memory_mb)
             except CannotStart:
                 pass  # The shell runs a script that has no `#!`, and gives its usual message for any other fault.
-        return self._supervisor.run(command_line(program, values), env, log, time_s, memory_mb)
+        argv = files.with_script_file(command_line(program, values), log.path)
+        return self._supervisor.run(argv, env, log, time_s, memory_mb)
 
-    def _prepare_folders(self, node: int, values: Mapping[str, str]) -> None:
-        if node not in self._prepared:
-            os.chdir(self._cwd)
-            if not os.path.isdir(values["out"]):
-                os.makedirs(values["out"], exist_ok=True)
-            self._prepared.add(node)
-        if own := values.get("chunk.out"):
-            try:
-                os.mkdir(own)
-            except FileExistsError:
-                import shutil
-
-                shutil.rmtree(own)
-                os.mkdir(own)
-
-    def _refine(self, outcome: Outcome, node: NodeManifest, values: Mapping[str, str]) -> Outcome:
-        """Look for a better reason than the exit code gives: lack of memory, a stop, or a missing output."""
+    def _refine(self, outcome: Outcome, values: Mapping[str, str]) -> Outcome:
+        """Look for a better reason than the exit code gives: lack of memory, a stop, a full disk or a closed pipe."""
         if outcome.reason not in (None, "exit", "signal"):
             return outcome
         # In a control group of the job's own, any kill was this task's, whatever it then exited with.
@@ -140,11 +150,9 @@ class TaskRunner:
             self._supervisor.pause(OWN_SIGNAL_DELAY_S)
             if self._supervisor.stopping:
                 return outcome._replace(reason="interrupted", detail="the runner was told to stop")
-        if outcome.reason is None:
-            for template in node.program.outputs:
-                if not os.path.exists(to_bytes(path := render(template, values))):
-                    return outcome._replace(reason="missing_output", detail=f"it did not write {path}")
-        elif _is_full(values["out"]):
+        if outcome.reason == "exit" and outcome.exit_code == _BROKEN_PIPE:
+            return outcome._replace(detail=_BROKEN_PIPE_DETAIL)
+        if outcome.reason and _is_full(values["out"]):
             return outcome._replace(detail=f"the disk that holds {values['out']} is full")
         return outcome
 

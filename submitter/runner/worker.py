@@ -16,7 +16,8 @@ from typing import Any
 from ..planning.program import NodeManifest
 from ..processes import identify
 from ..store import files
-from ..store.journal import Attempt, JournalWriter
+from ..store.expected import TaskChecks
+from ..store.journal import JournalWriter
 from ..store.layout import RunFolder
 from .supervisor import Supervisor
 from .task import Grant, TaskRunner
@@ -33,7 +34,8 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
     for line in sys.stdin.buffer:
         if supervisor.stopping or not line.endswith(b"\n"):
             break
-        tasks, grant = json.loads(line)
+        tasks, grant, shared_inputs = json.loads(line)
+        runner.files.inputs.shared.update(shared_inputs)
         _run_in_turn(runner, supervisor, tasks, Grant(*grant))
         if supervisor.stopping:
             break
@@ -41,8 +43,8 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
 
 
 def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], grant: Grant) -> None:
-    """Run tasks one after another. Each answer holds the ended attempts, and whether the next task is running."""
-    ended: list[Attempt] = []
+    """Run tasks one after another. Each answer has the ended attempts and records, and whether a task is running."""
+    ended: list[object] = []
     until = time.monotonic() + NEXT_TASKS_START_WITHIN_S
 
     def give_back() -> None:
@@ -52,11 +54,11 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
 
     supervisor.on_check = give_back
     while tasks:
-        new_manifest, chunk, values = tasks.pop(0)
+        new_manifest, chunk, values, checks, fault = tasks.pop(0)
         if new_manifest:
             manifest = NodeManifest.from_json(new_manifest)
-        attempt = runner.run(manifest, chunk, values, grant)
-        ended.append(attempt)
+        attempt, record = runner.run(manifest, chunk, values, grant, TaskChecks(*checks), fault)
+        ended.append((attempt, record and record.row()))
         if attempt.reason or supervisor.stopping or time.monotonic() > until:
             break
     _answer([ended, False])

@@ -10,10 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 
 from . import fields
 from .fields import Count, Level, Model, Name, Positive, Priority, ResourceRequest, Text, Texts, as_list, as_text
-from .text import MAX_CHUNKS, MAX_ITEMS
+from .text import MAX_CHUNKS, MAX_ITEMS, is_too_long
 
 MAX_RANKS = 10_000
-MAX_ARGUMENT_LENGTH = 128 << 10
 _FRAME_RANGE = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*[xX]\s*(\d{1,12}))?)?", re.ASCII)
 _TOO_MANY_FRAMES = f"that is over the limit of {MAX_ITEMS:,} items. Use size and block."
 
@@ -69,8 +68,6 @@ def _as_command(value: Any) -> str | list[str]:
     command = [as_text(word) for word in value] if isinstance(value, (list, tuple)) else as_text(value)
     if not (command.strip() if isinstance(command, str) else command and command[0]):
         raise ValueError("the command is empty. Give a shell line, or a list of arguments.")
-    if max(map(len, as_list(command))) > MAX_ARGUMENT_LENGTH:
-        raise ValueError("the command is over the system's limit of 128 KB for one argument. Move it into a script.")
     return command
 
 
@@ -133,6 +130,8 @@ class ChunkRule(Model):
             raise ValueError("chunks must have exactly one form. Give a count, size with block, items, frames or from.")
         if len(self.items or ()) > MAX_ITEMS:
             raise ValueError(f"that is over the limit of {MAX_ITEMS:,} items. Give each chunk several of them.")
+        if any(map(is_too_long, self.items or ())):
+            raise ValueError("an item is over the system's limit of 128 KB. Put it in a file, and use the file's name.")
         if self.total > MAX_CHUNKS:
             raise ValueError(f"that is over the limit of {MAX_CHUNKS:,} chunks. Use larger blocks.")
         return self
@@ -197,7 +196,13 @@ class Node(Work):
     inputs: Texts = Field(default_factory=list)
     """Files, folders or globs from outside the pipeline. The node runs again when they change."""
     outputs: Texts = Field(default_factory=list)
-    """Files that must exist for a task to count as a success, and to be reused."""
+    """Files, folders or globs that a task must write. They are made again if they go missing or are replaced."""
+    keep_outputs: bool = False
+    """Leave the `outputs` of earlier tasks in place while a task runs, and accept them if it writes none."""
+    publish: dict[Text, Text] = Field(default_factory=dict)
+    """Lasting paths, each with the file in the task's folder that is copied there."""
+    temporary: bool = False
+    """Delete the node's files once its dependents have succeeded."""
     reuse: bool = True
     """Set this to false to run the node every time."""
     max_parallel: Positive | None = None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..errors import InputError
@@ -17,7 +18,7 @@ from .fields import as_text
 from .values import Place, check_size, plain_value
 
 SETTINGS = frozenset(
-    ("cpu", "ram", "gpu", "resources", "chunks", "pack", "retries", "reuse", "max_parallel", "priority", "options")
+    "cpu ram gpu resources chunks pack retries reuse temporary keep_outputs max_parallel priority options".split()  # noqa: SIM905
 )
 """The node keys that are fixed before the run starts. They may hold parameters, but no other placeholder."""
 LITERAL_BRACES = "For literal braces, write {{ '{{' }}."
@@ -28,6 +29,16 @@ _WHOLE_PARAM = re.compile(r"\{\{\s*params\.([^{}]*)\}\}")
 
 class Placeholder(NamedTuple):
     name: str
+
+
+class ListText(str):
+    """A JSON list from `--set`, for a parameter whose default does not say its type. Where a list is due, it is one."""
+
+    entries: list[Any]
+
+
+def as_list_if_due(value: Any) -> Any:
+    return value.entries if isinstance(value, ListText) else value
 
 
 def scan(text: str) -> Iterator[str | Placeholder]:
@@ -99,6 +110,12 @@ def set_params(document: Document, declared: Any, overrides: Mapping[str, Any]) 
 
 def _parse_override(default: Any, text: str, flag: str) -> Any:
     """Parse a value from the command line into the same type as the parameter's default."""
+    if default is None and text.lstrip().startswith("["):
+        with suppress(InputError):
+            listed = ListText(text)
+            listed.entries = json_syntax.parse(text, flag)
+            check_size(listed.entries, flag)
+            return listed
     if not isinstance(default, (list, dict)):
         return text if isinstance(default, str) or (value := plain_value(text)) is None else value
     if text.lstrip().startswith("[" if isinstance(default, list) else "{"):
@@ -124,7 +141,7 @@ def fill_values(document: Document, value: Any, params: Mapping[str, Any], place
     """Copy nested data with the parameters filled in."""
 
     def fill(text: str, place: Place) -> Any:
-        return document.convert(place, fill_params, text, params) if "{{" in text else text
+        return as_list_if_due(document.convert(place, fill_params, text, params)) if "{{" in text else text
 
     return map_strings(fill, value, place)
 

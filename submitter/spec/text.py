@@ -10,7 +10,14 @@ from ..errors import InputError
 MAX_BYTES = 64 << 20
 MAX_ITEMS = 1_000_000
 MAX_CHUNKS = 10_000_000
+MAX_ARGUMENT_BYTES = 131_000
+"""Linux takes 128 KB for one argument or environment variable, with its name."""
 _DOS_END_OF_FILE = "\x1a"
+
+
+def is_too_long(text: str) -> bool:
+    """Whether the text cannot be passed to a program as one argument or variable."""
+    return 4 * len(text) > MAX_ARGUMENT_BYTES and len(text.encode(errors="surrogateescape")) > MAX_ARGUMENT_BYTES
 
 
 class NotUnicode(InputError):
@@ -58,6 +65,8 @@ def read_items(path: str | os.PathLike[str]) -> list[str]:
             cause = f"it is over the limit of {MAX_ITEMS:,} items"
             raise InputError(cause, "Give each chunk several of them.", file=path)
         start = end
+    if any(map(is_too_long, items)):
+        raise InputError("an item is over the system's limit of 128 KB", "Write one item on each line.", file=path)
     return items
 
 

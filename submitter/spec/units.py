@@ -47,6 +47,10 @@ def format_memory(megabytes: float) -> str:
     return f"{round(megabytes / 1024, 1):g}G" if megabytes >= 1024 else f"{megabytes:.0f}M"
 
 
+def format_size(size_bytes: int) -> str:
+    return format_memory(size_bytes / 2**20) if size_bytes >= 2**20 else f"{math.ceil(size_bytes / 1024)}K"
+
+
 def format_time(seconds: float) -> str:
     if 0.0005 <= seconds < 0.0995:
         return f"{seconds * 1000:.0f}ms"

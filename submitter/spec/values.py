@@ -16,7 +16,25 @@ MAX_DEPTH = 64
 MAX_KEYS = 200_000
 MAX_VALUES = 2_000_000
 _NUMBER = re.compile(r"-?\d{1,30}(\.\d{1,30})?", re.ASCII)
+_ANY_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,29})(\.\d{1,30})?|\.\d{1,30})([eE][-+]?(\d\d?|[0-2]\d\d))?", re.ASCII)
 _KEYWORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+class NumberText(str):
+    """An unquoted number that is kept as typed, because it would print differently: `0.10` or `1e-3`."""
+
+    __slots__ = ()
+
+
+def with_numbers(value: Any) -> Any:
+    """Copy nested data in which nothing is wanted as text, turning each unquoted number into a number."""
+    if isinstance(value, dict):
+        return {key: with_numbers(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(entry) for entry in value]
+    if isinstance(value, NumberText):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return value
 
 
 def plain_value(text: str) -> Any:
@@ -30,7 +48,7 @@ def plain_value(text: str) -> Any:
         number = float(text) if match[1] else int(text)
         if repr(number) == text:
             return number
-    return text
+    return NumberText(text) if _ANY_NUMBER.fullmatch(text) else text
 
 
 def check_size(data: Any, name: str) -> None:

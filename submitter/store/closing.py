@@ -1,28 +1,83 @@
-"""Ends a run: runs its `finally` command, and records its final state."""
+"""Ends a run: completes its records, publishes, runs its `finally` command, and records its final state."""
 
 from __future__ import annotations
 
 import json
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from .. import processes
+from ..names import some_of
 from ..planning.program import render
+from . import files
 from .driver import Activity
-from .ledger import Event, FinalState, RunClosed
+from .ledger import Event, FinalState, PublishingFailed, RunClosed
 from .node_state import span_of
+from .publishing import publish
+from .readiness import is_done
+from .recording import hasher_for, record_complete_node, record_node, record_task
+from .records import Hasher, TaskFiles
+from .run_records import attempts_so_far
 from .run_state import RunState
 from .status import Status
+from .task_checks import added_inputs
+from .temporary import TemporaryFiles
 
 
 def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Callable[[], bool] = lambda: False) -> None:
     """Close the run. Raises Conflict. A kill or a conflict repeats the command, so it must be idempotent."""
+    if not state.original:
+        # Without these records, the next submission makes them from what it finds.
+        with suppress(OSError):
+            record_shared_files(state, range(len(state.nodes)), also_unfinished=True)
+            _note_added_inputs(state)
+        if state.plan.publishes and (errors := publish(state)) and outcome == "succeeded":
+            outcome, also = "failed", (PublishingFailed(f"Publishing failed. {some_of(errors, 3)}"), *also)
+        TemporaryFiles(state).delete_unneeded()
     exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
     state.commit(RunClosed(outcome, exit_code, spans), *also)
+
+
+def record_shared_files(state: RunState, positions: Iterable[int], *, also_unfinished: bool = False) -> None:
+    """Make the shared record of each of these nodes that is done and has none yet."""
+    folder, cwd = state.folder, state.plan.cwd
+    for position in positions:
+        node = state.nodes[position]
+        has_run = node.results and attempts_so_far(node) > 1
+        if not has_run or not (also_unfinished or is_done(node)) or state.records.current_shared(position):
+            continue
+        manifest, records = state.node_manifest(position), state.records[position]
+        if is_done(node):
+            records.shared = record_complete_node(folder, manifest, records.tasks.values(), cwd)
+        else:
+            records.shared = record_unfinished_node(state, position, hasher_for(cwd, folder.work))
+            files.replace(folder.shared_record(position, is_complete=False), files.encode(records.shared.row()))
+
+
+def record_unfinished_node(state: RunState, position: int, hasher: Hasher) -> TaskFiles:
+    """Record the shared files of a node that has chunks still to do."""
+    node, manifest, cwd = state.nodes[position], state.node_manifest(position), state.plan.cwd
+    tasks = list(state.records[position].tasks.values())
+    # What a failed chunk has left of its own files is no part of any result.
+    for chunk in node.running_or_failed.keys() - node.results.keys():
+        values = manifest.result_values(chunk, node.history(chunk)[-1])
+        tasks.append(record_task(manifest.program, values, 0, (), cwd, Hasher(max_bytes=0)))
+    record = record_node(manifest, tasks, cwd, state.folder.work, hasher)
+    # A file of the reused results that has gone meanwhile stays in the record, so that it is missed.
+    if node.reused and (before := state.records[position].shared) and before.attempt == 1:
+        found = {file[0] for file in record.own}
+        record = record._replace(own=[*record.own, *(file for file in before.own if file[0] not in found)])
+    return record._replace(attempt=attempts_so_far(node))
+
+
+def _note_added_inputs(state: RunState) -> None:
+    """Note the files that have appeared in input folders and globs since the run was submitted."""
+    if added := added_inputs(state):
+        files.replace(state.folder.added_inputs, files.encode(added))
 
 
 def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[], bool]) -> int:
@@ -30,7 +85,9 @@ def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[],
     import tempfile
 
     paths = state.out_placeholders(state.plan.positions)
-    argv = [render(word, paths) for word in state.plan.final_argv or ()]
+    argv = files.with_script_file(
+        [render(word, paths) for word in state.plan.final_argv or ()], state.folder.finally_log
+    )
     report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}

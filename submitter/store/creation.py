@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import random
-import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ..planning.plan import Plan
-from . import files
-from .layout import RunFolder
+from ..collector import collector_paused
+from ..planning.plan import Plan, digest
+from ..planning.program import is_in_own_folder
+from . import environment, files
+from .adoption import inputs_with_digests, keep_records
+from .earlier_runs import EarlierRuns
+from .layout import RunFolder, reserve_file, spare_folder, superseded_marker
 from .lookup import Header, run_numbers
-from .reuse import EarlierRuns, NodeReuse, Redo, decide_reuse, find_earlier_runs, inherited_json, spare_folder
-from .run_state import RunState
+from .readiness import is_done
+from .reuse import NodeReuse, Redo, decide_reuse, inherited_json
+from .run_state import Conflict, RunState
+from .temporary import remove_own_files
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
+RESERVE_BYTES = 128 << 10
 
 
 @dataclass
@@ -26,6 +34,12 @@ class Draft:
     state: RunState
     reuses: list[NodeReuse]
     earlier: EarlierRuns
+    moved_nodes: list[str]
+    """The nodes that got a new folder, because the last one holds files of chunks that are gone."""
+
+    @property
+    def has_work(self) -> bool:
+        return not all(map(is_done, self.state.nodes))
 
     def overlapping_runs(self) -> dict[str, tuple[RunFolder, str]]:
         """Earlier runs that use a folder which this one changes, each with the name of one such node."""
@@ -36,8 +50,34 @@ class Draft:
                 overlapping.setdefault(folder.path, (folder, node.name))
         return overlapping
 
+    def warnings(self) -> Iterator[str]:
+        """What the user should know about the results that are reused, and those that are not."""
+        state, mixed_runs = self.state, set[int]()
+        for position, (node, reuse) in enumerate(zip(state.nodes, self.reuses, strict=True)):
+            name = node.planned.name
+            if reuse.has_leftovers and state.plan.dependents[position]:
+                yield (
+                    f"the folder of {name} may still hold files of chunks that it no longer has. "
+                    f"`--redo {name}` empties it."
+                )
+            if name in self.moved_nodes and not node.reused:
+                yield (
+                    f"{name} starts in an empty folder, as with `--redo {name}`, because its last one has files of "
+                    "chunks that are gone. That one is kept. Write to {{ chunk.out }}, or declare each chunk's "
+                    "`outputs`, to reuse the other chunks."
+                )
+            if reuse.holds_old_path:
+                yield f"{reuse.holds_old_path}. If that matters, `--redo {name}` makes it again."
+            for other in () if is_done(node) else (position, *node.planned.needs, *node.planned.needs_each):
+                mixed_runs.update(origin.run for origin in state.nodes[other].reused.values())
+        yield from filter(None, [environment.difference_warning(state, mixed_runs)])
+        for owner in {id(owner): owner for owner in self.earlier.owners.values()}.values():
+            yield from owner.damage_notes()
 
-def draft_run(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
+
+@collector_paused()
+def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = True) -> Draft:
+    """Decide what a new run would reuse. Without `strict`, an item list that cannot be read yet is no error."""
     number = max(run_numbers(work), default=0) + 1
     header = Header(
         id=f"{number}-{''.join(random.SystemRandom().choices(_ID_LETTERS, k=6))}",
@@ -48,74 +88,156 @@ def draft_run(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
         engine=plan.engine,
         created=time.time(),
         keys={},
+        work=work,
+        cwd=os.path.relpath(plan.cwd, work),
+        names_files=any(
+            node.inputs or node.program.publish or not all(map(is_in_own_folder, node.program.outputs))
+            for node in plan.nodes
+        ),
     )
-    state = RunState(RunFolder.numbered(work, number), header, plan)
-    earlier = find_earlier_runs(work, {node.key for node in plan.nodes})
-    reuses = decide_reuse(state, earlier, redo)
+    earlier, moved_nodes = EarlierRuns(work), []
+    # Two things show only in the outcome, and each changes what is decided for other nodes.
+    while True:
+        state = RunState(RunFolder.numbered(work, number), header, plan)
+        reuses = decide_reuse(state, earlier, redo, strict=strict)
+        if (position := _first_with_leftovers_in_use(plan, reuses)) is not None:
+            plan = _with_next_key(plan, position)
+            moved_nodes.append(plan.nodes[position].name)
+        elif rewritten := _rewritten_and_needed(state):
+            redo = {**redo, **dict.fromkeys(rewritten)}
+        else:
+            break
     keys = {node.key: reuse.changes_folder for node, reuse in zip(plan.nodes, reuses, strict=True)}
     state.header = replace(header, keys=keys)
-    return Draft(state, reuses, earlier)
+    return Draft(state, reuses, earlier, moved_nodes)
+
+
+def _first_with_leftovers_in_use(plan: Plan, reuses: list[NodeReuse]) -> int | None:
+    """Find a node in whose folder a dependent would read the files of chunks that are gone."""
+    for position, reuse in enumerate(reuses):
+        readers = plan.dependents[position] if reuse.has_leftovers else ()
+        if any(f"nodes.{plan.nodes[position].name}.out" in plan.nodes[other].program.uses for other in readers):
+            return position
+    return None
+
+
+def _with_next_key(plan: Plan, position: int) -> Plan:
+    """Give a node another key, and so another folder. The same one comes up again in each later submission."""
+    nodes = list(plan.nodes)
+    nodes[position] = replace(nodes[position], key=digest(nodes[position].key))
+    return replace(plan, nodes=nodes)
+
+
+def _rewritten_and_needed(state: RunState) -> list[int]:
+    """The reused nodes with an output that a later node has changed in place, and that is needed as it first was."""
+    plan = state.plan
+
+    def is_needed(position: int) -> bool:
+        users = [*(plan.positions[name] for name in plan.nodes[position].rewritten_by), *plan.dependents[position]]
+        return not all(is_done(state.nodes[other]) for other in (position, *users))
+
+    return [p for p, node in enumerate(state.nodes) if node.planned.rewritten_by and node.reused and is_needed(p)]
 
 
 def prepare_work_folder(work: str) -> None:
     os.makedirs(f"{work}/runs", exist_ok=True)
     if os.path.basename(work) == ".submit" and not os.path.exists(f"{work}/.gitignore"):
         files.replace(f"{work}/.gitignore", "*\n")
+    if not os.path.exists(reserve := reserve_file(work)):
+        # Random, because some file systems compress.
+        with suppress(OSError), open(reserve, "w") as file:
+            file.write(os.urandom(RESERVE_BYTES // 2).hex())
 
 
+@collector_paused()
 def write_run(draft: Draft) -> RunState:
-    """Write the run's folder. It appears whole or not at all."""
+    """Write the run's folder, and then prepare its nodes' folders. Raises Conflict if another run came first."""
     state = draft.state
-    staging = RunFolder(files.temporary_name(state.folder.path))
+    _claim_number(draft)
     trash = files.temporary_name(f"{state.folder.work}/trash")
     try:
-        for folder in (staging.ledger, staging.journals, staging.jobs):
-            os.makedirs(folder)
-        files.replace(staging.header, files.encode(vars(state.header)))
-        files.replace(staging.plan, files.encode(state.plan.to_json()))
-        if inherited := inherited_json(state, draft.reuses):
-            files.replace(staging.inherited, files.encode(inherited))
-        # This is safe before the run exists, because a result whose folder is gone is never reused.
         for position, reuse in enumerate(draft.reuses):
-            _prepare_out(state.out(position), reuse, f"{trash}/{position}")
-        os.rename(staging.path, state.folder.path)
+            _prepare_out(state, position, reuse, f"{trash}/{position}")
+        keep_records(state, draft.reuses, draft.earlier)
+        for position, node in enumerate(state.plan.nodes):
+            os.makedirs(out := state.out(position), exist_ok=True)
+            owner = draft.earlier.owners.get(node.key)
+            if owner and owner.header.format < 2 and draft.reuses[position].changes_folder:
+                files.replace(superseded_marker(out), "")
+        os.rmdir(state.folder.unprepared)
+    except Conflict:
+        files.remove_tree(state.folder.path)
+        raise
     finally:
-        shutil.rmtree(staging.path, ignore_errors=True)
-        shutil.rmtree(trash, ignore_errors=True)
-    make_latest(state)
+        with suppress(OSError):
+            files.remove_tree(trash)
+    link_latest(state)
     return state
 
 
-def make_latest(state: RunState) -> None:
-    """Point the links in `latest/` at this run's output folders."""
-    os.makedirs(f"{state.folder.work}/latest", exist_ok=True)
-    for position, node in enumerate(state.plan.nodes):
-        os.makedirs(out := state.out(position), exist_ok=True)
-        _link_latest(state.folder.work, node.name, out)
+def _claim_number(draft: Draft) -> None:
+    """Write the run's folder, which appears whole or not at all."""
+    state = draft.state
+    staging = RunFolder(files.temporary_name(state.folder.path))
+    try:
+        for folder in (staging.ledger, staging.journals, staging.jobs):
+            os.makedirs(folder)
+        contents = {
+            staging.header: vars(state.header),
+            staging.plan: state.plan.to_json(),
+            staging.inherited: inherited_json(state, draft.reuses),
+            staging.inputs: inputs_with_digests(state),
+            staging.environment: draft.has_work and environment.fingerprint(state.plan.secret_variables),
+        }
+        for path, content in contents.items():
+            if content:
+                files.replace(path, files.encode(content))
+        os.mkdir(staging.unprepared)
+        os.rename(staging.path, state.folder.path)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            raise Conflict from None
+        raise
+    finally:
+        files.remove_tree(staging.path)
 
 
-def _prepare_out(out: str, reuse: NodeReuse, trash: str) -> None:
-    if reuse.start_empty and os.path.exists(os.path.dirname(out)):
-        os.makedirs(os.path.dirname(trash), exist_ok=True)
-        os.rename(os.path.dirname(out), trash)
-    spare = spare_folder(out)
+def _prepare_out(state: RunState, position: int, reuse: NodeReuse, trash: str) -> None:
+    out = state.out(position)
+    starts_anew = reuse.start_empty and os.path.exists(os.path.dirname(out))
+    if not (starts_anew or reuse.to_remove or reuse.to_set_aside or reuse.to_restore):
+        return None
+    # If this process was suspended until its lease ran out, a later run may be using the folder by now.
+    if os.path.exists(RunFolder.numbered(state.folder.work, state.header.number + 1).path):
+        raise Conflict
+    if reuse.start_empty:
+        return files.move(os.path.dirname(out), trash) if starts_anew else None
+    for record in reuse.to_remove:
+        remove_own_files(out, record)
     for name in reuse.to_set_aside:
-        os.makedirs(spare, exist_ok=True)
-        shutil.rmtree(f"{spare}/{name}", ignore_errors=True)
-        os.rename(f"{out}/{name}", f"{spare}/{name}")
+        files.move(f"{out}/{name}", f"{spare_folder(out)}/{name}")
     for name in reuse.to_restore:
-        os.rename(f"{spare}/{name}", f"{out}/{name}")
+        files.move(f"{spare_folder(out)}/{name}", f"{out}/{name}")
+    return None
 
 
-def _link_latest(work: str, name: str, out: str) -> None:
-    name = os.fsdecode(files.to_bytes(name)).replace("/", "%2F")
-    link = f"{work}/latest/{'%2E' + name[1:] if name.startswith('.') else name}"
-    target = f"..{out[len(work) :]}"
-    # The links are only a convenience. Some file systems have no links, and some names are too long for one.
-    with suppress(OSError):
-        try:
-            os.symlink(target, link)
-        except FileExistsError:
-            if os.readlink(link) != target:
-                os.symlink(target, temporary := files.temporary_name(f"{work}/latest/link"))
-                os.replace(temporary, link)
+def link_latest(state: RunState) -> None:
+    """Point the links in `latest/` at this run's output folders."""
+    work = state.folder.work
+    os.makedirs(f"{work}/latest", exist_ok=True)
+    for position, node in enumerate(state.plan.nodes):
+        name = os.fsdecode(files.to_bytes(node.name)).replace("/", "%2F")
+        name = "%2E" + name[1:] if name.startswith(".") else name
+        link, target = f"{work}/latest/{name}", f"..{state.out(position)[len(work) :]}"
+        # The links are only a convenience. Some file systems have no links, and some names are too long for one.
+        with suppress(OSError):
+            try:
+                os.symlink(target, link)
+            except FileExistsError:
+                if not os.path.islink(link):
+                    # A copy that followed the links has left a folder here.
+                    files.move(link, f"{state.folder.replaced}/latest/{name}")
+                    os.symlink(target, link)
+                elif os.readlink(link) != target:
+                    os.symlink(target, temporary := files.temporary_name(f"{work}/latest/link"))
+                    os.replace(temporary, link)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Warn = Callable[[str], None]
 RESUME_HINT = "`submit resume` carries on from the finished tasks."
 
+SUBMIT_AGAIN = "Submit the pipeline again: it reuses every result that still holds."
+
 
 class Placement(NamedTuple):
     """The scheduler job that holds a chunk."""
@@ -59,6 +61,9 @@ class Driver(Protocol):
 
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         """Wait for up to `seconds`, and return False once there is nothing left to wait for."""
+
+    def kill(self, state: RunState) -> None:
+        """End the run's jobs or processes without writing anything, for when the disk is full."""
 
     def survivors(self, state: RunState) -> list[str]:
         """After a cancel, wait a while for the run's jobs or processes to end, and name those that have not."""

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from contextlib import suppress
 from typing import Any
 
-encode = json.JSONEncoder(separators=(",", ":")).encode
+from ..planning.paths import to_bytes as to_bytes
 
-
-def to_bytes(text: str) -> bytes:
-    """Encode text for the locale or, where that cannot hold it, as UTF-8."""
-    try:
-        return os.fsencode(text)
-    except UnicodeEncodeError:
-        return text.encode(errors="surrogateescape")
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def read_json(path: str) -> Any:
@@ -35,6 +30,12 @@ def write_all(descriptor: int, data: bytes) -> None:
 def temporary_name(path: str) -> str:
     folder, name = os.path.split(path)
     return f"{folder}/.{name}.{os.urandom(6).hex()}"
+
+
+def is_temporary_name(name: str) -> bool:
+    return (
+        name.startswith(".") and len(suffix := name.rpartition(".")[2]) == 12 and not suffix.strip("0123456789abcdef")
+    )
 
 
 def _write_temporary(path: str, text: str, mode: int) -> str:
@@ -64,6 +65,10 @@ def create(path: str, text: str) -> bool:
     except FileExistsError:
         # NFS reports this for a link that it made, when its first reply was lost.
         return os.stat(temporary).st_nlink == 2
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise OSError(errno.EMLINK, "its file system has no hard links", path) from None
+        raise
     finally:
         os.unlink(temporary)
     return True
@@ -72,6 +77,35 @@ def create(path: str, text: str) -> bool:
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Remove a file, or a folder with all that is in it, even if a task has left parts of it read-only."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        return remove(path)
+    import shutil
+
+    try:
+        return shutil.rmtree(path)
+    except PermissionError:
+        folders = [path]
+        for folder in folders:
+            os.chmod(folder, 0o700)
+            with os.scandir(folder) as entries:
+                folders += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        return shutil.rmtree(path)
+
+
+def move(source: str, target: str) -> None:
+    """Move a file or folder, also if it is read-only or the target is on another file system."""
+    import shutil
+
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    remove_tree(target)
+    # Moving a folder rewrites its entry for "..".
+    if os.path.isdir(source) and not os.path.islink(source) and not os.access(source, os.W_OK):
+        os.chmod(source, os.stat(source).st_mode | 0o200)
+    shutil.move(source, target)
 
 
 def remove_if_empty(path: str) -> None:
@@ -85,6 +119,18 @@ def list_names(folder: str) -> list[str]:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except FileNotFoundError:
         return []
+
+
+def with_script_file(argv: list[str], log: str) -> list[str]:
+    """Move a bash script that is too long to be an argument into a file beside the log, which bash then reads."""
+    for index, word in enumerate(argv):
+        if len(word) > 30_000 and len(to_bytes(word)) > 131_000 and argv[index - 2 : index] == ["pipefail", "-c"]:
+            from shlex import quote
+
+            os.makedirs(os.path.dirname(log), exist_ok=True)
+            replace(script := f"{log.removesuffix('.log')}.{index}.sh", word)
+            argv = [*argv[:index], f'eval "$(< {quote(script)})"', *argv[index + 1 :]]
+    return argv
 
 
 def last_lines(path: str, count: int, max_bytes: int = 16384) -> str:

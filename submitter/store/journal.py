@@ -1,15 +1,20 @@
-"""A runner's journal: a header line, then one line when a task starts and one when it ends."""
+"""A runner's journal: a header line, then one line when a task starts and one when it ends.
+
+A line that starts with a tab is the record of the task's files. It comes just before the start or the end.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from ..processes import ProcessId
 from . import files
+from .records import TaskFiles
 
 Reason = Literal[
     "exit",
@@ -17,6 +22,7 @@ Reason = Literal[
     "timeout",
     "out_of_memory",
     "missing_output",
+    "changed_input",
     "cannot_start",
     "lost",
     "parked",
@@ -86,19 +92,21 @@ class JournalWriter:
         """Create the journal, which claims its work. Returns None if another runner was first."""
         return cls(path, sync=sync) if files.create(path, files.encode(header) + "\n") else None
 
-    def write(self, node: int, chunk: int, attempt: Attempt) -> None:
-        # A start is indented, so that a reader can pass over it unparsed.
-        self._append([node, chunk, *(attempt if attempt.ended else attempt[:8])], "" if attempt.ended else " ")
+    def write(self, node: int, chunk: int, attempt: Attempt, record: TaskFiles | None = None) -> None:
+        # A start and a record are indented, so that a reader can pass over them unparsed.
+        lines = f"\t{files.encode([node, chunk, *record.row()])}\n" if record else ""
+        row = files.encode([node, chunk, *(attempt if attempt.ended else attempt[:8])])
+        self._append(f"{lines}{row}\n" if attempt.ended else f"{lines} {row}\n")
         if self._sync and attempt.ended:
             os.fsync(self._descriptor)
 
     def close(self, *, stopped: bool = False) -> None:
-        self._append(JournalFooter(end="stopped" if stopped else "finished"))
+        self._append(files.encode(JournalFooter(end="stopped" if stopped else "finished")) + "\n")
         os.close(self._descriptor)
 
-    def _append(self, row: object, indent: str = "") -> None:
+    def _append(self, lines: str) -> None:
         try:
-            files.write_all(self._descriptor, f"{indent}{files.encode(row)}\n".encode())
+            files.write_all(self._descriptor, lines.encode())
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._path) from None
 
@@ -110,7 +118,9 @@ class JournalReader:
         self.path = path
         self.header: JournalHeader = {}
         self.end: JournalEnd | None = None
+        self.is_damaged = False
         self._offset = 0
+        self._record_lines: list[bytes] = []
 
     def read(self) -> list[TaskRecord]:
         try:
@@ -119,13 +129,17 @@ class JournalReader:
                 data = file.read()
         except FileNotFoundError:
             return []
-        # NFS can show a file's new length before its content, as zero bytes.
-        data = data.partition(b"\0")[0]
+        # Zero bytes are damage, or content that NFS has yet to show. So we read past them, and next time start there.
+        self._offset += data.partition(b"\0")[0].rfind(b"\n") + 1
         data = data[: data.rfind(b"\n") + 1]
-        self._offset += len(data)
-        # A runner runs one task at a time, so every start but the last is repeated by its end.
+        if has_zeros := b"\0" in data:
+            data = re.sub(rb"\0+", b"\n", data)
         lines = data.split(b"\n")[:-1]
-        rows = _parse([line for line in lines[:-1] if line[:1] != b" "] + lines[-1:])
+        self._record_lines += [line for line in lines if line[:1] == b"\t"] if b"\t" in data else ()
+        # A runner runs one task at a time, so every start but the last is repeated by its end.
+        wanted = [line for line in lines[:-1] if line[:1] not in b" \t"] + lines[-1:]
+        rows = _parse(wanted)
+        self.is_damaged |= len(rows) < len(wanted) or (has_zeros and b'{"end"' in lines[-1])
         if rows and not self.header and isinstance(rows[0], dict) and rows[0].keys() & {"process", "restart"}:
             self.header = cast("JournalHeader", rows[0])
         if rows and isinstance(rows[-1], dict):
@@ -135,6 +149,14 @@ class JournalReader:
             new(TaskRecord, (row[0], row[1], new(Attempt, row[2:]) if len(row) == _END_LENGTH else Attempt(*row[2:])))
             for row in rows
             if type(row) is list and _is_record(tuple(map(type, row)))
+        ]
+
+    def take_files(self) -> list[tuple[int, int, TaskFiles]]:
+        """Return the records of files that have been read and not yet taken, each with its node and chunk."""
+        lines, self._record_lines = self._record_lines, []
+        rows = (row for row in _parse(lines) if type(row) is list and 2 < len(row) <= 2 + len(TaskFiles._fields))
+        return [
+            (row[0], row[1], TaskFiles(*row[2:])) for row in rows if type(row[0]) is type(row[1]) is type(row[2]) is int
         ]
 
 

@@ -8,7 +8,7 @@ from ..names import slug
 
 VOID = ""
 """Stands for the scheduler id of a job that was abandoned. If such a job starts after all, it exits at once."""
-FORMAT = 1
+FORMAT = 2
 """Version of everything under the work folder."""
 
 
@@ -21,6 +21,13 @@ class RunFolder:
         self.header = f"{path}/run.json"
         self.plan = f"{path}/plan.json"
         self.inherited = f"{path}/inherited.json"
+        self.inputs = f"{path}/inputs.json"
+        self.added_inputs = f"{path}/added-inputs.json"
+        self.records = f"{path}/records.json"
+        self.environment = f"{path}/environment.json"
+        self.unprepared = f"{path}/unprepared"
+        """A marker that the run has its number, but that its nodes' folders are not ready."""
+        self.replaced = f"{path}/replaced"
         self.ledger = f"{path}/ledger"
         self.journals = f"{path}/journals"
         self.jobs = f"{path}/jobs"
@@ -42,6 +49,13 @@ class RunFolder:
     def job_manifest(self, job: int) -> str:
         return f"{self.jobs}/{job}.json"
 
+    def job_needs(self, job: int) -> str:
+        """The records of the nodes that the whole job waits for, as far as they were known at its submission."""
+        return f"{self.jobs}/{job}.needs.json"
+
+    def shared_record(self, node: int, *, is_complete: bool) -> str:
+        return f"{self.path}/shared-{node}{'' if is_complete else '.partial'}.json"
+
     def job_script(self, job: int) -> str:
         return f"{self.jobs}/{job}.sh"
 
@@ -50,7 +64,7 @@ class RunFolder:
         return f"{self.jobs}/{job}.id"
 
     def job_ready(self, job: int) -> str:
-        """A marker that the nodes which the whole job waits for have succeeded."""
+        """A marker that the nodes which the whole job waits for have succeeded, with a sample of their files."""
         return f"{self.jobs}/{job}.ready"
 
     def job_fenced(self, job: int) -> str:
@@ -72,5 +86,27 @@ def rank_log(task_log: str, rank_name: str) -> str:
     return f"{task_log.removesuffix('.log')}.{rank_name}.log"
 
 
+def history_file(work: str, cwd: str) -> str:
+    """What is known of the files in one pipeline folder. Pipelines in several folders can share a work folder."""
+    from zlib import crc32
+
+    return f"{work}/history-{crc32(os.fsencode(os.path.relpath(cwd, work))):08x}.json"
+
+
 def out_folder(work: str, name: str, key: str) -> str:
     return f"{work}/results/{slug(name)}-{key}/out"
+
+
+def spare_folder(out: str) -> str:
+    """Holds the files of chunks that the node no longer has, in case they return."""
+    return f"{os.path.dirname(out)}/spare"
+
+
+def superseded_marker(out: str) -> str:
+    """Says that a later format has written to the folder, so that results of format 1 there need a record."""
+    return f"{os.path.dirname(out)}/superseded"
+
+
+def reserve_file(work: str) -> str:
+    """Takes up a little room, which `cancel` frees for its records when the disk is full."""
+    return f"{work}/reserve"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..errors import is_disk_full
 from ..processes import identify, is_alive
 from . import files
 
@@ -23,7 +24,12 @@ EXPIRY_S = 70.0
 @contextmanager
 def lease(path: str) -> Iterator[None]:
     holder = {**identify(os.getpid()), "nonce": os.urandom(6).hex()}
-    _acquire(path, holder)
+    try:
+        _acquire(path, holder)
+    except OSError as error:
+        # `clean` and `cancel` are needed most on a full disk, where nobody else can start anything either.
+        if not is_disk_full(error):
+            raise
     released = threading.Event()
 
     def heartbeat() -> None:

@@ -155,6 +155,11 @@ class RunClosed(NamedTuple):
     """By node, if the run succeeded. With these its status needs no journal."""
 
 
+class PublishingFailed(NamedTuple):
+    publish_error: str
+    """Why a run whose tasks have all succeeded closes as failed."""
+
+
 class DriverChanged(NamedTuple):
     driver: DriverProcesses | None
 
@@ -188,6 +193,7 @@ Event = (
     | PauseChanged
     | RunCancelled
     | RunClosed
+    | PublishingFailed
     | DriverChanged
     | CapLearned
     | FollowUpsCounted

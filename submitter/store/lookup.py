@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..errors import InputError, report_damage
+from ..errors import InputError, StorageError, report_damage
 from . import files
 from .layout import FORMAT, RunFolder
+
+logger = logging.getLogger(__name__)
 
 _RUN_ID = re.compile(r"([0-9]{1,9})(-[a-z0-9]{6})?")
 PathLike = str | os.PathLike[str]
@@ -31,6 +34,17 @@ class Header:
     keys: dict[str, bool]
     """Each node's key, and whether this run may have changed that node's results."""
     format: int = FORMAT
+    work: str | None = None
+    """Where the work folder was when the run was made. Format 1 has neither this nor the fields below."""
+    cwd: str | None = None
+    """The tasks' folder, relative to the work folder."""
+    names_files: bool = False
+    """Whether a node has `inputs`, `publish`, or `outputs` outside its own folder."""
+
+    @property
+    def pipeline(self) -> str:
+        """Tells one pipeline's runs from another's."""
+        return self.file or self.name
 
 
 def read_header(folder: RunFolder) -> Header:
@@ -39,7 +53,7 @@ def read_header(folder: RunFolder) -> Header:
         if data["format"] > FORMAT:
             cause = f"this run has format {data['format']}, newer than this dag-submitter reads ({FORMAT})"
             raise InputError(cause, "Upgrade dag-submitter. The run is untouched.", file=folder.path)
-        return Header(**{name: data[name] for name in Header.__dataclass_fields__})
+        return Header(**{name: data[name] for name in Header.__dataclass_fields__ if name in data})
 
 
 def run_numbers(work: str) -> list[int]:
@@ -48,9 +62,13 @@ def run_numbers(work: str) -> list[int]:
 
 
 def newest_first(work: str) -> Iterator[tuple[RunFolder, Header]]:
+    """List the runs. One whose `run.json` is damaged or gone is passed over."""
     for number in run_numbers(work):
         folder = RunFolder.numbered(work, number)
-        yield folder, read_header(folder)
+        try:
+            yield folder, read_header(folder)
+        except StorageError:
+            logger.info("passing over the damaged run %s", folder.path)
 
 
 def work_folder(work: PathLike | None, beside: PathLike = ".") -> str:

@@ -28,6 +28,8 @@ class NodeState:
         self.results: dict[int, Attempt] = {}
         """The attempt that succeeded, by chunk."""
         self.reused: dict[int, Origin] = {}
+        self.remade: dict[int, int] = {}
+        """By chunk: the run whose result id it keeps, because only its deleted files are made again."""
         self.running_or_failed: dict[int, dict[int, Attempt]] = {}
         """By chunk and attempt number."""
         self.resumed_after: dict[int, int] = {}

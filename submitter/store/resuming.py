@@ -5,26 +5,31 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
-from ..errors import InputError
+from ..errors import InputError, StorageError
+from ..planning.plan import InputFile
+from . import environment, files
+from .creation import link_latest
+from .driver import SUBMIT_AGAIN, Warn
+from .history import FileHistory
 from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
 from .lookup import newest_first
+from .readiness import is_done
+from .recording import missing_output
+from .records import Checker, shown
 from .retries import counted_failures
-from .reuse import missing_output
 from .run_state import RunState
+from .task_checks import added_inputs, input_files
+from .temporary import still_needed
 
 
-def check_resumable(state: RunState) -> None:
-    for obstacle in _obstacles(state):
-        remedy = "Submit the pipeline again: it reuses every result that still holds."
-        raise InputError(f"run {state.header.id} cannot resume: {obstacle}", remedy)
+def check_resumable(state: RunState, *, is_live: bool) -> None:
+    for obstacle in _obstacles(state, is_live):
+        raise InputError(f"run {state.header.id} cannot resume: {obstacle}", SUBMIT_AGAIN)
 
 
-def _obstacles(state: RunState) -> Iterator[str]:
-    if state.plan.file and state.header.file:
-        now = os.path.normpath(f"{state.folder.work}/{state.header.file}")
-        if os.path.realpath(now) != os.path.realpath(state.plan.file) and os.path.exists(now):
-            yield f"it was made for {state.plan.file}, and has been moved or copied"
+def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
     for _, later in newest_first(state.folder.work):
         if later.number <= state.header.number:
             break
@@ -35,14 +40,75 @@ def _obstacles(state: RunState) -> Iterator[str]:
             for node in state.plan.nodes
             if later.keys.get(node.key)
         )
+    yield from _changed_inputs(state)
     for position, node in enumerate(state.nodes):
-        if node.results and not os.path.isdir(state.out(position)):
+        if (node.results and not os.path.isdir(state.out(position))) or state.records[position].lost_folder:
             yield f"{state.out(position)} has been removed"
-        # A live run's later tasks may have consumed the outputs of earlier ones.
-        if state.closed and node.planned.program.outputs:
-            manifest = state.node_manifest(position)
-            paths = (missing_output(state, manifest, chunk, attempt) for chunk, attempt in node.results.items())
-            yield from (f"{path} has been removed" for path in paths if path)
+        # A live run's tasks may be at work in these folders. Each dependent checks what it needs when it starts.
+        if node.results and not is_live:
+            yield from _changed_results(state, position)
+
+
+def _changed_inputs(state: RunState) -> Iterator[str]:
+    """Name the inputs of unfinished tasks that are not as they were at submission."""
+    cwd, history = state.plan.cwd, FileHistory(state.folder.work, state.plan.cwd)
+    needed: dict[str, InputFile] = {}
+    for position, node in enumerate(state.nodes):
+        if node.planned.inputs and not is_done(node):
+            chunks = (None, *(chunk for chunk in range(node.total) if chunk not in node.results))
+            needed.update({file.path: file for chunk in chunks for file in input_files(state, position, chunk)})
+    for file in needed.values():
+        record = [*file[:3], file.digest or history.identify([file[:3]])[0].digest]
+        if not file.is_written and (change := Checker().first_change(cwd, [record], are_inputs=True)):
+            yield change.of_input(cwd)
+    # While tasks have been running, there is no telling who has added a file.
+    has_begun = any(node.running_or_failed or len(node.results) > len(node.reused) for node in state.nodes)
+    if needed and (state.closed or not has_begun):
+        by_the_run = (files.read_json(state.folder.added_inputs) or {}) if has_begun else {}
+        for entry, paths in added_inputs(state, only_unfinished=True).items():
+            yield from (
+                f"{path} has been added to its inputs" for path in paths if path not in by_the_run.get(entry, ())
+            )
+
+
+def _changed_results(state: RunState, position: int) -> Iterator[str]:
+    node, records, cwd = state.nodes[position], state.records[position], state.plan.cwd
+    chunks = still_needed(state, position, node.results) if node.planned.temporary else node.results.keys()
+    checked = [records.tasks.get(chunk) for chunk in chunks]
+    checked += [state.records.last_shared(position)] if chunks else []
+    for record in filter(None, checked):
+        if change := Checker().of_task(record, state.out(position), cwd):
+            yield f"{shown(change.path, cwd)} {change.what.replace('is missing', 'has been removed')}"
+    manifest = state.node_manifest(position)
+    for chunk in chunks - records.tasks.keys() if manifest.program.outputs else ():
+        if path := missing_output(manifest.program, manifest.result_values(chunk, node.results[chunk]), cwd):
+            yield f"{path} has been removed"
+
+
+def prepare_resume(state: RunState, warn: Warn) -> None:
+    """Make the work folder ready for the run's tasks. The caller holds its lease."""
+    for position in range(len(state.nodes)):
+        os.makedirs(state.out(position), exist_ok=True)
+    if newer := _newer_success(state):
+        warn(f"run {newer} of this pipeline is newer and has succeeded, so the links in `latest` stay with it")
+    else:
+        link_latest(state)
+    if state.header.names_files:
+        FileHistory(state.folder.work, state.plan.cwd).save()
+    has_own_results = any(len(node.results) > len(node.reused) for node in state.nodes)
+    if has_own_results and (difference := environment.difference_warning(state, [state.header.number])):
+        warn(difference)
+
+
+def _newer_success(state: RunState) -> str | None:
+    """The id of a later run of the same pipeline that has succeeded."""
+    for folder, later in newest_first(state.folder.work):
+        if later.number <= state.header.number:
+            break
+        with suppress(StorageError):
+            if later.pipeline == state.header.pipeline and RunState.load(folder, journals=False).closed == "succeeded":
+                return later.id
+    return None
 
 
 def resume_events(state: RunState) -> list[Event]:

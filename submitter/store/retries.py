@@ -12,7 +12,7 @@ from .node_state import NodeState
 
 UNCOUNTED_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted")
 """An attempt that ends for one of these does not count against `retries`. None is one that has not ended."""
-FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled")
+FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled", "changed_input")
 """These get no retry. `cancelled` is a job cancelled in the scheduler; `submit cancel` gives `interrupted`."""
 
 

@@ -1,8 +1,7 @@
 """Decides which earlier results a new run reuses. Start at `decide_reuse`. Nothing here writes to disk.
 
-A result is reused if its node has the same key, and the results that it was made from are still the current ones.
-A result's id is the number of the run that makes it, with its chunk's identity (its number or its item). So the ids
-of work that is still to do are known too, and all reuse is decided before a run starts.
+A result is reused if its node has the same key, the results that it was made from are still the current ones, and
+its files are on disk as its record has them.
 """
 
 from __future__ import annotations
@@ -11,259 +10,344 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import InputError
-from ..planning.plan import Plan, PlannedNode, digest
-from ..planning.program import NodeManifest, render
+from ..names import some_of
+from ..planning.program import is_in_own_folder
 from ..spec.text import read_items
-from . import files
-from .journal import Attempt
-from .layout import RunFolder
-from .lookup import newest_first
-from .node_state import NodeState, Origin
+from . import changes, files
+from .earlier_runs import POSITION_PLACEHOLDERS, EarlierResult, EarlierRuns, ResultIds
+from .layout import spare_folder, superseded_marker
 from .readiness import dependencies, is_done
+from .recording import has_own_files, missing_output, record_task
+from .records import Change, Checker, Hasher, TaskFiles, shown
 from .run_state import RunState
+from .task_checks import input_entries
+from .temporary import still_needed
 
 logger = logging.getLogger(__name__)
 
 Redo = Mapping[int, set[int] | None]
 """By node: the chunks to run again, or None for the whole node."""
-_POSITION_PLACEHOLDERS = {"chunk.index", "chunk.start", "chunk.stop"}
-_NEW_KEY = "no earlier run had this command, with these parameters, inputs and prerequisites"
-_CHUNK_CHANGED = "the chunk was new, unfinished, changed or to be redone, or one of its outputs was gone"
-
-
-class EarlierResult(NamedTuple):
-    fingerprint: str
-    origin: Origin
-    attempt: Attempt
 
 
 @dataclass
 class NodeReuse:
-    """What a new run must do to one node's folder, given what it reuses."""
+    """What a new run must do to one node's folder and records, given what it reuses."""
 
-    changes_folder: bool = True
     start_empty: bool = True
+    changes_folder: bool = True
     spare: dict[str, EarlierResult] = field(default_factory=dict)
     """Results of chunks that this run does not have, such as frames outside its range, kept for later runs."""
+    to_remove: list[TaskFiles] = field(default_factory=list)
+    """The records of results that are made again, whose files must not be taken for the new ones."""
     to_set_aside: list[str] = field(default_factory=list)
-    """Chunk folders to move to the spare folder, from which `to_restore` moves others back."""
+    """Paths to move to the spare folder, from which `to_restore` moves others back."""
     to_restore: list[str] = field(default_factory=list)
     has_leftovers: bool = False
     """Chunks that are gone may have left files in `out`, and there is no telling which."""
+    deleted: dict[int, EarlierResult] = field(default_factory=dict)
+    """By chunk: the results of a temporary node that count as reused, although their files are gone."""
+    shared_is_deleted: bool = False
+    unrecorded: list[int] = field(default_factory=list)
+    """Reused chunks whose files are to be recorded now."""
+    has_new_times: bool = False
+    holds_old_path: str | None = None
+    """A reused file that has the project's former path in it."""
 
 
-@dataclass
-class EarlierRuns:
-    """The earlier runs that used some node keys."""
-
-    owners: dict[str, RunFolder] = field(default_factory=dict)
-    """By key: the last run that changed its results."""
-    holders: dict[str, list[RunFolder]] = field(default_factory=dict)
-    """By key: the owner, and the later runs that only read its results."""
-    runs: list[RunFolder] = field(default_factory=list)
-    """From the newest, back to the oldest owner."""
-
-
-def find_earlier_runs(work: str, keys: set[str]) -> EarlierRuns:
-    earlier_runs, sought = EarlierRuns(), set(keys)
-    for folder, header in newest_first(work):
-        earlier_runs.runs.append(folder)
-        for key in sought & header.keys.keys():
-            earlier_runs.holders.setdefault(key, []).append(folder)
-            if header.keys[key]:  # that run changed the node's folder
-                earlier_runs.owners[key] = folder
-                sought.remove(key)
-        if not sought:
-            break
-    return earlier_runs
-
-
-def spare_folder(out: str) -> str:
-    return f"{os.path.dirname(out)}/spare"
-
-
-class _ResultIds:
-    """The ids of a run's results, finished or to come."""
-
-    def __init__(self, state: RunState) -> None:
-        self.state = state
-        self.positions = {node.key: position for position, node in enumerate(state.plan.nodes)}
-        self._of_nodes: dict[int, str] = {}
-        self._spares: dict[str, Any] | None = None
-
-    def of_chunk(self, node: NodeState, chunk: int) -> str:
-        run = node.reused[chunk].run if chunk in node.reused else self.state.header.number
-        return f"{run}:{node.chunks.identity(chunk) if node.chunks else ''}"
-
-    def of_node(self, position: int) -> str:
-        # Filled in order, because a long chain of empty nodes would overflow a recursion.
-        for earlier in range(len(self._of_nodes), position + 1):
-            node = self.state.nodes[earlier]
-            if node.total:
-                ids = [self.of_chunk(node, chunk) for chunk in range(node.total)]
-            else:
-                ids = sorted(self._of_nodes[other] for other in dependencies(node).on_nodes)
-                ids += [] if node.chunks else [str(self.state.header.number)]
-            self._of_nodes[earlier] = digest(ids)
-        return self._of_nodes[position]
-
-    def of_needs(self, position: int) -> dict[str, str]:
-        plan = self.state.plan
-        return {plan.nodes[other].key: self.of_node(other) for other in plan.nodes[position].needs}
-
-    def fingerprints(self, position: int) -> list[str]:
-        """For each chunk, all that its result depends on besides the node's key and `needs`."""
-        node = self.state.nodes[position]
-        if (chunks := node.chunks) is None:
-            return []
-        uses, indices = set(node.planned.program.uses), range(chunks.total)
-        columns: list[Any] = []
-        if chunks.size is not None:
-            columns.append(map(chunks.span, indices))
-        if chunks.items is not None and uses & _POSITION_PLACEHOLDERS:
-            columns.append(indices)
-        if "chunk.count" in uses:
-            columns.append([chunks.total] * chunks.total)
-        if node.planned.input_stamps:
-            columns.append(node.planned.input_stamps)
-        for dependency in sorted(dependencies(node).on_chunks, key=lambda d: self.state.plan.nodes[d.node].key):
-            other = self.state.nodes[dependency.node]
-            if other.chunks is None or node.error is not None:
-                # What the chunks will be made from is not known, so they must match nothing.
-                columns.append([os.urandom(8).hex()] * chunks.total)
-            else:
-                columns.append(
-                    [" ".join([self.of_chunk(other, c) for c in dependency.prerequisites(i)]) for i in indices]
-                )
-        return [files.encode(row) for row in zip(*columns, strict=True)] if columns else [""] * chunks.total
-
-    def results(self, position: int) -> dict[str, EarlierResult]:
-        """The node's results, including its spare ones, by chunk identity."""
-        if self._spares is None:
-            self._spares = files.read_json(self.state.folder.inherited) or {}
-        spare = self._spares.get(str(position), {}).get("spare", {})
-        kept = {identity: EarlierResult(row[0], Origin(*row[1]), Attempt(*row[2])) for identity, row in spare.items()}
-        node, fingerprints = self.state.nodes[position], self.fingerprints(position)
-        for chunk, attempt in node.results.items():
-            if node.chunks:
-                origin = node.reused.get(chunk) or Origin(self.state.header.number, position, chunk)
-                kept[node.chunks.identity(chunk)] = EarlierResult(fingerprints[chunk], origin, attempt)
-        return kept
-
-
-def decide_reuse(state: RunState, earlier_runs: EarlierRuns, redo: Redo) -> list[NodeReuse]:
+def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: bool) -> list[NodeReuse]:
     """Put into a new run's state the results that it reuses, and note why the others are not reused."""
-    new = _ResultIds(state)
-    earlier: dict[str, _ResultIds] = {}
-    plans: dict[str, Plan] = {}
+    earlier.find_owners(node.key for node in state.plan.nodes)
+    new, olds = ResultIds(state), dict[str, ResultIds]()
     reuses: list[NodeReuse] = []
     complete: list[bool] = []
     for position, node in enumerate(state.nodes):
+        owner, old = earlier.owners.get(node.planned.key), None
+        if owner:
+            old = olds[owner.header.id] = olds.get(owner.header.id) or ResultIds(owner)
         needs_met = all(complete[other] for other in dependencies(node).on_nodes)
         if node.chunks is None and node.planned.source and needs_met:
-            _expand_now(state, position)
+            _expand_now(new, position, old, reuses, strict)
         if (redone := redo.get(position, set())) and node.chunks:
             state.locate(node.planned.name, max(redone), "--redo")  # raises if there is no such chunk
-        reuse, owner = NodeReuse(), earlier_runs.owners.get(node.planned.key)
-        if owner is None:
-            node.not_reused_because = _NEW_KEY if state.header.number > 1 else None
+        reuse = NodeReuse()
+        if old is None:
+            node.not_reused_because = changes.why_new_key(state, position, earlier)
         elif redone is None or not node.planned.reuse:
             node.not_reused_because = "it was to be redone" if node.planned.reuse else "the node has `reuse: false`"
-        elif not os.path.isdir(state.out(position)):
-            node.not_reused_because = "its output folder was removed"
-        elif node.planned.program.outputs and _was_overwritten(
-            node.planned, earlier_runs.runs[: earlier_runs.runs.index(owner)], plans
-        ):
-            node.not_reused_because = "a run with other settings has since written the same outputs"
+        elif cause := _changed_prerequisites(new, position, old, reuses):
+            node.not_reused_because = cause
         else:
-            if owner.path not in earlier:
-                earlier[owner.path] = _ResultIds(RunState.load(owner))
-            old = earlier[owner.path]
-            old_position = old.positions[node.planned.key]
-            prerequisite_folders_kept = not any(reuses[other].start_empty for other in node.planned.needs_each)
-            if node.chunks and prerequisite_folders_kept and old.of_needs(old_position) == new.of_needs(position):
-                reuse = _reuse_chunks(new, position, old, old_position, redone)
-                node.not_reused_because = _CHUNK_CHANGED if len(node.results) < node.total else None
-            else:
-                node.not_reused_because = "a prerequisite has new results"
+            reuse = _ChunkReuse(new, position, old, earlier).decide(redone)
         logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
         reuses.append(reuse)
         complete.append(needs_met and is_done(node))
+    # Dependents come first, because making their files again needs their prerequisites' files too.
+    for position in reversed(range(len(reuses))):
+        if reuses[position].deleted:
+            _remake_if_needed(state, position, reuses[position])
     return reuses
 
 
-def _expand_now(state: RunState, position: int) -> None:
+def _expand_now(new: ResultIds, position: int, old: ResultIds | None, reuses: list[NodeReuse], strict: bool) -> None:
+    state, node = new.state, new.state.nodes[position]
+    if any(reuses[other].deleted for other in dependencies(node).on_nodes):
+        # The list may be among the deleted files. The earlier run read it from the same results.
+        before = old.state.nodes[old.positions[node.planned.key]].chunks if old else None
+        if old and before and not _changed_needs(new, position, old):
+            state.expand(position, list(before.items or ()))
+        return
     try:
         state.expand(position, read_items(state.item_list_path(position)))
     except InputError:
         # If a prerequisite should have written the list, the run reports that as its failure.
-        if not dependencies(state.nodes[position]).on_nodes:
+        if strict and not dependencies(node).on_nodes:
             raise
 
 
-def _reuse_chunks(ids: _ResultIds, position: int, old: _ResultIds, old_position: int, redone: set[int]) -> NodeReuse:
-    """Reuse each chunk whose fingerprint is unchanged, and whose files are still there."""
-    state = ids.state
-    node, manifest, out = state.nodes[position], state.node_manifest(position), state.out(position)
-    has_folders = "chunk.out" in manifest.program.uses
-    in_place, set_aside = (set(files.list_names(path)) if has_folders else set() for path in (out, spare_folder(out)))
-    reuse, candidates = NodeReuse(start_empty=False), old.results(old_position)
-    for chunk, fingerprint in enumerate(ids.fingerprints(position)):
-        identity = manifest.chunks.identity(chunk)
-        kept = candidates.pop(identity, None)
-        if kept is None or kept.fingerprint != fingerprint or chunk in redone:
-            continue
-        if has_folders and identity not in in_place:
-            if identity not in set_aside:
+def _changed_needs(new: ResultIds, position: int, old: ResultIds) -> list[int]:
+    nodes, now = new.state.plan.nodes, new.of_needs(position)
+    before = old.of_needs(old.positions[nodes[position].key])
+    return [other for other in nodes[position].needs if now[nodes[other].key] != before.get(nodes[other].key)]
+
+
+def _changed_prerequisites(new: ResultIds, position: int, old: ResultIds, reuses: list[NodeReuse]) -> str | None:
+    """Say which prerequisites keep all of a node's results from being reused."""
+    node = new.state.nodes[position]
+    changed = _changed_needs(new, position, old) + [o for o in node.planned.needs_each if reuses[o].start_empty]
+    if changed:
+        return changes.new_results_of([new.state.plan.nodes[other].name for other in changed])
+    return None if node.chunks else "its chunks are known only when its prerequisites have run"
+
+
+def _remake_if_needed(state: RunState, position: int, reuse: NodeReuse) -> None:
+    """Run a temporary node's chunks again where something needs their files. They keep their results' ids."""
+    node, records = state.nodes[position], state.records[position]
+    is_wanted_itself = not node.planned.temporary or not state.plan.dependents[position]
+    chunks = set(reuse.deleted) if is_wanted_itself else still_needed(state, position, reuse.deleted)
+    if reuse.shared_is_deleted and (chunks or not is_done(node)):
+        chunks, reuse.start_empty, reuse.spare, records.shared = set(reuse.deleted), True, {}, None
+    for chunk in chunks:
+        result = reuse.deleted.pop(chunk)
+        del node.results[chunk], node.reused[chunk]
+        reuse.to_remove += filter(None, [records.tasks.pop(chunk, None)])
+        node.remade[chunk] = result.id_run or result.origin.run
+        assert node.chunks
+        reuse.spare[node.chunks.identity(chunk)] = result._replace(is_deleted=True)
+    if chunks:
+        reuse.changes_folder, records.shared = True, records.shared and records.shared._replace(attempt=1)
+        reuse.unrecorded = [chunk for chunk in reuse.unrecorded if chunk not in chunks]
+        causes = [node.not_reused_because, "its temporary files were deleted, and are needed again"]
+        node.not_reused_because = "; ".join(filter(None, causes))
+
+
+class _ChunkReuse:
+    """Compares one node's chunks with the results that the last run to change its folder left."""
+
+    def __init__(self, new: ResultIds, position: int, old: ResultIds, earlier: EarlierRuns) -> None:
+        self.new, self.position, self.old, self.earlier = new, position, old, earlier
+        self.state, self.node, self.manifest = new.state, new.state.nodes[position], new.state.node_manifest(position)
+        self.old_position = old.positions[self.node.planned.key]
+        self.old_node, self.old_records = old.state.nodes[self.old_position], old.state.records[self.old_position]
+        self.out, self.cwd, program = new.state.out(position), new.state.plan.cwd, self.manifest.program
+        self.has_folders = "chunk.out" in program.uses
+        self.has_records = has_own_files(self.old_node.planned.program, self.old_node.total == 1)
+        self.outputs_differ = files.encode(self.old_records.outputs) != files.encode(program.outputs)
+        self.may_be_deleted = self.node.planned.temporary or self.old_node.planned.temporary
+        self.is_superseded = old.state.header.format < 2 and os.path.exists(superseded_marker(self.out))
+        self.checker, self.reuse = Checker(), NodeReuse(start_empty=False)
+        self.causes = changes.ChunkCauses(new.state, position, old.state, self.old_position)
+
+    def decide(self, redone: set[int]) -> NodeReuse:
+        node, reuse = self.node, self.reuse
+        shared = self.old.state.records.last_shared(self.old_position)
+        if cause := self._folder_fault(shared):
+            node.not_reused_because = cause
+            return NodeReuse()
+        candidates = self.old.results(self.old_position)
+        self._match_chunks(candidates, redone)
+        node.not_reused_because = self.causes.summary()
+        # Files that are named by position may have been written over since.
+        by_position = self.manifest.chunks.items is None or bool(POSITION_PLACEHOLDERS & {*self.manifest.program.uses})
+        if candidates and by_position and not self.has_folders and not node.results:
+            return NodeReuse()
+        if by_position and self.manifest.chunks.items is not None and not self.has_records:
+            candidates = {identity: result._replace(fingerprint="-") for identity, result in candidates.items()}
+        reuse.spare.update(candidates)
+        self._plan_for_chunks_that_are_gone(candidates, shared)
+        reuse.changes_folder = len(node.results) < node.total or bool(
+            reuse.to_set_aside or reuse.to_restore or reuse.to_remove
+        )
+        reuse.has_new_times = self.checker.new_times > 0
+        # A record that only says which files exist is made anew, as one that is missing is.
+        if (current := self.old.state.records.current_shared(self.old_position)) and not self.outputs_differ:
+            self.state.records[self.position].shared = current._replace(attempt=0 if is_done(node) else 1)
+        elif reuse.shared_is_deleted:
+            self.state.records[self.position].shared = shared and shared._replace(attempt=0)
+        return reuse
+
+    def _folder_fault(self, shared: TaskFiles | None) -> str | None:
+        """Say why nothing in the node's folder can be reused."""
+        owner = self.old.state
+        is_there = os.path.isdir(self.out) and not self.old_records.lost_folder
+        change = self.checker.of_task(shared, self.out, self.cwd) if shared and is_there else None
+        if self.may_be_deleted and (change or not is_there):
+            self.reuse.shared_is_deleted = True
+        elif not is_there:
+            return "its output folder was removed"
+        elif change:
+            return self._describe(change)
+        if shared and shared.holds_path and (cause := self._old_path_fault(shared)):
+            return cause
+        if shared is None and owner.is_copy and not owner.closed and "out" in self.manifest.program.uses:
+            return f"its folder was copied while run {owner.header.number} was writing to it"
+        if owner.header.format < 2 and shared is None and self._was_overwritten():
+            return "a run with other settings has since written the same outputs"
+        return self._added_input_fault()
+
+    def _match_chunks(self, candidates: dict[str, EarlierResult], redone: set[int]) -> None:
+        """Reuse each chunk whose fingerprint and files are unchanged. The candidates of no chunk are left over."""
+        node, reuse, identity_of = self.node, self.reuse, self.manifest.chunks.identity
+        records = self.state.records[self.position].tasks
+        for chunk, fingerprint in enumerate(self.new.fingerprints(self.position)):
+            if (kept := candidates.pop(identity := identity_of(chunk), None)) is None:
+                self.causes.add_unfinished(chunk, identity)
                 continue
-            reuse.to_restore.append(identity)
-        folder = f"{spare_folder(out)}/{identity}" if has_folders and identity not in in_place else None
-        if missing_output(state, manifest, chunk, kept.attempt, folder):
-            continue
-        node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
-    # The rest plans the changes to the folder. Files that are named by position may have been written over since.
-    by_position = manifest.chunks.items is None or bool(_POSITION_PLACEHOLDERS.intersection(manifest.program.uses))
-    if candidates and by_position and not has_folders and not node.results:
-        return NodeReuse()
-    reuse.spare = {} if by_position and manifest.chunks.items is not None and not has_folders else candidates
-    reuse.has_leftovers = bool(candidates) and not has_folders and "out" in manifest.program.uses
-    # A dependent that lists `out` must not find the folders of chunks that are gone.
-    if in_place:
-        earlier = old.state.nodes[old_position]
-        earlier_chunks = set(map(earlier.chunks.identity, earlier.running_or_failed)) if earlier.chunks else set()
-        current = set(map(manifest.chunks.identity, range(node.total)))
-        reuse.to_set_aside = sorted(in_place & (candidates.keys() | earlier_chunks) - current)
-    reuse.changes_folder = len(node.results) < node.total or bool(reuse.to_set_aside or reuse.to_restore)
-    return reuse
+            if kept.fingerprint != fingerprint:
+                self.causes.add_changed(chunk, identity)
+            elif chunk in redone:
+                self.causes.add("redo", chunk, "it was to be redone")
+            elif cause := self._file_fault(chunk, identity, kept):
+                self.causes.add("file", chunk, cause)
+            else:
+                node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
+                if kept.record:
+                    records[chunk] = kept.record
+                if kept.id_run:
+                    node.remade[chunk] = kept.id_run
+                continue
+            if kept.record and identity not in self.old.state.spare.get(self.old_position, ()):
+                reuse.to_remove.append(kept.record)
 
+    def _file_fault(self, chunk: int, identity: str, kept: EarlierResult) -> str | None:
+        """Say why a result's files keep it from being reused."""
+        record, reuse = kept.record, self.reuse
+        if record and record.flaw:
+            return "an input changed while it ran"
+        if kept.is_deleted or reuse.shared_is_deleted:
+            reuse.deleted[chunk] = kept
+            return None
+        if record is None and (self.has_records or self.outputs_differ or self.has_folders):
+            return self._unrecorded_fault(chunk, identity, kept)
+        if record is None:
+            return self._lost_record_fault(identity) if self.old.state.header.format < 2 else None
+        if (change := self.checker.of_task(record, self.out, self.cwd)) and not self._restores(identity, record):
+            if not self.may_be_deleted:
+                return self._describe(change)
+            reuse.deleted[chunk] = kept
+            return None
+        if record.holds_path and (cause := self._old_path_fault(record)):
+            return cause
+        return self._unrecorded_fault(chunk, identity, kept) if self.outputs_differ else None
 
-def missing_output(
-    state: RunState, manifest: NodeManifest, chunk: int, attempt: Attempt, own_folder: str | None = None
-) -> str | None:
-    """Return the first of a finished chunk's `outputs` that does not exist."""
-    if not manifest.program.outputs:
+    def _restores(self, identity: str, record: TaskFiles) -> bool:
+        """Plan to move a result's files back from the spare folder, if they are there."""
+        if not record.own or self.checker.of_task(record, spare_folder(self.out), self.cwd):
+            return False
+        self.reuse.to_restore += _own_paths(identity, record)
+        return True
+
+    def _lost_record_fault(self, identity: str) -> str | None:
+        """Only a result of format 1, in a folder that no later run has written to, is trusted without a record."""
+        if self.old.state.header.format < 2:
+            is_trusted = not self.is_superseded or (self.old_records.shared is not None and not self.has_records)
+        else:
+            is_trusted = not self.has_records or identity in self.old.state.spare.get(self.old_position, ())
+        return None if is_trusted else "the record of its files is lost"
+
+    def _unrecorded_fault(self, chunk: int, identity: str, kept: EarlierResult) -> str | None:
+        """Check a result whose record does not cover its files, by whether its folder and `outputs` exist."""
+        if kept.record is None and (cause := self._lost_record_fault(identity)):
+            return cause
+        values = self.manifest.result_values(chunk, kept.attempt)
+        is_spare = self.has_folders and not os.path.isdir(values["chunk.out"])
+        if is_spare and not os.path.isdir(spare := f"{spare_folder(self.out)}/{identity}"):
+            return self._describe(Change(values["chunk.out"], "is missing"))
+        if path := missing_output(
+            self.manifest.program, {**values, "chunk.out": spare} if is_spare else values, self.cwd
+        ):
+            return self._describe(Change(path, "is missing"))
+        self.reuse.to_restore += [identity] if is_spare and kept.record is None else []
+        self.reuse.unrecorded.append(chunk)
         return None
-    values = manifest.chunk_values(chunk) | ({"chunk.out": own_folder} if own_folder else {})
-    grant = {"slots": attempt.slots, "gpus": attempt.gpus, "memory_mb": attempt.memory_mb, "attempt": attempt.number}
-    values.update({name: str(value) for name, value in grant.items()})
-    paths = (os.path.join(state.plan.cwd, render(output, values)) for output in manifest.program.outputs)
-    return next((path for path in paths if not os.path.exists(files.to_bytes(path))), None)
+
+    def _old_path_fault(self, record: TaskFiles) -> str | None:
+        """Note a file that has the project's former path in it. An item list with that is made again."""
+        plan = self.state.plan
+        root, name = record.holds_path or (plan.cwd, "")
+        if root in (plan.cwd, self.state.folder.work):
+            return None
+        path = name if any(file[0] == name for file in record.outputs) else shown(f"{self.out}/{name}", self.cwd)
+        if any(plan.nodes[other].source for other in plan.dependents[self.position]):
+            return f"{path} has the project's former path, {root}, in it"
+        self.reuse.holds_old_path = f"{path} has the project's former path, {root}, in it"
+        return None
+
+    def _added_input_fault(self) -> str | None:
+        """A file that was in an input folder only for part of the earlier run may have gone into its results."""
+        owner = self.old.state
+        if not self.node.planned.inputs or not (added := files.read_json(owner.folder.added_inputs)):
+            return None
+        written = {
+            path for p in range(len(owner.nodes)) for paths in owner.records[p].written.values() for path in paths
+        }
+        entries = (e for c in (None, *range(self.node.total)) for e in input_entries(self.state, self.position, c))
+        names = [path for entry in entries for path in added.get(entry, ()) if shown(path, self.cwd) not in written]
+        gone = [name for name in names if not os.path.lexists(os.path.join(self.cwd, name))]
+        return f"its input had {some_of(gone, 3)} in it during run {owner.header.number}" if gone else None
+
+    def _was_overwritten(self) -> bool:
+        """For results with no record: whether a later run without this key declared the same outputs."""
+        planned = self.node.planned
+        common = [output for output in planned.program.outputs if not is_in_own_folder(output)]
+        for folder, header in self.earlier if common else ():
+            if header.number <= self.old.state.header.number:
+                break
+            later = self.earlier.load(folder, results=False) if planned.key not in header.keys else None
+            if later and any(output in node.program.outputs for node in later.plan.nodes for output in common):
+                return True
+        return False
+
+    def _plan_for_chunks_that_are_gone(self, gone: dict[str, EarlierResult], shared: TaskFiles | None) -> None:
+        """Take the files of chunks that this run does not have out of the folder, where a dependent would find them."""
+        reuse, old_node, spare_before = self.reuse, self.old_node, self.old.state.spare.get(self.old_position, {})
+        failed = old_node.running_or_failed.keys() - old_node.results.keys()
+        if not gone and not failed:
+            return
+        old_manifest, records = self.old.state.node_manifest(self.old_position), self.state.records[self.position].tasks
+        current = set(map(self.manifest.chunks.identity, range(self.node.total))) if failed else set()
+        failed = {chunk for chunk in failed if old_manifest.chunks.identity(chunk) not in current}
+        for chunk in failed:
+            values = old_manifest.result_values(chunk, old_node.history(chunk)[-1])
+            if (left := record_task(old_manifest.program, values, 0, (), self.cwd, Hasher(max_bytes=0))).own:
+                reuse.to_remove.append(left)
+        in_use = {file[0] for record in records.values() for file in record.own}
+        for identity, result in gone.items():
+            if identity not in spare_before or identity in self.causes.old_chunks:
+                paths = _own_paths(identity, result.record) if result.record else [identity] * self.has_folders
+                reuse.to_set_aside += [p for p in paths if p not in in_use and os.path.lexists(f"{self.out}/{p}")]
+        may_have_files = shared.own if shared else not self.has_folders and "out" in self.manifest.program.uses
+        reuse.has_leftovers = bool((gone or failed) and may_have_files) and not reuse.shared_is_deleted
+
+    def _describe(self, change: Change) -> str:
+        return f"{shown(change.path, self.cwd)} {change.what}"
 
 
-def _was_overwritten(node: PlannedNode, later: list[RunFolder], plans: dict[str, Plan]) -> bool:
-    """Whether a later run of the node, with another key, wrote the same outputs outside its own folder."""
-    shared = [output for output in node.program.outputs if not output or output[0] not in (["out"], ["chunk.out"])]
-    for folder in later if shared else ():
-        if folder.path not in plans:
-            plans[folder.path] = Plan.from_json(files.read_json(folder.plan))
-        plan = plans[folder.path]
-        other = plan.nodes[plan.positions[node.name]] if node.name in plan.positions else node
-        if other.key != node.key and any(output in other.program.outputs for output in shared):
-            return True
-    return False
+def _own_paths(identity: str, record: TaskFiles) -> list[str]:
+    """A chunk's folder, and its files elsewhere in the node's folder."""
+    return list({identity if name.partition("/")[0] == identity else name: None for name, *_ in record.own})
 
 
 def inherited_json(state: RunState, reuses: list[NodeReuse]) -> dict[int, Any]:
@@ -271,12 +355,14 @@ def inherited_json(state: RunState, reuses: list[NodeReuse]) -> dict[int, Any]:
     data: dict[int, Any] = {}
     for position, (node, reuse) in enumerate(zip(state.nodes, reuses, strict=True)):
         entry: dict[str, Any] = {
-            "results": [[chunk, *origin, *node.results[chunk]] for chunk, origin in node.reused.items()]
+            "results": [(chunk, *origin, *node.results[chunk]) for chunk, origin in node.reused.items()]
         }
         if node.chunks and node.planned.source:
             entry["items"] = node.chunks.items
         if reuse.spare and reuse.changes_folder:
             entry["spare"] = reuse.spare
+        if node.remade:
+            entry["remade"] = list(node.remade.items())
         if node.not_reused_because:
             entry["fresh_because"] = node.not_reused_because
         if len(entry) > 1 or entry["results"]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from ..collector import collector_paused
 from ..errors import InputError, report_damage
-from ..names import suggest
-from ..planning.plan import Plan
+from ..names import some_of, suggest
+from ..planning.plan import InputFile, Plan
 from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named, render
 from ..spec.text import read_items
 from . import files, ledger
@@ -18,6 +19,7 @@ from .journal import Attempt, JournalEnd, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
 from .lookup import Header, read_header
 from .node_state import NodeState, Origin
+from .run_records import RunRecords
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ class RunState:
         self.folder, self.header, self.plan = folder, header, plan
         self.nodes = [NodeState(planned) for planned in plan.nodes]
         self.journals: dict[str, JournalReader] = {}
+        self.spare: dict[int, dict[str, Any]] = {}
+        """By node and identity: the stored rows of results that this run only keeps for later ones."""
         self._early_records: list[TaskRecord] = []
         """Of chunks that are not known yet: a fan-out can start after we read the ledger and before the journals."""
         self.entries = 0
@@ -40,6 +44,7 @@ class RunState:
         self.cancelled = False
         self.closed: ledger.FinalState | None = None
         self.final_exit_code: int | None = None
+        self.publish_error: str | None = None
         self.spans: list[ledger.Span | None] = []
         self.driver: ledger.DriverProcesses | None = None
         self.learned_cap: int | None = None
@@ -63,11 +68,44 @@ class RunState:
     def _load_reused(self, position: int, inherited: dict[str, Any]) -> None:
         node = self.nodes[position]
         node.not_reused_because = inherited.get("fresh_because")
+        node.remade, self.spare[position] = dict(inherited.get("remade", ())), inherited.get("spare", {})
         if "items" in inherited:
             self.expand(position, inherited["items"])
         for row in inherited["results"]:
             node.reused[row[0]] = Origin(*row[1:4])
             node.results[row[0]] = Attempt(*row[4:])
+
+    @cached_property
+    def records(self) -> RunRecords:
+        """The files of the results whose journals have been read."""
+        return RunRecords(self.folder, self.nodes, self.journals)
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Sequence[InputFile]]:
+        """The files of each entry of `inputs`, as they were at submission."""
+        with report_damage(self.folder.inputs):
+            stored = {} if self.plan.input_files else files.read_json(self.folder.inputs) or {}
+            return self.plan.input_files or {name: [InputFile(*row) for row in rows] for name, rows in stored.items()}
+
+    @cached_property
+    def original(self) -> str | None:
+        """Where the run was made, if it has since been moved or copied. Its jobs and commands name that place."""
+        work, plan = self.header.work, self.plan
+        if work is not None:
+            then, now = work, self.folder.work
+        elif plan.file and self.header.file:
+            then, now = plan.file, os.path.normpath(f"{self.folder.work}/{self.header.file}")
+            if not os.path.exists(now):
+                return None
+        else:
+            return None
+        is_same = then == now or (os.path.exists(then) and os.path.samefile(then, now))
+        return None if is_same else then
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the run is still at its original place too, where its jobs and processes belong."""
+        return self.original is not None and os.path.exists(self.original)
 
     def refresh(self) -> None:
         self.read_ledger()
@@ -95,6 +133,13 @@ class RunState:
                 self.journals[name] = JournalReader(f"{self.folder.journals}/{name}")
             if (reader := self.journals[name]).end is None:
                 self._record(reader.read(), totals)
+        if "records" in vars(self):
+            self.records.refresh()
+
+    def damage_notes(self) -> list[str]:
+        """Name the journals, among those that have been read, with lines that could not be."""
+        damaged = [reader.path for reader in self.journals.values() if reader.is_damaged]
+        return [f"Damaged lines in {some_of(damaged)} were passed over. Their tasks count as not done."] * bool(damaged)
 
     def _record(self, records: list[TaskRecord], totals: list[int]) -> None:
         for position, chunk, attempt in records:
@@ -163,6 +208,8 @@ class RunState:
                 self.cancelled = event.cancelled
             case ledger.RunClosed():
                 self.closed, self.final_exit_code, self.spans = event
+            case ledger.PublishingFailed():
+                self.publish_error = event.publish_error
             case ledger.DriverChanged():
                 self.driver = event.driver
             case ledger.CapLearned():
@@ -179,7 +226,7 @@ class RunState:
             if node.chunks is None:
                 node.error = None
         self.paused = self.cancelled = False
-        self.closed = self.note = self.final_exit_code = None
+        self.closed = self.note = self.final_exit_code = self.publish_error = None
         self.unfinished_follow_ups = 0
 
     def item_list_path(self, position: int) -> str:

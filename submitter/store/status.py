@@ -173,7 +173,10 @@ class Status:
         outcome = readiness.final_state()
         self.has_work_left = outcome is None or self.counts["running"] > 0
         self.state = self._overall(run, outcome, activity.driven)
-        self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes]
+        self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes, *run.damage_notes()]
+        self._publish_error = run.publish_error
+        if run.publish_error:
+            self.notes.append(f"{run.publish_error}\nFix that and submit again. The finished tasks are reused.")
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
 
@@ -181,7 +184,7 @@ class Status:
         if run.closed:
             return run.closed
         if outcome and not driven:
-            return "stalled" if run.plan.final_argv else outcome
+            return "stalled" if run.plan.final_argv or run.plan.publishes else outcome
         if run.paused and not outcome:
             return "paused"
         if not driven:
@@ -212,6 +215,7 @@ class Status:
         if self.state != "succeeded":
             failed = [f"{task.node}[{task.chunk}] ({task.detail or task.reason})" for task in self.failures()[:5]]
             failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
+            failed += filter(None, [self._publish_error])
             raise RunFailed(f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else ""))
         return self
 

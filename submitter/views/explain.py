@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..names import some_of
 from ..ranges import format_ranges
 from ..spec.units import format_memory, format_time
-from ..store.driver import Activity
+from ..store.driver import SUBMIT_AGAIN, Activity
 from ..store.journal import Attempt, Reason
 from ..store.readiness import Readiness, TaskState
 from ..store.retries import UNCOUNTED_REASONS, next_request
@@ -17,6 +17,7 @@ _REMEDIES: dict[Reason | None, str] = {
     "out_of_memory": "Raise `resources.memory`, or give `retries`: each retry gets twice as much.",
     "timeout": "Raise `resources.time`, or give `retries`: each retry gets twice as long.",
     "missing_output": "Check the node's `outputs` against what the command writes.",
+    "changed_input": SUBMIT_AGAIN,
     "cannot_start": "Check that the program exists, and is on the PATH, where the task runs.",
     "lost": "Give `retries` to have lost tasks run again by themselves.",
 }
@@ -89,6 +90,8 @@ class Explainer:
         if state == "failed" and latest:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
             used = " Its retries are used up." if node.planned.retries else ""
+            if latest.reason == "changed_input":
+                return f"failed ({latest.reason}): {cause}. {SUBMIT_AGAIN}"
             advice = f"{remedy_for(latest.reason)} `submit resume` runs it again.".lstrip()
             return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":

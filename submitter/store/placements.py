@@ -1,0 +1,98 @@
+"""Matches a task's recorded files with its `publish` entries, and copies one into place. The runner imports this."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from ..errors import SubmitError
+from ..planning import paths
+from ..planning.program import Program, Template, render
+from . import files
+from .recording import source_in_folder
+from .records import ANY_SIZE, Checker, FileRecord, shown
+
+
+class CannotPublish(SubmitError):
+    """A result cannot be put where `publish` wants it."""
+
+
+def match(
+    program: Program, entry: Sequence[Template], values: Mapping[str, str], cwd: str, *groups: Sequence[FileRecord]
+) -> Iterator[tuple[str, FileRecord]]:
+    """Yield each destination of one `publish` entry, with its file's record. Each group of records is sorted."""
+    destination, source, out = entry[0], source_in_folder(program, entry[1]), values["out"]
+    if ["chunk.item"] in destination and paths.leaves_folder(values["chunk.item"]):
+        raise CannotPublish(f"the item {values['chunk.item']!r} would lead out of the destination")
+    target = paths.as_listed(paths.expand(destination, values)[0].name)
+    exact = _inside(render(source, values), out)
+    found = list(_below(exact, groups))
+    is_named = target.endswith("/") or (not found and not paths.is_plain(source))
+    matches = [(os.path.basename(exact) if is_named else "", rest, file) for rest, file in found]
+    for pattern in () if found or paths.is_plain(source) else paths.expand(source, values):
+        matches += _matching(_inside(pattern.glob, paths.escape(out)), groups)
+    if not matches and exact:
+        raise CannotPublish(f"the task left no {exact!r} in {out}")
+    for name, rest, file in matches:
+        if file[1] != ANY_SIZE:
+            yield shown(os.path.join(target, name, rest), cwd), file
+
+
+def _inside(path: str, out: str) -> str:
+    return paths.as_listed(os.path.normpath(path)[len(out) + 1 :])
+
+
+def _starting_with(prefix: str, groups: Sequence[Sequence[FileRecord]]) -> Iterator[FileRecord]:
+    for group in groups:
+        yield from group[bisect_left(group, [prefix]) : bisect_left(group, [f"{prefix}\U0010ffff"])]
+
+
+def _below(path: str, groups: Sequence[Sequence[FileRecord]]) -> Iterator[tuple[str, FileRecord]]:
+    """Yield the file of this name or the files in this folder, each with its path from there."""
+    for file in _starting_with(path, groups):
+        if not path or file[0][len(path) : len(path) + 1] in ("", "/"):
+            yield file[0][len(path) :].lstrip("/"), file
+
+
+def _matching(glob: str, groups: Sequence[Sequence[FileRecord]]) -> Iterator[tuple[str, str, FileRecord]]:
+    """Yield the files that a glob takes in, each with the name that matched and its path from there."""
+    wanted = glob.split("/")
+    for file in _starting_with(re.split(r"[*?\[]", glob)[0], groups):
+        parts = file[0].split("/")
+        if "**" in wanted:
+            # The folders that `**` stands for are kept, so that files of one name do not collide.
+            top = wanted.index("**")
+            if fnmatchcase(file[0], glob.replace("**/", "*")):
+                yield "", "/".join(parts[top:]), file
+        elif len(parts) >= len(wanted) and all(map(_fits, parts, wanted)):
+            yield parts[len(wanted) - 1], "/".join(parts[len(wanted) :]), file
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) and (pattern[:1] == "." or name[:1] != ".")
+
+
+def is_in_place(destination: str, file: FileRecord, cwd: str) -> bool:
+    return not Checker().first_change(cwd, [[destination, *file[1:]]])
+
+
+def place(destination: str, file: FileRecord, out: str, cwd: str) -> None:
+    """Copy a recorded file to its destination, unless it is there. A reader sees the old file or the new one."""
+    if is_in_place(destination, file, cwd):
+        return
+    if change := Checker().first_change(out, [file]):
+        raise CannotPublish(f"{shown(change.path, cwd)} {change.what}")
+    path = os.path.join(cwd, destination)
+    temporary = files.temporary_name(f"{os.path.dirname(path)}/publishing")
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # A copy, because an edit to a link would change the result too.
+        os.replace(shutil.copy2(f"{out}/{file[0]}", temporary), path)
+    except OSError as error:
+        if os.path.lexists(temporary):
+            os.unlink(temporary)
+        raise CannotPublish(f"cannot write {destination}: {error.strerror or error}") from None

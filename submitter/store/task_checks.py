@@ -1,0 +1,91 @@
+"""Works out which files each task must find as recorded. Both drivers ask here, and pass the answer to the runner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from ..planning.inputs import entry_name, list_stamps
+from ..planning.plan import InputFile
+from ..planning.program import Template, chunk_values
+from .expected import Expected, TaskChecks, results_of
+from .readiness import dependencies, is_done
+from .records import FileRecord, TaskFiles
+from .run_state import RunState
+
+
+def input_entries(state: RunState, position: int, chunk: int | None) -> dict[str, tuple[Template, dict[str, str]]]:
+    """The entries of `inputs` that one chunk alone has or, with None, that all share: by name, template and values."""
+    node = state.nodes[position]
+    values = chunk_values(node.chunks, chunk) if node.chunks and chunk is not None else {}
+    own = chunk is not None
+    templates = (path for path in node.planned.inputs if own != all(isinstance(part, str) for part in path))
+    return {entry_name(template, values): (template, values) for template in templates}
+
+
+def input_files(state: RunState, position: int, chunk: int | None) -> list[InputFile]:
+    """The input files that one chunk alone reads or, with None, that all chunks share."""
+    if not state.plan.nodes[position].inputs:
+        return []
+    return [file for name in input_entries(state, position, chunk) for file in state.inputs.get(name, ())]
+
+
+def expected_inputs(state: RunState, position: int, chunk: int | None) -> list[FileRecord]:
+    return [list(file[:4]) for file in input_files(state, position, chunk) if not file.is_written]
+
+
+def added_inputs(state: RunState, *, only_unfinished: bool = False) -> dict[str, list[str]]:
+    """By entry of `inputs`: the files that were not there at submission. Only nodes with work to do are looked at."""
+    entries: dict[str, tuple[Template, dict[str, str]]] = {}
+    for position, node in enumerate(state.nodes):
+        left_out = node.results if only_unfinished else node.reused
+        if node.planned.inputs and (node.chunks is None or len(left_out) < node.total):
+            for chunk in (None, *(chunk for chunk in range(node.total) if chunk not in left_out)):
+                entries.update(input_entries(state, position, chunk))
+    added = {}
+    for name, (template, values) in entries.items():
+        known = {file.path for file in state.inputs.get(name, ())}
+        with suppress(OSError):
+            stamps = [] if known == {name} else list_stamps(template, values, state.plan.cwd, state.folder.work)
+            if new := [path for path, _, _ in stamps if path not in known]:
+                added[name] = new
+    return added
+
+
+def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) -> TaskChecks:
+    """The checks of one task. Of the tasks that a driver starts together, the first hashes the shared inputs."""
+    node = state.nodes[position]
+    written = state.records[position].written.get(chunk) if chunk in node.running_or_failed else None
+    return TaskChecks(expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs), written)
+
+
+def expected_results(state: RunState, position: int, chunks: Iterable[int], *, shared: bool) -> list[Expected]:
+    """The files of some of a node's chunks, as far as they are done, and with `shared` those of the node."""
+    node, tasks = state.nodes[position], state.records[position].tasks
+    records: list[TaskFiles] = [tasks[chunk] for chunk in chunks if chunk in tasks and chunk in node.results]
+    if shared and is_done(node) and (common := state.records.current_shared(position)):
+        records.append(common)
+    return results_of(node.planned.name, state.out(position), state.plan.cwd, records)
+
+
+def expected_of_nodes(state: RunState, position: int) -> list[Expected]:
+    """The prerequisites' files that every chunk of this node expects, as far as they have been made."""
+    needs = dependencies(state.nodes[position])
+    wanted: dict[int, Sequence[int]] = {dependency.node: () for dependency in needs.on_chunks}
+    wanted.update({other: range(state.nodes[other].total) for other in needs.on_nodes})
+    return [
+        entry
+        for other, chunks in wanted.items()
+        if state.nodes[other].total
+        for entry in expected_results(state, other, chunks, shared=True)
+    ]
+
+
+def expected_of_chunks(state: RunState, position: int, chunk: int) -> list[Expected]:
+    """The files of the single chunks that this chunk waits for, as far as they have been made."""
+    return [
+        entry
+        for dependency in dependencies(state.nodes[position]).on_chunks
+        if not state.records[dependency.node].tasks.keys().isdisjoint(awaited := dependency.prerequisites(chunk))
+        for entry in expected_results(state, dependency.node, awaited, shared=False)
+    ]
