@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ..planning.plan import InputFile
+from .chunk_reuse import NodeReuse
 from .closing import record_unfinished_node
 from .earlier_runs import EarlierRuns
 from .readiness import is_done
 from .recording import hasher_for, list_outputs, own_outputs, record_node, record_task
 from .records import Hasher
-from .reuse import NodeReuse
 from .run_records import attempts_so_far
 from .run_state import RunState
 from .task_checks import input_entries

@@ -15,11 +15,12 @@ from ..planning.plan import Plan, digest
 from ..planning.program import is_in_own_folder
 from . import environment, files
 from .adoption import inputs_with_digests, keep_records
+from .chunk_reuse import NodeReuse
 from .earlier_runs import EarlierRuns
 from .layout import RunFolder, reserve_file, spare_folder, superseded_marker
 from .lookup import Header, run_numbers
 from .readiness import is_done
-from .reuse import NodeReuse, Redo, decide_reuse, inherited_json
+from .reuse import Redo, decide_reuse, inherited_json
 from .run_state import Conflict, RunState
 from .temporary import remove_own_files
 

@@ -7,54 +7,22 @@ its files are on disk as its record has them.
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InputError
-from ..names import some_of
-from ..planning.program import is_in_own_folder
 from ..spec.text import read_items
-from . import changes, files
-from .earlier_runs import POSITION_PLACEHOLDERS, EarlierResult, EarlierRuns, ResultIds
-from .layout import spare_folder, superseded_marker
+from . import changes
+from .chunk_reuse import ChunkReuse, NodeReuse
+from .earlier_runs import EarlierRuns, ResultIds
 from .readiness import dependencies, is_done
-from .recording import has_own_files, missing_output, record_task
-from .records import Change, Checker, Hasher, TaskFiles, shown
 from .run_state import RunState
-from .task_checks import input_entries
 from .temporary import still_needed
 
 logger = logging.getLogger(__name__)
 
 Redo = Mapping[int, set[int] | None]
 """By node: the chunks to run again, or None for the whole node."""
-
-
-@dataclass
-class NodeReuse:
-    """What a new run must do to one node's folder and records, given what it reuses."""
-
-    start_empty: bool = True
-    changes_folder: bool = True
-    spare: dict[str, EarlierResult] = field(default_factory=dict)
-    """Results of chunks that this run does not have, such as frames outside its range, kept for later runs."""
-    to_remove: list[TaskFiles] = field(default_factory=list)
-    """The records of results that are made again, whose files must not be taken for the new ones."""
-    to_set_aside: list[str] = field(default_factory=list)
-    """Paths to move to the spare folder, from which `to_restore` moves others back."""
-    to_restore: list[str] = field(default_factory=list)
-    has_leftovers: bool = False
-    """Chunks that are gone may have left files in `out`, and there is no telling which."""
-    deleted: dict[int, EarlierResult] = field(default_factory=dict)
-    """By chunk: the results of a temporary node that count as reused, although their files are gone."""
-    shared_is_deleted: bool = False
-    unrecorded: list[int] = field(default_factory=list)
-    """Reused chunks whose files are to be recorded now."""
-    has_new_times: bool = False
-    holds_old_path: str | None = None
-    """A reused file that has the project's former path in it."""
 
 
 def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: bool) -> list[NodeReuse]:
@@ -80,7 +48,7 @@ def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: b
         elif cause := _changed_prerequisites(new, position, old, reuses):
             node.not_reused_because = cause
         else:
-            reuse = _ChunkReuse(new, position, old, earlier).decide(redone)
+            reuse = ChunkReuse(new, position, old, earlier).decide(redone)
         logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
         reuses.append(reuse)
         complete.append(needs_met and is_done(node))
@@ -141,213 +109,6 @@ def _remake_if_needed(state: RunState, position: int, reuse: NodeReuse) -> None:
         reuse.unrecorded = [chunk for chunk in reuse.unrecorded if chunk not in chunks]
         causes = [node.not_reused_because, "its temporary files were deleted, and are needed again"]
         node.not_reused_because = "; ".join(filter(None, causes))
-
-
-class _ChunkReuse:
-    """Compares one node's chunks with the results that the last run to change its folder left."""
-
-    def __init__(self, new: ResultIds, position: int, old: ResultIds, earlier: EarlierRuns) -> None:
-        self.new, self.position, self.old, self.earlier = new, position, old, earlier
-        self.state, self.node, self.manifest = new.state, new.state.nodes[position], new.state.node_manifest(position)
-        self.old_position = old.positions[self.node.planned.key]
-        self.old_node, self.old_records = old.state.nodes[self.old_position], old.state.records[self.old_position]
-        self.out, self.cwd, program = new.state.out(position), new.state.plan.cwd, self.manifest.program
-        self.has_folders = "chunk.out" in program.uses
-        self.has_records = has_own_files(self.old_node.planned.program, self.old_node.total == 1)
-        self.outputs_differ = files.encode(self.old_records.outputs) != files.encode(program.outputs)
-        self.may_be_deleted = self.node.planned.temporary or self.old_node.planned.temporary
-        self.is_superseded = old.state.header.format < 2 and os.path.exists(superseded_marker(self.out))
-        self.checker, self.reuse = Checker(), NodeReuse(start_empty=False)
-        self.causes = changes.ChunkCauses(new.state, position, old.state, self.old_position)
-
-    def decide(self, redone: set[int]) -> NodeReuse:
-        node, reuse = self.node, self.reuse
-        shared = self.old.state.records.last_shared(self.old_position)
-        if cause := self._folder_fault(shared):
-            node.not_reused_because = cause
-            return NodeReuse()
-        candidates = self.old.results(self.old_position)
-        self._match_chunks(candidates, redone)
-        node.not_reused_because = self.causes.summary()
-        # Files that are named by position may have been written over since.
-        by_position = self.manifest.chunks.items is None or bool(POSITION_PLACEHOLDERS & {*self.manifest.program.uses})
-        if candidates and by_position and not self.has_folders and not node.results:
-            return NodeReuse()
-        if by_position and self.manifest.chunks.items is not None and not self.has_records:
-            candidates = {identity: result._replace(fingerprint="-") for identity, result in candidates.items()}
-        reuse.spare.update(candidates)
-        self._plan_for_chunks_that_are_gone(candidates, shared)
-        reuse.changes_folder = len(node.results) < node.total or bool(
-            reuse.to_set_aside or reuse.to_restore or reuse.to_remove
-        )
-        reuse.has_new_times = self.checker.new_times > 0
-        # A record that only says which files exist is made anew, as one that is missing is.
-        if (current := self.old.state.records.current_shared(self.old_position)) and not self.outputs_differ:
-            self.state.records[self.position].shared = current._replace(attempt=0 if is_done(node) else 1)
-        elif reuse.shared_is_deleted:
-            self.state.records[self.position].shared = shared and shared._replace(attempt=0)
-        return reuse
-
-    def _folder_fault(self, shared: TaskFiles | None) -> str | None:
-        """Say why nothing in the node's folder can be reused."""
-        owner = self.old.state
-        is_there = os.path.isdir(self.out) and not self.old_records.lost_folder
-        change = self.checker.of_task(shared, self.out, self.cwd) if shared and is_there else None
-        if self.may_be_deleted and (change or not is_there):
-            self.reuse.shared_is_deleted = True
-        elif not is_there:
-            return "its output folder was removed"
-        elif change:
-            return self._describe(change)
-        if shared and shared.holds_path and (cause := self._old_path_fault(shared)):
-            return cause
-        if shared is None and owner.is_copy and not owner.closed and "out" in self.manifest.program.uses:
-            return f"its folder was copied while run {owner.header.number} was writing to it"
-        if owner.header.format < 2 and shared is None and self._was_overwritten():
-            return "a run with other settings has since written the same outputs"
-        return self._added_input_fault()
-
-    def _match_chunks(self, candidates: dict[str, EarlierResult], redone: set[int]) -> None:
-        """Reuse each chunk whose fingerprint and files are unchanged. The candidates of no chunk are left over."""
-        node, reuse, identity_of = self.node, self.reuse, self.manifest.chunks.identity
-        records = self.state.records[self.position].tasks
-        for chunk, fingerprint in enumerate(self.new.fingerprints(self.position)):
-            if (kept := candidates.pop(identity := identity_of(chunk), None)) is None:
-                self.causes.add_unfinished(chunk, identity)
-                continue
-            if kept.fingerprint != fingerprint:
-                self.causes.add_changed(chunk, identity)
-            elif chunk in redone:
-                self.causes.add("redo", chunk, "it was to be redone")
-            elif cause := self._file_fault(chunk, identity, kept):
-                self.causes.add("file", chunk, cause)
-            else:
-                node.results[chunk], node.reused[chunk] = kept.attempt, kept.origin
-                if kept.record:
-                    records[chunk] = kept.record
-                if kept.id_run:
-                    node.remade[chunk] = kept.id_run
-                continue
-            if kept.record and identity not in self.old.state.spare.get(self.old_position, ()):
-                reuse.to_remove.append(kept.record)
-
-    def _file_fault(self, chunk: int, identity: str, kept: EarlierResult) -> str | None:
-        """Say why a result's files keep it from being reused."""
-        record, reuse = kept.record, self.reuse
-        if record and record.flaw:
-            return "an input changed while it ran"
-        if kept.is_deleted or reuse.shared_is_deleted:
-            reuse.deleted[chunk] = kept
-            return None
-        if record is None and (self.has_records or self.outputs_differ or self.has_folders):
-            return self._unrecorded_fault(chunk, identity, kept)
-        if record is None:
-            return self._lost_record_fault(identity) if self.old.state.header.format < 2 else None
-        if (change := self.checker.of_task(record, self.out, self.cwd)) and not self._restores(identity, record):
-            if not self.may_be_deleted:
-                return self._describe(change)
-            reuse.deleted[chunk] = kept
-            return None
-        if record.holds_path and (cause := self._old_path_fault(record)):
-            return cause
-        return self._unrecorded_fault(chunk, identity, kept) if self.outputs_differ else None
-
-    def _restores(self, identity: str, record: TaskFiles) -> bool:
-        """Plan to move a result's files back from the spare folder, if they are there."""
-        if not record.own or self.checker.of_task(record, spare_folder(self.out), self.cwd):
-            return False
-        self.reuse.to_restore += _own_paths(identity, record)
-        return True
-
-    def _lost_record_fault(self, identity: str) -> str | None:
-        """Only a result of format 1, in a folder that no later run has written to, is trusted without a record."""
-        if self.old.state.header.format < 2:
-            is_trusted = not self.is_superseded or (self.old_records.shared is not None and not self.has_records)
-        else:
-            is_trusted = not self.has_records or identity in self.old.state.spare.get(self.old_position, ())
-        return None if is_trusted else "the record of its files is lost"
-
-    def _unrecorded_fault(self, chunk: int, identity: str, kept: EarlierResult) -> str | None:
-        """Check a result whose record does not cover its files, by whether its folder and `outputs` exist."""
-        if kept.record is None and (cause := self._lost_record_fault(identity)):
-            return cause
-        values = self.manifest.result_values(chunk, kept.attempt)
-        is_spare = self.has_folders and not os.path.isdir(values["chunk.out"])
-        if is_spare and not os.path.isdir(spare := f"{spare_folder(self.out)}/{identity}"):
-            return self._describe(Change(values["chunk.out"], "is missing"))
-        if path := missing_output(
-            self.manifest.program, {**values, "chunk.out": spare} if is_spare else values, self.cwd
-        ):
-            return self._describe(Change(path, "is missing"))
-        self.reuse.to_restore += [identity] if is_spare and kept.record is None else []
-        self.reuse.unrecorded.append(chunk)
-        return None
-
-    def _old_path_fault(self, record: TaskFiles) -> str | None:
-        """Note a file that has the project's former path in it. An item list with that is made again."""
-        plan = self.state.plan
-        root, name = record.holds_path or (plan.cwd, "")
-        if root in (plan.cwd, self.state.folder.work):
-            return None
-        path = name if any(file[0] == name for file in record.outputs) else shown(f"{self.out}/{name}", self.cwd)
-        if any(plan.nodes[other].source for other in plan.dependents[self.position]):
-            return f"{path} has the project's former path, {root}, in it"
-        self.reuse.holds_old_path = f"{path} has the project's former path, {root}, in it"
-        return None
-
-    def _added_input_fault(self) -> str | None:
-        """A file that was in an input folder only for part of the earlier run may have gone into its results."""
-        owner = self.old.state
-        if not self.node.planned.inputs or not (added := files.read_json(owner.folder.added_inputs)):
-            return None
-        written = {
-            path for p in range(len(owner.nodes)) for paths in owner.records[p].written.values() for path in paths
-        }
-        entries = (e for c in (None, *range(self.node.total)) for e in input_entries(self.state, self.position, c))
-        names = [path for entry in entries for path in added.get(entry, ()) if shown(path, self.cwd) not in written]
-        gone = [name for name in names if not os.path.lexists(os.path.join(self.cwd, name))]
-        return f"its input had {some_of(gone, 3)} in it during run {owner.header.number}" if gone else None
-
-    def _was_overwritten(self) -> bool:
-        """For results with no record: whether a later run without this key declared the same outputs."""
-        planned = self.node.planned
-        common = [output for output in planned.program.outputs if not is_in_own_folder(output)]
-        for folder, header in self.earlier if common else ():
-            if header.number <= self.old.state.header.number:
-                break
-            later = self.earlier.load(folder, results=False) if planned.key not in header.keys else None
-            if later and any(output in node.program.outputs for node in later.plan.nodes for output in common):
-                return True
-        return False
-
-    def _plan_for_chunks_that_are_gone(self, gone: dict[str, EarlierResult], shared: TaskFiles | None) -> None:
-        """Take the files of chunks that this run does not have out of the folder, where a dependent would find them."""
-        reuse, old_node, spare_before = self.reuse, self.old_node, self.old.state.spare.get(self.old_position, {})
-        failed = old_node.running_or_failed.keys() - old_node.results.keys()
-        if not gone and not failed:
-            return
-        old_manifest, records = self.old.state.node_manifest(self.old_position), self.state.records[self.position].tasks
-        current = set(map(self.manifest.chunks.identity, range(self.node.total))) if failed else set()
-        failed = {chunk for chunk in failed if old_manifest.chunks.identity(chunk) not in current}
-        for chunk in failed:
-            values = old_manifest.result_values(chunk, old_node.history(chunk)[-1])
-            if (left := record_task(old_manifest.program, values, 0, (), self.cwd, Hasher(max_bytes=0))).own:
-                reuse.to_remove.append(left)
-        in_use = {file[0] for record in records.values() for file in record.own}
-        for identity, result in gone.items():
-            if identity not in spare_before or identity in self.causes.old_chunks:
-                paths = _own_paths(identity, result.record) if result.record else [identity] * self.has_folders
-                reuse.to_set_aside += [p for p in paths if p not in in_use and os.path.lexists(f"{self.out}/{p}")]
-        may_have_files = shared.own if shared else not self.has_folders and "out" in self.manifest.program.uses
-        reuse.has_leftovers = bool((gone or failed) and may_have_files) and not reuse.shared_is_deleted
-
-    def _describe(self, change: Change) -> str:
-        return f"{shown(change.path, self.cwd)} {change.what}"
-
-
-def _own_paths(identity: str, record: TaskFiles) -> list[str]:
-    """A chunk's folder, and its files elsewhere in the node's folder."""
-    return list({identity if name.partition("/")[0] == identity else name: None for name, *_ in record.own})
 
 
 def inherited_json(state: RunState, reuses: list[NodeReuse]) -> dict[int, Any]:

@@ -10,7 +10,7 @@ from submitter.store.layout import RunFolder
 
 JOB = {"number": 2, "kind": "guard", "links": [["ended", 1]], "delay_s": 15, "node": -1, "chunks": "", "pack": 1}
 JOB |= {"attempts": {}, "slots": 1, "memory_mb": None, "time_s": None, "held": False}
-FORMAT_1 = [
+STORED = [
     (ledger.JobsPlanned([ledger.Job(2, "guard", [ledger.Link("ended", 1)], 15)]), {"jobs": [JOB]}),
     (ledger.JobsAbandoned([3]), {"void": [3]}),
     (ledger.ElementsSettled({2: {0, 1, 2, 7}}), {"settled": {"2": "0-2,7"}}),
@@ -23,6 +23,7 @@ FORMAT_1 = [
     (ledger.PauseChanged(False), {"paused": False}),
     (ledger.RunCancelled(), {"cancelled": True}),
     (ledger.RunClosed("failed", 2, []), {"closed": "failed", "final_exit_code": 2, "spans": []}),
+    (ledger.PublishingFailed("no room"), {"publish_error": "no room"}),
     (ledger.DriverChanged(None), {"driver": None}),
     (ledger.CapLearned(5), {"learned_cap": 5}),
     (ledger.FollowUpsCounted(1), {"unfinished_follow_ups": 1}),
@@ -30,10 +31,10 @@ FORMAT_1 = [
 ]
 
 
-def test_every_event_keeps_the_json_of_format_1(tmp_path):
-    events, folder = [event for event, _ in FORMAT_1], RunFolder(str(tmp_path))
+def test_every_event_keeps_its_stored_json(tmp_path):
+    events, folder = [event for event, _ in STORED], RunFolder(str(tmp_path))
     text = ledger.encode_entry(events)
-    assert json.loads(text) == {key: value for _, fields in FORMAT_1 for key, value in fields.items()}
+    assert json.loads(text) == {key: value for _, fields in STORED for key, value in fields.items()}
     Path(folder.ledger).mkdir()
     Path(folder.entry(1)).write_text(text)
     read = ledger.read_entry(folder, 1)
@@ -47,6 +48,5 @@ def test_a_damaged_entry_is_named(project, text):
     project.write(".submit/runs/1/ledger/1.json", text)
     with pytest.raises(StorageError, match=r"ledger/1\.json is damaged"):
         Run.open(project.folder)
-    with pytest.raises(StorageError, match=r"ledger/1\.json is damaged"):
-        (project.folder / ".submit/runs/1/ledger/2.json").unlink()
-        list(Run.all(project.folder, unfinished=True))
+    (project.folder / ".submit/runs/1/ledger/2.json").unlink()
+    assert list(Run.all(project.folder, unfinished=True)) == []

@@ -14,18 +14,6 @@ CHAIN = {
 }
 
 
-@pytest.fixture
-def ran(project):
-    """Runs a pipeline, and returns the tasks that were executed."""
-
-    def run(nodes, state="succeeded", top=None, **options):
-        run.status = Pipeline.load(project.pipeline(nodes, **(top or {}))).run(**options)
-        assert run.status.state == state
-        return project.take_trace()
-
-    return run
-
-
 def changed(name, **keys):
     return {**CHAIN, name: {**CHAIN[name], **keys}}
 

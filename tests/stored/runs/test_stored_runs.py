@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -65,3 +66,22 @@ def test_jobs_that_were_queued_before_an_upgrade_run_after_it(stored):
         facts = {"SLURM_ARRAY_JOB_ID": job, "SLURM_ARRAY_TASK_ID": str(element), "SLURMD_NODENAME": "gpu02"}
         subprocess.run(["bash", scripts[node]], env=os.environ | facts, check=True)
     assert [path.read_text() for path in sorted(run.glob("logs/*/*"))] == [*["second\n"] * 3, "after\n"]
+
+
+def test_results_gain_a_record_when_they_are_first_checked(stored):
+    stored.write("mended", "")
+    stored.cli("pipeline.yaml", "--to=shot")
+    os.utime(stored.folder / "shots.txt")
+    first, _ = sorted(stored.folder.glob(".submit/latest/shot/*/text"))
+    assert [stored.json("why", first)[key] for key in ("node", "item", "intact")] == ["shot", "a b", True]
+    first.unlink()
+    stored.cli("pipeline.yaml", "--to=shot")
+    assert (stored.lines(), first.read_text()) == (["shot"], "it's 1.10 a b\n")
+
+
+def test_a_result_without_a_record_is_not_trusted_once_a_lost_run_has_written_there(stored):
+    stored.cli("pipeline.yaml", "--to=list", "--force")
+    (stored.folder / ".submit/latest/list/shots").write_text("half")
+    shutil.rmtree(stored.folder / ".submit/runs/5")
+    stored.cli("pipeline.yaml", "--to=list")
+    assert stored.lines() == ["list", "list"]
