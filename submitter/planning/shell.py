@@ -16,6 +16,7 @@ _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()'"\\])+
 _CASE_WORD = re.compile(r"(case|esac)(?![^\s;&|)])")
 _PARAMETER = re.compile(r"\$\{[#!]?(?:\w+|[@*#?$!-])")
 _ORDINARY = re.compile(r"[\w./=,+-]+")
+_PARENTHESIS, _MAX_DEPTH = re.compile(r"[()]"), 1000
 _WORD_SEPARATORS = tuple(" \t\n;&|")
 # Forms of a reference, in which V stands for the variable's name.
 _BARE, _QUOTED = '"${V}"', "${V}"
@@ -217,10 +218,12 @@ class _Rewriter:
         if not self.at("(("):
             return None
         depth = 0
-        for index in range(self.position + 1, len(self.text)):
-            depth += (self.text[index] == "(") - (self.text[index] == ")")
+        for parenthesis in _PARENTHESIS.finditer(self.text, self.position + 1):
+            depth += 1 if parenthesis[0] == "(" else -1
             if depth == 0:
-                return index + 2 if self.text.startswith("))", index) else None
+                return parenthesis.end() + 1 if self.text.startswith("))", parenthesis.start()) else None
+            if depth > _MAX_DEPTH:
+                raise RecursionError
         return None
 
     def redirection(self) -> None:

@@ -60,7 +60,8 @@ def files_over_the_limits():
     yield "defaults.json", pipeline(1000, defaults={"setup": ["x"] * 10**5}), "limit of 256 MB"
     uses = {"command": "{{ params.p }}" * 1000}
     yield "params.json", pipeline(node=uses, params={"p": "x" * 10**6}), "limit of 256 MB"
-    yield "command.json", pipeline(node={"command": "(" * 10**6 + "{{ out }}"}), "limit of 128 KB"
+    yield "command.json", pipeline(node={"command": "(" * 10**6 + "{{ out }}"}), "nested too deeply"
+    yield "word.json", pipeline(node={"command": ["x" * 10**6]}), "limit of 128 KB"
     yield "shell.json", pipeline(node={"command": "$(" * 10**4 + "{{ out }}"}), "nested too deeply"
     yield "items.txt", "ab\n" * (MAX_BYTES // 4), "limit of 1,000,000 items"
     yield "nodes.mg", meshroom(2001, 1), "limit of 2,000 nodes"

@@ -171,5 +171,5 @@ def test_a_file_system_without_hard_links_is_named(project, monkeypatch):
         raise PermissionError(1, "Operation not permitted")
 
     monkeypatch.setattr(os, "link", refuse)
-    with pytest.raises(StorageError, match="needs hard links.*--work"):
+    with pytest.raises(StorageError, match=r"needs hard links.*--work"):
         Pipeline.load(project.pipeline({"a": {"command": "true"}})).submit()

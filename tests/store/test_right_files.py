@@ -80,7 +80,8 @@ def test_a_dependent_does_not_start_on_damaged_results(ran, project, folder, rem
 @pytest.mark.parametrize("folder", ["{{ chunk.out }}", "{{ out }}"])
 def test_a_folder_that_is_removed_between_two_chunks_is_not_merged(ran, project, folder):
     nodes = movie("1-4", folder)
-    removal = f"[ -e once -o $SUBMIT_ITEM != 3 ] || {{ touch once; rm -r $(dirname {folder})/{'*' * ('chunk' in folder) or 'out'}; }}"
+    removed = '"$(dirname {{ chunk.out }})"' if "chunk" in folder else "{{ out }}"
+    removal = f"[ -e once -o $SUBMIT_ITEM != 3 ] || {{ touch once; rm -r {removed}; }}"
     nodes["render"]["command"] = f"{removal}; mkdir -p {folder}; {nodes['render']['command']}"
     assert "movie." not in ran(nodes, "failed", slots=1)
     ran(nodes)
