@@ -56,6 +56,11 @@ def measurements(scratch: Path) -> Iterator[Figure]:
     silent, printing = {"command": ["true"]}, {"command": ["echo", "hello"]}
     yield Figure("Local, a silent chunk", _per_task(lambda count: local({"node": {**silent, "chunks": count}})))
     yield Figure("Local, a chunk with a log", _per_task(lambda count: local({"node": {**printing, "chunks": count}})))
+    writing = {"command": ["cp", "pipeline.json", "{{ chunk.out }}/f"]}
+    yield Figure(
+        "Local, a chunk that copies a file to its folder",
+        _per_task(lambda count: local({"node": {**writing, "chunks": count}})),
+    )
     yield Figure("Local, a silent node", _per_task(lambda count: local(dict.fromkeys(map(str, range(count)), silent))))
     yield Figure("Cluster, a silent chunk in a pack", _per_task(cluster))
     yield Figure("Cluster, a silent chunk in a job of its own", _format_counts(cluster(1)))

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..errors import storage_errors
+from ..errors import StorageError, storage_errors
 from ..planning.plan import ancestors
 from ..store import files, lookup
+from ..store.common_outputs import conclude_outputs
 from ..store.earlier_runs import EarlierRuns
 from ..store.history import FileHistory
 from ..store.layout import RunFolder
@@ -59,6 +60,10 @@ def _remove(garbage: Garbage, work: str) -> None:
         with suppress(OSError):
             FileHistory(work, cwd).save()
     for run_id, path in reversed(garbage.runs.items()):
+        # A run that was killed may still hold the files that it had set aside.
+        with suppress(OSError, StorageError):
+            if os.path.isdir((folder := RunFolder(path)).replaced) and not (state := RunState.load(folder)).original:
+                conclude_outputs(state, is_latest=False)
         _remove_folder(path)
         lookup.forget(run_id)
     for name in files.list_names(f"{work}/latest"):

@@ -14,6 +14,7 @@ from ..planning.plan import Plan
 from ..ranges import parse_spans
 from ..spec.text import MAX_CHUNKS
 from ..store import lookup
+from ..store.common_outputs import set_aside_common_outputs
 from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
 from ..store.driver import SUBMIT_AGAIN, Driver, Warn
 from ..store.history import FileHistory
@@ -83,9 +84,11 @@ def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunSta
         refuse_common_outputs(draft.state)
     for message in draft.warnings():
         warn(message)
+    history = FileHistory(work, plan.cwd)
     if plan.publishes or (draft.has_work and draft.state.header.names_files):
-        FileHistory(work, plan.cwd).save()
+        history.save()
     state = write_run(draft)
+    set_aside_common_outputs(state, history.written)
     lookup.remember(state.folder, state.header.id)
     if plan.publishes and draft.has_work:
         # Reused results are published now, for the tasks that read them there. Errors are reported at the end.

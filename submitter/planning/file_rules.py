@@ -50,7 +50,7 @@ def _text(template: Template) -> str:
 def with_common_outputs(nodes: list[PlannedNode], cwd: str) -> list[PlannedNode]:
     """Mark the outputs that several nodes write, so that no task moves or records what belongs to another."""
     declarers: dict[str, list[tuple[int, int]]] = {}
-    folders: dict[str, set[int]] = {}
+    inside: dict[str, list[tuple[int, Template]]] = {}
     for position, node in enumerate(nodes):
         for index, output in enumerate(node.program.outputs):
             if not is_in_own_folder(output):
@@ -59,17 +59,18 @@ def with_common_outputs(nodes: list[PlannedNode], cwd: str) -> list[PlannedNode]
         for output in (*node.program.outputs, *(destination for destination, _ in node.program.publish)):
             path = "/" if is_in_own_folder(output) else os.path.normpath(os.path.join(cwd, _text(output)))
             while path != (path := os.path.dirname(path)):
-                folders.setdefault(path, set()).add(position)
+                inside.setdefault(path, []).append((position, output))
     nodes = list(nodes)
     for path, group in declarers.items():
         positions = sorted({position for position, _ in group})
-        holds_others = not folders.get(path, set()).issubset(positions)
-        if len(positions) == 1 and not holds_others:
+        for position in positions if path in inside else ():
+            program = nodes[position].program
+            foreign = [*program.foreign_outputs, *(output for other, output in inside[path] if other != position)]
+            nodes[position] = replace(nodes[position], program=program._replace(foreign_outputs=foreign))
+        # Nodes that share a template, such as frames/{{ chunk.item }}, can have different items.
+        if len(positions) == 1 or ("{chunk.item}" in path and _have_different_items([nodes[p] for p in positions])):
             continue
-        in_turn = not holds_others and all(a in ancestors(nodes, [b]) for a, b in pairwise(positions))
-        # Nodes of several chunks that share a template, such as frames/{{ chunk.item }}, can have different items.
-        if not holds_others and "{chunk.item}" in path and _have_different_items([nodes[p] for p in positions]):
-            continue
+        in_turn = all(first in ancestors(nodes, [second]) for first, second in pairwise(positions))
         for position, index in group:
             program = nodes[position].program
             if not in_turn or position != positions[0]:

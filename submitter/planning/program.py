@@ -109,6 +109,8 @@ class Program(NamedTuple):
     """Positions in `outputs` of those that are left in place while the command runs."""
     unrecorded_outputs: Sequence[int] = ()
     """Positions of those that other nodes write too. They only have to exist."""
+    foreign_outputs: Sequence[Template] = ()
+    """Other nodes' outputs that lie in one of this node's output folders."""
 
 
 class NodeManifest(NamedTuple):
@@ -195,18 +197,23 @@ def task_variables(node: NodeManifest, values: Mapping[str, str]) -> dict[str, s
 
 
 def _env_value(name: str, template: Template, values: Mapping[str, str]) -> str:
-    """Render a variable. It can extend its own value, and a search path can use other variables and `~` too."""
-    if not any(isinstance(part, str) and ("$" in part or "~" in part) for part in template):
-        return render(template, values)
-    is_search_path = name.endswith("PATH")
+    """Render a variable. It can extend its own value, and a search path's entries can start with `~` or a variable."""
 
     def replace(match: re.Match[str]) -> str:
-        used = match[1] or match[2]
-        return os.environ.get(used, "") if is_search_path or used == name else match[0]
+        used, text, (start, end) = match[1] or match[2], match.string, match.span()
+        starts_entry = text[start - 1 : start] in ("", ":") and text[end : end + 1] in ("", ":", "/")
+        if used == name:
+            return os.environ.get(name) or "\0"
+        return os.environ.get(used, match[0]) if name.endswith("PATH") and starts_entry else match[0]
 
-    value = render([SHELL_VARIABLE.sub(replace, part) if isinstance(part, str) else part for part in template], values)
-    # An empty entry would stand for the current folder.
-    return ":".join(map(os.path.expanduser, filter(None, value.split(":")))) if is_search_path else value
+    def expand(text: str) -> str:
+        if name.endswith("PATH") and "~" in text:
+            text = re.sub(r"(?:^|(?<=:))~(?=/)", lambda _: os.path.expanduser("~"), text)
+        return SHELL_VARIABLE.sub(replace, text) if "$" in text else text
+
+    value = render([expand(part) if isinstance(part, str) else part for part in template], values)
+    # Its own value was empty, and an empty entry in a search path would stand for the current folder.
+    return re.sub(":\0|\0:?", "", value) if "\0" in value else value
 
 
 class Role(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..planning.program import NodeManifest, split_into_packs
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
-from ..store.expected import Expected, TaskChecks, first_fault, results_of, sample
+from ..store.expected import Expected, TaskChecks, first_fault, only_folders, results_of
 from ..store.journal import Attempt, JournalReader, JournalWriter
 from ..store.layout import RunFolder
 from ..store.recording import record_complete_node
@@ -116,7 +116,7 @@ class Element:
         self._grace_left_s = self.manifest.grace_s
         self._records: dict[int, dict[int, TaskFiles]] = {}
         """By node and chunk: the records in the awaited jobs' journals."""
-        self._written: dict[int, dict[str, bool]] = {}
+        self._written: dict[int, dict[str, bool | None]] = {}
         """By chunk: the outputs that it wrote before the scheduler started this element again."""
         self._expected: Sequence[Any] = ()
         """The prerequisites' files that the next chunk checks, besides those of its own partners."""
@@ -166,13 +166,16 @@ class Element:
         if not awaited and not self.manifest.folders:
             return True
         # The first element to check leaves a marker. Otherwise two arrays of 1,000 would cost a million reads.
-        if os.path.exists(ready := self.folder.job_ready(self.job)):
-            self._expected = files.read_json(ready) if self.manifest.folders else ()
+        if os.path.exists(self.folder.job_ready(self.job)):
+            self._expected = self._folders()
             return True
         if any(self._unsucceeded(entry, set(parse_ranges(entry.chunks))) for entry in awaited):
             return False
         self._expected, self._is_first_check = self._results_of_whole_nodes(), True
         return True
+
+    def _folders(self) -> list[Expected]:
+        return only_folders(self.manifest.folders.values())
 
     def _results_of_whole_nodes(self) -> list[Expected]:
         """Add the records in the journals to those that were known at submission."""
@@ -189,25 +192,34 @@ class Element:
                 node = NodeManifest.from_json(files.read_json(self.folder.node_manifest(position)))
                 earlier = [TaskFiles(own=entry.files) for entry in expected if entry.base == out]
                 records.append(record_complete_node(self.folder, node, [*earlier, *records], cwd))
+                if node.program.publish:
+                    from ..store.placements import Publisher
+
+                    own = [file for record in (*earlier, *records) for file in record.own]
+                    Publisher(self.folder, self.manifest.run_id, cwd).try_now(node.program, node.paths, own)
             expected += results_of(name, out, cwd, records)
         return expected
 
     def prerequisite_fault(self, chunk: int) -> str | None:
         """Say which file of the chunk's prerequisites is not as they left it. One may only be late to show here."""
         manifest = self.manifest
-        expected = [*self._expected, *manifest.partners.get(str(chunk), ())]
+        expected = list(manifest.partners.get(str(chunk), ()))
         awaited = {other for row in manifest.awaited if row[4] for other in Awaited(*row).partners_of(chunk)}
         for position, (name, out) in manifest.folders.items() if awaited else ():
             records = self._records.get(int(position), {})
             own = [records[other] for other in awaited if other in records]
             own += [TaskFiles(*record.shared) for record in own if record.shared]
             expected += results_of(name, out, manifest.cwd, own) if own else ()
-        while (fault := first_fault(expected, manifest.cwd)) and self._wait_in_grace():
-            pass
+        while fault := first_fault([*self._expected, *expected], manifest.cwd):
+            # Another element may have passed the check meanwhile, and used files up.
+            if self._is_first_check and os.path.exists(self.folder.job_ready(self.job)):
+                self._expected, self._is_first_check = self._folders(), False
+            elif not self._wait_in_grace():
+                break
         if self._is_first_check and not fault:
-            self._expected, self._is_first_check = sample(self._expected), False
+            self._expected, self._is_first_check = self._folders(), False
             if len(self.chunks) < len(parse_ranges(manifest.chunks)):
-                files.create(self.folder.job_ready(self.job), files.encode(self._expected))
+                files.create(self.folder.job_ready(self.job), "")
         return fault
 
     def checks(self, chunk: int) -> TaskChecks:

@@ -29,6 +29,7 @@ class InputWatcher:
         return self._first_change(checks.inputs) if checks.inputs else None
 
     def _first_change(self, records: Sequence[FileRecord]) -> Change | None:
+        records = [record for record in records if record[1] is not None]
         change = Checker().first_change(self._cwd, records, are_inputs=True)
         if change and change.what == "has changed" and any(record[3] is None for record in records):
             # It may only have been touched, which a digest that another task has made since then can show.

@@ -58,7 +58,7 @@ class TaskRunner:
         self.hosts = 1
         self.launcher: Sequence[str] = ()
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
-        self.files = FileKeeper(folder, cwd)
+        self.files = FileKeeper(folder, run_id, cwd)
         self._kills = OomKillCounter()
         self._inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
         self._inherited.update(

@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from ..planning.program import NodeManifest, is_per_chunk
+from ..planning.program import NodeManifest
 from ..store import files, recording
 from ..store.expected import TaskChecks
-from ..store.layout import RunFolder, history_file
+from ..store.layout import RunFolder, read_history
+from ..store.outputs import Outputs, Written, drop_rewritten, put_back
 from ..store.records import FileRecord, Flaw, TaskFiles, shown
 from .inputs import InputWatcher
-from .outputs import TaskOutputs
 from .supervisor import Outcome
+
+if TYPE_CHECKING:
+    from ..store.placements import Publisher
 
 
 class FileKeeper:
     """What one runner remembers of files from task to task."""
 
-    def __init__(self, folder: RunFolder, cwd: str) -> None:
-        self.folder, self.cwd = folder, cwd
+    def __init__(self, folder: RunFolder, run_id: str, cwd: str) -> None:
+        self.folder, self.run_id, self.cwd = folder, run_id, cwd
         self.inputs = InputWatcher(folder, cwd)
         self.prepared_nodes: set[int] = set()
         self._open_out: tuple[str, int, int] | None = None
 
     @cached_property
-    def written_before(self) -> Mapping[str, bool]:
-        """The outputs that tasks of earlier runs wrote, as in `TaskFiles`."""
-        with suppress(ValueError, TypeError, LookupError):
-            return dict(files.read_json(history_file(self.folder.work, self.cwd))["written"])
-        return {}
+    def written_before(self) -> Mapping[str, Sequence[Any]]:
+        """The outputs that tasks of earlier runs wrote, as rows of `Written`."""
+        return read_history(self.folder.work, self.cwd, "written")
+
+    @cached_property
+    def publisher(self) -> Publisher:
+        from ..store.placements import Publisher
+
+        return Publisher(self.folder, self.run_id, self.cwd)
 
     def is_same_folder(self, out: str) -> bool:
         """Whether a node's folder is there, and is the one that this runner first saw."""
@@ -56,10 +63,9 @@ class AttemptFiles:
         self._is_only_chunk = values["chunk.count"] == "1"
         # No record says which chunk wrote what there, so the loss of the folder must be seen when it happens.
         self._shares_folder = not self._is_only_chunk and "out" in node.program.uses
-        aside = f"{keeper.folder.replaced}/{node.number}.{chunk}"
-        self._outputs = (
-            TaskOutputs(node.program, values, self._cwd, self._work, aside) if node.program.outputs else None
-        )
+        self._aside, self._outputs = keeper.folder.aside(node.number, chunk), None
+        if node.program.outputs and (indices := recording.own_outputs(node.program, self._is_only_chunk)):
+            self._outputs = Outputs(node.program, indices, values, self._cwd, self._work, self._aside)
         self._hashed: list[FileRecord] = []
         self._flaw: Flaw | None = None
         self._is_prepared = False
@@ -76,7 +82,7 @@ class AttemptFiles:
         try:
             self._prepare_folders()
             if self._outputs:
-                self._outputs.prepare(self._history)
+                self._outputs.prepare(self._history, self._checks.writer)
         except OSError as error:
             return Outcome(
                 127 if isinstance(error, FileNotFoundError) else 126,
@@ -98,10 +104,19 @@ class AttemptFiles:
                 files.remove_tree(own)
                 os.makedirs(own)
 
-    def _history(self, path: str) -> bool | None:
-        """Whether a task created this output, or None if no task has written it."""
-        of_attempts, of_runs = (self._checks.written or {}).get(path), self._keeper.written_before.get(path)
-        return of_runs if of_attempts is None else of_attempts or bool(of_runs)
+    def _history(self, path: str) -> Written | None:
+        """What is known of an output that is there already. One that the task also reads is left alone."""
+        if path in self._input_paths:
+            return None
+        known = Written(*row) if (row := self._keeper.written_before.get(path)) else None
+        if (was_new := (self._checks.written or {}).get(path)) is None:
+            return known
+        return Written(was_new or bool(known and known.was_created), self._checks.writer, known and known.left_as)
+
+    @cached_property
+    def _input_paths(self) -> set[str]:
+        records = (*self._keeper.inputs.shared.get(self._node.number, ()), *self._checks.inputs)
+        return {shown(record[0], self._cwd) for record in records}
 
     def _folder_removed(self, outcome: Outcome) -> Outcome:
         self._flaw = "folder_removed"
@@ -123,8 +138,12 @@ class AttemptFiles:
                 outcome = self._folder_removed(outcome)
             elif outcome.reason is None:
                 outcome = self._judge_success(outcome, unwritten)
-            if self._outputs:
-                self._outputs.conclude(succeeded=outcome.reason is None, is_retry=bool(self._checks.written))
+            if self._outputs and (self._outputs.has_earlier_files or self._checks.written):
+                if outcome.reason:
+                    put_back(self._aside)
+                else:
+                    self._outputs.keep_edited(self._keeper.folder.edited(self._keeper.run_id))
+                    drop_rewritten(self._aside)
             record = TaskFiles() if outcome.reason else self._record(outputs)
         except OSError as error:
             record, detail = TaskFiles(), f"its files could not be recorded: {error}"
@@ -134,9 +153,7 @@ class AttemptFiles:
         return outcome, record if any(record) else None
 
     def _judge_success(self, outcome: Outcome, unwritten: str | None) -> Outcome:
-        if self._outputs and (
-            path := unwritten or recording.missing_output(self._node.program, self._values, self._cwd)
-        ):
+        if path := unwritten or recording.missing_output(self._node.program, self._values, self._cwd):
             earlier = " (an earlier task's file does not count, unless the node has `keep_outputs: true`)"
             return outcome._replace(
                 reason="missing_output", detail=f"it did not write {path}{earlier * bool(unwritten)}"
@@ -161,12 +178,5 @@ class AttemptFiles:
 
     def publish(self, record: TaskFiles) -> None:
         """Publish the task's files. What cannot be published now is tried again, and reported, when the run ends."""
-        from ..store.placements import CannotPublish, match, place
-
-        program = self._node.program
-        own = sorted([*record.own, *TaskFiles(*record.shared or ()).own])
-        for entry in program.publish:
-            with suppress(CannotPublish):
-                if self._is_only_chunk or is_per_chunk(recording.source_in_folder(program, entry[1])):
-                    for destination, file in match(program, entry, self._values, self._cwd, own):
-                        place(destination, file, self._out, self._cwd)
+        own = [*record.own, *TaskFiles(*record.shared or ()).own]
+        self._keeper.publisher.try_now(self._node.program, self._values, own)

@@ -65,10 +65,10 @@ def _record_what_has_no_record(state: RunState, position: int, reuse: NodeReuse,
     if records.shared and not reuse.unrecorded:
         return False
     manifest = state.node_manifest(position)
-    templates = [manifest.program.outputs[index] for index in own_outputs(manifest.program, node.total == 1)]
+    indices = own_outputs(manifest.program, node.total == 1)
     for chunk in reuse.unrecorded:
         values, before = manifest.result_values(chunk, node.results[chunk]), records.tasks.get(chunk)
-        outputs = list_outputs(templates, values, cwd, work)
+        outputs = list_outputs(manifest.program, indices, values, cwd, work)
         record = record_task(manifest.program, values, node.results[chunk].number, outputs, cwd, hasher)
         records.tasks[chunk] = record._replace(written=before and before.written)
     if records.shared is None and is_done(node):

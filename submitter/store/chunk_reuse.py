@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..names import some_of
-from ..planning.program import is_in_own_folder
+from ..planning.program import is_in_own_folder, render
 from . import changes, files
 from .earlier_runs import POSITION_PLACEHOLDERS, EarlierResult, EarlierRuns, ResultIds
 from .layout import spare_folder, superseded_marker
+from .output_overlap import written_outputs
 from .readiness import is_done
 from .recording import has_own_files, missing_output, record_task
 from .records import Change, Checker, Hasher, TaskFiles, shown
@@ -101,8 +103,6 @@ class ChunkReuse:
             return cause
         if shared is None and owner.is_copy and not owner.closed and "out" in self.manifest.program.uses:
             return f"its folder was copied while run {owner.header.number} was writing to it"
-        if owner.header.format < 2 and shared is None and self._was_overwritten():
-            return "a run with other settings has since written the same outputs"
         return self._added_input_fault()
 
     def _match_chunks(self, candidates: dict[str, EarlierResult], redone: set[int]) -> None:
@@ -137,7 +137,10 @@ class ChunkReuse:
         if kept.is_deleted or reuse.shared_is_deleted:
             reuse.deleted[chunk] = kept
             return None
-        if record is None and (self.has_records or self.outputs_differ or self.has_folders):
+        is_unchecked = (
+            self.old.state.header.format < 2 and self.old_records.shared is None and self.manifest.program.outputs
+        )
+        if record is None and (self.has_records or self.outputs_differ or self.has_folders or is_unchecked):
             return self._unrecorded_fault(chunk, identity, kept)
         if record is None:
             return self._lost_record_fault(identity) if self.old.state.header.format < 2 else None
@@ -170,6 +173,9 @@ class ChunkReuse:
         if kept.record is None and (cause := self._lost_record_fault(identity)):
             return cause
         values = self.manifest.result_values(chunk, kept.attempt)
+        for output in (o for o in self.manifest.program.outputs if kept.record is None and not is_in_own_folder(o)):
+            if (name := shown(render(output, values), self.cwd)) in self._written_since:
+                return f"a run with other settings has since written {name}"
         is_spare = self.has_folders and not os.path.isdir(values["chunk.out"])
         if is_spare and not os.path.isdir(spare := f"{spare_folder(self.out)}/{identity}"):
             return self._describe(Change(values["chunk.out"], "is missing"))
@@ -206,17 +212,16 @@ class ChunkReuse:
         gone = [name for name in names if not os.path.lexists(os.path.join(self.cwd, name))]
         return f"its input had {some_of(gone, 3)} in it during run {owner.header.number}" if gone else None
 
-    def _was_overwritten(self) -> bool:
-        """For results with no record: whether a later run without this key declared the same outputs."""
-        planned = self.node.planned
-        common = [output for output in planned.program.outputs if not is_in_own_folder(output)]
-        for folder, header in self.earlier if common else ():
+    @cached_property
+    def _written_since(self) -> set[str]:
+        """The outputs of later runs without this key. With no record, nothing else shows that they replaced a file."""
+        found: set[str] = set()
+        for folder, header in self.earlier:
             if header.number <= self.old.state.header.number:
                 break
-            later = self.earlier.load(folder, results=False) if planned.key not in header.keys else None
-            if later and any(output in node.program.outputs for node in later.plan.nodes for output in common):
-                return True
-        return False
+            if self.node.planned.key not in header.keys and (later := self.earlier.load(folder)):
+                found.update(shown(path, later.plan.cwd) for path in written_outputs(later, successes_only=False))
+        return found
 
     def _plan_for_chunks_that_are_gone(self, gone: dict[str, EarlierResult], shared: TaskFiles | None) -> None:
         """Take the files of chunks that this run does not have out of the folder, where a dependent would find them."""

@@ -12,7 +12,9 @@ from .. import processes
 from ..names import some_of
 from ..planning.program import render
 from . import files
+from .common_outputs import conclude_outputs
 from .driver import Activity
+from .layout import RunFolder
 from .ledger import Event, FinalState, PublishingFailed, RunClosed
 from .node_state import span_of
 from .publishing import publish
@@ -33,6 +35,10 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
         with suppress(OSError):
             record_shared_files(state, range(len(state.nodes)), also_unfinished=True)
             _note_added_inputs(state)
+        with suppress(OSError):
+            conclude_outputs(
+                state, is_latest=not os.path.exists(RunFolder.numbered(state.folder.work, state.header.number + 1).path)
+            )
         if state.plan.publishes and (errors := publish(state)) and outcome == "succeeded":
             outcome, also = "failed", (PublishingFailed(f"Publishing failed. {some_of(errors, 3)}"), *also)
         TemporaryFiles(state).delete_unneeded()

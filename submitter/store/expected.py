@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 
 from .records import ANY_SIZE, Checker, FileRecord, TaskFiles, shown
 
-SAMPLE_SIZE = 64
-"""The first task to wait for a whole node checks all of its files, and each later one this many of them."""
-
 
 class TaskChecks(NamedTuple):
     """What a runner needs to know of one task's files."""
@@ -20,8 +17,10 @@ class TaskChecks(NamedTuple):
     inputs: Sequence[FileRecord] = ()
     """Those that only this chunk reads. A digest of None means that no task has hashed the file yet."""
     hashes_shared_inputs: bool = False
-    written: Mapping[str, bool] | None = None
+    written: Mapping[str, bool | None] | None = None
     """What the task's earlier attempts wrote, as in `TaskFiles`."""
+    writer: str = ""
+    """Names the pipeline, node and chunk, for a task that has outputs."""
 
 
 class Expected(NamedTuple):
@@ -41,10 +40,11 @@ def results_of(node: str, out: str, cwd: str, records: Iterable[TaskFiles]) -> l
     return [Expected(node, out, own or [[".", ANY_SIZE, 0, ""]]), *([Expected(node, cwd, outputs)] if outputs else ())]
 
 
-def sample(expected: Sequence[Expected]) -> list[Expected]:
-    """Choose about SAMPLE_SIZE files, evenly spread."""
-    flat = [(entry, file) for entry in expected for file in entry.files]
-    return [entry._replace(files=[file]) for entry, file in flat[:: len(flat) // SAMPLE_SIZE + 1]]
+def only_folders(expected: Iterable[Sequence[Any]]) -> list[Expected]:
+    """What a node's later tasks check. The files may be gone by then, because its earlier tasks have used them up."""
+    return [
+        Expected(node, base, [[".", ANY_SIZE, 0, ""]]) for node, base in dict.fromkeys((e[0], e[1]) for e in expected)
+    ]
 
 
 def first_fault(expected: Iterable[Sequence[Any]], cwd: str) -> str | None:

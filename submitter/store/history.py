@@ -7,7 +7,7 @@ removes, and if it is lost, it is made again from those that are left.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -16,11 +16,15 @@ from ..errors import StorageError
 from ..planning.inputs import Stamp
 from ..planning.plan import InputFile
 from . import files
+from .common_outputs import created_common_outputs
 from .layout import RunFolder, history_file
 from .lookup import newest_first
+from .output_overlap import written_outputs
+from .outputs import Written
 from .publishing import published_files
-from .records import Hasher, is_same_time, shown
+from .records import Hasher, TaskFiles, is_same_time, shown
 from .run_state import RunState
+from .task_checks import writer_name
 
 
 class FileHistory:
@@ -41,14 +45,30 @@ class FileHistory:
     def _add_new_runs(self, data: dict[str, Any]) -> None:
         relative_cwd, seen = os.path.relpath(self._cwd, self._work), {}
         for folder, header in reversed(list(newest_first(self._work))):
-            if header.cwd != relative_cwd or not header.names_files:
+            if header.format > 1 and (header.cwd != relative_cwd or not header.names_files):
                 continue
             seen[header.id] = len(files.list_names(folder.ledger))
             if data["runs"].get(header.id) != seen[header.id]:
                 with suppress(StorageError):
-                    if not _add_run(data, folder):
+                    if not (_add_run(data, folder) if header.format > 1 else self._add_format_1(data, folder)):
                         del seen[header.id]
         data["runs"] = seen
+
+    def _add_format_1(self, data: dict[str, Any], folder: RunFolder) -> bool:
+        """Take the declared outputs of a run without records for its tasks' files, and as changed since then."""
+        state = RunState.load(folder, journals=False)
+        folder_now = (
+            os.path.dirname(os.path.normpath(f"{self._work}/{state.header.file}")) if state.header.file else None
+        )
+        if self._cwd in (state.plan.cwd, folder_now) and any(node.program.outputs for node in state.plan.nodes):
+            state.read_journals()
+            for path in written_outputs(state, successes_only=True):
+                data["written"].setdefault(shown(path, state.plan.cwd), Written(True, None, [-2, 0, ""]))
+        return bool(state.closed)
+
+    def written(self, path: str) -> Written | None:
+        row = self._data["written"].get(path)
+        return Written(*row) if row else None
 
     def save(self) -> None:
         """Bring the file up to date, for runners and later submissions. The caller holds the work folder's lease."""
@@ -80,7 +100,8 @@ class FileHistory:
         return file._replace(first_mtime_ns=first_ns) if size == file.size else file
 
     def was_created_by_a_task(self, path: str) -> bool:
-        return bool(self._data["written"]) and self._data["written"].get(shown(path, self._cwd), False)
+        known = self.written(shown(path, self._cwd)) if self._data["written"] else None
+        return bool(known and known.was_created and known.writer)
 
     def appeared_during_a_run(self, path: str) -> bool:
         return path in self._data["added"]
@@ -103,10 +124,8 @@ def _add_run(data: dict[str, Any], folder: RunFolder) -> bool:
     data["added"].update(
         {path: True for names in (files.read_json(folder.added_inputs) or {}).values() for path in names}
     )
+    _add_written(data["written"], state)
     for position in range(len(state.nodes)):
-        # "written": the outputs that a task wrote, each with whether a task created it.
-        for written in state.records[position].written.values():
-            data["written"].update({path: new or data["written"].get(path, False) for path, new in written.items()})
         # "published": by `publish` entry and destination, the chunk's identity and each version's record.
         for placement in published_files(state, position):
             entry = data["published"].setdefault(placement.entry, {})
@@ -114,3 +133,24 @@ def _add_run(data: dict[str, Any], folder: RunFolder) -> bool:
             versions += [] if placement.file[1:] in versions else [placement.file[1:]]
             entry[placement.destination] = [placement.identity, versions]
     return bool(state.closed)
+
+
+def _add_written(known: dict[str, Any], state: RunState) -> None:
+    """Add a row of `Written` for each output that the run's tasks wrote."""
+    writers: dict[str, str] = {}
+
+    def add(paths: Mapping[str, bool], writer: str, record: TaskFiles | None) -> None:
+        left = {file[0]: file[1:] for file in record.outputs} if record else {}
+        for path, is_new in paths.items():
+            before = Written(*known.get(path, (False, None)))
+            # Globs that overlap make two chunks of one run claim the same file. It is then neither's.
+            is_contested = writers.setdefault(path, writer) != writer
+            known[path] = Written(
+                is_new or before.was_created, "?" if is_contested else writer, left.get(path, before.left_as)
+            )
+
+    for position in range(len(state.nodes)):
+        for chunk, paths in state.records[position].written.items():
+            add(paths, writer_name(state, position, chunk), state.records[position].tasks.get(chunk))
+    for position, created in created_common_outputs(state).items():
+        add(dict.fromkeys(created, True), writer_name(state, position, None), state.records.current_shared(position))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from ..names import slug
+from . import files
 
 VOID = ""
 """Stands for the scheduler id of a job that was abandoned. If such a job starts after all, it exits at once."""
@@ -23,6 +26,7 @@ class RunFolder:
         self.inherited = f"{path}/inherited.json"
         self.inputs = f"{path}/inputs.json"
         self.added_inputs = f"{path}/added-inputs.json"
+        self.outputs_found = f"{path}/outputs-found.json"
         self.records = f"{path}/records.json"
         self.environment = f"{path}/environment.json"
         self.unprepared = f"{path}/unprepared"
@@ -49,6 +53,14 @@ class RunFolder:
     def job_manifest(self, job: int) -> str:
         return f"{self.jobs}/{job}.json"
 
+    def aside(self, node: int, chunk: int | None) -> str:
+        """Holds the earlier files of a chunk's outputs or, with None, of those that the node's chunks share."""
+        return f"{self.replaced}/{node}.{'all' if chunk is None else chunk}"
+
+    def edited(self, run_id: str) -> str:
+        """Holds the files that the run has replaced, and that were not as any task had left them."""
+        return f"{self.work}/edited/{run_id}"
+
     def job_needs(self, job: int) -> str:
         """The records of the nodes that the whole job waits for, as far as they were known at its submission."""
         return f"{self.jobs}/{job}.needs.json"
@@ -64,7 +76,7 @@ class RunFolder:
         return f"{self.jobs}/{job}.id"
 
     def job_ready(self, job: int) -> str:
-        """A marker that the nodes which the whole job waits for have succeeded, with a sample of their files."""
+        """A marker that the nodes which the whole job waits for have succeeded, and that their files are whole."""
         return f"{self.jobs}/{job}.ready"
 
     def job_fenced(self, job: int) -> str:
@@ -91,6 +103,13 @@ def history_file(work: str, cwd: str) -> str:
     from zlib import crc32
 
     return f"{work}/history-{crc32(os.fsencode(os.path.relpath(cwd, work))):08x}.json"
+
+
+def read_history(work: str, cwd: str, part: str) -> dict[str, Any]:
+    """One part of the history file. It is only a summary, so one that is damaged counts as empty."""
+    with suppress(ValueError, TypeError, LookupError):
+        return dict(files.read_json(history_file(work, cwd))[part])
+    return {}
 
 
 def out_folder(work: str, name: str, key: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..planning.program import Template, is_in_own_folder, is_per_chunk
+from ..planning.program import Template, is_in_own_folder, is_per_chunk, render
 from .readiness import is_done
 from .records import shown
 from .run_state import RunState
@@ -46,3 +46,15 @@ class DeclaredOutputs:
     def first_in_common(self, other: DeclaredOutputs) -> str | None:
         common = self.paths & other.paths | self._of_fan_outs & other._templates | self._templates & other._of_fan_outs
         return shown(min(common), self._cwd) if common else None
+
+
+def written_outputs(state: RunState, *, successes_only: bool) -> set[str]:
+    """The paths outside their folders that a run's tasks have declared, for those that have started or succeeded."""
+    found: set[str] = set()
+    for position, node in enumerate(state.nodes):
+        outputs = [output for output in node.planned.program.outputs if not is_in_own_folder(output)]
+        manifest = state.node_manifest(position)
+        for chunk, attempt in (node.results if successes_only else node.latest_attempts()).items() if outputs else ():
+            values = manifest.result_values(chunk, attempt)
+            found.update(os.path.normpath(os.path.join(state.plan.cwd, render(path, values))) for path in outputs)
+    return found

@@ -7,12 +7,16 @@ import re
 import shutil
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
 
 from ..errors import SubmitError
 from ..planning import paths
-from ..planning.program import Program, Template, render
+from ..planning.program import Program, Template, is_per_chunk, render
 from . import files
+from .layout import RunFolder, read_history
 from .recording import source_in_folder
 from .records import ANY_SIZE, Checker, FileRecord, shown
 
@@ -31,6 +35,11 @@ def match(
     target = paths.as_listed(paths.expand(destination, values)[0].name)
     exact = _inside(render(source, values), out)
     found = list(_below(exact, groups))
+    if len(found) == 1 and found[0][1][1] == ANY_SIZE and os.path.islink(f"{out}/{exact}"):
+        # A link such as `best`, to another folder of the task's.
+        found = (
+            list(_below(os.path.relpath(os.path.realpath(f"{out}/{exact}"), os.path.realpath(out)), groups)) or found
+        )
     is_named = target.endswith("/") or (not found and not paths.is_plain(source))
     matches = [(os.path.basename(exact) if is_named else "", rest, file) for rest, file in found]
     for pattern in () if found or paths.is_plain(source) else paths.expand(source, values):
@@ -40,6 +49,8 @@ def match(
     for name, rest, file in matches:
         if file[1] != ANY_SIZE:
             yield shown(os.path.join(target, name, rest), cwd), file
+        elif os.path.islink(f"{out}/{file[0]}"):
+            raise CannotPublish(f"{out}/{file[0]} is a link, and not to one of the task's files or folders")
 
 
 def _inside(path: str, out: str) -> str:
@@ -80,19 +91,48 @@ def is_in_place(destination: str, file: FileRecord, cwd: str) -> bool:
     return not Checker().first_change(cwd, [[destination, *file[1:]]])
 
 
-def place(destination: str, file: FileRecord, out: str, cwd: str) -> None:
-    """Copy a recorded file to its destination, unless it is there. A reader sees the old file or the new one."""
-    if is_in_place(destination, file, cwd):
-        return
-    if change := Checker().first_change(out, [file]):
-        raise CannotPublish(f"{shown(change.path, cwd)} {change.what}")
-    path = os.path.join(cwd, destination)
-    temporary = files.temporary_name(f"{os.path.dirname(path)}/publishing")
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        # A copy, because an edit to a link would change the result too.
-        os.replace(shutil.copy2(f"{out}/{file[0]}", temporary), path)
-    except OSError as error:
-        if os.path.lexists(temporary):
-            os.unlink(temporary)
-        raise CannotPublish(f"cannot write {destination}: {error.strerror or error}") from None
+class Publisher:
+    """Copies recorded files to their destinations. A file there that we did not publish is saved first."""
+
+    def __init__(self, folder: RunFolder, run_id: str, cwd: str) -> None:
+        self._folder, self._run_id, self._cwd = folder, run_id, cwd
+
+    @cached_property
+    def history(self) -> dict[str, dict[str, Any]]:
+        """What earlier runs have published, as `FileHistory` has it."""
+        return read_history(self._folder.work, self._cwd, "published")
+
+    def is_as_published(self, destination: str) -> bool:
+        versions = (version for entry in self.history.values() for version in entry.get(destination, ("", ()))[1])
+        return any(is_in_place(destination, ["", *version], self._cwd) for version in versions)
+
+    def try_now(self, program: Program, values: Mapping[str, str], own: Sequence[FileRecord]) -> None:
+        """Publish a task's files or, without a chunk's values, a node's. The run's end reports what does not work."""
+        is_of_chunk, own = "chunk.index" in values, sorted(own)
+        for entry in program.publish:
+            is_shared = not is_per_chunk(source_in_folder(program, entry[1])) and values.get("chunk.count") != "1"
+            with suppress(CannotPublish, KeyError):
+                for destination, file in (
+                    match(program, entry, values, self._cwd, own) if is_shared != is_of_chunk else ()
+                ):
+                    self.place(destination, file, values["out"])
+
+    def place(self, destination: str, file: FileRecord, out: str) -> None:
+        """Copy a file to its destination, unless it is there. A reader sees the old file or the new one."""
+        if is_in_place(destination, file, self._cwd):
+            return
+        if change := Checker().first_change(out, [file]):
+            raise CannotPublish(f"{shown(change.path, self._cwd)} {change.what}")
+        path = os.path.join(self._cwd, destination)
+        temporary = files.temporary_name(f"{os.path.dirname(path)}/publishing")
+        try:
+            if os.path.isfile(path) and not self.is_as_published(destination):
+                os.makedirs(os.path.dirname(saved := self._folder.edited(self._run_id) + path), exist_ok=True)
+                shutil.copy2(path, saved)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            # A copy, because an edit to a link would change the result too.
+            os.replace(shutil.copy2(f"{out}/{file[0]}", temporary), path)
+        except OSError as error:
+            if os.path.lexists(temporary):
+                os.unlink(temporary)
+            raise CannotPublish(f"cannot write {destination}: {error.strerror or error}") from None

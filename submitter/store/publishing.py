@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..planning.plan import digest
 from ..planning.program import is_per_chunk
-from . import files
-from .layout import history_file
-from .placements import CannotPublish, is_in_place, match, place
+from .placements import CannotPublish, Publisher, is_in_place, match
 from .readiness import is_done
 from .recording import source_in_folder
 from .records import FileRecord
@@ -70,42 +68,45 @@ def unpublished_chunks(state: RunState, position: int, chunks: Iterable[int]) ->
     return chunks if errors or None in lacking else chunks & lacking
 
 
+def publish_shared_files(state: RunState, position: int) -> None:
+    """Publish the files that the chunks of a finished node share, before a dependent starts."""
+    node = state.nodes[position]
+    if node.planned.program.publish and node.total > 1 and (shared := state.records.current_shared(position)):
+        own = [file for record in (shared, *state.records[position].tasks.values()) for file in record.own]
+        manifest = state.node_manifest(position)
+        Publisher(state.folder, state.header.id, state.plan.cwd).try_now(manifest.program, manifest.paths, own)
+
+
 def publish(state: RunState) -> list[str]:
     """Publish every finished task's files, and withdraw those of items that are gone. Returns what went wrong."""
     errors: list[str] = []
-    sources: dict[str, str] = {}
-    for position, node in enumerate(state.plan.nodes):
+    publisher, sources = Publisher(state.folder, state.header.id, state.plan.cwd), dict[str, tuple[str, FileRecord]]()
+    for position in range(len(state.nodes)):
         for destination, file, *_ in published_files(state, position, errors=errors):
-            source = f"{state.out(position)}/{file[0]}"
-            try:
-                if sources.setdefault(destination, source) != source:
-                    raise CannotPublish(f"both {sources[destination]} and {source} would be {destination}")
-                place(destination, file, state.out(position), state.plan.cwd)
-            except CannotPublish as error:
-                errors.append(f"{node.name}: {error}")
+            out, first = sources.setdefault(destination, (state.out(position), file))
+            if (out, first[0]) != (state.out(position), file[0]):
+                errors.append(f"both {out}/{first[0]} and {state.out(position)}/{file[0]} would be {destination}")
     if not errors:
-        _withdraw(state, sources.keys())
+        _withdraw(state, publisher, sources)
+    for destination, (out, file) in sources.items():
+        try:
+            publisher.place(destination, file, out)
+        except CannotPublish as error:
+            errors.append(str(error))
     return errors
 
 
-def _withdraw(state: RunState, current: Iterable[str]) -> None:
+def _withdraw(state: RunState, publisher: Publisher, wanted: Container[str]) -> None:
     """Remove what the same `publish` entries put in place before, and no longer do, unless someone has changed it."""
-    cwd, published, wanted = state.plan.cwd, {}, set(current)
-    with suppress(ValueError, TypeError, LookupError):
-        published = files.read_json(history_file(state.folder.work, cwd))["published"]
     for position, node in enumerate(state.nodes):
         if not node.planned.program.publish or node.chunks is None:
             continue
         unfinished = {node.chunks.identity(chunk) for chunk in range(node.total) if chunk not in node.results}
         for name in _entry_names(state, position):
-            for destination, (identity, versions) in published.get(name, {}).items():
+            for destination, (identity, _) in publisher.history.get(name, {}).items():
                 is_due = identity not in unfinished if identity else not unfinished
-                if (
-                    is_due
-                    and destination not in wanted
-                    and any(is_in_place(destination, ["", *v], cwd) for v in versions)
-                ):
-                    _remove(os.path.join(cwd, destination), cwd)
+                if is_due and destination not in wanted and publisher.is_as_published(destination):
+                    _remove(os.path.join(state.plan.cwd, destination), state.plan.cwd)
 
 
 def _remove(path: str, cwd: str) -> None:

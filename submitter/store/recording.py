@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..planning import paths
 from ..planning.program import NodeManifest, Program, Template, is_in_own_folder, is_per_chunk
@@ -20,6 +20,16 @@ def own_outputs(program: Program, is_only_chunk: bool) -> list[int]:
         if (is_only_chunk or is_per_chunk(output))
         and not is_in_own_folder(output)
         and index not in program.unrecorded_outputs
+    ]
+
+
+def common_outputs(program: Program, values: Mapping[str, str]) -> list[int]:
+    """The positions of the outputs outside the node's folder that are the same for all of its chunks."""
+    return [
+        index
+        for index, output in enumerate(program.outputs)
+        if not (is_per_chunk(output) or is_in_own_folder(output) or index in program.unrecorded_outputs)
+        and all(isinstance(part, str) or part[0] in values for part in output)
     ]
 
 
@@ -47,9 +57,21 @@ def missing_output(program: Program, values: Mapping[str, str], cwd: str) -> str
     return next((name for name, matches in found if not matches), None)
 
 
-def list_outputs(templates: Iterable[Template], values: Mapping[str, str], cwd: str, work: str) -> list[FileRecord]:
-    """List the files that declared outputs stand for."""
-    return list_files(cwd, _matches(templates, values, cwd, cwd), skip={shown(work, cwd)})
+def list_outputs(
+    program: Program,
+    indices: Iterable[int],
+    values: Mapping[str, str],
+    cwd: str,
+    work: str,
+    links: Collection[str] | None = None,
+) -> list[FileRecord]:
+    """List the files of some outputs. One that is a link to a folder is followed, if it is among `links` or any is."""
+    names = _matches([program.outputs[index] for index in indices], values, cwd, cwd)
+    records = list_files(cwd, names, skip={shown(work, cwd)}, follow=names if links is None else links)
+    if program.foreign_outputs:
+        foreign = paths.matcher(program.foreign_outputs, cwd)
+        return [record for record in records if not foreign.match(os.path.join(cwd, record[0]))]
+    return records
 
 
 def _matches(templates: Iterable[Template], values: Mapping[str, str], cwd: str, base: str) -> list[str]:
@@ -80,17 +102,10 @@ def record_shared(
 ) -> TaskFiles:
     """Record a node's files that belong to no single chunk. `taken` are the paths in its folder that do."""
     program, out = node.program, values["out"]
-    is_only_chunk = values["chunk.count"] == "1"
-    common = [
-        output
-        for index, output in enumerate(() if is_only_chunk else program.outputs)
-        if not (is_per_chunk(output) or is_in_own_folder(output) or index in program.unrecorded_outputs)
-        # The others name values that only a task has.
-        and all(isinstance(part, str) or part[0] in values for part in output)
-    ]
+    common = [] if values["chunk.count"] == "1" else common_outputs(program, values)
     hasher.holds_path = None
     own = hasher.add_digests(out, list_files(out, [""], set(taken)))
-    outputs = hasher.add_digests(cwd, list_outputs(common, values, cwd, work)) if common else ()
+    outputs = hasher.add_digests(cwd, list_outputs(program, common, values, cwd, work)) if common else ()
     return TaskFiles(0, own, outputs, holds_path=hasher.holds_path)
 
 

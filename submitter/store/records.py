@@ -31,8 +31,8 @@ class TaskFiles(NamedTuple):
     """Paths start from the node's output folder."""
     outputs: Sequence[FileRecord] = ()
     """Declared outputs elsewhere. Paths start from the pipeline's folder, as they do below."""
-    written: Mapping[str, bool] | None = None
-    """The outputs that the attempt wrote, or was about to, each with whether it was new."""
+    written: Mapping[str, bool | None] | None = None
+    """The outputs that the attempt wrote, or was about to, each with whether it was new. None takes one back."""
     shared: Sequence[Any] | None = None
     """For a node's only task: the row of the node's shared record."""
     inputs: Sequence[FileRecord] = ()
@@ -50,17 +50,19 @@ class TaskFiles(NamedTuple):
         return self[:count]
 
 
-def list_files(base: str, names: Iterable[str], skip: Collection[str] = ()) -> list[FileRecord]:
-    """Make records, with no digests, of these paths and all inside them. Links to folders are not followed."""
+def list_files(
+    base: str, names: Iterable[str], skip: Collection[str] = (), follow: Collection[str] = ()
+) -> list[FileRecord]:
+    """Make records, with no digests, of these paths and all inside them. Links to folders need `follow`."""
     records: list[FileRecord] = []
     todo = list(names)
     for name in todo:
         path = name if name[:1] == "/" else f"{base}/{name}"
         try:
             status = os.lstat(path)
-            entries = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
-            if stat.S_ISLNK(status.st_mode) and os.path.isfile(path):
+            if stat.S_ISLNK(status.st_mode) and (os.path.exists(path) if name in follow else os.path.isfile(path)):
                 status = os.stat(path)
+            entries = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
         except PermissionError:
             records.append([name, ANY_SIZE, 0, ""])
             continue

@@ -10,6 +10,7 @@ from contextlib import suppress
 from ..errors import InputError, StorageError
 from ..planning.plan import InputFile
 from . import environment, files
+from .common_outputs import set_aside_common_outputs
 from .creation import link_latest
 from .driver import SUBMIT_AGAIN, Warn
 from .history import FileHistory
@@ -94,7 +95,9 @@ def prepare_resume(state: RunState, warn: Warn) -> None:
     else:
         link_latest(state)
     if state.header.names_files:
-        FileHistory(state.folder.work, state.plan.cwd).save()
+        (history := FileHistory(state.folder.work, state.plan.cwd)).save()
+        if state.closed:
+            set_aside_common_outputs(state, history.written)
     has_own_results = any(len(node.results) > len(node.reused) for node in state.nodes)
     if has_own_results and (difference := environment.difference_warning(state, [state.header.number])):
         warn(difference)

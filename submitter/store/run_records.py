@@ -33,9 +33,12 @@ class NodeRecords:
     def add(self, chunk: int, record: TaskFiles) -> None:
         if record.attempt and (chunk not in self.tasks or self.tasks[chunk].attempt < record.attempt):
             self.tasks[chunk] = record
-        if record.written:
+        for path, is_new in record.written.items() if record.written else ():
             written = self.written.setdefault(chunk, {})
-            written.update({path: is_new or written.get(path, False) for path, is_new in record.written.items()})
+            if is_new is None:
+                written.pop(path, None)
+            else:
+                written[path] = is_new or written.get(path, False)
         self.lost_folder |= record.flaw == "folder_removed"
 
 

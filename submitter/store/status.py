@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from ..errors import RunFailed, storage_errors
 from .driver import Activity
+from .files import list_names
 from .journal import Attempt, Reason
 from .ledger import FinalState
 from .node_state import NodeState, span_of
@@ -177,6 +178,13 @@ class Status:
         self._publish_error = run.publish_error
         if run.publish_error:
             self.notes.append(f"{run.publish_error}\nFix that and submit again. The finished tasks are reused.")
+        if run.header.names_files and run.closed:
+            if os.path.isdir(edited := run.folder.edited(run.header.id)):
+                self.notes.append(
+                    f"This run replaced files that no task had left as they were. They are kept in {edited}"
+                )
+            if any(name[0].isdigit() for name in list_names(run.folder.replaced)):
+                self.notes.append(f"Earlier outputs that were not written again are in {run.folder.replaced}")
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
 

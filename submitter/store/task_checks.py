@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from zlib import crc32
 
 from ..planning.inputs import entry_name, list_stamps
 from ..planning.plan import InputFile
@@ -31,7 +32,9 @@ def input_files(state: RunState, position: int, chunk: int | None) -> list[Input
 
 
 def expected_inputs(state: RunState, position: int, chunk: int | None) -> list[FileRecord]:
-    return [list(file[:4]) for file in input_files(state, position, chunk) if not file.is_written]
+    """The records that a runner checks. A file that the run may write need not even exist, so it has no size."""
+    files = input_files(state, position, chunk)
+    return [[file.path, None, 0, ""] if file.is_written else list(file[:4]) for file in files]
 
 
 def added_inputs(state: RunState, *, only_unfinished: bool = False) -> dict[str, list[str]]:
@@ -56,7 +59,19 @@ def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) ->
     """The checks of one task. Of the tasks that a driver starts together, the first hashes the shared inputs."""
     node = state.nodes[position]
     written = state.records[position].written.get(chunk) if chunk in node.running_or_failed else None
-    return TaskChecks(expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs), written)
+    writer = writer_name(state, position, chunk) if node.planned.program.outputs else ""
+    return TaskChecks(expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs), written, writer)
+
+
+def writer_name(state: RunState, position: int, chunk: int | None) -> str:
+    """A short name for a chunk or, with None, a node, that is the same in every run of the pipeline."""
+    node = state.nodes[position]
+    item = (
+        node.chunks.identity(chunk)
+        if node.chunks and chunk is not None and (chunk or node.total > 1 or node.chunks.items)
+        else ""
+    )
+    return f"{crc32(ascii([state.header.pipeline, node.planned.name]).encode()):x}/{item}"
 
 
 def expected_results(state: RunState, position: int, chunks: Iterable[int], *, shared: bool) -> list[Expected]:
@@ -69,15 +84,21 @@ def expected_results(state: RunState, position: int, chunks: Iterable[int], *, s
 
 
 def expected_of_nodes(state: RunState, position: int) -> list[Expected]:
-    """The prerequisites' files that every chunk of this node expects, as far as they have been made."""
+    """The prerequisites' files that every chunk of this node expects, as far as they have been made.
+
+    Once a task of the node has run, only their folders must be there: it may have used files up.
+    """
     needs = dependencies(state.nodes[position])
     wanted: dict[int, Sequence[int]] = {dependency.node: () for dependency in needs.on_chunks}
     wanted.update({other: range(state.nodes[other].total) for other in needs.on_nodes})
+    node = state.nodes[position]
+    attempts = (attempt for attempts in node.running_or_failed.values() for attempt in attempts.values())
+    has_begun = len(node.results) > len(node.reused) or any(attempt.exit_code is not None for attempt in attempts)
     return [
         entry
         for other, chunks in wanted.items()
         if state.nodes[other].total
-        for entry in expected_results(state, other, chunks, shared=True)
+        for entry in expected_results(state, other, () if has_begun else chunks, shared=not has_begun)
     ]
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from ..errors import StorageError
 from . import files
@@ -55,17 +56,34 @@ class TemporaryFiles:
             records = [state.records[position].tasks.get(chunk) for chunk in due]
             records += [state.records.current_shared(position)] if len(deleted) == node.total else []
             logger.info("deleting the temporary files of %d chunks of %s", len(due), node.planned.name)
-            for record in filter(None, records):
+            linked = self._link_targets(position)
+            for record in (record for record in records if record and not self._has_any(position, record, linked)):
                 # A file that cannot be deleted only takes up room.
                 with suppress(OSError):
                     self._delete(position, record)
 
+    def _link_targets(self, position: int) -> set[str]:
+        """What the links among the dependents' results lead to. It is part of those results."""
+        state, targets = self._state, set[str]()
+        for other in state.plan.dependents[position]:
+            for record in filter(None, [*state.records[other].tasks.values(), state.records.current_shared(other)]):
+                paths = [f"{state.out(other)}/{file[0]}" for file in record.own]
+                paths += [os.path.join(state.plan.cwd, file[0]) for file in record.outputs]
+                targets.update(os.path.realpath(path) for path in paths if os.path.islink(path))
+        return targets
+
+    def _has_any(self, position: int, record: TaskFiles, targets: set[str]) -> bool:
+        """Whether one of the record's files is among the targets, or inside one."""
+        groups = ((self._state.out(position), record.own), (self._state.plan.cwd, record.outputs)) if targets else ()
+        paths = (Path(base, file[0]).resolve() for base, group in groups for file in group)
+        return any(not targets.isdisjoint(map(str, (path, *path.parents))) for path in paths)
+
     def _delete(self, position: int, record: TaskFiles) -> None:
         state = self._state
         remove_own_files(state.out(position), record)
-        # Elsewhere, only what a task has written and nobody has changed since.
+        # Elsewhere, only what a task has created and nobody has changed since.
         for file in record.outputs:
-            if file[0] in (record.written or ()) and not Checker().first_change(state.plan.cwd, [file]):
+            if (record.written or {}).get(file[0]) and not Checker().first_change(state.plan.cwd, [file]):
                 files.remove(os.path.join(state.plan.cwd, file[0]))
 
     def _is_used_elsewhere(self, position: int) -> bool:

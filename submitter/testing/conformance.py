@@ -51,6 +51,32 @@ class EngineConformance:
         assert bench.lines() == trace
         assert all(task.reused for node in again.nodes.values() for task in node.tasks)
 
+    def test_a_task_does_not_start_on_missing_files_or_edited_inputs(self, bench: Bench) -> None:
+        (bench.folder / "config").write_text("1")
+        harm = "rm {{ nodes.own.out }}/1/f {{ nodes.shared.out }}/0; echo 2 > config"
+        nodes = {
+            "own": {"command": f"{TRACE}; echo 1 > {{{{ chunk.out }}}}/f", "chunks": 2},
+            "shared": {"command": "echo 1 > {{ out }}/{{ chunk.index }}", "chunks": 2},
+            "harm": {"command": f"[ -e once ] || {{ touch once; {harm}; }}"},
+            "each": {"command": TRACE, "needs": ["harm"], "needs_each": ["own"]},
+            "whole": {"command": TRACE, "needs": ["harm", "shared"]},
+            "reader": {"command": TRACE, "needs": ["harm"], "inputs": ["config"]},
+        }
+        failures = bench.finish(bench.submit(nodes), "failed").failures()
+        assert [(task.node, task.chunk) for task in failures] == [("each", 1), ("whole", 0), ("reader", 0)]
+        assert {task.reason for task in failures} == {"changed_input"}
+        bench.finish(bench.submit(nodes))
+        assert sorted(bench.lines()) == ["each.0", "each.0", "each.1", "own.0", "own.1", "own.1", "reader.0", "whole.0"]
+
+    def test_results_are_published_and_temporary_files_deleted(self, bench: Bench) -> None:
+        nodes = {
+            "a": {"command": f"{TRACE}; echo 1 > {{{{ chunk.out }}}}/f", "chunks": 2, "temporary": True},
+            "b": {"command": "cat {{ nodes.a.out }}/*/f > {{ out }}/all", "publish": {"results/all": "all"}},
+        }
+        statuses = [bench.finish(bench.submit(nodes)) for _ in range(2)]
+        assert (sorted(bench.lines()), bench.lines("results/all")) == (["a.0", "a.1"], ["1", "1"])
+        assert not list(Path(statuses[0].nodes["a"].out).iterdir())
+
     def test_a_chunk_waits_only_for_its_own_partner(self, bench: Bench) -> None:
         nodes = {
             "a": {"command": f"[ $SUBMIT_CHUNK = 0 ] || {after('gate')}", "chunks": 2},

@@ -17,7 +17,7 @@ _REMEDIES: dict[Reason | None, str] = {
     "out_of_memory": "Raise `resources.memory`, or give `retries`: each retry gets twice as much.",
     "timeout": "Raise `resources.time`, or give `retries`: each retry gets twice as long.",
     "missing_output": "Check the node's `outputs` against what the command writes.",
-    "changed_input": SUBMIT_AGAIN,
+    "changed_input": f"{SUBMIT_AGAIN} If a task changes that file, declare it in that task's `outputs`.",
     "cannot_start": "Check that the program exists, and is on the PATH, where the task runs.",
     "lost": "Give `retries` to have lost tasks run again by themselves.",
 }
@@ -91,7 +91,7 @@ class Explainer:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
             used = " Its retries are used up." if node.planned.retries else ""
             if latest.reason == "changed_input":
-                return f"failed ({latest.reason}): {cause}. {SUBMIT_AGAIN}"
+                return f"failed ({latest.reason}): {cause}. {remedy_for(latest.reason)}"
             advice = f"{remedy_for(latest.reason)} `submit resume` runs it again.".lstrip()
             return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":

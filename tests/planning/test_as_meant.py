@@ -51,6 +51,10 @@ def test_a_variable_can_extend_itself_and_other_text_stays(project, monkeypatch)
     env = {"PATH": "tools:$PATH", "NEWPATH": "lib:${NEWPATH}", "FLAGS": "-O2 $FLAGS", "PRICE": "5$HOME"}
     run(project, {"command": "tool | cat", "env": env})
     assert project.latest().log("a") == "lib|-O2 -g|5$HOME\n"
+    env = {"JSONPATH": "$..a[?(@.x==$HOME)][::2]", "S3_PATH": "s3://b/$HOME", "MANPATH": ":~/man:$HOME/more"}
+    monkeypatch.setenv("HOME", "/home/me")
+    run(project, {"command": ["printenv", *env], "env": env})
+    assert project.latest().log("a").split() == [env["JSONPATH"], env["S3_PATH"], ":/home/me/man:/home/me/more"]
     with pytest.warns(UserWarning, match="export DATA="):
         run(project, {"command": "true", "env": {"DATA": "$HOME/data"}})
 

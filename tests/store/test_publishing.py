@@ -177,3 +177,33 @@ def test_files_that_another_live_run_needs_stay_until_it_is_done(ran, project):
     assert (ran(chain()), temporary_files(project)) == ([], ["x", "y"])
     project.write("gate", "")
     assert (slow.wait().state, temporary_files(project)) == ("succeeded", [])
+
+
+def test_a_temporary_node_deletes_no_file_of_the_users_and_none_that_is_linked_to(ran, project):
+    project.write("log", "mine\n")
+    nodes = {
+        "a": {"command": "echo a | tee -a log > {{ out }}/f", "outputs": "log", "temporary": True},
+        "b": {"command": "ln -s {{ nodes.a.out }}/f {{ out }}/f"},
+        "c": {"command": "cat {{ nodes.b.out }}/f >> trace"},
+    }
+    assert (ran(nodes), ran(nodes), project.lines("log")) == (["a"], [], ["mine", "a"])
+
+
+def test_a_dependent_finds_published_files_that_chunks_share(ran):
+    for x in "12":
+        a = {"command": f"echo {x} > {{{{ out }}}}/$SUBMIT_CHUNK", "chunks": 2, "publish": {"results": "."}}
+        assert ran({"a": a, "b": {"command": "cat results/* >> trace", "needs": "a"}}) == [x, x]
+
+
+def test_a_link_to_a_folder_is_published_and_a_file_can_become_a_folder(ran, project):
+    for command, expected in (("touch best", "model"), ("mkdir step9; touch step9/w; ln -s step9 best", "model/w")):
+        ran({"a": {"command": f"cd {{{{ out }}}}; {command}", "publish": {"results/model": "best"}}})
+        assert list(published(project)) == [expected]
+    ran({"a": {"command": "ln -s /usr {{ out }}/best", "publish": {"results/model": "best"}}}, "failed")
+
+
+def test_a_file_that_no_run_published_is_saved_before_it_is_replaced(ran, project):
+    project.write("results/x.txt", "mine")
+    ran(samples("x"))
+    ran(samples("x", command=f"{WRITE}; echo more >> {{{{ chunk.out }}}}/f"))
+    assert [path.read_text() for path in project.folder.glob(".submit/edited/**/x.txt")] == ["mine"]

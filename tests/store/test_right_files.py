@@ -377,3 +377,79 @@ class TestCopies:
         with pytest.warns(UserWarning, match="/note has the project's former path.*--redo note"):
             assert ran(nodes) == ["each.0", "link.0", "list.0"]
         assert Run.open(project.folder).status().nodes["each"].task(0).item == str(project.folder / "in/one")
+
+
+class TestWhoseFileItIs:
+    def test_a_folder_or_glob_leaves_other_tasks_files_alone(self, ran, project):
+        def nodes(version):
+            frames = {"command": "touch o/{{ chunk.item }}.exr", "outputs": "o/{{ chunk.item }}*.exr"}
+            return {
+                "a": {**frames, "chunks": ["s1", "s10"]},
+                "b": {"command": f"touch o/b.exr # {version}", "outputs": "o/*.exr", "needs": "a"},
+            }
+
+        project.write("o/mine.exr", "")
+        project.cli(project.write("q.json", {"nodes": {"q": {"command": "touch o/q.exr", "outputs": "o"}}}))
+        for version, redo in ((1, []), (2, []), (2, ["a:0"])):
+            ran(nodes(version), redo=redo)
+            assert sorted(path.stem for path in project.folder.glob("o/*")) == ["b", "mine", "q", "s1", "s10"]
+
+    def test_an_output_that_is_also_an_input_stays(self, ran, project):
+        for word, keys in (("a", {}), ("b", {"inputs": "f"})):
+            ran({word: {"command": f"echo {word} >> f", "outputs": "f", **keys}})
+        assert project.lines("f") == ["a", "b"]
+
+    @pytest.mark.parametrize("chunks", [1, 2])
+    def test_an_output_folder_can_be_the_users_link(self, ran, project, chunks):
+        project.write("scratch/mine", "")
+        (project.folder / "renders").symlink_to("scratch")
+        for x in "121":
+            ran({"a": {"command": f"echo {x} > renders/f$SUBMIT_CHUNK", "outputs": "renders", "chunks": chunks}})
+            assert (project.lines("scratch/f0"), (project.folder / "scratch/mine").exists()) == ([x], True)
+
+    @pytest.mark.parametrize("chunks", [1, 2])
+    @pytest.mark.parametrize("output", ["ref", "ref/genome", "ref/*"])
+    def test_what_a_tasks_link_leads_to_is_not_its_work(self, ran, project, output, chunks):
+        genome = project.write("data/genome", "acgt")
+        before = genome.stat().st_mtime_ns
+        for version in range(3):
+            ran({"a": {"command": f"ln -sfn data ref # {version}", "outputs": output, "chunks": chunks}}, slots=1)
+            assert genome.stat().st_mtime_ns == before
+
+    def test_a_folder_that_holds_another_nodes_output_is_still_checked(self, ran, project):
+        for x in "1211":
+            a = {"command": f"{TRACE}; mkdir -p res; echo {x} > res/model", "outputs": "res"}
+            trace = ran({"a": a, "b": {"command": "cp res/model res/report", "outputs": "res/report", "needs": "a"}})
+            assert project.lines("res/report") == [x]
+        assert trace == []
+
+    @pytest.mark.parametrize("output", ["frames", "frames/*.exr"])
+    def test_an_output_that_all_chunks_share_is_set_aside_for_a_new_version(self, ran, project, output):
+        def version(command):
+            return {"a": {"command": command, "outputs": output, "chunks": 2}}
+
+        for x in "12":
+            frame = "frames/$SUBMIT_CHUNK.exr"
+            ran(last := version(f"{TRACE}; mkdir -p frames; [ -e {frame} ] || echo {x} > {frame}"))
+            assert project.lines("frames/1.exr") == [x]
+        ran(version("true"), "failed")
+        assert (ran.status.failures()[0].reason, ran(last)) == ("missing_output", [])
+
+    def test_what_a_killed_task_set_aside_is_put_back(self, ran, project):
+        ran(MODEL, top=X)
+        ran({"a": {"command": "echo half > model.txt; kill -9 $PPID", "outputs": "model.txt"}}, "failed")
+        project.cli("clean", "--yes")
+        assert (project.lines("model.txt"), ran(MODEL, top=X)) == (["1"], [])
+
+    def test_an_edited_output_is_made_again_and_the_edit_is_kept(self, ran, project):
+        ran(MODEL, top=X)
+        project.write("model.txt", "edited")
+        assert (ran(MODEL, top=X), ".submit/edited/2-" in ran.status.notes[0]) == (["a.0"], True)
+        ran(MODEL, top=X, params={"x": 2})
+        project.cli("clean", "--yes")
+        assert [path.read_text() for path in project.folder.glob(".submit/edited/**/model.txt")] == ["edited"]
+
+    def test_a_dependents_chunks_may_use_their_prerequisites_files_up(self, ran):
+        nodes = movie(folder="{{ out }}")
+        nodes["movie"] = {"command": "gzip {{ nodes.render.out }}/{{ chunk.item }}.txt", "chunks": {"frames": "1-3"}}
+        assert len(ran(nodes, slots=1)) == 3
