@@ -15,7 +15,7 @@ from ..ranges import parse_spans
 from ..spec.text import MAX_CHUNKS
 from ..store import lookup
 from ..store.common_outputs import set_aside_common_outputs
-from ..store.creation import Draft, draft_run, prepare_work_folder, write_run
+from ..store.creation import Draft, draft_repeat, draft_run, prepare_work_folder, write_run
 from ..store.driver import SUBMIT_AGAIN, Driver, Warn
 from ..store.history import FileHistory
 from ..store.layout import RunFolder
@@ -48,7 +48,7 @@ def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
 def forecast(plan: Plan, work: str, redo: Redo, warn: Warn) -> dict[str, Any]:
     """Return the plan's summary, with what each node would run and why. Nothing is written."""
     with storage_errors():
-        draft = draft_run(plan, work, "", redo, strict=False)
+        draft = draft_repeat(plan, work, "", redo) or draft_run(plan, work, "", redo, strict=False)
     for message in draft.warnings():
         warn(message)
     summary = draft.state.plan.summary()
@@ -77,7 +77,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
 
 
 def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunState:
-    draft = draft_run(plan, work, label, redo)
+    draft = draft_repeat(plan, work, label, redo) or draft_run(plan, work, label, redo)
     if _close_overlapping_runs(draft):
         draft = draft_run(plan, work, label, redo)
     if draft.has_work:
@@ -88,7 +88,8 @@ def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunSta
     if plan.publishes or (draft.has_work and draft.state.header.names_files):
         history.save()
     state = write_run(draft)
-    set_aside_common_outputs(state, history.written)
+    if draft.has_work:
+        set_aside_common_outputs(state, history.written)
     lookup.remember(state.folder, state.header.id)
     if plan.publishes and draft.has_work:
         # Reused results are published now, for the tasks that read them there. Errors are reported at the end.
@@ -98,6 +99,8 @@ def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunSta
 
 def _begin(state: RunState, driver: Driver, paused: bool, attach: bool) -> Run:
     run = Run(state, driver)
+    if state.closed:
+        return run
     try:
         if paused:
             state.commit_regardless(PauseChanged(True))

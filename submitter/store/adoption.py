@@ -38,22 +38,18 @@ def inputs_with_digests(state: RunState) -> Mapping[str, Sequence[InputFile]]:
 
 def keep_records(state: RunState, reuses: Sequence[NodeReuse], earlier: EarlierRuns) -> None:
     """Store the reused results' records wherever they will be looked for. The caller holds the work folder's lease."""
-    plan, hasher = state.plan, hasher_for(state.plan.cwd, state.folder.work)
-    wanted, updated = [], dict[str, tuple[RunState, list[int]]]()
+    hasher, updated = hasher_for(state.plan.cwd, state.folder.work), dict[str, tuple[RunState, list[int]]]()
     for position, (node, reuse) in enumerate(zip(state.nodes, reuses, strict=True)):
         if not node.reused:
             continue
         is_new = _record_what_has_no_record(state, position, reuse, hasher)
-        is_read = not all(is_done(state.nodes[other]) for other in plan.dependents[position])
-        if reuse.changes_folder or is_read or node.planned.temporary or node.planned.program.publish:
-            wanted.append(position)
         # Later submissions read the last run that changed the node, and must not have to hash its files again.
         if is_new or reuse.has_new_times:
             owner = earlier.owners[node.planned.key]
             old_position = owner.plan.positions[node.planned.name]
             _copy_records(state, position, owner, old_position)
             updated.setdefault(owner.header.id, (owner, []))[1].append(old_position)
-    state.records.save(wanted)
+    state.records.save(position for position, node in enumerate(state.nodes) if node.reused)
     for owner, positions in updated.values():
         with suppress(PermissionError):
             owner.records.save(positions)

@@ -21,6 +21,7 @@ from .publishing import publish
 from .readiness import is_done
 from .recording import hasher_for, record_complete_node, record_node, record_task
 from .records import Hasher, TaskFiles
+from .repeats import write_listing
 from .run_records import attempts_so_far
 from .run_state import RunState
 from .status import Status
@@ -42,6 +43,8 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
         if state.plan.publishes and (errors := publish(state)) and outcome == "succeeded":
             outcome, also = "failed", (PublishingFailed(f"Publishing failed. {some_of(errors, 3)}"), *also)
         TemporaryFiles(state).delete_unneeded()
+        with suppress(OSError):
+            write_listing(state) if outcome == "succeeded" else None
     exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []

@@ -18,8 +18,10 @@ from .adoption import inputs_with_digests, keep_records
 from .chunk_reuse import NodeReuse
 from .earlier_runs import EarlierRuns
 from .layout import RunFolder, reserve_file, spare_folder, superseded_marker
+from .ledger import RunClosed
 from .lookup import Header, run_numbers
 from .readiness import is_done
+from .repeats import find_repeated_run
 from .reuse import Redo, decide_reuse, inherited_json
 from .run_state import Conflict, RunState
 from .temporary import remove_own_files
@@ -40,7 +42,7 @@ class Draft:
 
     @property
     def has_work(self) -> bool:
-        return not all(map(is_done, self.state.nodes))
+        return not self.state.header.repeats and not all(map(is_done, self.state.nodes))
 
     def overlapping_runs(self) -> dict[str, tuple[RunFolder, str]]:
         """Earlier runs that use a folder which this one changes, each with the name of one such node."""
@@ -76,11 +78,9 @@ class Draft:
             yield from owner.damage_notes()
 
 
-@collector_paused()
-def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = True) -> Draft:
-    """Decide what a new run would reuse. Without `strict`, an item list that cannot be read yet is no error."""
+def _new_header(plan: Plan, work: str, label: str) -> Header:
     number = max(run_numbers(work), default=0) + 1
-    header = Header(
+    return Header(
         id=f"{number}-{''.join(random.SystemRandom().choices(_ID_LETTERS, k=6))}",
         number=number,
         label=label,
@@ -96,10 +96,25 @@ def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = T
             for node in plan.nodes
         ),
     )
-    earlier, moved_nodes = EarlierRuns(work), []
+
+
+def draft_repeat(plan: Plan, work: str, label: str, redo: Redo) -> Draft | None:
+    """Draft a run that only repeats an earlier one, if there is nothing at all to do."""
+    header = _new_header(plan, work, label)
+    if redo or not (repeated := find_repeated_run(plan, work)):
+        return None
+    header = replace(header, keys=dict.fromkeys((node.key for node in plan.nodes), False), repeats=repeated)
+    state = RunState(RunFolder.numbered(work, header.number), header, plan)
+    return Draft(state, [NodeReuse(start_empty=False, changes_folder=False) for _ in plan.nodes], EarlierRuns(work), [])
+
+
+@collector_paused()
+def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = True) -> Draft:
+    """Decide what a new run would reuse. Without `strict`, an item list that cannot be read yet is no error."""
+    header, earlier, moved_nodes = _new_header(plan, work, label), EarlierRuns(work), []
     # Two things show only in the outcome, and each changes what is decided for other nodes.
     while True:
-        state = RunState(RunFolder.numbered(work, number), header, plan)
+        state = RunState(RunFolder.numbered(work, header.number), header, plan)
         reuses = decide_reuse(state, earlier, redo, strict=strict)
         if (position := _first_with_leftovers_in_use(plan, reuses)) is not None:
             plan = _with_next_key(plan, position)
@@ -165,6 +180,8 @@ def write_run(draft: Draft) -> RunState:
             owner = draft.earlier.owners.get(node.key)
             if owner and owner.header.format < 2 and draft.reuses[position].changes_folder:
                 files.replace(superseded_marker(out), "")
+        if state.header.repeats:
+            state.commit(RunClosed("succeeded", None, [None] * len(state.nodes)))
         os.rmdir(state.folder.unprepared)
     except Conflict:
         files.remove_tree(state.folder.path)

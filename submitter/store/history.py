@@ -18,7 +18,7 @@ from ..planning.plan import InputFile
 from . import files
 from .common_outputs import created_common_outputs
 from .layout import RunFolder, history_file
-from .lookup import newest_first
+from .lookup import newest_first, read_header
 from .output_overlap import written_outputs
 from .outputs import Written
 from .publishing import published_files
@@ -109,7 +109,7 @@ class FileHistory:
 
 def _add_run(data: dict[str, Any], folder: RunFolder) -> bool:
     """Add what one run knows, and return whether it has closed. Adding a run twice does no harm."""
-    state = RunState.load(folder)
+    state = RunState.load(folder, journals=not read_header(folder).repeats)
     # "inputs": by path, each version's size, time, digest and first time. The latest to be submitted is last.
     digests = {(path, size, mtime_ns): digest for path, size, mtime_ns, digest in state.records.hashed_inputs}
     for file in (file for group in state.inputs.values() for file in group):

@@ -27,6 +27,7 @@ class RunFolder:
         self.inputs = f"{path}/inputs.json"
         self.added_inputs = f"{path}/added-inputs.json"
         self.outputs_found = f"{path}/outputs-found.json"
+        self.listing = f"{path}/listing"
         self.records = f"{path}/records.json"
         self.environment = f"{path}/environment.json"
         self.unprepared = f"{path}/unprepared"

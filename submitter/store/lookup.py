@@ -40,6 +40,8 @@ class Header:
     """The tasks' folder, relative to the work folder."""
     names_files: bool = False
     """Whether a node has `inputs`, `publish`, or `outputs` outside its own folder."""
+    repeats: int | None = None
+    """The number of a run whose results are all this one's. They are read from there, along with the journals."""
 
     @property
     def pipeline(self) -> str:

@@ -19,8 +19,8 @@ class Origin(NamedTuple):
 
 
 class NodeState:
-    def __init__(self, planned: PlannedNode) -> None:
-        self.planned = planned
+    def __init__(self, planned: PlannedNode, *, is_repeat: bool = False) -> None:
+        self.planned, self._is_repeat = planned, is_repeat
         self.chunks = planned.chunks
         self.error: str | None = None
         """Why its chunks could not be made."""
@@ -39,6 +39,11 @@ class NodeState:
     @property
     def total(self) -> int:
         return self.chunks.total if self.chunks else 0
+
+    @property
+    def reused_count(self) -> int:
+        """How many chunks are reused. In a run that repeats another, this is known before their results are read."""
+        return self.total if self._is_repeat else len(self.reused)
 
     def record(self, chunk: int, attempt: Attempt) -> None:
         """Take in what a journal says of an attempt. A success always stands; otherwise a verdict gives the reason."""

@@ -19,6 +19,7 @@ from .lookup import newest_first
 from .readiness import is_done
 from .recording import missing_output
 from .records import Checker, shown
+from .repeats import forget_later_listings
 from .retries import counted_failures
 from .run_state import RunState
 from .task_checks import added_inputs, input_files
@@ -90,6 +91,7 @@ def prepare_resume(state: RunState, warn: Warn) -> None:
     """Make the work folder ready for the run's tasks. The caller holds its lease."""
     for position in range(len(state.nodes)):
         os.makedirs(state.out(position), exist_ok=True)
+    forget_later_listings(state)
     if newer := _newer_success(state):
         warn(f"run {newer} of this pipeline is newer and has succeeded, so the links in `latest` stay with it")
     else:

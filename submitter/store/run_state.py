@@ -31,10 +31,11 @@ class Conflict(Exception):
 class RunState:
     def __init__(self, folder: RunFolder, header: Header, plan: Plan) -> None:
         self.folder, self.header, self.plan = folder, header, plan
-        self.nodes = [NodeState(planned) for planned in plan.nodes]
+        self.nodes = [NodeState(planned, is_repeat=bool(header.repeats)) for planned in plan.nodes]
         self.journals: dict[str, JournalReader] = {}
         self.spare: dict[int, dict[str, Any]] = {}
         """By node and identity: the stored rows of results that this run only keeps for later ones."""
+        self._has_read_repeated_run = not header.repeats
         self._early_records: list[TaskRecord] = []
         """Of chunks that are not known yet: a fan-out can start after we read the ledger and before the journals."""
         self.entries = 0
@@ -124,6 +125,8 @@ class RunState:
 
     @collector_paused()
     def read_journals(self) -> None:
+        if not self._has_read_repeated_run:
+            self._read_repeated_run()
         totals = [node.total for node in self.nodes]
         records, self._early_records = self._early_records, []
         self._record(records, totals)
@@ -135,6 +138,14 @@ class RunState:
                 self._record(reader.read(), totals)
         if "records" in vars(self):
             self.records.refresh()
+
+    def _read_repeated_run(self) -> None:
+        other = RunState.load(RunFolder.numbered(self.folder.work, self.header.repeats or 0))
+        for node in self.nodes:
+            theirs = other.nodes[position := other.plan.positions[node.planned.name]]
+            node.results = theirs.results
+            node.reused = {c: theirs.reused.get(c) or Origin(other.header.number, position, c) for c in theirs.results}
+        self._has_read_repeated_run = True
 
     def damage_notes(self) -> list[str]:
         """Name the journals, among those that have been read, with lines that could not be."""

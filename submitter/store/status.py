@@ -79,7 +79,7 @@ class NodeStatus:
         self.error = node.error
         self.total = node.chunks.total if node.chunks else None
         """None until a fan-out is known."""
-        self.reused = len(node.reused)
+        self.reused = node.reused_count
         self.dependencies = readiness.dependencies[position]
         self.states = task_states(readiness, position, activity)
         self.state = overall_node_state(readiness, position, self.states)

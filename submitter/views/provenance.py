@@ -73,7 +73,7 @@ def _makers(earlier: EarlierRuns, path: str) -> Iterator[Maker]:
         inside = path.removeprefix(f"{os.path.realpath(folder.work)}/results/")
         key = inside.partition("/")[0].rpartition("-")[2] if inside != path else None
         may_have_it = header.keys.get(key or "") or header.names_files or header.format < 2
-        if not may_have_it or not (state := earlier.load(folder)):
+        if header.repeats or not may_have_it or not (state := earlier.load(folder)):
             continue
         for position, node in enumerate(state.plan.nodes):
             if node.key == key:

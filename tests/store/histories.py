@@ -48,7 +48,7 @@ def command(target, text, kill):
         printf %s "$text" > {target}"""
 
 
-def pipelines(temporary, publish, is_local):
+def pipelines(temporary, publish, is_local, is_plain):
     # The runner is the task's parent, and on one machine the driver is the runner's.
     kill = "kill -9 $(cut -d' ' -f4 /proc/$PPID/stat) $PPID" if is_local else "kill -9 $PPID"
     own, out, prep = "{{ chunk.out }}/f", "{{ out }}/f", "$(cat {{ nodes.prep.out }}/f)"
@@ -77,10 +77,12 @@ def pipelines(temporary, publish, is_local):
         nodes[name]["temporary"] = True
     if publish:
         nodes["render"]["publish"] = {"results/{{ chunk.item }}.txt": "f"}
+    elif is_plain:
+        nodes["fan"] |= {"chunks": {"items": "{{ params.fan }}"}, "needs": "list"}
     else:
         nodes["model"]["command"] = nodes["model"]["command"].partition("\n")[2]
     other = {"other": {"command": command("model.txt", "o{{ params.z }}", kill), "outputs": "model.txt"}}
-    top = {"params": {"x": 0, "y": 0, "z": 0, "items": []}, "defaults": {"cpu": "none", "ram": "none"}}
+    top = {"params": {"x": 0, "y": 0, "z": 0, "items": [], "fan": []}, "defaults": {"cpu": "none", "ram": "none"}}
     return {"p.json": {**top, "nodes": nodes}, "q.json": {**top, "nodes": other}}
 
 
@@ -139,8 +141,11 @@ class History:
         self.rng = rng = random.Random(seed)
         self.folder, self.engine, self.settings = folder / "project", engine, Settings()
         self.temporary = [] if old_keys else [name for name in ("split", "list", "prep") if rng.random() < 0.35]
-        self.publishes = not old_keys
-        self.steps, self.clock = [f"temporary: {self.temporary}"], 10**9
+        # A pipeline with no fan-out that publishes nothing can take the short cut for runs with nothing to do.
+        self.is_plain, self.publishes = False, not old_keys
+        if not old_keys and rng.random() < 0.3:
+            self.is_plain, self.publishes, self.temporary = True, False, []
+        self.steps, self.clock = [f"temporary: {self.temporary}, plain: {self.is_plain}"], 10**9
         self.submissions = []
         self.results = {}
         """The finished work that must not run again: by node, key and item, its text and what it was made from."""
@@ -150,7 +155,7 @@ class History:
         """Shared folders whose run was killed. Damage to them cannot be noticed until a later run has looked."""
         self.last_success = {}
         self.is_undisturbed = False
-        for name, pipeline in pipelines(self.temporary, self.publishes, engine is None).items():
+        for name, pipeline in pipelines(self.temporary, self.publishes, engine is None, self.is_plain).items():
             self.write(name, json.dumps(pipeline))
         for name in ("config", "data/1", *(f"in/{item}" for item in ITEMS)):
             self.write(name, "0")
@@ -254,6 +259,7 @@ class History:
         fault = None if plainly else self.choose_fault(due)
         self.steps.append(f"submit {file} {options} {fault or ''}")
         params = {"x": settings.x, "y": settings.y, "z": settings.z, "items": list(settings.items)}
+        params["fan"] = list(texts["fan"])
         pipeline = Pipeline.load(self.folder / file)
         run = pipeline.submit(attach=True, engine=self.engine, params=params, warn=lambda _: None, **options)
         self.submissions.append(Submission(run.id, file, settings, nodes, set(), ""))

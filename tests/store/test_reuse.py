@@ -215,3 +215,19 @@ def test_a_run_does_not_resume_in_a_copy_or_without_its_outputs(ran, project):
     (project.folder / "made").unlink()
     with pytest.raises(InputError, match="made has been removed"):
         project.latest().resume()
+
+
+def test_a_run_that_repeats_another_shows_its_tasks_and_outlives_clean(ran, project):
+    nodes = changed("a", command=f"{TRACE}; echo log")
+    ran(nodes)
+    ran(nodes, redo=["b:1"])
+    then = ran.status.to_json()["nodes"]
+    assert [ran(nodes), ran(nodes)] == [[], []]
+    assert not (project.folder / ".submit/runs/4/inherited.json").exists()
+    assert [run[0] for run in project.json("clean", "--yes")["runs"]] == ["3"]
+    for name, node in project.json("status")["nodes"].items():
+        assert node["tasks"] == [{**task, "reused": True} for task in then[name]["tasks"]]
+    assert (project.latest().log("a"), "succeeded in run 2 and is reused" in project.latest().explain("c")) == (
+        "log\n",
+        True,
+    )
