@@ -29,10 +29,11 @@ class FileChecks:
         """Return what the task's runner checks, and which of its prerequisites' files is not as they left it."""
         state, is_first = self._state, position not in self._later_checks
         expected = task_checks.expected_of_nodes(state, position) if is_first else self._later_checks[position]
-        fault = first_fault(expected, state.plan.cwd)
+        fault = first_fault(expected, state.plan.cwd) if expected else None
         if is_first and not fault:
             self._later_checks[position] = only_folders(expected)
-        fault = fault or first_fault(task_checks.expected_of_chunks(state, position, chunk), state.plan.cwd)
+        if not fault and (partners := task_checks.expected_of_chunks(state, position, chunk)):
+            fault = first_fault(partners, state.plan.cwd)
         return task_checks.checks_for(state, position, chunk, is_first=is_first), fault
 
     def after(self, newly_done: Sequence[int]) -> None:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from .program import SHELL_VARIABLE, Template, render
 
+_SPECIAL = frozenset("*?[{$~")
 # These are compiled on first use, which keeps the runner's start short.
-_SPECIAL = r"[*?\[{$~]"
 _BRACES = r"(?<!\$)\{([^{}]*,[^{}]*)\}"
 _VALUE = r"\0(\d+)\0"
 
@@ -31,7 +31,7 @@ def escape(text: str) -> str:
 
 def is_plain(template: Template) -> bool:
     """Whether the template can only name one path, as it stands."""
-    return not any(isinstance(part, str) and re.search(_SPECIAL, part) for part in template)
+    return _SPECIAL.isdisjoint("".join([part for part in template if isinstance(part, str)]))
 
 
 def expand(template: Template, values: Mapping[str, str]) -> list[PathPattern]:

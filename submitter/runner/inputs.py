@@ -21,8 +21,9 @@ class InputWatcher:
         self._next_check: dict[int, float] = {}
 
     def first_change(self, node: int, checks: TaskChecks) -> Change | None:
-        began, shared = time.monotonic(), self.shared.get(node, ())
-        if shared and (len(shared) <= ALWAYS_CHECKED or began >= self._next_check.get(node, 0)):
+        shared = self.shared.get(node)
+        if shared and (len(shared) <= ALWAYS_CHECKED or time.monotonic() >= self._next_check.get(node, 0)):
+            began = time.monotonic()
             if change := self._first_change(shared):
                 return change
             self._next_check[node] = began + 10 * (time.monotonic() - began)

@@ -72,6 +72,7 @@ class Supervisor:
         """Called now and then while a task runs, first after FIRST_CHECK_S or when it lingers."""
         self._parent_pipe = parent_pipe
         self._path = os.environ.get("PATH")
+        self._programs: dict[tuple[str | None, ...], str] = {}
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -121,16 +122,25 @@ class Supervisor:
             os.environb[b"PATH"], self._path = to_bytes(path), path
         actions = [(_DUP2, self._null, 0), (_DUP2, output, 1), (_DUP2, output, 2)]
 
-        def spawn(words: Sequence[AnyStr], variables: Mapping[AnyStr, AnyStr]) -> int:
+        def spawn(program: AnyStr, words: Sequence[AnyStr], variables: Mapping[AnyStr, AnyStr]) -> int:
             # A group of its own keeps a script's `kill 0` from reaching the runner.
             return os.posix_spawnp(
-                words[0], list(words), variables, file_actions=actions, setpgroup=0, setsigdef=_RESTORED_SIGNALS
+                program, list(words), variables, file_actions=actions, setpgroup=0, setsigdef=_RESTORED_SIGNALS
             )
 
         try:
-            return spawn(argv, env)
+            return spawn(self._program(argv[0], env), argv, env)
         except UnicodeEncodeError:
-            return spawn(list(map(to_bytes, argv)), {to_bytes(name): to_bytes(text) for name, text in env.items()})
+            variables = {to_bytes(name): to_bytes(text) for name, text in env.items()}
+            return spawn(to_bytes(argv[0]), list(map(to_bytes, argv)), variables)
+
+    def _program(self, name: str, env: Mapping[str, str]) -> str:
+        """Search the PATH once for all of a node's tasks. A search costs a tenth of a short task's time."""
+        if (key := (name, self._path, env.get("SUBMIT_NODE"))) not in self._programs:
+            paths = (os.path.join(folder or ".", name) for folder in (self._path or "").split(":") if "/" not in name)
+            found = (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path))
+            self._programs = {key: next(found, name) if self._path and env.get("SUBMIT_CHUNKS") != "1" else name}
+        return self._programs[key]
 
     def _wait(self, seconds: float, log: LazyLog | None) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):

@@ -27,6 +27,8 @@ class FileKeeper:
         self.folder, self.run_id, self.cwd = folder, run_id, cwd
         self.inputs = InputWatcher(folder, cwd)
         self.prepared_nodes: set[int] = set()
+        self.real_folders: set[str] = set()
+        """Folders of outputs that exist, with no link on the way to them."""
         self._open_out: tuple[str, int, int] | None = None
 
     @cached_property
@@ -66,6 +68,7 @@ class AttemptFiles:
         self._aside, self._outputs = keeper.folder.aside(node.number, chunk), None
         if node.program.outputs and (indices := recording.own_outputs(node.program, self._is_only_chunk)):
             self._outputs = Outputs(node.program, indices, values, self._cwd, self._work, self._aside)
+            self._outputs.real_folders = keeper.real_folders
         self._hashed: list[FileRecord] = []
         self._flaw: Flaw | None = None
         self._is_prepared = False
@@ -77,7 +80,8 @@ class AttemptFiles:
             return Outcome(None, "changed_input", change.of_input(self._cwd))
         if self._shares_folder and not self._keeper.is_same_folder(self._out):
             return self._folder_removed(Outcome(None))
-        self._hashed += inputs.hash_new(number, self._checks)
+        if self._checks.inputs or self._checks.hashes_shared_inputs:
+            self._hashed += inputs.hash_new(number, self._checks)
         self._is_prepared = True
         try:
             self._prepare_folders()
@@ -153,7 +157,9 @@ class AttemptFiles:
         return outcome, record if any(record) else None
 
     def _judge_success(self, outcome: Outcome, unwritten: str | None) -> Outcome:
-        if path := unwritten or recording.missing_output(self._node.program, self._values, self._cwd):
+        program = self._node.program
+        are_there = len(program.outputs) == (self._outputs.new_files_found if self._outputs else 0)
+        if not are_there and (path := unwritten or recording.missing_output(program, self._values, self._cwd)):
             earlier = " (an earlier task's file does not count, unless the node has `keep_outputs: true`)"
             return outcome._replace(
                 reason="missing_output", detail=f"it did not write {path}{earlier * bool(unwritten)}"
@@ -166,7 +172,7 @@ class AttemptFiles:
 
     def _record(self, outputs: list[FileRecord]) -> TaskFiles:
         program, values = self._node.program, self._values
-        if not (self._is_only_chunk or self._flaw or recording.has_own_files(program, is_only_chunk=False)):
+        if not (outputs or self._is_only_chunk or self._flaw or recording.has_own_files(program, is_only_chunk=False)):
             return TaskFiles()
         hasher = recording.hasher_for(self._cwd, self._work)
         record = recording.record_task(program, values, int(values["attempt"]), outputs, self._cwd, hasher)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ..planning import paths
-from ..planning.program import Program
+from ..planning.program import Program, Template, render
 from . import files
 from .recording import list_outputs
 from .records import ANY_SIZE, Checker, FileRecord, list_files, shown
@@ -47,6 +47,10 @@ class Outputs:
         """The paths that the attempt writes, as in `TaskFiles`."""
         self.edited: list[str] = []
         """The files that were set aside, and that someone had changed since a task left them."""
+        self.real_folders: set[str] = set()
+        self.new_files_found = 0
+        self._new_names: dict[int, str] = {}
+        """The usual case, which takes few calls: outputs that name one new path, in a folder that is no link."""
         self._earlier: set[str] = set()
         self._must_write: set[int] = set()
         self._true_times: dict[str, int] = {}
@@ -57,6 +61,9 @@ class Outputs:
     def prepare(self, history: Callable[[str], Written | None], writer: str, *, backdate: bool = True) -> None:
         """Set aside what earlier tasks wrote. In a folder or a glob, that is only what this `writer` did."""
         for index in self._indices:
+            if name := self._plain_new_name(self._program.outputs[index]):
+                self._new_names[index], self.written[name] = name, True
+                continue
             found = paths.find(self._program.outputs[index], self._values, self._cwd)
             matches = [shown(match, self._cwd) for group in found.values() for match in group]
             names = [shown(name, self._cwd) for name in found]
@@ -77,6 +84,18 @@ class Outputs:
                 self.before[name] = record
             for match in () if is_kept else created:
                 _remove_empty_folders(os.path.join(self._cwd, match))
+
+    def _plain_new_name(self, template: Template) -> str | None:
+        name = render(template, self._values)
+        folder, _, last = name.rpartition("/")
+        if not name.isascii() or last in ("", ".", "..") or not paths.is_plain(template):
+            return None
+        if folder not in self.real_folders:
+            is_as_recorded = name == shown(name, self._cwd) and os.path.isdir(os.path.join(self._cwd, folder))
+            if not is_as_recorded or links_in([name], self._cwd):
+                return None
+            self.real_folders.add(folder)
+        return None if os.access(os.path.join(self._cwd, name), os.F_OK, follow_symlinks=False) else name
 
     def _set_aside(self, name: str, known: Written) -> None:
         path = os.path.join(self._cwd, name)
@@ -99,6 +118,11 @@ class Outputs:
         recorded: dict[str, FileRecord] = {}
         unwritten = None
         for index in self._indices:
+            found = list_files(self._cwd, [name]) if (name := self._new_names.get(index, "")) else []
+            if len(found) == 1 and found[0][0] == name and found[0][1] != ANY_SIZE:
+                recorded[name] = found[0]
+                self.new_files_found += 1
+                continue
             found = self._list(index)
             new = {record[0]: record for record in found if self.before.get(record[0]) != record}
             self.written.update({name: name not in self.before for name in new})
@@ -111,8 +135,8 @@ class Outputs:
             # A folder or a glob can also take in other people's files.
             ours = [record for record in found if record[0] in new or record[0] in self._earlier]
             recorded.update({record[0]: record for record in ours or found})
-        for name in behind_new_links(self.written, self.links, self._cwd):
-            self.written[name] = None
+        if self.new_files_found < len(self._indices):
+            self.written.update(dict.fromkeys(behind_new_links(self.written, self.links, self._cwd)))
         return list(recorded.values()), unwritten
 
     @property

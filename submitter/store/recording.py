@@ -90,8 +90,8 @@ def record_task(
     """Record the files that are one chunk's. `outputs` are those outside the node's folder."""
     out = values["out"]
     names = [values["chunk.out"][len(out) + 1 :]] if "chunk.out" in values else []
-    if program.outputs or program.publish:
-        names += _matches(_own_in_out(program), values, cwd, out)
+    if (program.outputs or program.publish) and (declared := _own_in_out(program)):
+        names += _matches(declared, values, cwd, out)
     hasher.holds_path = None
     own = hasher.add_digests(out, list_files(out, names))
     return TaskFiles(attempt, own, hasher.add_digests(cwd, outputs), holds_path=hasher.holds_path)

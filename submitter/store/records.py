@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 FileRecord = list[Any]
@@ -79,12 +80,17 @@ def list_files(
     return records
 
 
+@cache
+def _encoded(paths: tuple[str, ...]) -> dict[bytes, str]:
+    return {os.fsencode(path): path for path in paths}
+
+
 class Hasher:
     """Adds digests to records, up to MAX_HASHED_BYTES in all, and notices files that have a given path in them."""
 
     def __init__(self, roots: Sequence[str] = (), max_bytes: int | None = None) -> None:
         self._left_bytes = MAX_HASHED_BYTES if max_bytes is None else max_bytes
-        self._roots = {os.fsencode(root): root for root in roots}
+        self._roots = _encoded(tuple(roots))
         self.holds_path: list[str] | None = None
 
     def add_digests(self, base: str, records: Sequence[FileRecord]) -> Sequence[FileRecord]:
@@ -98,9 +104,9 @@ class Hasher:
 
     def digest(self, base: str, record: Sequence[Any]) -> str:
         """Hash a file. Returns "" if it cannot be read, or does not have the record's size and time."""
-        from hashlib import sha256
+        import hashlib  # Slow to load, and many runners never need it.
 
-        name, hashed, tail = record[0], sha256(), b""
+        name, hashed, tail = record[0], hashlib.sha256(), b""
         path = name if name[:1] == "/" else f"{base}/{name}"
         try:
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from zlib import crc32
 
 from ..planning.inputs import entry_name, list_stamps
@@ -66,12 +67,15 @@ def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) ->
 def writer_name(state: RunState, position: int, chunk: int | None) -> str:
     """A short name for a chunk or, with None, a node, that is the same in every run of the pipeline."""
     node = state.nodes[position]
-    item = (
-        node.chunks.identity(chunk)
-        if node.chunks and chunk is not None and (chunk or node.total > 1 or node.chunks.items)
-        else ""
-    )
-    return f"{crc32(ascii([state.header.pipeline, node.planned.name]).encode()):x}/{item}"
+    # A node's only task is the node, unless it has an item.
+    is_one_of_several = node.chunks and chunk is not None and (node.total > 1 or node.chunks.items)
+    item = node.chunks.identity(chunk or 0) if node.chunks and is_one_of_several else ""
+    return f"{_short_name(state.header.pipeline, node.planned.name)}/{item}"
+
+
+@lru_cache(maxsize=64)
+def _short_name(*names: str) -> str:
+    return f"{crc32(ascii(names).encode()):x}"
 
 
 def expected_results(state: RunState, position: int, chunks: Iterable[int], *, shared: bool) -> list[Expected]:
