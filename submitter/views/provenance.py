@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ from ..store.publishing import published_files
 from ..store.records import Checker, FileRecord, shown
 from ..store.run_state import RunState
 from ..store.task_checks import input_files
+
+_QUOTING = re.compile(r"""['"`\\#]|<<|\$$""")
+"""Shell text after which quotes around a value might mean something else."""
 
 
 class Maker(NamedTuple):
@@ -163,10 +167,11 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
 
 
 def _command(program: Program, values: dict[str, str]) -> str:
-    """A line that runs the same command. The user's own text serves where no value in it would need quotes."""
-    filled = (values[part[0]] for part in program.text if not isinstance(part, str))
-    if program.text and all(shlex.quote(value) == value for value in filled):
-        return render(program.text, values)
+    """A line that runs the same command. It is the user's own text, wherever values can safely be put into that."""
+    quoted = {part[0]: shlex.quote(values[part[0]]) for part in program.text if not isinstance(part, str)}
+    has_quoting = any(isinstance(part, str) and _QUOTING.search(part) for part in program.text)
+    if program.text and (not has_quoting or quoted.items() <= values.items()):
+        return render(program.text, quoted)
     argv = command_line(program, values)
     return argv[5] if argv[:5] == ["bash", "-e", "-o", "pipefail", "-c"] and len(argv) == 7 else shlex.join(argv)
 

@@ -106,6 +106,16 @@ def test_why_shows_a_command_as_it_was_written(project):
     assert "changed or removed since" in project.cli("why", "f").stdout
 
 
+@pytest.mark.parametrize("word", ["{{ params.x }}", "'{{ params.x }}'", '"<{{ params.x }}>"', "${{ params.x }}"])
+def test_the_command_that_why_shows_makes_the_same_file(project, word):
+    project.pipeline({"a": {"command": f"echo {word} > f", "outputs": "f"}}, params={"x": "it's  $HOME"})
+    project.run()
+    made, answer = (project.folder / "f").read_text(), project.json("why", "f")
+    assert answer["command"].startswith("echo ") == (word == "{{ params.x }}")
+    subprocess.run(["bash", "-c", "rm f; " + answer["command"]], cwd=answer["cwd"], check=True)
+    assert (project.folder / "f").read_text() == made
+
+
 def test_why_says_what_it_does_not_know(project):
     project.pipeline({"a": {"command": "touch {{ out }}/{{ chunk.index }} undeclared", "chunks": 2}})
     project.run()
