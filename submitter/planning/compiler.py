@@ -80,7 +80,8 @@ class Compiler:
         is_bare_line = isinstance(node.command, str) and not node.setup and not node.wrapper
         shortcut = self._shortcut(str(node.command)) if is_bare_line else []
         is_rewritten = isinstance(node.command, str) and "{{" in node.command and not node.wrapper
-        text = self.template("\n".join([*node.setup, str(node.command)]), ["command"]) if is_rewritten else ()
+        written = self._scan("\n".join([*node.setup, str(node.command)]), ["command"]) if is_rewritten else []
+        text = [[part.name] if isinstance(part, Placeholder) else part for part in written]
         return self._with_files(Program(argv, env, (), (), stage_args, shortcut=shortcut, text=text), node)
 
     def _with_files(self, program: Program, node: Node) -> Program:

@@ -102,7 +102,7 @@ class Program(NamedTuple):
     shortcut: Sequence[Template] = ()
     """If `argv` is a shell that only starts one program: that program's arguments, to start it directly."""
     text: Template = ()
-    """A shell command as it was written, if it has placeholders. Only `submit why` shows it."""
+    """A shell command as it was written, if it has placeholders, with parameters by name too. For `submit why`."""
     publish: Sequence[Sequence[Template]] = ()
     """Pairs of a destination and a source."""
     kept_outputs: Sequence[int] = ()

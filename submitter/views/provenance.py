@@ -14,6 +14,7 @@ from ..names import some_of
 from ..planning.plan import ancestors
 from ..planning.program import Program, command_line, is_in_own_folder, render
 from ..ranges import format_ranges
+from ..spec.placeholders import param_text
 from ..store.earlier_runs import EarlierRuns
 from ..store.layout import RunFolder
 from ..store.lookup import PathLike, work_folder
@@ -141,6 +142,8 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
     values = manifest.result_values(sample, attempt)
     programs = {role[0]: Program(*role[3]) for role in manifest.program.roles} or {"": manifest.program}
     used = {name for other in ancestors(plan.nodes, [position]) for name in plan.nodes[other].params}
+    params = {name: plan.params[name] for name in sorted(used)}
+    commands = {name: _command(program, values, params) for name, program in programs.items()}
     inputs = [file for one in (None, sample) for file in input_files(state, position, one)]
     return {
         "file": path,
@@ -155,22 +158,22 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
         "attempt": attempt.number,
         "ended": attempt.ended,
         "cwd": plan.cwd,
-        "command": "\n".join(
-            f"{name}{': ' * bool(name)}{_command(program, values)}" for name, program in programs.items()
-        ),
+        "command": "\n".join(f"{role}: {line}" if role else line for role, line in commands.items()),
         "argv": command_line(manifest.program, values) or None,
         "env": {name: render(template, values) for name, template in manifest.program.env.items()},
-        "params": {name: plan.params[name] for name in sorted(used)},
+        "params": params,
         "inputs": [shown(file.path, plan.cwd) for file in inputs],
         "needs": [plan.nodes[other].name for other in (*plan.nodes[position].needs, *plan.nodes[position].needs_each)],
     }
 
 
-def _command(program: Program, values: dict[str, str]) -> str:
+def _command(program: Program, values: dict[str, str], params: dict[str, Any]) -> str:
     """A line that runs the same command. It is the user's own text, wherever values can safely be put into that."""
-    quoted = {part[0]: shlex.quote(values[part[0]]) for part in program.text if not isinstance(part, str)}
+    names = (part[0] for part in program.text if not isinstance(part, str))
+    plain = {n: values[n] if n in values else param_text(n.removeprefix("params."), params) for n in names}
+    quoted = {name: shlex.quote(value) for name, value in plain.items()}
     has_quoting = any(isinstance(part, str) and _QUOTING.search(part) for part in program.text)
-    if program.text and (not has_quoting or quoted.items() <= values.items()):
+    if program.text and (not has_quoting or quoted == plain):
         return render(program.text, quoted)
     argv = command_line(program, values)
     return argv[5] if argv[:5] == ["bash", "-e", "-o", "pipefail", "-c"] and len(argv) == 7 else shlex.join(argv)
