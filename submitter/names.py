@@ -5,6 +5,7 @@ The task runner imports this module, so slow imports are made inside the functio
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from operator import eq
 
@@ -41,6 +42,7 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
+@lru_cache(maxsize=256)
 def slug(text: str, length: int = 40) -> str:
     """Make a readable name that is safe for any file system and scheduler. It need not be unique."""
     return "_".join(_SAFE_CHARACTERS.findall(text, 0, 4 * length)).lstrip("-")[:length] or "x"

@@ -224,7 +224,7 @@ class EngineConformance:
         bench.finish(bench.submit({"later": {"command": "true"}}))
         assert (run.status().state, bench.lines()) == ("paused", [])
         assert states(run.status()) == {"a": ["paused"], "b": ["paused"]}
-        run.resume()
+        run.resume(warn=lambda _: None)  # It warns that the later run has succeeded.
         bench.finish(run)
         assert bench.lines() == ["a.0", "b.0"]
 
@@ -236,7 +236,7 @@ class EngineConformance:
         bench.until(run, lambda status: status.nodes["a"].state == "succeeded")
         bench.finish(bench.submit({"later": {"command": "true"}}))
         assert (run.status().state, bench.lines()) == ("paused", [])
-        run.resume()
+        run.resume(warn=lambda _: None)
         bench.finish(run)
 
     def test_cancel_and_resume(self, bench: Bench) -> None:
