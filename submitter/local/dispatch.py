@@ -16,7 +16,7 @@ from ..store.run_state import RunState
 
 MAX_LOOKAHEAD = 64
 """How many nodes at the head of the queue are tried, to find a task that fits."""
-SHORT_TASK_S, MAX_NEXT_TASKS = 0.01, 15
+SHORT_TASK_S, MAX_NEXT_TASKS = 0.01, 39
 
 
 class Assignment(NamedTuple):

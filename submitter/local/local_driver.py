@@ -122,6 +122,7 @@ class LocalDriver(Driver):
         except BaseException:
             process.communicate()
             raise
+        state.drop_records()
         if attached:
             self._process, self.is_attached = process, True
         else:

@@ -73,6 +73,7 @@ class Supervisor:
         self._parent_pipe = parent_pipe
         self._path = os.environ.get("PATH")
         self._programs: dict[tuple[str | None, ...], str] = {}
+        self._output = -1
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
@@ -101,20 +102,22 @@ class Supervisor:
         time_s: float | None,
         memory_mb: int | None,
     ) -> Outcome:
+        # The writing end stays open here. Otherwise each exit would wake the runner twice: by the pipe, and by SIGCHLD.
         output, writer = os.pipe2(os.O_CLOEXEC)
         try:
             try:
                 pid = self._spawn(argv, env, writer)
             except OSError as error:
                 raise CannotStart(error.errno, error.strerror, argv[0]) from None
-            finally:
-                os.close(writer)
             os.set_blocking(output, False)
             self._poll.register(output, select.POLLIN)
-            self._output: int | None = output
-            return self._monitor(pid, log, time_s, memory_mb)
+            self._output = output
+            outcome = self._monitor(pid, log, time_s, memory_mb)
+            self._poll.unregister(output)
+            return outcome
         finally:
             os.close(output)
+            os.close(writer)
 
     def _spawn(self, argv: Sequence[str], env: Mapping[str, str], output: int) -> int:
         # The program is looked up on the task's own PATH.
@@ -154,22 +157,11 @@ class Supervisor:
 
     def _copy_output(self, log: LazyLog) -> bool:
         """Copy what the task has printed to its log, and return whether there may be more."""
-        if self._output is None:
-            return False
         try:
-            data = os.read(self._output, 1 << 16)
+            log.write(os.read(self._output, 1 << 16))
         except BlockingIOError:
             return False
-        if data:
-            log.write(data)
-        else:
-            self._close_output()
-        return bool(data)
-
-    def _close_output(self) -> None:
-        if self._output is not None:
-            self._poll.unregister(self._output)
-            self._output = None
+        return True
 
     def _monitor(self, pid: int, log: LazyLog, time_s: float | None, memory_mb: int | None) -> Outcome:
         children = _Children(pid)
@@ -213,7 +205,6 @@ class Supervisor:
             children.reap()
         while self._copy_output(log):
             pass
-        self._close_output()
         return children.outcome(stopped_for)
 
 
@@ -249,4 +240,4 @@ class _Children:
             code = 128 - code
         elif code and stopped_for is None:
             reason = "exit"
-        return Outcome(code, reason, detail, round(self.peak_mb, 1), round(self.cpu_s, 3))
+        return Outcome(code, reason, detail, round(self.peak_mb * 10) / 10, round(self.cpu_s * 1000) / 1000)

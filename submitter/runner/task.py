@@ -165,7 +165,8 @@ def _shell_is_customised(env: Mapping[str, str], program: str) -> bool:
 
 
 def _now() -> float:
-    return round(time.time(), 6)
+    """The time, cut to microseconds for a shorter journal. `round` is several times slower."""
+    return time.time_ns() // 1000 / 1e6
 
 
 def _is_full(folder: str) -> bool:

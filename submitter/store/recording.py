@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 
 from ..planning import paths
 from ..planning.program import NodeManifest, Program, Template, is_in_own_folder, is_per_chunk
@@ -81,7 +82,12 @@ def _matches(templates: Iterable[Template], values: Mapping[str, str], cwd: str,
 
 
 def hasher_for(cwd: str, work: str) -> Hasher:
-    return Hasher([cwd] if work.startswith(f"{cwd}/") else [cwd, work])
+    return Hasher(_roots(cwd, work))
+
+
+@cache
+def _roots(cwd: str, work: str) -> dict[bytes, str]:
+    return {os.fsencode(path): path for path in ([cwd] if work.startswith(f"{cwd}/") else [cwd, work])}
 
 
 def record_task(
@@ -93,8 +99,8 @@ def record_task(
     if (program.outputs or program.publish) and (declared := _own_in_out(program)):
         names += _matches(declared, values, cwd, out)
     hasher.holds_path = None
-    own = hasher.add_digests(out, list_files(out, names))
-    return TaskFiles(attempt, own, hasher.add_digests(cwd, outputs), holds_path=hasher.holds_path)
+    own = hasher.add_digests(out, list_files(out, names)) if names else ()
+    return TaskFiles(attempt, own, outputs and hasher.add_digests(cwd, outputs), holds_path=hasher.holds_path)
 
 
 def record_shared(

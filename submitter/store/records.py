@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
 FileRecord = list[Any]
@@ -80,17 +79,13 @@ def list_files(
     return records
 
 
-@cache
-def _encoded(paths: tuple[str, ...]) -> dict[bytes, str]:
-    return {os.fsencode(path): path for path in paths}
-
-
 class Hasher:
     """Adds digests to records, up to MAX_HASHED_BYTES in all, and notices files that have a given path in them."""
 
-    def __init__(self, roots: Sequence[str] = (), max_bytes: int | None = None) -> None:
+    def __init__(self, roots: Mapping[bytes, str] | None = None, max_bytes: int | None = None) -> None:
+        """`roots` are the paths to look for, each by its bytes."""
         self._left_bytes = MAX_HASHED_BYTES if max_bytes is None else max_bytes
-        self._roots = _encoded(tuple(roots))
+        self._roots = roots or {}
         self.holds_path: list[str] | None = None
 
     def add_digests(self, base: str, records: Sequence[FileRecord]) -> Sequence[FileRecord]:

@@ -81,6 +81,11 @@ class RunState:
         """The files of the results whose journals have been read."""
         return RunRecords(self.folder, self.nodes, self.journals)
 
+    def drop_records(self) -> None:
+        """Spare a process that only watches a new run from parsing its records. They are read again if asked for."""
+        if not self.journals:
+            vars(self).pop("records", None)
+
     @cached_property
     def inputs(self) -> Mapping[str, Sequence[InputFile]]:
         """The files of each entry of `inputs`, as they were at submission."""
