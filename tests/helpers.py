@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from submitter import Run, processes
+from submitter import Run
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SUBMIT = str(Path(sys.executable).parent / "submit")
@@ -76,10 +76,10 @@ def processes_in(folder):
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             command = Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
-            cwd = os.readlink(f"/proc/{pid}/cwd")
+            cwd = os.readlink(f"/proc/{pid}/cwd")  # A zombie has none.
         except OSError:
             continue
-        if (str(folder) in command or cwd.startswith(str(folder))) and processes.identify(int(pid))["birth"]:
+        if str(folder) in command or cwd.startswith(str(folder)):
             found.append(f"{pid} {command}")
     return found
 
