@@ -1,6 +1,6 @@
 """python -m tests.stored.runs.storing: stores runs in today's format, beside a copy of the newest pipelines.
 
-A released format's folder is never written again.
+With --again it replaces that format's folder. Never do that once the format has been released.
 """
 
 import json
@@ -44,9 +44,13 @@ def unpack(stored, folder):
 def main():
     target = HERE / f"format-{FORMAT}"
     with tempfile.TemporaryDirectory() as scratch, Slurm() as slurm:
-        os.environ.update(slurm.env, XDG_STATE_HOME=scratch)
+        # A run stores the names of its shell's variables, and this machine's are not for the repository.
+        kept = {name: os.environ[name] for name in ("PATH", "HOME")}
+        os.environ.clear()
+        os.environ.update(slurm.env, **kept, XDG_STATE_HOME=scratch)
         project = unpack(max(HERE.glob("format-*")), folder := Path(scratch, "project"))
-        shutil.rmtree(folder / ".submit", ignore_errors=True)
+        for made in (".submit", "made"):
+            shutil.rmtree(folder / made, ignore_errors=True)
         statuses = [
             project.json("pipeline.yaml", "--to=shot", "--slots=1"),
             project.json("pipeline.yaml", "--slots=1", code=1),
@@ -54,15 +58,19 @@ def main():
         ]
         project.write("statuses.json", statuses)
         project.cli("farm.json", "--engine=profile.yaml", "--set=word=second", "--paused")
+        project.cli("files.yaml", "--slots=1")
         work = (folder / ".submit").rename(folder / "work")
         shutil.rmtree(work / "latest")
-        for path in (work / ".gitignore", folder / "trace", folder / "ended", *work.glob("runs/*/queue.*")):
+        unwanted = work / ".gitignore", work / "reserve", folder / "trace", folder / "ended"
+        for path in (*unwanted, *work.glob("runs/*/queue.*")):
             path.unlink()
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         python = json.loads((work / "runs/1/plan.json").read_text())["python"]
         _translate(folder, [*_places(folder, python), (json.dumps(os.uname().nodename), '"ws01"'), (boot, "earlier")])
         for empty in [path for path in work.rglob("*") if path.is_dir() and not any(path.iterdir())]:
             (empty / ".keep").touch()
+        if "--again" in sys.argv:
+            shutil.rmtree(target)
         shutil.copytree(folder, target)
 
 

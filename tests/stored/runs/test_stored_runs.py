@@ -79,9 +79,22 @@ def test_results_gain_a_record_when_they_are_first_checked(stored):
     assert (stored.lines(), first.read_text()) == (["shot"], "it's 1.10 a b\n")
 
 
-def test_a_result_without_a_record_is_not_trusted_once_a_lost_run_has_written_there(stored):
+def test_a_result_without_a_record_is_not_trusted_once_a_lost_run_has_written_there(tmp_path):
+    stored = unpack(HERE / "format-1", tmp_path / "project")
     stored.cli("pipeline.yaml", "--to=list", "--force")
     (stored.folder / ".submit/latest/list/shots").write_text("half")
     shutil.rmtree(stored.folder / ".submit/runs/5")
     stored.cli("pipeline.yaml", "--to=list")
     assert stored.lines() == ["list", "list"]
+
+
+@pytest.mark.parametrize("pipeline", sorted(HERE.glob("format-*/files.yaml")), ids=lambda path: path.parent.name)
+def test_records_of_outputs_and_of_published_and_temporary_files_still_hold(pipeline, tmp_path):
+    stored = unpack(pipeline.parent, tmp_path / "project")
+    frame, movie = stored.folder / "made/frames/2.txt", stored.folder / "made/movie.txt"
+    assert [stored.json("why", frame)[key] for key in ("node", "item", "intact")] == ["render", "2", True]
+    frame.unlink()
+    stored.cli("files.yaml")
+    assert (stored.take_trace(), frame.read_text()) == ([], "16 2\n")
+    stored.cli("files.yaml", "--set=samples=64")
+    assert (stored.take_trace(), movie.read_text()) == (["cache", "cache", "movie", "render", "render"], "64 1\n64 2\n")

@@ -1,0 +1,22 @@
+#!/bin/bash
+#SBATCH --job-name=farm.b.3-zc3gt5.3
+#SBATCH --comment=dag-submitter:label=farm:node=b:run=3-zc3gt5.3
+#SBATCH --array=0-0
+#SBATCH --dependency=afterok:2
+#SBATCH --kill-on-invalid-dep=yes
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=1
+#SBATCH --mem=200M
+#SBATCH --exclude=rs01
+#SBATCH --open-mode=append
+
+exec @PYTHON@ -I -S -c 'import sys; sys.path.append(sys.argv.pop(1)); from submitter.runner.job import main; main()' @LIBRARY@ @PROJECT@/.submit/runs/3 3 \
+  id="$SLURM_ARRAY_JOB_ID" \
+  element="$SLURM_ARRAY_TASK_ID" \
+  name="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" \
+  restart="${SLURM_RESTART_COUNT:-0}" \
+  host="$SLURMD_NODENAME" \
+  slots="${SLURM_CPUS_PER_TASK:-}" \
+  memory_mb="${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-1}))}" \
+  output=@PROJECT@/.submit/runs/3/jobs/3."$SLURM_ARRAY_TASK_ID".out
