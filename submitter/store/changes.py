@@ -9,6 +9,8 @@ from typing import Any
 
 from ..names import some_of
 from .earlier_runs import EarlierRuns
+from .node_state import NodeState
+from .readiness import is_done
 from .run_state import RunState
 from .task_checks import input_files
 
@@ -17,6 +19,15 @@ MAX_VALUE_LENGTH = 60
 
 def new_results_of(names: list[str]) -> str:
     return f"its prerequisite{'s' * (len(names) > 1)} {some_of(names)} {'have' if names[1:] else 'has'} new results"
+
+
+def why_prerequisites_differ(nodes: list[NodeState], before: RunState) -> str:
+    """A prerequisite can differ although none of its tasks runs again: it may have fewer chunks, or another order."""
+    for node in filter(is_done, nodes):
+        position = before.plan.positions.get(node.planned.name)
+        if position is not None and before.nodes[position].chunks != node.chunks:
+            return f"the list of chunks of its prerequisite {node.planned.name} changed"
+    return new_results_of([node.planned.name for node in nodes])
 
 
 def why_new_key(state: RunState, position: int, earlier: EarlierRuns) -> str | None:

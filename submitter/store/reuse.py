@@ -86,7 +86,7 @@ def _changed_prerequisites(new: ResultIds, position: int, old: ResultIds, reuses
     node = new.state.nodes[position]
     changed = _changed_needs(new, position, old) + [o for o in node.planned.needs_each if reuses[o].start_empty]
     if changed:
-        return changes.new_results_of([new.state.plan.nodes[other].name for other in changed])
+        return changes.why_prerequisites_differ([new.state.nodes[other] for other in changed], old.state)
     return None if node.chunks else "its chunks are known only when its prerequisites have run"
 
 

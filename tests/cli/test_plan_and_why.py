@@ -44,6 +44,9 @@ def test_plan_says_what_would_run_and_writes_nothing(shots):
         "movie": (1, 0, "its prerequisite render has new results"),
     }
     assert forecast(shots, "--set", 'shots=["a", "b c", "d"]')["render"] == (1, 2, "the item d is new")
+    reordered = forecast(shots, "--set", 'shots=["b c", "a"]')
+    assert reordered["render"] == (0, 2, None)
+    assert reordered["movie"] == (1, 0, "the list of chunks of its prerequisite render changed")
     assert forecast(shots, "--redo", "render:0")["render"] == (1, 1, "the item a was to be redone")
     assert {path: path.lstat().st_mtime_ns for path in shots.folder.rglob("*")} == before
 

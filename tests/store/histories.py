@@ -97,10 +97,12 @@ class Settings:
     config: str = "0"
     data: str = "0"
     own_inputs: str = "000"
+    stamp: int = 0
+    """How often the empty file in `data` has counted as touched."""
 
     def key(self, node):
         """What tells one folder of a node from another."""
-        prep = (self.x, self.config, self.data)
+        prep = (self.x, self.config, self.data, self.stamp)
         by_node = {"list": self.y, "fan": self.y, "other": self.z, "render": (prep, self.y), "model": (prep, self.z)}
         return (prep, self.y, self.z) if node == "movie" else by_node.get(node, prep)
 
@@ -123,7 +125,8 @@ class Settings:
     def made_from(self, node, item):
         texts = self.texts()
         chunks = ((other, one) for other in NEEDS[node] for one in texts[other] if node != "render" or one == item)
-        return frozenset((other, self.key(other), one) for other, one in chunks)
+        sources = {(other, self.key(other), one) for other, one in chunks}
+        return frozenset(sources | {("the order of the items", self.items, "")} if node == "movie" else sources)
 
 
 @dataclass
@@ -153,6 +156,9 @@ class History:
         """By node and key: its folder, from the project's."""
         self.unrecorded = set()
         """Shared folders whose run was killed. Damage to them cannot be noticed until a later run has looked."""
+        self.unfinished = set()
+        """Tasks that started last time and did not succeed. One that is killed may have written all of its file."""
+        self.data_seen, self.has_lost_times = set(), False
         self.last_success = {}
         self.is_undisturbed = False
         for name, pipeline in pipelines(self.temporary, self.publishes, engine is None, self.is_plain).items():
@@ -221,7 +227,7 @@ class History:
         how, target = self.rng.choice(["cp -a", "cp -r", "cp -rL", "mv"]), Path(f"{self.folder}+")
         self.steps.append(how)
         subprocess.run([*how.split(), self.folder, target], check=how != "cp -rL", capture_output=True)
-        self.folder = target
+        self.folder, self.has_lost_times = target, self.has_lost_times or how.startswith("cp -r")
         for node, key in self.unrecorded:
             self.forget({entry for entry in self.results if entry[:2] == (node, key)})
 
@@ -239,13 +245,15 @@ class History:
     # Steps that run tasks
 
     def submit(self, plainly=False):
-        rng, settings, options = self.rng, self.settings, {}
+        rng, options = self.rng, {}
         file = "q.json" if not plainly and rng.random() < 0.15 else "p.json"
         nodes = ["other"] if file == "q.json" else [node for node in NEEDS if node != "other"]
         if not plainly and file == "p.json" and rng.random() < 0.2:
             options["to"] = [target := rng.choice(nodes)]
             nodes = [node for node in nodes if node in with_prerequisites(target)]
-        texts, redone = settings.texts(), set()
+        if "prep" in nodes:
+            self.note_stamp()
+        settings, texts, redone = self.settings, self.settings.texts(), set()
         if (choice := 1 if plainly else rng.random()) < 0.08:
             options["force"] = True
             redone = {(node, None) for node in nodes}
@@ -268,6 +276,13 @@ class History:
             for node in nodes:
                 latest = self.folder / ".submit/latest" / node
                 assert latest.resolve() == self.folder / self.outs[node, settings.key(node)], f"{latest} is stale"
+
+    def note_stamp(self):
+        """An empty input's new time is put down to a copy only if the file beside it has a content that is known."""
+        if self.has_lost_times and self.settings.data not in self.data_seen:
+            self.settings = replace(self.settings, stamp=self.settings.stamp + 1)
+        self.data_seen.add(self.settings.data)
+        self.has_lost_times = False
 
     def resume(self):
         stopped = [old for old in self.submissions if old.state != "succeeded"]
@@ -321,7 +336,9 @@ class History:
         submission.state, texts = status.state, settings.texts()
         for name, node in status.nodes.items():
             self.outs[name, (key := settings.key(name))] = Path(node.out).relative_to(self.folder)
+            self.unfinished.update((name, key, item) for task, item in ran if task == name)
             for item in (task.item or "" for task in node.tasks if task.state == "succeeded"):
+                self.unfinished.discard((name, key, item))
                 submission.done.add((name, item))
                 self.results[name, key, item] = texts[name][item], settings.made_from(name, item)
             if node.state == "succeeded" and submission is self.last_submission_with(name):
@@ -360,7 +377,7 @@ class History:
             needed = {source for other, item in due if other in users for source in settings.made_from(other, item)}
             for item, text in texts[node].items():
                 entry = (node, settings.key(node), item)
-                if (entry in needed or not users) and text not in self.read(*entry):
+                if (entry in needed or not users) and (entry in self.unfinished or text not in self.read(*entry)):
                     due.add((node, item))
         return due
 
