@@ -133,8 +133,9 @@ class _Kept:
     def add(self, state: RunState, positions: range | set[int]) -> None:
         self.runs.add(state.header.number)
         if state.header.repeats:
-            repeated = self._earlier.load(RunFolder.numbered(state.folder.work, state.header.repeats), results=False)
-            self.add(repeated, range(len(repeated.nodes))) if repeated else None
+            folder = RunFolder.numbered(state.folder.work, state.header.repeats)
+            if repeated := self._earlier.load(folder, results=False):
+                self.add(repeated, range(len(repeated.nodes)))
         for node in (state.nodes[position] for position in positions):
             self.keys.add(node.planned.key)
             self.runs.update(origin.run for origin in node.reused.values())

@@ -42,9 +42,12 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
             )
         if state.plan.publishes and (errors := publish(state)) and outcome == "succeeded":
             outcome, also = "failed", (PublishingFailed(f"Publishing failed. {some_of(errors, 3)}"), *also)
-        TemporaryFiles(state).delete_unneeded()
-        with suppress(OSError):
-            write_listing(state) if outcome == "succeeded" else None
+        # A submission cancels the stopped run that it takes over from, and may need the files itself.
+        if outcome != "cancelled":
+            TemporaryFiles(state).delete_unneeded()
+        if outcome == "succeeded":
+            with suppress(OSError):
+                write_listing(state)
     exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []

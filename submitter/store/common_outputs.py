@@ -6,16 +6,20 @@ No single task can do that, so it happens when the run is submitted or resumed, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from . import files
+from .node_state import NodeState
 from .outputs import Outputs, Written, behind_new_links, drop_rewritten, put_back
 from .readiness import is_done
 from .recording import common_outputs
 from .run_state import RunState
 from .task_checks import input_files, writer_name
 
+History = Callable[[str], Written | None]
 
-def set_aside_common_outputs(state: RunState, history: Callable[[str], Written | None]) -> None:
+
+def set_aside_common_outputs(state: RunState, history: History) -> None:
     """Set aside what earlier versions wrote, for each node that has no result yet, and note the files that stay."""
     folder, cwd = state.folder, state.plan.cwd
     found = files.read_json(folder.outputs_found) or {}
@@ -25,15 +29,17 @@ def set_aside_common_outputs(state: RunState, history: Callable[[str], Written |
         manifest = state.node_manifest(position)
         if indices := common_outputs(manifest.program, manifest.paths):
             outputs = Outputs(manifest.program, indices, manifest.paths, cwd, folder.work, folder.aside(position, None))
-            inputs = {file.path for file in input_files(state, position, None)}
-            lookup = (
-                (lambda _: None) if node.results else lambda path, own=inputs: None if path in own else history(path)
-            )
+            lookup = partial(_earlier_file, history, node, {file.path for file in input_files(state, position, None)})
             outputs.prepare(lookup, writer_name(state, position, None), backdate=False)
             outputs.keep_edited(folder.edited(state.header.id))
             found.setdefault(str(position), [list(outputs.before), list(outputs.links), list(outputs.written)])
     if found:
         files.replace(folder.outputs_found, files.encode(found))
+
+
+def _earlier_file(history: History, node: NodeState, inputs: set[str], path: str) -> Written | None:
+    """What is known of a file that may be set aside. The node's inputs stay, and all does once it has a result."""
+    return None if node.results or path in inputs else history(path)
 
 
 def created_common_outputs(state: RunState) -> dict[int, list[str]]:

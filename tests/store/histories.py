@@ -343,10 +343,10 @@ class History:
                 self.results[name, key, item] = texts[name][item], settings.made_from(name, item)
             if node.state == "succeeded" and submission is self.last_submission_with(name):
                 self.last_success[name] = key
-            if name == "tiles":
-                is_open = status.state == "stalled" and any(task[0] == name for task in ran)
-                self.unrecorded.add((name, key)) if is_open else None
-                self.unrecorded.discard((name, key)) if status.state == "succeeded" else None
+            if name == "tiles" and status.state == "stalled" and any(task[0] == name for task in ran):
+                self.unrecorded.add((name, key))
+            elif status.state == "succeeded":
+                self.unrecorded.discard((name, key))
         if status.state == "succeeded":
             self.check_files(submission)
 

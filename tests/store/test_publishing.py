@@ -1,6 +1,8 @@
 """`publish` and `temporary`."""
 
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -177,6 +179,18 @@ def test_files_that_another_live_run_needs_stay_until_it_is_done(ran, project):
     assert (ran(chain()), temporary_files(project)) == ([], ["x", "y"])
     project.write("gate", "")
     assert (slow.wait().state, temporary_files(project)) == ("succeeded", [])
+
+
+def test_files_that_a_killed_run_has_left_serve_the_next_submission(ran, project):
+    freeze = "test -e driver || { cut -d' ' -f4 /proc/$PPID/stat > driver; kill -STOP $(cat driver); }"
+    nodes = {"map": chain()["map"], "use": {"command": f"{ITEM}; {freeze}", "needs": "map"}}
+    nodes["last"] = {"command": "true", "needs": "use"}
+    run = Pipeline.load(project.pipeline(nodes)).submit()
+    eventually(lambda: run.status().nodes["use"].state == "succeeded")
+    os.kill(int(project.lines("driver")[0]), signal.SIGKILL)
+    eventually(lambda: not run.status().is_live)
+    project.take_trace()
+    assert (ran(nodes, redo=["use"]), temporary_files(project)) == (["use."], [])
 
 
 def test_a_temporary_node_deletes_no_file_of_the_users_and_none_that_is_linked_to(ran, project):
