@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from typing_extensions import Unpack
 
+from ..collector import collector_paused
 from ..errors import InputError, cause_and_remedy
 from ..planning.plan import Plan
 from ..planning.planner import make_plan, shortcomings
@@ -133,6 +134,7 @@ class Pipeline:
             raise InputError(f"the name {name!r} is given twice", "Rename one of the nodes.", file=self._document.name)
         return name
 
+    @collector_paused()
     def plan(self, **options: Unpack[PlanOptions]) -> dict[str, Any]:
         """Return what `submit plan --json` prints. Nothing is run or written."""
         _check_names(options, PlanOptions)
@@ -157,6 +159,7 @@ class Pipeline:
             run.cancel()
             raise
 
+    @collector_paused()
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
         pipeline = read_pipeline(self._document, _plain(options.get("params") or {}))
         profile = find_profile(options.get("engine"))

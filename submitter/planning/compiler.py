@@ -80,11 +80,17 @@ class Compiler:
         is_bare_line = isinstance(node.command, str) and not node.setup and not node.wrapper
         shortcut = self._shortcut(str(node.command)) if is_bare_line else []
         is_rewritten = isinstance(node.command, str) and "{{" in node.command and not node.wrapper
-        written = self._scan("\n".join([*node.setup, str(node.command)]), ["command"]) if is_rewritten else []
-        text = [[part.name] if isinstance(part, Placeholder) else part for part in written]
-        return self._with_files(Program(argv, env, (), (), stage_args, shortcut=shortcut, text=text), node)
+        text = self._as_written([*node.setup, str(node.command)]) if is_rewritten else ()
+        program = Program(argv, env, [], sorted(self._uses), stage_args, shortcut=shortcut, text=text)
+        return self._with_files(program, node)
+
+    def _as_written(self, lines: list[str]) -> Template:
+        parts = self._scan("\n".join(lines), ["command"])
+        return [[part.name] if isinstance(part, Placeholder) else part for part in parts]
 
     def _with_files(self, program: Program, node: Node) -> Program:
+        if not node.outputs and not node.publish:
+            return program
         outputs = self.paths(node.outputs, ["outputs"], node)
         publish = [[self._path(text, ["publish", pair[0]], node) for text in pair] for pair in node.publish.items()]
         kept = list(range(len(outputs))) if node.keep_outputs else []
@@ -130,7 +136,7 @@ class Compiler:
             self._uses |= compiler._uses
             versions.append(compiler.stage_version or "")
         self.stage_version = ",".join(versions)
-        return self._with_files(Program([], {}, (), (), roles=roles), node)
+        return self._with_files(Program([], {}, [], sorted(self._uses), roles=roles), node)
 
     def command(self, command: str | list[str], key: Place) -> list[Template]:
         if isinstance(command, str):

@@ -52,6 +52,8 @@ def with_common_outputs(nodes: list[PlannedNode], cwd: str) -> list[PlannedNode]
     declarers: dict[str, list[tuple[int, int]]] = {}
     inside: dict[str, list[tuple[int, Template]]] = {}
     for position, node in enumerate(nodes):
+        if not node.program.outputs and not node.program.publish:
+            continue
         for index, output in enumerate(node.program.outputs):
             if not is_in_own_folder(output):
                 path = os.path.normpath(os.path.join(cwd, _text(output)))

@@ -55,6 +55,8 @@ class Draft:
 
     def warnings(self) -> Iterator[str]:
         """What the user should know about the results that are reused, and those that are not."""
+        if not self.earlier.owners and not self.moved_nodes:
+            return
         state, mixed_runs = self.state, set[int]()
         for position, (node, reuse) in enumerate(zip(state.nodes, self.reuses, strict=True)):
             name = node.planned.name

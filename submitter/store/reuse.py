@@ -30,19 +30,19 @@ def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: b
     earlier.find_owners(node.key for node in state.plan.nodes)
     new, olds = ResultIds(state), dict[str, ResultIds]()
     reuses: list[NodeReuse] = []
-    complete: list[bool] = []
+    complete: set[int] = set()
+    has_earlier_runs = any(earlier)
     for position, node in enumerate(state.nodes):
         owner, old = earlier.owners.get(node.planned.key), None
         if owner:
             old = olds[owner.header.id] = olds.get(owner.header.id) or ResultIds(owner)
-        needs_met = all(complete[other] for other in dependencies(node).on_nodes)
-        if node.chunks is None and node.planned.source and needs_met:
+        if node.chunks is None and node.planned.source and complete.issuperset(dependencies(node).on_nodes):
             _expand_now(new, position, old, reuses, strict)
         if (redone := redo.get(position, set())) and node.chunks:
             state.locate(node.planned.name, max(redone), "--redo")  # raises if there is no such chunk
         reuse = NodeReuse()
         if old is None:
-            node.not_reused_because = changes.why_new_key(state, position, earlier)
+            node.not_reused_because = changes.why_new_key(state, position, earlier) if has_earlier_runs else None
         elif redone is None or not node.planned.reuse:
             node.not_reused_because = "it was to be redone" if node.planned.reuse else "the node has `reuse: false`"
         elif cause := _changed_prerequisites(new, position, old, reuses):
@@ -51,7 +51,8 @@ def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: b
             reuse = ChunkReuse(new, position, old, earlier).decide(redone)
         logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
         reuses.append(reuse)
-        complete.append(needs_met and is_done(node))
+        if is_done(node) and complete.issuperset(dependencies(node).on_nodes):
+            complete.add(position)
     # Dependents come first, because making their files again needs their prerequisites' files too.
     for position in reversed(range(len(reuses))):
         if reuses[position].deleted:
