@@ -166,7 +166,7 @@ def _shell_is_customised(env: Mapping[str, str], program: str) -> bool:
 
 def _now() -> float:
     """The time, cut to microseconds for a shorter journal. `round` is several times slower."""
-    return time.time_ns() // 1000 / 1e6
+    return int(time.time() * 1e6) / 1e6
 
 
 def _is_full(folder: str) -> bool:
