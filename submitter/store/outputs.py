@@ -135,8 +135,7 @@ class Outputs:
             # A folder or a glob can also take in other people's files.
             ours = [record for record in found if record[0] in new or record[0] in self._earlier]
             recorded.update({record[0]: record for record in ours or found})
-        if self.new_files_found < len(self._indices):
-            self.written.update(dict.fromkeys(behind_new_links(self.written, self.links, self._cwd)))
+        self.written.update(dict.fromkeys(behind_new_links(self.written, self.links, self._cwd)))
         return list(recorded.values()), unwritten
 
     @property

@@ -203,6 +203,16 @@ def test_a_temporary_node_deletes_no_file_of_the_users_and_none_that_is_linked_t
     assert (ran(nodes), ran(nodes), project.lines("log")) == (["a"], [], ["mine", "a"])
 
 
+def test_a_file_behind_a_folder_that_the_task_turns_into_a_link_is_not_deleted(ran, project):
+    project.write("library/f", "mine\n")
+    (project.folder / "data").mkdir()
+    nodes = {
+        "a": {"command": "rmdir data; ln -s library data", "outputs": "data/f", "temporary": True},
+        "b": {"command": "cat data/f >> trace", "needs": "a"},
+    }
+    assert (ran(nodes), project.lines("library/f")) == (["mine"], ["mine"])
+
+
 def test_a_dependent_finds_published_files_that_chunks_share(ran):
     for x in "12":
         a = {"command": f"echo {x} > {{{{ out }}}}/$SUBMIT_CHUNK", "chunks": 2, "publish": {"results": "."}}
