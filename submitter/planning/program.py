@@ -102,7 +102,7 @@ class Program(NamedTuple):
     shortcut: Sequence[Template] = ()
     """If `argv` is a shell that only starts one program: that program's arguments, to start it directly."""
     text: Template = ()
-    """A shell command as it was written, if it has placeholders, with parameters by name too. For `submit why`."""
+    """For `submit why`: a shell command that has placeholders, as it was written. Parameters are not filled in."""
     publish: Sequence[Sequence[Template]] = ()
     """Pairs of a destination and a source."""
     kept_outputs: Sequence[int] = ()

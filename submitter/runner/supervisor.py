@@ -72,7 +72,8 @@ class Supervisor:
         """Called now and then while a task runs, first after FIRST_CHECK_S or when it lingers."""
         self._parent_pipe = parent_pipe
         self._path = os.environ.get("PATH")
-        self._programs: dict[tuple[str | None, ...], str] = {}
+        self._last_search: tuple[str, str | None, str | None] | None = None
+        self._last_found = ""
         self._output = -1
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -132,18 +133,21 @@ class Supervisor:
             )
 
         try:
-            return spawn(self._program(argv[0], env), argv, env)
+            return spawn(self._find_program(argv[0], env), argv, env)
         except UnicodeEncodeError:
             variables = {to_bytes(name): to_bytes(text) for name, text in env.items()}
             return spawn(to_bytes(argv[0]), list(map(to_bytes, argv)), variables)
 
-    def _program(self, name: str, env: Mapping[str, str]) -> str:
+    def _find_program(self, name: str, env: Mapping[str, str]) -> str:
         """Search the PATH once for all of a node's tasks. A search costs a tenth of a short task's time."""
-        if (key := (name, self._path, env.get("SUBMIT_NODE"))) not in self._programs:
-            paths = (os.path.join(folder or ".", name) for folder in (self._path or "").split(":") if "/" not in name)
+        if "/" in name or not self._path or env.get("SUBMIT_CHUNKS") == "1":
+            return name
+        if (search := (name, self._path, env.get("SUBMIT_NODE"))) != self._last_search:
+            # Not `shutil.which`, because importing that would slow the start of every job.
+            paths = (os.path.join(folder or ".", name) for folder in self._path.split(":"))
             found = (path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path))
-            self._programs = {key: next(found, name) if self._path and env.get("SUBMIT_CHUNKS") != "1" else name}
-        return self._programs[key]
+            self._last_search, self._last_found = search, next(found, name)
+        return self._last_found
 
     def _wait(self, seconds: float, log: LazyLog | None) -> None:
         for descriptor, _ in self._poll.poll(seconds * 1000):

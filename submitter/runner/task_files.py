@@ -158,8 +158,8 @@ class AttemptFiles:
 
     def _judge_success(self, outcome: Outcome, unwritten: str | None) -> Outcome:
         program = self._node.program
-        are_there = len(program.outputs) == (self._outputs.new_files_found if self._outputs else 0)
-        if not are_there and (path := unwritten or recording.missing_output(program, self._values, self._cwd)):
+        all_found = len(program.outputs) == (self._outputs.new_files_found if self._outputs else 0)
+        if not all_found and (path := unwritten or recording.missing_output(program, self._values, self._cwd)):
             earlier = " (an earlier task's file does not count, unless the node has `keep_outputs: true`)"
             return outcome._replace(
                 reason="missing_output", detail=f"it did not write {path}{earlier * bool(unwritten)}"

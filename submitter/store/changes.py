@@ -22,7 +22,7 @@ def new_results_of(names: list[str]) -> str:
 
 
 def why_prerequisites_differ(nodes: list[NodeState], before: RunState) -> str:
-    """A prerequisite can differ although none of its tasks runs again: it may have fewer chunks, or another order."""
+    """Say how these prerequisites have changed. One that is wholly reused may have fewer chunks, or another order."""
     for node in filter(is_done, nodes):
         position = before.plan.positions.get(node.planned.name)
         if position is not None and before.nodes[position].chunks != node.chunks:

@@ -5,21 +5,18 @@ No single task can do that, so it happens when the run is submitted or resumed, 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from . import files
 from .node_state import NodeState
-from .outputs import Outputs, Written, behind_new_links, drop_rewritten, put_back
+from .outputs import Outputs, Written, WrittenLookup, behind_new_links, drop_rewritten, put_back
 from .readiness import is_done
 from .recording import common_outputs
 from .run_state import RunState
 from .task_checks import input_files, writer_name
 
-History = Callable[[str], Written | None]
 
-
-def set_aside_common_outputs(state: RunState, history: History) -> None:
+def set_aside_common_outputs(state: RunState, history: WrittenLookup) -> None:
     """Set aside what earlier versions wrote, for each node that has no result yet, and note the files that stay."""
     folder, cwd = state.folder, state.plan.cwd
     found = files.read_json(folder.outputs_found) or {}
@@ -37,8 +34,8 @@ def set_aside_common_outputs(state: RunState, history: History) -> None:
         files.replace(folder.outputs_found, files.encode(found))
 
 
-def _earlier_file(history: History, node: NodeState, inputs: set[str], path: str) -> Written | None:
-    """What is known of a file that may be set aside. The node's inputs stay, and all does once it has a result."""
+def _earlier_file(history: WrittenLookup, node: NodeState, inputs: set[str], path: str) -> Written | None:
+    """Look up a file that may be set aside. An input of the node may not, nor any file once a chunk has succeeded."""
     return None if node.results or path in inputs else history(path)
 
 

@@ -31,6 +31,10 @@ class Written(NamedTuple):
     """The size, time and digest that the last success left it with."""
 
 
+WrittenLookup = Callable[[str], Written | None]
+"""Gives what is known of a path, or None if no task has written it."""
+
+
 class Outputs:
     """Declared outputs outside the node's folder, from before a command to after it."""
 
@@ -48,9 +52,11 @@ class Outputs:
         self.edited: list[str] = []
         """The files that were set aside, and that someone had changed since a task left them."""
         self.real_folders: set[str] = set()
-        self.new_files_found = 0
+        """Folders that were found to exist, with no link on the way to them. A runner's tasks share this set."""
         self._new_names: dict[int, str] = {}
-        """The usual case, which takes few calls: outputs that name one new path, in a folder that is no link."""
+        """By position in `outputs`: those that name one path which did not exist. That usual case takes few calls."""
+        self.new_files_found = 0
+        """How many of those paths were files after the command."""
         self._earlier: set[str] = set()
         self._must_write: set[int] = set()
         self._true_times: dict[str, int] = {}
@@ -58,7 +64,7 @@ class Outputs:
     def _list(self, index: int) -> list[FileRecord]:
         return list_outputs(self._program, [index], self._values, self._cwd, self._work, self.links)
 
-    def prepare(self, history: Callable[[str], Written | None], writer: str, *, backdate: bool = True) -> None:
+    def prepare(self, history: WrittenLookup, writer: str, *, backdate: bool = True) -> None:
         """Set aside what earlier tasks wrote. In a folder or a glob, that is only what this `writer` did."""
         for index in self._indices:
             if name := self._plain_new_name(self._program.outputs[index]):

@@ -30,7 +30,7 @@ def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: b
     earlier.find_owners(node.key for node in state.plan.nodes)
     new, olds = ResultIds(state), dict[str, ResultIds]()
     reuses: list[NodeReuse] = []
-    complete: set[int] = set()
+    complete: set[int] = set()  # The nodes that are wholly reused, as are all that they need.
     has_earlier_runs = any(earlier)
     for position, node in enumerate(state.nodes):
         owner, old = earlier.owners.get(node.planned.key), None

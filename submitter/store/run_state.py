@@ -82,7 +82,8 @@ class RunState:
         return RunRecords(self.folder, self.nodes, self.journals)
 
     def drop_records(self) -> None:
-        """Spare a process that only watches a new run from parsing its records. They are read again if asked for."""
+        """Forget `records` until they are next used, so that showing progress does not have to parse them."""
+        # A journal's records can be taken only once, so they must be kept if any journal has been read.
         if not self.journals:
             vars(self).pop("records", None)
 

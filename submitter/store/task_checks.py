@@ -66,11 +66,11 @@ def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) ->
 
 def writer_name(state: RunState, position: int, chunk: int | None) -> str:
     """A short name for a chunk or, with None, a node, that is the same in every run of the pipeline."""
-    node = state.nodes[position]
-    # A node's only task is the node, unless it has an item.
-    is_one_of_several = node.chunks and chunk is not None and (node.total > 1 or node.chunks.items)
-    item = node.chunks.identity(chunk or 0) if node.chunks and is_one_of_several else ""
-    return f"{_short_name(state.header.pipeline, node.planned.name)}/{item}"
+    node, identity = state.nodes[position], ""
+    # A node's only task has the node's name, unless it has an item.
+    if chunk is not None and node.chunks and (node.total > 1 or node.chunks.items):
+        identity = node.chunks.identity(chunk)
+    return f"{_short_name(state.header.pipeline, node.planned.name)}/{identity}"
 
 
 @lru_cache(maxsize=64)

@@ -278,7 +278,7 @@ class History:
                 assert latest.resolve() == self.folder / self.outs[node, settings.key(node)], f"{latest} is stale"
 
     def note_stamp(self):
-        """An empty input's new time is put down to a copy only if the file beside it has a content that is known."""
+        """After a copy, count the empty input as touched, unless a run has seen the content of the file beside it."""
         if self.has_lost_times and self.settings.data not in self.data_seen:
             self.settings = replace(self.settings, stamp=self.settings.stamp + 1)
         self.data_seen.add(self.settings.data)
