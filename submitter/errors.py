@@ -43,6 +43,14 @@ class QueueFull(SchedulerError):
     """The site's limit on queued jobs is reached. The same request can succeed later."""
 
 
+class QueueFullOrRefused(QueueFull):
+    """The scheduler's reply fits both a full queue and a job that breaks the site's rules."""
+
+
+class JobsHidden(SchedulerError):
+    """The scheduler may not show this user the run's jobs, so nothing can be decided."""
+
+
 class StorageError(SubmitError):
     """The run folder could not be written or read."""
 

@@ -30,6 +30,7 @@ def _own_configuration(monkeypatch, tmp_path_factory):
     """No test sees the developer's profile or run ids."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(home / "site"))
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("SUBMIT_ENGINE", raising=False)

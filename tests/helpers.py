@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import MappingProxyType
 
 from submitter import Run
 
@@ -13,6 +14,9 @@ STUDIO = str(REPOSITORY / "examples/profiles/studio.yaml")
 
 class Project:
     """A folder with a pipeline in it, used through the command line."""
+
+    program = (SUBMIT,)
+    process_options = MappingProxyType({})
 
     def __init__(self, folder):
         self.folder = folder
@@ -29,7 +33,7 @@ class Project:
         return self.write("pipeline.json", {"nodes": nodes, **top})
 
     def cli(self, *args, code=0, **options):
-        argv = [SUBMIT, *map(str, args)]
+        argv, options = [*self.program, *map(str, args)], {**self.process_options, **options}
         done = subprocess.run(argv, cwd=self.folder, capture_output=True, text=True, timeout=840, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, done.stdout + done.stderr

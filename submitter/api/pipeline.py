@@ -22,7 +22,7 @@ from ..spec.reader import read_pipeline
 from ..spec.values import with_numbers
 from ..store.driver import Warn
 from ..store.history import FileHistory
-from ..store.lookup import PathLike, work_folder
+from ..store.lookup import PathLike, as_typed, work_folder
 from ..store.reuse import Redo
 from ..store.status import Status
 from . import launch
@@ -163,7 +163,8 @@ class Pipeline:
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
         pipeline = read_pipeline(self._document, _plain(options.get("params") or {}))
         profile = find_profile(options.get("engine"))
-        work = work_folder(options.get("work"), self._folder)
+        real_work = work_folder(options.get("work"), self._folder)
+        cwd, work = as_typed(self._folder), as_typed(real_work)
         if not os.path.isdir(self._folder):
             raise InputError("there is no such folder", "Tasks run there, so create it first.", file=self._folder)
         if os.path.exists(work) and not os.path.isdir(work):
@@ -174,10 +175,12 @@ class Pipeline:
         plan = make_plan(
             pipeline,
             profile,
-            FileHistory(work, self._folder),
-            file=self._file,
-            cwd=self._folder,
+            FileHistory(work, cwd),
+            file=self._file and as_typed(self._file),
+            cwd=cwd,
             work=work,
+            # Keys stay the same, through whichever link the user has entered the project.
+            relative_cwd=os.path.relpath(self._folder, real_work),
             targets=targets,
         )
         for message in shortcomings(plan):

@@ -160,6 +160,11 @@ class Run:
         if os.path.exists(state.folder.unprepared):
             raise InputError(f"run {self.id} cannot {verb}: its submission was cut short", SUBMIT_AGAIN)
 
+    def _require_visible(self) -> None:
+        self._state.read_ledger()
+        if not self._state.closed:
+            self._driver.require_visible(self._state)
+
     def status(self, *, fresh: bool = False) -> Status:
         """Take a snapshot of the run. The scheduler's part may be a few seconds old, unless `fresh` is set."""
         with storage_errors():
@@ -192,6 +197,7 @@ class Run:
         with storage_errors():
             if not self._state.closed and self._state.is_copy:
                 self._require_in_place("be cancelled here")
+            self._require_visible()
             try:
                 self._cancel()
             except OSError as error:
@@ -214,6 +220,7 @@ class Run:
         with storage_errors():
             if not self._state.closed:
                 self._require_in_place("be paused")
+            self._require_visible()
             if self._commit(lambda: [PauseChanged(True)]):
                 self._driver.advance(self._state)
             return self.status(fresh=True)
@@ -231,6 +238,7 @@ class Run:
             if state.closed == "succeeded":
                 return
             self._require_in_place("resume")
+            self._require_visible()
             is_running = not state.closed and not state.paused and self._observe(fresh=True).driven
             check_resumable(state, is_live=is_running or (state.paused and not state.closed))
             refuse_common_outputs(state)

@@ -86,7 +86,7 @@ def _progress() -> AbstractContextManager[Progress]:
         return nullcontext(_PlainProgress())
     from .terminal import live_progress
 
-    return live_progress()
+    return live_progress(printable)
 
 
 class _PlainProgress:
@@ -94,9 +94,15 @@ class _PlainProgress:
 
     def __init__(self) -> None:
         self._last_line, self._next_at = "", 0.0
+        self._notes_shown: set[str] = set()
 
     def __call__(self, status: Status) -> None:
         line = f"run {status.run}: {format_counts(status.counts)}"
         if not status.is_final and line != self._last_line and time.monotonic() >= self._next_at:
             self._last_line, self._next_at = line, time.monotonic() + PLAIN_PROGRESS_INTERVAL_S
             click.echo(line, err=True)
+        # Someone who waits must hear of a job that can never start.
+        for note in status.notes if not status.is_final else ():
+            if note not in self._notes_shown:
+                self._notes_shown.add(note)
+                warn(note)

@@ -57,7 +57,7 @@ def doctor(engine: str | None, work: str, timeout: float, as_json: bool) -> int:
             click.echo(f"{result}{finding.check:25}{textwrap.indent(text, ' ' * 34).lstrip()}")
     failed = any(finding.result == "failed" for finding in findings)
     if as_json:
-        print_json({"ok": not failed, "checks": [finding._asdict() for finding in findings]})
+        print_json({"ok": not failed, "checks": [finding.to_json() for finding in findings]})
     return int(failed)
 
 

@@ -65,6 +65,7 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     hosts += [f"queue {node['queue']}"] if node["queue"] else []
     hosts += [f"{node['hosts']} hosts"] if node["hosts"] > 1 else []
     after = [*node["needs"], *(f"{name} (each)" for name in node["needs_each"])]
+    job_time = f"{format_time(node['job_time_s'])} a job" if node.get("job_time_s") else ""
     return [
         node["name"],
         "at run time" if node["to_run"] is None else f"{node['to_run'] + node['reused']:,}",
@@ -74,7 +75,7 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         _format_range(node["slots"]),
         _format_range(node["gpus"]),
         format_memory(node["memory_mb"]) if node["memory_mb"] else "",
-        format_time(node["time_s"]) if node["time_s"] else "",
+        format_time(node["time_s"]) if node["time_s"] else job_time,
         ", ".join(hosts),
         ", ".join(node["licenses"]),
         some_of(after),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, Group, RenderableType
@@ -26,10 +26,10 @@ def draw(table: Table) -> None:
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[[Status], None]]:
+def live_progress(printable: Callable[[str], str]) -> Iterator[Callable[[Status], None]]:
     console = Console(stderr=True)
     with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda status: live.update(_progress(status, console.height), refresh=True)
+        yield lambda status: live.update(_progress(status, map(printable, status.notes), console.height), refresh=True)
 
 
 def _title(title: Title) -> Text:
@@ -48,7 +48,7 @@ def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> 
     return grid
 
 
-def _progress(status: Status, height: int) -> RenderableType:
+def _progress(status: Status, notes: Iterable[str], height: int) -> RenderableType:
     """Build the live table. If the terminal is too short for all nodes, the most active ones are shown."""
     nodes = list(status.nodes.values())
     ranked = sorted(nodes, key=lambda node: STATE_STYLES[node.state].live_rank)
@@ -60,4 +60,4 @@ def _progress(status: Status, height: int) -> RenderableType:
             bar = ProgressBar(node.total or 1, node.counts["succeeded"], width=16, complete_style="cyan")
             rows.append([name, state, bar, *rest])
     grid = _grid(("NODE", "STATE", "", "DONE", "TIME", ""), rows)
-    return Group(_title(status_title(status)), grid, Text(format_counts(status.counts), "dim"))
+    return Group(_title(status_title(status)), grid, Text(format_counts(status.counts), "dim"), *map(Text, notes))

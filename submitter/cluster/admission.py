@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from glob import has_magic
 from itertools import islice
 from statistics import fmean
 
 from ..engine.scheduler import SchedulerEngine
 from ..engine.site import Site
-from ..errors import InputError
-from ..planning.plan import Plan, PlannedNode, Resources
+from ..errors import InputError, QueueFull
+from ..names import some_of
+from ..planning.plan import Plan, PlannedNode
+from ..planning.queues import Route
+from ..planning.resources import Resources
 from ..planning.role_shares import rank_count, share_per_host
+from ..spec.units import format_time
 from ..store.driver import Warn
 from ..store.earlier_runs import EarlierRuns
-from .job_requests import with_default_queue
+from .routing import Router, refusal_in_short
 
 TARGET_JOB_S = 300.0
 MAX_CHUNKS_PER_JOB = 1000
@@ -26,49 +31,72 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     """Return the plan as it will run at this site. `site` is None in a dry run that cannot reach the scheduler."""
     time_limits = [host.most_time_s for host in site.hosts if host.most_time_s] if site else []
     plan = choose_packs(plan, work, min(time_limits, default=None))
-    nodes = [_place_roles(plan, node, engine, site, warn) if node.program.roles else node for node in plan.nodes]
-    plan = replace(plan, nodes=nodes)
-    if site and engine.options.check_hosts:
-        _check_hosts(plan, engine, site)
+    check = _HostCheck(Router(plan, engine, site), engine, plan, work, warn)
+    plan = replace(plan, nodes=[check.place_roles(node) if node.program.roles else node for node in plan.nodes])
+    distinct: dict[tuple[Resources, str], PlannedNode] = {}
+    for node in plan.nodes:
+        if distinct.setdefault((node.job_resources, repr(node.options)), node) is node:
+            check.refuse_if_it_cannot_run(node)
     _warn_of_uneven_packs(plan, warn)
+    if site and not site.hosts and (nodes := [node.name for node in plan.nodes if _needs_host_list(node.resources)]):
+        warn(f"the scheduler lists no hosts, so host patterns and min_host_memory may be ignored: {some_of(nodes)}")
     return plan
 
 
-def _place_roles(plan: Plan, node: PlannedNode, engine: SchedulerEngine, site: Site | None, warn: Warn) -> PlannedNode:
-    """Spread a node's roles over the fewest hosts that hold them, but no fewer than it asks for."""
-    max_hosts = rank_count(node) if engine.capabilities.spans_hosts else 1
-    wanted = min(node.resources.hosts, max_hosts)
-    if site is None or not engine.options.check_hosts:
-        return share_per_host(node, wanted)
-    max_hosts = min(max_hosts, len({host.name for host in site.hosts}))
-    for hosts in (*range(wanted, max_hosts + 1), *range(min(wanted - 1, max_hosts), 0, -1)):
-        placed = share_per_host(node, hosts)
-        if len({host.name for host in site.suitable(_for_one_job(engine, placed))}) >= hosts:
-            if hosts < wanted:
-                warn(f"the roles of {node.name} run on {hosts} host{'s' * (hosts > 1)}, because no {wanted} suit them")
-            return placed
-    why = site.why_unsuitable(_for_one_job(engine, share_per_host(node, 1)))
-    cause = f"its {rank_count(node)} processes fit on no {'set of hosts' if max_hosts > 1 else 'host'}. As one: {why}"
-    raise InputError(
-        cause, "Lower the roles' counts or levels.", file=plan.file or "", place=f"nodes.{node.name}.roles"
-    )
+def _needs_host_list(resources: Resources) -> bool:
+    return bool(resources.min_host_memory_mb) or any(map(has_magic, resources.exclude_hosts))
 
 
-def _check_hosts(plan: Plan, engine: SchedulerEngine, site: Site) -> None:
-    checked: set[Resources] = set()
-    for node in plan.nodes:
-        resources = _for_one_job(engine, node)
-        if resources not in checked and not site.suitable(resources):
-            remedy = "Change the node's levels or resources, or the site profile."
-            remedy += f" A pack of {node.pack} gets {node.pack} times the time." if node.pack > 1 else ""
-            raise InputError(site.why_unsuitable(resources), remedy, file=plan.file or "", place=f"nodes.{node.name}")
-        checked.add(resources)
+class _HostCheck:
+    """Explains why a node cannot run, sooner and better than the scheduler would. The scheduler has the last word."""
 
+    def __init__(self, router: Router, engine: SchedulerEngine, plan: Plan, work: str, warn: Warn) -> None:
+        self._router, self._capabilities, self._work, self._warn = router, engine.capabilities, work, warn
+        self._file = plan.file or ""
+        self._site = router.site if router.site and router.site.hosts and engine.options.check_hosts else None
 
-def _for_one_job(engine: SchedulerEngine, node: PlannedNode) -> Resources:
-    resources = with_default_queue(engine, node.resources)
-    chunks = min(node.pack, node.chunks.total) if node.chunks else node.pack
-    return replace(resources, time_s=resources.time_s and resources.time_s * chunks)
+    def _route(self, node: PlannedNode) -> Route:
+        return self._router.route(node, node.job_resources)
+
+    def place_roles(self, node: PlannedNode) -> PlannedNode:
+        """Spread a node's roles over the fewest hosts that hold them, but no fewer than it asks for."""
+        max_hosts = rank_count(node) if self._capabilities.spans_hosts else 1
+        wanted, site = min(node.resources.hosts, max_hosts), self._site
+        if site is None:
+            return share_per_host(node, wanted)
+        max_hosts = min(max_hosts, len({host.name for host in site.hosts}))
+        for hosts in (*range(wanted, max_hosts + 1), *range(min(wanted - 1, max_hosts), 0, -1)):
+            placed = share_per_host(node, hosts)
+            if len({host.name for host in site.suitable(self._route(placed).resources)}) >= hosts:
+                if hosts < wanted:
+                    plural = "s" * (hosts > 1)
+                    self._warn(f"the roles of {node.name} run on {hosts} host{plural}, because no {wanted} suit them")
+                return placed
+        why = site.why_unsuitable(self._route(share_per_host(node, 1)).resources)
+        where = "set of hosts" if max_hosts > 1 else "host"
+        cause = f"its {rank_count(node)} processes fit on no {where}. As one: {why}"
+        placed = share_per_host(node, wanted)
+        self._refuse_unless_accepted(placed, cause, "Lower the roles' counts or levels.", f"nodes.{node.name}.roles")
+        return placed
+
+    def refuse_if_it_cannot_run(self, node: PlannedNode) -> None:
+        route, place = self._route(node), f"nodes.{node.name}"
+        remedy = "Change the node's levels or resources, or the site profile."
+        remedy += f" A pack of {node.pack} gets {node.pack} times the time." if node.pack > 1 else ""
+        if self._site and (why := self._site.why_unsuitable(route.resources)):
+            self._refuse_unless_accepted(node, why, remedy, place)
+        elif route.max_time_s and (route.resources.time_s or 0) > route.max_time_s:
+            why = f"the profile says that its queue or QOS allows only {format_time(route.max_time_s)}"
+            self._warn(f"{node.name} may never start: {why}. {remedy}")
+
+    def _refuse_unless_accepted(self, node: PlannedNode, cause: str, remedy: str, place: str) -> None:
+        """A submit filter, a directive or a dropped one can make a request run that seems to fit no host."""
+        if self._capabilities.verifies:
+            refusal = self._router.try_job(self._route(node), self._work)
+            if refusal is None or type(refusal) is QueueFull:
+                return
+            remedy += f"\n  The scheduler would not run it either: {refusal_in_short(refusal)}"
+        raise InputError(cause, remedy, file=self._file, place=place)
 
 
 def _warn_of_uneven_packs(plan: Plan, warn: Warn) -> None:

@@ -8,18 +8,30 @@ from __future__ import annotations
 import logging
 import os
 import time
+from dataclasses import replace
 
 from ..engine.scheduler import SchedulerEngine
-from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
+from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
 from ..store.closing import close, record_shared_files
 from ..store.lease import lease
-from ..store.ledger import AttemptsJudged, CapLearned, Elements, FollowUpsCounted, NoteChanged, Verdict
+from ..store.ledger import (
+    AttemptsJudged,
+    BadHostsFound,
+    CapLearned,
+    Elements,
+    FollowUpsCounted,
+    Job,
+    NoteChanged,
+    Verdict,
+)
 from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from ..store.temporary import TemporaryFiles
+from .bad_hosts import HostRecord
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .outcomes import Deadlines, Judge, element_keys
+from .routing import DOCTOR_HINT
 from .scheduler_client import Refusal, SchedulerClient
 from .sizing import resize
 
@@ -89,6 +101,8 @@ class _Advance:
         # 1. Read the ledger, the scheduler's queue and the journals.
         read_at = time.monotonic()
         listing = client.read()
+        if self.follow_up is not None and not state.closed and all(row.job != self.follow_up for row in listing):
+            raise SchedulerError("The scheduler's listing lacks the job that asked for it, so it may lack others too.")
 
         # 2. Compare the jobs in the ledger with those in the queue.
         client.compare(listing)
@@ -105,6 +119,8 @@ class _Advance:
         if not self.judge.judge_ended(read_at) or not self._read_item_lists():
             return False
         self._tidy_finished_nodes()
+        if newly_bad := HostRecord(state).newly_bad:
+            state.commit(BadHostsFound(newly_bad))
 
         # 4. Choose the jobs to submit, and the pending elements that can never run.
         numbers_kept_for_guard = 1 if self.follow_ups.needs_guard() else 0
@@ -182,15 +198,32 @@ class _Advance:
         return any_grown
 
     def _handle_refusal(self, refusal: Refusal) -> None:
-        """Learn the site's cap from a full queue. Any other refusal fails the job's tasks."""
+        """Learn the site's cap from a full queue. A refusal of what the user asked for fails the job's tasks."""
         job, error, state = refusal.job, refusal.error, self.state
-        if isinstance(error, QueueFull):
+        planned, plain_nodes = state.plan.nodes[job.node], self.client.requests.plain_nodes
+        has_extras = job.node not in plain_nodes and (job.avoid or job.slots > planned.resources.slots[0])
+        if isinstance(error, QueueFull) and not (isinstance(error, QueueFullOrRefused) and self._breaks_a_rule(job)):
             self._lower_cap(len(job.elements), error)
+        elif has_extras:
+            plain_nodes.add(job.node)
         elif self.raise_refusal:
-            raise SchedulerError(f"The scheduler refused the node {state.plan.nodes[job.node].name!r}. {error}")
+            raise SchedulerError(f"The scheduler refused the node {planned.name!r}. {error}\n  {DOCTOR_HINT}")
         elif self.follow_ups.host_can_submit():
             chunks = (chunk for element in job.elements for chunk in element)
             state.commit(AttemptsJudged([Verdict(job.node, c, job.attempt(c), "refused", str(error)) for c in chunks]))
+
+    def _breaks_a_rule(self, job: Job) -> bool:
+        """Whether one element of a job is refused both before and after a follow-up job is shown to have room."""
+        requests, work = self.client.requests, self.state.folder.jobs
+        placement, route = requests.last_follow_up_placement(), requests.route(job)
+        route = route._replace(resources=replace(route.resources, slots=(job.slots, job.slots)))
+
+        def is_refused() -> bool:
+            return isinstance(requests.router.try_job(route, work), QueueFullOrRefused)
+
+        if not requests.capabilities.verifies or placement is None:
+            return False
+        return is_refused() and requests.router.try_follow_up(placement, work) is None and is_refused()
 
     def _lower_cap(self, refused_size: int, error: QueueFull) -> None:
         live = sum(len(self.client.queue.live(job)) for job in self.state.work_jobs())

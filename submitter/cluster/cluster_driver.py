@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 import time
+from contextlib import suppress
 from typing import Any
 
 from ..engine.scheduler import SchedulerEngine, Seen, Target
-from ..errors import SchedulerError, SchedulerUnreachable
-from ..names import slug
+from ..errors import JobsHidden, SchedulerError, SchedulerUnreachable
+from ..names import slug, some_of
 from ..planning.plan import Plan
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
@@ -23,11 +24,17 @@ from .admission import admit
 from .advance import advance
 from .follow_up_scheduling import FollowUpTrigger
 from .job_choice import JobChooser
-from .job_requests import JobRequests
+from .job_requests import JobRequests, is_elastic
+from .routing import FOLLOW_UP_REMEDY
 from .scheduler_client import Queue
+from .visibility import list_jobs, may_be_hidden
 
 DRAIN_S = 30.0
 """How long to wait for a closed run's last jobs to leave the queue."""
+NO_FOLLOW_UP_NOTE = (
+    "The run's follow-up job is gone. Jobs in the queue go on, but nothing will submit retries or fan-outs, or end "
+    "the run. `submit resume` queues a new one."
+)
 
 
 class ClusterDriver(Driver):
@@ -56,7 +63,7 @@ class ClusterDriver(Driver):
             return "# Nothing would be submitted."
         state.jobs.update({job.number: job for job in jobs})
         for links in FollowUpTrigger(Readiness(state), choice, requests).wanted():
-            jobs.append(Job(jobs[-1].number + 1, "follow-up", links))
+            jobs.append(next(requests.follow_ups(Job(jobs[-1].number + 1, "follow-up", links))))
         parts, submitted = [], {job.node for job in jobs}
         for submission in self._engine.preview([requests.request(job) for job in jobs]):
             parts += [f"# ---- {path}\n{text.rstrip()}" for path, text in submission.files.items()]
@@ -76,32 +83,47 @@ class ClusterDriver(Driver):
     def judge(self, state: RunState) -> None:
         advance(state, self._engine, judge_only=True)
 
+    def require_visible(self, state: RunState) -> None:
+        # A scheduler that is down must not keep a cancel from being recorded.
+        with suppress(SchedulerUnreachable):
+            if may_be_hidden(state, self._engine):
+                list_jobs(state, self._engine)
+
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
-        queue, error = _cached_queue(state, self._engine, fresh=fresh)
-        notes = [f"The scheduler could not be asked, so this may be out of date. {error}"] if error else []
+        snapshot = _cached_snapshot(state, self._engine, fresh=fresh)
         state.read_journals()
+        if hidden := snapshot.get("hidden"):
+            self._has_follow_up = True
+            return Activity(driven=True, notes=[f"{hidden} What is shown comes from the run's folder alone."])
+        queue, error = _queue_in(snapshot, state)
+        notes = [f"The scheduler could not be asked, so this may be out of date. {error}"] if error else []
         follow_ups = [job for job in state.jobs.values() if job.kind != "work" and job.id]
         activity = Activity(any(queue.live(job) for job in follow_ups), {}, notes)
         parked = any(seen.phase == "parked" for job in state.jobs.values() for seen in queue.live(job).values())
         # A follow-up that is held behind a parked job, or that cannot submit, is no help.
         self._has_follow_up = activity.driven and not parked and not state.note
         for job in state.work_jobs():
-            self._add_placements(job, queue, activity)
+            self._add_placements(state, job, queue, activity)
+        activity.notes += _stuck_jobs(state, queue)
+        is_unattended = activity.driven and not any(queue.live(job) for job in follow_ups) and not state.note
         # The ledger is read again because whoever held the lease may have finished meanwhile.
         activity.driven = activity.driven or is_held(state.folder.lease) or (state.read_ledger() and not state.closed)
+        if is_unattended and not os.path.exists(state.folder.lease) and not state.read_ledger():
+            activity.notes.append(NO_FOLLOW_UP_NOTE)
         if not activity.driven and not state.closed and not state.note and not Readiness(state).final_state():
             output = files.last_lines(state.folder.job_output(follow_ups[-1].number), 5) if follow_ups else ""
             cause = f"Its last follow-up job said:\n{output}" if output else "None of its jobs is in the queue."
             activity.notes.append(f"{cause}\n{RESUME_HINT}")
         return activity
 
-    def _add_placements(self, job: Job, queue: Queue, activity: Activity) -> None:
+    def _add_placements(self, state: RunState, job: Job, queue: Queue, activity: Activity) -> None:
         if not job.id or activity.placements is None:
             return
         for index, seen in queue.live(job).items():
             activity.driven |= seen.phase != "never"
             phase = seen.phase if seen.phase in ("running", "held") else "pending"
-            placement = Placement(self._engine.element_name(job.id, index), phase, seen.detail)
+            name = seen.name or self._engine.element_name(job.id, index)
+            placement = Placement(name, phase, seen.detail, _is_stuck(state, job, seen))
             activity.placements.setdefault(job.node, {}).update(dict.fromkeys(job.elements[index], placement))
 
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
@@ -113,7 +135,7 @@ class ClusterDriver(Driver):
         if needs_help and time.monotonic() >= self._next_advance:
             try:
                 self.advance(state)
-            except SchedulerUnreachable:
+            except (SchedulerUnreachable, JobsHidden):
                 time.sleep(seconds)
             self._next_advance = time.monotonic() + (1 if over else self._engine.options.poll_s)
         if not state.closed:
@@ -121,7 +143,7 @@ class ClusterDriver(Driver):
         return True
 
     def kill(self, state: RunState) -> None:
-        rows = self._engine.query(state.header.id, state.folder) if state.jobs else []
+        rows = list_jobs(state, self._engine)
         # Follow-ups and dependents come first, because the end of other jobs would start them.
         live = dict.fromkeys(row.id for row in sorted(rows, key=lambda row: -row.job) if row.phase != "ended")
         if live:
@@ -131,7 +153,7 @@ class ClusterDriver(Driver):
         deadline, delay_s = time.monotonic() + (DRAIN_S if state.closed else 0), 0.1
         while True:
             try:
-                rows = self._engine.query(state.header.id, state.folder) if state.jobs else []
+                rows = list_jobs(state, self._engine)
             except SchedulerError:
                 if state.closed:
                     return []
@@ -143,10 +165,35 @@ class ClusterDriver(Driver):
             delay_s = min(2 * delay_s, 2.0)
 
 
-def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> tuple[Queue, str | None]:
-    """List the run's jobs, or say why that failed. All who watch from this host share one query per `poll_s`."""
-    # Each host has its own file, so that no two clocks are compared.
-    path = f"{state.folder.path}/queue.{slug(os.uname().nodename)}.json"
+def _is_stuck(state: RunState, job: Job, seen: Seen) -> bool:
+    """Whether a job cannot start unless someone acts. One that we have grown is about to be shrunk again."""
+    is_grown = (
+        job.kind == "work"
+        and state.plan.nodes[job.node].resources.slots[0] < (seen.slots or 0)
+        and is_elastic(state, job.node)
+    )
+    return seen.phase == "parked" or (seen.phase == "queued" and seen.reason == "unfit" and not is_grown)
+
+
+def _stuck_jobs(state: RunState, queue: Queue) -> list[str]:
+    """Write a note for each reason why jobs cannot start."""
+    subjects: dict[str, dict[str, None]] = {}
+    for job in state.jobs.values():
+        for seen in {id(row): row for row in queue.live(job).values()}.values():
+            if _is_stuck(state, job, seen):
+                is_work = job.kind == "work"
+                cause = f"{'is set aside' if seen.phase == 'parked' else 'can never start'}: {seen.detail}"
+                remedy = "" if seen.phase != "parked" else " `submit resume` takes it out of the queue."
+                remedy += "" if is_work or seen.phase == "parked" else f" {FOLLOW_UP_REMEDY}"
+                subject = state.plan.nodes[job.node].name if is_work else "follow-up"
+                subjects.setdefault(f"{cause.removesuffix('.')}.{remedy}", {})[subject] = None
+    return [f"A job of {some_of(list(names))} {text}" for text, names in subjects.items()]
+
+
+def _cached_snapshot(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> dict[str, Any]:
+    """List the run's jobs, or say why that failed. A user's viewers on one host share one query per `poll_s`."""
+    # Each host has its own file, so that no two clocks are compared. So has each user, who may be shown other jobs.
+    path = f"{state.folder.path}/queue.{slug(os.uname().nodename)}.{os.getuid()}.json"
     max_age_s = 0 if fresh else engine.options.poll_s
     if (snapshot := _read_snapshot(path, max_age_s)) is None:
         try:
@@ -157,6 +204,10 @@ def _cached_queue(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> t
         except OSError:
             # Someone else's run, or a full disk.
             snapshot = snapshot or _take_snapshot(state, engine)
+    return snapshot
+
+
+def _queue_in(snapshot: dict[str, Any], state: RunState) -> tuple[Queue, str | None]:
     error = snapshot["error"]
     try:
         queue = Queue(state, [Seen(row[0], row[1], parse_ranges(row[2]), *row[3:]) for row in snapshot["rows"]])
@@ -178,8 +229,9 @@ def _take_snapshot(state: RunState, engine: SchedulerEngine) -> dict[str, Any]:
     jobs = format_ranges(number for number, job in state.jobs.items() if job.id)
     rows, error = [], None
     try:
-        seen = engine.query(state.header.id, state.folder)
-        rows = [[row.job, row.id, format_ranges(row.elements), *row[3:]] for row in seen]
+        rows = [[row.job, row.id, format_ranges(row.elements), *row[3:]] for row in list_jobs(state, engine)]
+    except JobsHidden as hidden:
+        return {"taken": time.time(), "hidden": str(hidden)}
     except SchedulerError as failure:
         error = str(failure)
     return {"taken": time.time(), "jobs": jobs, "rows": rows, "error": error}

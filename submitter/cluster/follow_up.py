@@ -14,7 +14,7 @@ from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 
 from ..engine.scheduler import SchedulerEngine
-from ..errors import SchedulerError, exit_on_error
+from ..errors import JobsHidden, SchedulerError, exit_on_error
 from ..registry import load_plugin
 from ..store import files
 from ..store.layout import RunFolder
@@ -23,7 +23,6 @@ from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
 from .advance import advance
 from .follow_up_scheduling import guard_job
-from .job_requests import NewJob
 from .scheduler_client import Refusal, SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
@@ -33,6 +32,9 @@ MAX_LOG_BYTES = 10 << 20
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
     try:
         advance(state, engine, follow_up=job)
+    except JobsHidden:
+        # Someone else has resumed the run, and their own follow-up jobs carry it on.
+        raise
     except SchedulerError as error:
         note = f"A follow-up job could not use the scheduler, so the run needs `submit wait`. {error}"
         state.commit_regardless(NoteChanged(note))
@@ -45,7 +47,7 @@ def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
 
     def ensure_guard() -> bool:
         if not client.pending("guard"):
-            client.record_and_submit([NewJob(guard_job(client.next_number))])
+            client.submit_follow_up(guard_job(client.next_number))
         return True
 
     with lease(state.folder.lease), suppress(Conflict, Refusal):

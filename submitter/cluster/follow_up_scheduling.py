@@ -13,7 +13,8 @@ from ..store.ledger import Event, FollowUpsCounted, Job, Link
 from ..store.readiness import Readiness
 from ..store.run_state import RunState
 from .job_choice import FOLLOW_UP_ROOM, JobChoice
-from .job_requests import JobRequests, NewJob, hides_failures
+from .job_requests import JobRequests, hides_failures
+from .routing import DOCTOR_HINT, FOLLOW_UP_REMEDY
 from .scheduler_client import Refusal, SchedulerClient
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class FollowUpTrigger:
             job.number
             for job in self.live
             if job.number in choice.unlinkable
+            or (job.attempts and any(host in choice.suspects for host in job.avoid))
             or (state.plan.nodes[job.node].retries and hides_failures(readiness, job))
         )
         if choice.held_back and self.live:
@@ -140,12 +142,13 @@ class FollowUps:
 
     def host_can_submit(self) -> bool:
         """After a refusal on a worker, use a guard to test whether every job from this host is refused."""
-        return not self._in_follow_up or self._client.has_submitted or self._submit(guard_job(self._client.next_number))
+        client = self._client
+        return not self._in_follow_up or client.has_submitted or bool(self._submit(guard_job(client.next_number)))
 
-    def _submit(self, job: Job, *also: Event) -> bool:
-        """Submit a guard or a follow-up, and return whether the scheduler accepted it."""
+    def _submit(self, job: Job, *also: Event) -> Job | None:
+        """Submit a guard or a follow-up, and return it if the scheduler accepted it."""
         try:
-            self._client.record_and_submit([NewJob(job)], *also)
+            return self._client.submit_follow_up(job, *also)
         except Refusal as refusal:
             error = refusal.error
             logger.info("the scheduler refused %s job %d", job.kind, job.number)
@@ -154,9 +157,9 @@ class FollowUps:
             elif self._in_follow_up:
                 self.refusal = error
             else:
-                raise SchedulerError(f"The scheduler refused the small job that carries the run on. {error}") from None
-            return False
-        return True
+                cause = f"The scheduler refused the small job that carries the run on. {error}"
+                raise SchedulerError(f"{cause}\n  {FOLLOW_UP_REMEDY} {DOCTOR_HINT}") from None
+            return None
 
     def queue_next(self, trigger: FollowUpTrigger, *, keep_guard: bool) -> None:
         """Queue the follow-ups that the run needs now, and cancel the others. Raises QueueFull."""
@@ -175,9 +178,8 @@ class FollowUps:
             job = next((job for job in reversed(usable) if trigger.is_served(links, job)), None)
             while job is None and not self.refusal:
                 new = Job(client.next_number, "follow-up", links, 0 if links else self._timer_delay_s(trigger))
-                if self._submit(new):
-                    job = new
-                elif self.queue_full and not self.refusal:
+                job = self._submit(new)
+                if job is None and self.queue_full and not self.refusal:
                     # In a full queue one follow-up is enough, and older ones make room for it.
                     if needed:
                         return needed

@@ -6,8 +6,9 @@ is done or covered. A pending element is *stale* once it covers none of its chun
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..planning.program import split_into_packs
 from ..ranges import format_ranges
@@ -16,6 +17,7 @@ from ..store.ledger import Condition, Elements, Job, Link
 from ..store.readiness import Readiness, done_chunks, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
+from .bad_hosts import HostRecord, hosts_that_failed
 from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Queue
 
@@ -33,6 +35,16 @@ class JobChoice:
     """More could be submitted, but for the cap."""
     unlinkable: set[int] = field(default_factory=set)
     """Jobs that more work waits for, but that this scheduler cannot make a new job depend on."""
+    suspects: Sequence[str] = ()
+    """Hosts that will count as bad if the retries that avoid them succeed."""
+
+
+class _Request(NamedTuple):
+    """What the elements of one array have in common."""
+
+    partners: frozenset[int]
+    memory_mb: int | None
+    time_s: int | None
 
 
 class JobChooser:
@@ -41,7 +53,8 @@ class JobChooser:
     def __init__(self, state: RunState, queue: Queue, requests: JobRequests, first_number: int) -> None:
         self.state, self.queue, self.requests, self.next_number = state, queue, requests, first_number
         self.first_number, self.cancels_pending = first_number, state.paused and not requests.capabilities.holds
-        self.readiness, self.result = Readiness(state), JobChoice()
+        self.hosts = HostRecord(state)
+        self.readiness, self.result = Readiness(state), JobChoice(suspects=self.hosts.suspects)
         self.jobs = dict(state.jobs)
         self.cover: list[dict[int, int]] = []
         """By node and chunk: the number of the job that covers it."""
@@ -100,12 +113,15 @@ class JobChooser:
         for job in self.by_node.get(position, ()):
             live = self.queue.live(job)
             reachable = needed is not None and job.linked.issuperset(needed)
+            # A pending job that could land on a bad host is submitted again. One that has begun is left to finish.
+            is_outdated = bool(live) and self._predates_bad_host(job)
             if job.settled or job.fenced:
                 self.will_fail.add(job.number)
             for index in self.state.open_elements(job):
                 chunks = [chunk for chunk in job.elements[index] if chunk not in node.results]
                 in_open_elements.update(chunks)
                 may_run = reachable and index in live and index not in job.fenced and live[index].phase != "never"
+                may_run = may_run and not (is_outdated and live[index].phase in ("waiting", "queued"))
                 covered = [chunk for chunk in chunks if self._can_finish(job, chunk)] if may_run else []
                 self.cover[position].update(dict.fromkeys(covered, job.number))
                 if len(covered) < len(chunks):
@@ -113,6 +129,14 @@ class JobChooser:
                 if (not covered or self.cancels_pending) and index in live and live[index].phase != "running":
                     self.result.stale.setdefault(job.number, set()).add(index)
         return in_open_elements
+
+    def _predates_bad_host(self, job: Job) -> bool:
+        """Whether the job would keep off a further bad host if it were submitted now."""
+        if job.number > self.state.jobs_before_bad_host:
+            return False
+        usable = self.requests.usable_hosts(job.node, job.memory_mb, job.time_s)
+        avoid = self.hosts.to_avoid(usable, needed=self.state.plan.nodes[job.node].resources.hosts)
+        return any(host in self.state.bad_hosts and host not in job.avoid for host in avoid)
 
     def _can_finish(self, job: Job, chunk: int) -> bool:
         attempt = self.state.nodes[job.node].attempt(chunk, job.attempt(chunk))
@@ -124,19 +148,44 @@ class JobChooser:
     def _add_jobs(self, position: int, chunks: list[int], needed: dict[int, str]) -> None:
         """Group chunks into arrays whose elements wait for the same jobs and ask for the same resources."""
         node = self.state.nodes[position]
-        groups: dict[tuple[frozenset[int], int | None, int | None], list[list[int]]] = {}
+        groups: dict[_Request, list[list[int]]] = {}
         for pack in split_into_packs(chunks, node.planned.pack):
             memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
             for chunk in filter(node.running_or_failed.__contains__, pack):
-                request = next_request(node, chunk, *self.requests.ceilings(position))
-                memory_mb, time_s = _highest(memory_mb, request.memory_mb), _highest(time_s, request.time_s)
+                retry = next_request(node, chunk, *self.requests.ceilings(position))
+                memory_mb, time_s = _highest(memory_mb, retry.memory_mb), _highest(time_s, retry.time_s)
             partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
             if self._can_link(partners) and self._max_parallel_allows(position, sum(map(len, groups.values()))):
-                groups.setdefault((partners, memory_mb, time_s), []).append(pack)
-        for (_, memory_mb, time_s), packs in groups.items():
-            while packs and (size := self._room_for(len(packs))):
-                self._add_job(position, packs[:size], needed, memory_mb, time_s)
-                packs = packs[size:]
+                groups.setdefault(_Request(partners, memory_mb, time_s), []).append(pack)
+        for request, alike in groups.items():
+            for avoid, packs in self._by_hosts_to_avoid(position, alike, request):
+                while packs and (size := self._room_for(len(packs))):
+                    self._add_job(position, packs[:size], needed, request, avoid)
+                    packs = packs[size:]
+
+    def _by_hosts_to_avoid(
+        self, position: int, packs: list[list[int]], request: _Request
+    ) -> list[tuple[list[str], list[list[int]]]]:
+        """Split packs by the hosts that they keep off. Groups are merged while half of the hosts are left."""
+        node = self.state.nodes[position]
+        if not (node.running_or_failed or self.hosts.bad or self.hosts.suspects):
+            return [([], packs)]
+        usable = self.requests.usable_hosts(position, request.memory_mb, request.time_s)
+        by_failures: dict[tuple[str, ...], list[list[int]]] = {}
+        for pack in packs:
+            by_failures.setdefault(tuple(hosts_that_failed(node, pack)), []).append(pack)
+        groups: list[tuple[set[str], list[list[int]]]] = []
+        for failed_on, members in by_failures.items():
+            avoid = set(self.hosts.to_avoid(usable, failed_on, node.planned.resources.hosts))
+            max_avoided = len(usable or ()) - max(len(usable or ()) / 2, node.planned.resources.hosts)
+            for hosts, others in groups:
+                if hosts == avoid or len(hosts | avoid) <= max_avoided:
+                    hosts.update(avoid)
+                    others.extend(members)
+                    break
+            else:
+                groups.append((avoid, members))
+        return [(sorted(hosts), sorted(members)) for hosts, members in groups]
 
     def _can_link(self, numbers: Iterable[int]) -> bool:
         """Whether a new job can depend on these jobs. Notes those that it cannot depend on."""
@@ -171,7 +220,7 @@ class JobChooser:
         return size
 
     def _add_job(
-        self, position: int, packs: list[list[int]], needed: dict[int, str], memory_mb: int | None, time_s: int | None
+        self, position: int, packs: list[list[int]], needed: dict[int, str], request: _Request, avoid: list[str]
     ) -> None:
         node = self.state.nodes[position]
         chunks = [chunk for pack in packs for chunk in pack]
@@ -183,9 +232,10 @@ class JobChooser:
             pack=node.planned.pack,
             attempts={str(chunk): last.number + 1 for chunk in chunks if (last := node.latest(chunk))},
             slots=node.planned.resources.slots[0],
-            memory_mb=memory_mb,
-            time_s=time_s,
+            memory_mb=request.memory_mb,
+            time_s=request.time_s,
             held=self.state.paused,
+            avoid=avoid,
         )
         paired: dict[int, dict[int, list[int]]] = {}
         for chunk in chunks:

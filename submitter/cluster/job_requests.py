@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MAX_ELEMENTS, Site
-from ..interpreter import module_command, runner_command
+from ..interpreter import isolated_command, module_command, runner_command
 from ..names import slug
-from ..planning.plan import Resources
+from ..planning.queues import Route
+from ..planning.resources import Resources, lowest
 from ..runner.element import Awaited, JobManifest
 from ..store import files, task_checks
+from ..store.grace import default_grace_s
 from ..store.layout import FORMAT
 from ..store.ledger import Job
 from ..store.readiness import Readiness, dependencies, is_done
-from ..store.retries import lowest
 from ..store.run_state import RunState
+from .bad_hosts import HostRecord, hosts_used
+from .routing import FollowUpPlacement, Router
 
-NETWORK_GRACE_S, LOCAL_GRACE_S = 60.0, 3.0
-_LOCAL_FILE_SYSTEMS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "f2fs")
 MAX_ELEMENTS_GROWN = 256
 """A larger array would hardly ever fit at more than its minimum slots."""
 RESIZING_ELEMENTS = 16
@@ -50,10 +51,6 @@ def is_elastic(state: RunState, position: int) -> bool:
     return fits_at_once and node.planned.resources.slots[0] < node.planned.resources.slots[1]
 
 
-def with_default_queue(engine: SchedulerEngine, resources: Resources) -> Resources:
-    return replace(resources, queue=resources.queue or engine.options.queue)
-
-
 class JobRequests:
     """Builds requests within the site's limits. The scheduler is asked for those only when they are needed."""
 
@@ -61,15 +58,21 @@ class JobRequests:
         self._state, self._engine, self._offline = state, engine, offline
         self.capabilities = engine.capabilities
         self.learned_cap: int | None = None
+        self.plain_nodes: set[int] = set()
+        """Nodes whose job was refused when it was grown or kept off hosts. Their next ones are neither."""
 
     @cached_property
     def site(self) -> Site | None:
         return None if self._offline else self._engine.site()
 
     @cached_property
+    def router(self) -> Router:
+        return Router(self._state.plan, self._engine, self.site)
+
+    @cached_property
     def grace_s(self) -> float:
         chosen: float | None = self._engine.options.grace_s
-        return _default_grace_s(self._state.folder.work) if chosen is None else chosen
+        return default_grace_s(self._state.folder.work) if chosen is None else chosen
 
     @cached_property
     def _top_priority(self) -> int:
@@ -85,65 +88,106 @@ class JobRequests:
         """How many jobs may be queued, counting each array element."""
         return lowest(self._engine.options.max_queued, self.learned_cap)
 
-    def resources(self, position: int) -> Resources:
-        return with_default_queue(self._engine, self._state.plan.nodes[position].resources)
-
     def ceilings(self, position: int) -> tuple[int | None, int | None]:
         """The most memory and time that a retry of the node may ask for."""
-        hosts = self.site.suitable(self.resources(position)) if self.site else []
-        max_memory_mb = max((host.memory_mb for host in hosts), default=None)
         plan = self._state.plan
-        return lowest(max_memory_mb, plan.ceiling_memory_mb), lowest(self._max_time_s(position), plan.ceiling_time_s)
+        max_memory_mb, max_time_s = self.router.limits(plan.nodes[position])
+        return lowest(max_memory_mb, plan.ceiling_memory_mb), lowest(max_time_s, plan.ceiling_time_s)
 
-    def _max_time_s(self, position: int) -> int | None:
-        limits = [host.most_time_s for host in self.site.suitable(self.resources(position))] if self.site else []
-        return max(filter(None, limits)) if limits and all(limits) else None
+    def route(self, job: Job) -> Route:
+        """Where a work job goes and what it asks for, with the whole range of its slots."""
+        route = self._route(job.node, job.memory_mb, job.time_s, max(map(len, job.elements)))
+        return route._replace(resources=_avoiding(route.resources, job.avoid))
+
+    def _route(self, position: int, memory_mb: int | None, time_s: int | None, chunks: int) -> Route:
+        node = self._state.plan.nodes[position]
+        if time_s and time_s != node.resources.time_s:
+            # A retry's raised time is cut to what the site allows. What the user asked for never is.
+            time_s = max(
+                lowest(time_s * chunks, self.router.limits(node)[1]) or 0, (node.resources.time_s or 0) * chunks
+            )
+        elif time_s:
+            time_s *= chunks
+        return self.router.route(node, replace(node.resources, memory_mb=memory_mb, time_s=time_s))
+
+    def usable_hosts(self, position: int, memory_mb: int | None, time_s: int | None) -> set[str] | None:
+        """The hosts that are known to be able to run a job of this node. None if only the scheduler can tell."""
+        if position in self.plain_nodes or "exclude_hosts" in self.capabilities.ignores:
+            return set()
+        node = self._state.nodes[position]
+        route = self._route(position, memory_mb, time_s, node.planned.pack)
+        hosts, is_limited = self.router.hosts(route.resources), self._engine.presets(route.options).limits_hosts
+        if not hosts:
+            return None if self.capabilities.verifies and not is_limited else hosts_used(node)
+        usable = {host.name for host in hosts if host.is_up}
+        return usable & hosts_used(node) if is_limited else usable
+
+    def follow_ups(self, job: Job) -> Iterator[Job]:
+        """Yield a follow-up job in each form to try, starting with the one that the scheduler last accepted."""
+        placements = self.router.follow_up_placements()
+        if (last := self.last_follow_up_placement()) is not None:
+            placements = [last, *(other for other in placements if other != last)]
+        record, is_limited = HostRecord(self._state), self._engine.presets({}).limits_hosts
+        for placement in placements:
+            hosts = [] if is_limited else self.router.hosts(self.router.follow_up_resources(placement))
+            if avoid := record.to_avoid({host.name for host in hosts if host.is_up}, record.suspects):
+                yield replace(job, avoid=avoid, **placement._asdict())
+            yield replace(job, **placement._asdict())
+
+    def last_follow_up_placement(self) -> FollowUpPlacement | None:
+        accepted = (job for job in reversed(self._state.jobs.values()) if job.kind != "work" and job.id and job.owner)
+        return next(map(_placement_of, accepted), None)
 
     def request(self, job: Job) -> JobRequest:
-        state, plan = self._state, self._state.plan
-        subject = plan.nodes[job.node].name if job.kind == "work" else job.kind
+        state = self._state
+        subject = state.plan.nodes[job.node].name if job.kind == "work" else job.kind
         unique_name = f"{state.header.id}.{job.number}"
         request = JobRequest(
             number=job.number,
             name=f"{slug(state.header.label, 24)}.{slug(subject, 24)}.{unique_name}",
             comment=f"dag-submitter:label={slug(state.header.label)}:node={slug(subject)}:run={unique_name}",
             folder=state.folder,
-            command=[*module_command(plan.python, "submitter.cluster.follow_up"), state.folder.path, str(job.number)],
-            resources=self._follow_up_resources,
+            command=[state.folder.path, str(job.number)],
+            resources=Resources(),
             links=job.links,
             delay_s=job.delay_s,
-            # At a site with no default account, the follow-up has to be charged somewhere.
-            options=self._engine.NodeOptions(account=self._engine.options.account or self._first_account),
             site=self.site,
         )
-        return self._as_work(request, job) if job.kind == "work" else request
+        return self._as_work(request, job) if job.kind == "work" else self._as_follow_up(request, job)
 
-    @cached_property
-    def _first_account(self) -> str | None:
-        return next((node.options["account"] for node in self._state.plan.nodes if "account" in node.options), None)
-
-    @cached_property
-    def _follow_up_resources(self) -> Resources:
-        memory_mb = 500 + sum(node.total for node in self._state.nodes) // 500
-        plain = with_default_queue(self._engine, self._state.plan.follow_up)
-        return replace(plain, slots=(1, 1), gpus=(0, 0), memory_mb=memory_mb, licenses=())
-
-    def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
-        state, node = self._state, self._state.plan.nodes[job.node]
-        time_s = job.time_s and lowest(job.time_s * max(map(len, job.elements)), self._max_time_s(job.node))
-        is_range = self.capabilities.slot_ranges == "native" and self._engine.options.elastic
-        slots = (job.slots, node.resources.slots[1] if is_range else job.slots)
-        # The faster start needs the path of our package, which is known only for this interpreter.
-        start = runner_command if state.plan.python == sys.executable else module_command
+    def _as_follow_up(self, request: JobRequest, job: Job) -> JobRequest:
+        placement, chunks = _placement_of(job), sum(node.total for node in self._state.nodes)
         return replace(
             request,
-            command=[*start(state.plan.python, "submitter.runner.job"), state.folder.path, str(job.number)],
-            resources=replace(self.resources(job.node), slots=slots, memory_mb=job.memory_mb, time_s=time_s),
+            command=[*self._follow_up_command, *request.command],
+            resources=_avoiding(self.router.follow_up_resources(placement, chunks), job.avoid),
+            options=self.router.follow_up_node_options(placement),
+            overrides=job.overrides,
+        )
+
+    @property
+    def _follow_up_command(self) -> list[str]:
+        plan, module = self._state.plan, "submitter.cluster.follow_up"
+        # An interpreter that the profile names may find this package only through the variables that `setup` sets.
+        if plan.python_path is None:
+            return module_command(plan.python, module)
+        return isolated_command(plan.python, module, plan.python_path)
+
+    def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
+        plan, node, route = self._state.plan, self._state.plan.nodes[job.node], self.route(job)
+        is_range = self.capabilities.slot_ranges == "native" and self._engine.options.elastic
+        slots = (job.slots, route.resources.slots[1] if is_range else job.slots)
+        # The faster start needs the path of our package, which is known only for this interpreter.
+        start = runner_command if plan.python == sys.executable else module_command
+        return replace(
+            request,
+            command=[*start(plan.python, "submitter.runner.job"), *request.command],
+            resources=replace(route.resources, slots=slots),
             size=len(job.elements),
             held=job.held,
             max_parallel=node.max_parallel,
             niceness=self._top_priority - node.priority,
-            options=self._engine.NodeOptions(**node.options),
+            options=self._engine.NodeOptions(**route.options),
         )
 
     def write_manifests(self, new: NewJob) -> None:
@@ -168,13 +212,14 @@ class JobRequests:
             gpus=state.plan.nodes[job.node].resources.gpus[0],
             memory_mb=job.memory_mb,
             time_s=job.time_s,
-            grace_s=self.grace_s,
+            grace_s=self._engine.options.grace_s,
             hides_failures=new.hides_failures,
             resize_from=max(0, len(job.elements) - RESIZING_ELEMENTS) if resizes else None,
             inputs=task_checks.expected_inputs(state, job.node, None),
             checks={chunk: entry for chunk, entry in checks.items() if any(entry)},
             partners={chunk: expected for chunk, expected in partners.items() if expected},
             folders=self._write_needs(new),
+            resize_command=self._follow_up_command if resizes else (),
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
 
@@ -191,14 +236,9 @@ class JobRequests:
         return {str(other): (state.plan.nodes[other].name, state.out(other)) for other in others}
 
 
-def _default_grace_s(path: str) -> float:
-    """How late a file written on another host may appear. NFS remembers a missing file for up to a minute."""
-    try:
-        with open("/proc/self/mounts") as mounts:
-            kinds = {fields[1]: fields[2] for fields in map(str.split, mounts)}
-    except OSError:
-        return NETWORK_GRACE_S
-    path = os.path.realpath(path)
-    while not os.path.ismount(path):
-        path = os.path.dirname(path)
-    return LOCAL_GRACE_S if kinds.get(path) in _LOCAL_FILE_SYSTEMS else NETWORK_GRACE_S
+def _placement_of(job: Job) -> FollowUpPlacement:
+    return FollowUpPlacement(job.queue, job.time_s, job.overrides)
+
+
+def _avoiding(resources: Resources, hosts: Sequence[str]) -> Resources:
+    return replace(resources, exclude_hosts=(*resources.exclude_hosts, *hosts)) if hosts else resources

@@ -54,7 +54,8 @@ class Judge:
     def __init__(self, client: SchedulerClient) -> None:
         self._client = client
         self._never_started: set[ElementKey] = set()
-        self._uncertain_since: dict[ElementKey, float] = {}
+        self._wait_until: dict[ElementKey, float] = {}
+        self._revoked: set[str] = set()
 
     def note_never_started(self, elements: Elements) -> None:
         """Note elements that were cancelled while pending. They wrote nothing, so they need no grace period."""
@@ -63,7 +64,7 @@ class Judge:
     def judge_ended(self, read_at: float) -> bool:
         """Record how elements ended. Returns False while a journal may still be on its way."""
         client, state = self._client, self._client.state
-        overdue = {key for key, since in self._uncertain_since.items() if read_at - since >= client.requests.grace_s}
+        overdue = {key for key, until in self._wait_until.items() if read_at >= until}
         certain, readiness = overdue | self._never_started, Readiness(state)
         settled: Elements = {}
         parked: Elements = {}
@@ -80,18 +81,34 @@ class Judge:
                 if seen and seen.phase != "ended":
                     continue
                 element = _EndedElement(client, job, index)
-                if (job.number, index) in certain or element.is_fully_known(readiness, uncertain_nodes):
+                is_known = element.is_fully_known(readiness, uncertain_nodes)
+                if is_known or (not self._revoke_claim(element) and (job.number, index) in certain):
                     settled.setdefault(job.number, set()).add(index)
                     verdicts += element.verdicts()
                 else:
                     uncertain.add((job.number, index))
                     uncertain_nodes.add(job.node)
+        for number in {number for number, _ in overdue if number in settled}:
+            # A start that a hung host has held up must find that it comes too late.
+            files.create(state.folder.job_fenced(number), "")
         if settled or parked:
             state.commit(ElementsSettled(settled), ElementsFenced(parked), AttemptsJudged(verdicts))
-        self._uncertain_since = {key: self._uncertain_since.get(key, time.monotonic()) for key in uncertain}
+        in_grace = time.monotonic() + client.requests.grace_s
+        self._wait_until = {key: self._wait_until.get(key, in_grace) for key in uncertain}
         if uncertain:
             logger.info("waiting for the journals of %d array elements that have ended", len(uncertain))
         return not uncertain
+
+    def _revoke_claim(self, element: _EndedElement) -> bool:
+        """Tell a runner that may have outlived its job to stop, and start the wait for that. Returns False if done."""
+        journals, key = element.journals, (element.job.number, element.index)
+        if not journals or journals[-1].end or not journals[-1].header or journals[-1].path in self._revoked:
+            return False
+        files.create(element.state.folder.claim_revoked(*key, len(journals) - 1), "")
+        self._revoked.add(journals[-1].path)
+        wait_s = max(self._client.requests.grace_s, journals[-1].header.get("stops_within_s", 0))
+        self._wait_until[key] = time.monotonic() + wait_s
+        return True
 
 
 class _EndedElement:
@@ -99,6 +116,7 @@ class _EndedElement:
         self.state, self.engine, self.job, self.index = client.state, client.engine, job, index
         self.seen = client.queue.seen(job, index)
         self.reason = self.seen.reason if self.seen else None
+        self.journals = self.state.element_journals(job.number, index)
         node = self.state.nodes[job.node]
         self.unstarted: list[int] = []
         self.cut_short: dict[int, Attempt] = {}
@@ -114,7 +132,7 @@ class _EndedElement:
 
     def is_fully_known(self, readiness: Readiness, uncertain_nodes: set[int]) -> bool:
         """Whether no result of this element can still turn up."""
-        end = self.state.element_end(self.job.number, self.index)
+        end = self.journals[-1].end if self.journals else None
         if end == "finished" or not (self.unstarted or self.cut_short):
             return True
         # After a stop the scheduler may have started it again, unless it says why it ended it.
@@ -155,4 +173,6 @@ class _EndedElement:
 
     def _verdict(self, chunk: int, reason: Reason, detail: str) -> Verdict:
         time_s = self.seen.time_s if self.seen and reason == "timeout" else None
-        return Verdict(self.job.node, chunk, self.job.attempt(chunk), reason, detail, time_s)
+        return Verdict(
+            self.job.node, chunk, self.job.attempt(chunk), reason, detail, time_s, self.seen and self.seen.host
+        )

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 from ..engine.scheduler import JobRequest, SchedulerEngine, Seen, Target
-from ..errors import QueueFull, SchedulerError, SchedulerUnreachable
+from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
 from ..runner.element import bind
 from ..store import files
 from ..store.layout import VOID
-from ..store.ledger import Elements, ElementsFenced, Event, HoldsChanged, Job, JobKind, JobsAbandoned, JobsPlanned
+from ..store.ledger import (
+    Elements,
+    ElementsFenced,
+    Event,
+    HoldsChanged,
+    Job,
+    JobKind,
+    JobsAbandoned,
+    JobsPlanned,
+    Owner,
+)
 from ..store.run_state import Conflict, RunState
 from .job_requests import JobRequests, NewJob
+from .visibility import list_jobs, user_name
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +88,10 @@ class SchedulerClient:
         self.queue = Queue(state, ())
         self.has_submitted = False
 
+    @cached_property
+    def _owner(self) -> Owner:
+        return self.engine.owner()
+
     @property
     def next_number(self) -> int:
         return len(self.state.jobs) + 1
@@ -84,7 +100,7 @@ class SchedulerClient:
         """Bring the state up to date, and return the scheduler's listing of the run's jobs."""
         state = self.state
         state.read_ledger()
-        listing = self.engine.query(state.header.id, state.folder) if state.jobs else []
+        listing = list_jobs(state, self.engine)
         # The journals come last, so that a job which the listing shows as ended has written all that it will.
         state.read_journals()
         return listing
@@ -114,6 +130,8 @@ class SchedulerClient:
         fitting = new if cap is None else new[: self._count_fitting(new, cap)]
         if fitting:
             requests = [self.requests.request(entry.job) for entry in fitting]
+            for entry in fitting:
+                entry.job.owner = self._owner
             self.state.commit(JobsPlanned([entry.job for entry in fitting]), *also)
             for entry in fitting:
                 if entry.job.kind == "work":
@@ -121,6 +139,22 @@ class SchedulerClient:
             self._submit(requests)
         if len(fitting) < len(new):
             raise Refusal(new[len(fitting)].job, QueueFull(f"Its jobs have taken all {cap} places of `max_queued`."))
+
+    def submit_follow_up(self, job: Job, *also: Event) -> Job:
+        """Submit a follow-up job in the first form that the scheduler accepts. Raises as `record_and_submit` does."""
+        has_worked, refusals = self.requests.last_follow_up_placement() is not None, []
+        for form in self.requests.follow_ups(job):
+            form.number = self.next_number
+            try:
+                self.record_and_submit([NewJob(form)], *also)
+            except Refusal as refusal:
+                is_unclear = isinstance(refusal.error, QueueFullOrRefused) and not has_worked
+                if isinstance(refusal.error, QueueFull) and not is_unclear:
+                    raise
+                refusals.append(refusal)
+            else:
+                return form
+        raise refusals[0]
 
     def _count_fitting(self, new: Sequence[NewJob], cap: int) -> int:
         """Count the jobs that fit under `max_queued`. Follow-ups that overlap can need more than is kept for them."""
@@ -158,14 +192,28 @@ class SchedulerClient:
 
     def cancel(self, elements: Elements) -> None:
         self.fence(elements)
-        self.engine.cancel(self._targets(elements))
+        try:
+            self.engine.cancel(self._targets(elements))
+        except SchedulerError as error:
+            if users := self._other_users(self.state.jobs[number] for number in elements):
+                raise type(error)(f"{error}\n  These jobs belong to {users}, who can cancel them.") from None
+            raise
+
+    def _other_users(self, jobs: Iterable[Job]) -> str:
+        users = {job.owner.user for job in jobs if job.owner} - {self._owner.user}
+        return " and ".join(sorted(map(user_name, users)))
 
     def pending(self, *kinds: JobKind) -> list[Job]:
         return [job for job in self.state.jobs.values() if job.kind in kinds and self.queue.pending(job)]
 
     def cancel_follow_ups(self, jobs: Sequence[Job]) -> None:
-        if jobs:
-            self.engine.cancel(self._targets({job.number: [0] for job in jobs}))
+        try:
+            if jobs:
+                self.engine.cancel(self._targets({job.number: [0] for job in jobs}))
+        except SchedulerError:
+            # A colleague's follow-up does no harm: it starts, and finds nothing to do.
+            if not self._other_users(jobs):
+                raise
         for job in jobs:
             self.queue.assume_gone(job)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..engine.scheduler import Target
 from ..engine.site import Site
-from ..planning.plan import Resources
+from ..planning.resources import Resources
 from ..store.ledger import Job
 from ..store.readiness import Readiness
 from ..store.run_state import RunState
@@ -51,12 +52,13 @@ def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[
     elastic = [job for job in jobs.values() if ready[job.number] and is_elastic(state, job.node)]
     if not elastic or client.requests.site is None:
         return False
-    demands = [Demand(n, client.requests.resources(job.node), len(pending[n])) for n, job in jobs.items() if ready[n]]
+    asked = {number: client.requests.route(job).resources for number, job in jobs.items() if ready[number]}
+    demands = [Demand(number, resources, len(pending[number])) for number, resources in asked.items()]
     chosen = _choose_slots(demands, client.requests.site, _slots_soon_free(client))
     grown = False
     for job in elastic:
         minimum, slots = state.plan.nodes[job.node].resources.slots[0], chosen[job.number]
-        if slots > minimum and not ensure_guard():
+        if slots > minimum and (job.node in client.requests.plain_nodes or not ensure_guard()):
             slots = minimum
         if job.id is None:
             job.slots = slots if len(ready[job.number]) == len(job.elements) else minimum
@@ -69,13 +71,14 @@ def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[
             size = now = seen.slots or minimum
             if seen.phase != "queued":
                 size = slots
-            elif overdue or now > slots:
+            elif overdue or now > slots or seen.reason == "unfit":
                 size = minimum
             if size != now:
                 changes.setdefault(size, []).append(index)
             grown |= size > minimum
         for size, indices in changes.items():
-            engine.resize(Target(job.id, indices if len(indices) < len(job.elements) else None), size)
+            target = Target(job.id, indices if len(indices) < len(job.elements) else None)
+            engine.resize_to(target, replace(asked[job.number], slots=(size, size)))
     return grown
 
 

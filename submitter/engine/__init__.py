@@ -1,29 +1,34 @@
 """The public interface for engines. An engine builds scheduler commands and parses their output."""
 
-from ..errors import InputError, QueueFull, SchedulerError, SchedulerUnreachable
-from ..planning.plan import PlannedNode, Resources
+from ..errors import InputError, QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
+from ..planning.plan import PlannedNode
+from ..planning.resources import Resources
 from ..ranges import format_ranges, parse_ranges
 from ..store.files import replace as replace_file
 from ..store.layout import RunFolder
-from ..store.ledger import Link
-from .base import Engine, Machine, MachineEngine
+from ..store.ledger import Link, Owner
+from .base import Engine, Machine, MachineEngine, Presets
 from .scheduler import (
     Capabilities,
+    Choice,
     JobRequest,
     Phase,
     SchedulerEngine,
     SchedulerNodeOptions,
     SchedulerOptions,
     Seen,
+    SiteFault,
     Submission,
     Target,
     job_number,
 )
-from .site import Host, Site
+from .site import UNKNOWN_MEMORY_MB, Host, Site
 from .subprocesses import Reply, redact, run_command
 
 __all__ = [
+    "UNKNOWN_MEMORY_MB",
     "Capabilities",
+    "Choice",
     "Engine",
     "Host",
     "InputError",
@@ -31,9 +36,12 @@ __all__ = [
     "Link",
     "Machine",
     "MachineEngine",
+    "Owner",
     "Phase",
     "PlannedNode",
+    "Presets",
     "QueueFull",
+    "QueueFullOrRefused",
     "Reply",
     "Resources",
     "RunFolder",
@@ -44,6 +52,7 @@ __all__ = [
     "SchedulerUnreachable",
     "Seen",
     "Site",
+    "SiteFault",
     "Submission",
     "Target",
     "format_ranges",

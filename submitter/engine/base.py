@@ -15,6 +15,15 @@ class NoOptions:
     """The options of an engine that has none."""
 
 
+class Presets(NamedTuple):
+    """What a job's directives and the user's variables say, in the scheduler's own syntax."""
+
+    queue: str | None = None
+    """The queue that they choose, if the profile and the node choose none."""
+    limits_hosts: bool = False
+    """Whether they may rule out hosts in a way that the scheduler does not check at submission."""
+
+
 class Engine:
     """A plugin in the entry point group `dag_submitter.engines`. `status` loads it, so it must import nothing slow."""
 
@@ -35,6 +44,10 @@ class Engine:
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
         """Yield a warning, such as "cannot honour queue", for each unmet request. Raise InputError to refuse a node."""
         return iter(())
+
+    def presets(self, node_options: Mapping[str, Any]) -> Presets:
+        """Read the directives of the profile and of a node with these options. It must not ask the scheduler."""
+        return Presets()
 
 
 class Machine(NamedTuple):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from ..planning.plan import PlannedNode, Resources
+from ..planning.plan import PlannedNode
+from ..planning.resources import Resources
 from ..ranges import parse_spans
 from ..store import files
 from ..store.layout import RunFolder
-from ..store.ledger import Link
-from .base import Engine
+from ..store.ledger import Link, Owner
+from .base import Engine, Presets
 from .site import MAX_ELEMENTS, Site
 
 Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ended"]
@@ -41,6 +43,10 @@ class Capabilities:
     """The settings that it cannot honour: `priority`, or fields of `Resources`. Planning warns of them."""
     submits_one_by_one: bool = True
     """Whether `submit` sends jobs one at a time, so that those after a failed one are known not to be queued."""
+    verifies: bool = False
+    """Whether `verify` works. The scheduler then has the last word on a request that seems to fit no host."""
+    picks_queue: bool = False
+    """Whether the scheduler itself finds a queue that fits a job. `init --profile` then lists no `queues`."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,8 @@ class SchedulerOptions(SchedulerNodeOptions):
     grace_s: float | None = None
     poll_s: float = 5.0
     timeout_s: float = 60.0
+    follow_up: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Settings for follow-up jobs, which the core applies to their requests. Times are in seconds and memory in MB."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +114,8 @@ class JobRequest:
     options: Any = field(default_factory=SchedulerNodeOptions)
     site: Site | None = None
     """None in a dry run without the scheduler."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """The profile's options that differ for this job. `SchedulerEngine.options_for` applies them."""
 
     @property
     def script(self) -> str:
@@ -127,11 +137,14 @@ class Seen(NamedTuple):
     elements: Sequence[int]
     phase: Phase
     reason: str | None = None
-    """Why it ended or was parked: out_of_memory, timeout, cancelled, preempted, lost, parked, or never (as `Phase`)."""
+    """Why it ended or was parked: out_of_memory, timeout, cancelled, preempted, lost, parked, or never (as `Phase`).
+    For a `queued` job, `unfit` says that it can never start as it is, and `detail` what to change."""
     detail: str | None = None
     slots: int | None = None
     host: str | None = None
     time_s: int | None = None
+    name: str | None = None
+    """The name to show, where `element_name` would be wrong."""
 
     @staticmethod
     def parse_elements(text: str, first: int = 0) -> list[int]:
@@ -148,6 +161,29 @@ class Target(NamedTuple):
 
     id: str
     elements: Sequence[int] | None = None
+
+
+class Choice(NamedTuple):
+    """A value that one of the profile's options could take at this site, for `init --profile` and `doctor` to try."""
+
+    option: str
+    value: Any
+    is_default: bool = False
+    """Whether it is what the user's jobs get without the option."""
+    time_s: int | None = None
+    """The limits for one job that come with an account or a QOS."""
+    slots: int | None = None
+    max_queued: int | None = None
+
+
+class SiteFault(NamedTuple):
+    """Something in the site's set-up that would keep jobs from running, for `doctor` to report."""
+
+    check: str
+    detail: str
+    fix: str
+    options: Mapping[str, Any] = {}
+    """The profile's options that cure it, if any do."""
 
 
 def job_number(run_id: str, *texts: str) -> int | None:
@@ -179,6 +215,9 @@ class SchedulerEngine(Engine, ABC):
             yield f"cannot honour {key.removesuffix('_mb').removesuffix('_s')}"
         if self.capabilities.slot_ranges == "none" and "slots" in resources.outright and len(set(resources.slots)) > 1:
             yield "has no slot ranges, and gives the minimum"
+
+    def presets(self, node_options: Mapping[str, Any]) -> Presets:
+        return Presets(limits_hosts=bool(self.options.directives or node_options.get("directives")))
 
     @abstractmethod
     def site(self) -> Site:
@@ -218,6 +257,38 @@ class SchedulerEngine(Engine, ABC):
         ids = {request.number: f"JOB{request.number}" for request in requests}
         return [self.prepare(request, ids) for request in requests]
 
+    def verify(self, request: JobRequest, submission: Submission) -> None:
+        """Raise what `send` would, or SchedulerError if no host could ever run the job. Leave nothing in the queue."""
+        raise NotImplementedError("an engine that states `verifies=True` implements this")
+
+    def owner(self) -> Owner:
+        """Name the user and the scheduler that jobs from this process belong to. Each job's owner is recorded."""
+        return Owner(str(os.getuid()))
+
+    def query_owners(self, run_id: str, folder: RunFolder, owners: Collection[Owner]) -> list[Seen]:
+        """Do as `query`, for a run whose jobs have these owners. Override it if the scheduler lists jobs by user."""
+        return self.query(run_id, folder)
+
+    def why_hidden(self, owner: Owner) -> str | None:
+        """Say why a query from this process may leave out that owner's live jobs, or return None if it cannot."""
+        return None
+
+    def follow_up_directives(self) -> Sequence[str]:
+        """Return the profile's directives without those that choose a task's size, time or queue."""
+        directives: Sequence[str] = self.options.directives
+        return directives
+
+    def options_for(self, request: JobRequest) -> Any:
+        """Return the profile's options as they apply to this job."""
+        return replace(self.options, **request.overrides) if request.overrides else self.options
+
+    def choices(self) -> list[Choice]:
+        """List the user's accounts and the like, and the spellings that some sites insist on."""
+        return []
+
+    def site_faults(self) -> Iterator[SiteFault]:
+        return iter(())
+
     def hold(self, targets: Sequence[Target]) -> None:
         raise NotImplementedError("implement this, or state `holds=False`")
 
@@ -226,6 +297,10 @@ class SchedulerEngine(Engine, ABC):
 
     def resize(self, target: Target, slots: int) -> None:
         raise NotImplementedError('an engine that states `slot_ranges="resize"` implements this')
+
+    def resize_to(self, target: Target, resources: Resources) -> None:
+        """Do as `resize`. Override it if other amounts, such as memory, are counted per slot."""
+        self.resize(target, resources.slots[0])
 
     def output_path(self, folder: RunFolder, job: int, element: int) -> str:
         return folder.job_output(job, element)
@@ -237,6 +312,7 @@ class SchedulerEngine(Engine, ABC):
     def render(self, template: str, request: JobRequest, **values: Any) -> str:
         from ..planning.job_templates import render_template
 
+        options = self.options_for(request)
         return render_template(
-            self.template_package, self.options.templates, template, job=request, options=self.options, **values
+            self.template_package, options.templates, template, job=request, options=options, **values
         )

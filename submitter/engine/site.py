@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from glob import has_magic
 
 from ..names import suggest
-from ..planning.plan import Resources
+from ..planning.resources import Resources
 from ..spec.units import format_memory, format_time
 
 MAX_ELEMENTS = 100_000
 """The most elements in one array, even if the scheduler allows more."""
+UNKNOWN_MEMORY_MB = 1 << 30
+"""Stands for the memory of a host that reports none, so that no work is refused for it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Host:
     most_time_s: int | None = None
     """The longest time that a job may ask for here, or None if there is no limit."""
     free_slots: int = 0
+    is_up: bool = True
+    """False if no job can start here until an administrator acts."""
+    is_exclusive: bool = False
+    """Whether this queue gives each job the whole host."""
 
     def is_excluded_by(self, resources: Resources) -> bool:
         too_small = self.memory_mb < (resources.min_host_memory_mb or 0)
@@ -39,10 +46,15 @@ class Site:
     """A cluster's hosts and limits."""
 
     hosts: Sequence[Host]
+    """Empty if the site does not show them."""
     most_elements: int = MAX_ELEMENTS
     """The largest array that the scheduler accepts, like Slurm's MaxArraySize."""
     limits: Mapping[str, str] = field(default_factory=dict)
     """The scheduler's other limits, by its own names. `submit doctor` shows them."""
+
+    @property
+    def queues(self) -> list[str]:
+        return list(dict.fromkeys(host.queue for host in self.hosts if host.queue))
 
     def suitable(self, resources: Resources) -> list[Host]:
         tests = [test for _, test in _requirements(resources)]
@@ -50,6 +62,8 @@ class Site:
 
     def excluded(self, resources: Resources) -> list[str]:
         """Name the hosts that `exclude_hosts` and `min_host_memory` rule out, for schedulers that need a list."""
+        if not self.hosts:
+            return sorted(name for name in resources.exclude_hosts if not has_magic(name))
         return sorted({host.name for host in self.hosts if host.is_excluded_by(resources)})
 
     def why_unsuitable(self, resources: Resources) -> str:
@@ -71,8 +85,13 @@ class Site:
         if unknown:
             return f" {suggest(unknown[0], sorted(features))}"
         if resources.queue and "queue" in description:
-            return f" {suggest(resources.queue, sorted({host.queue for host in self.hosts if host.queue}))}"
-        return ""
+            return f" {suggest(resources.queue, sorted(self.queues))}"
+        fitting = [queue for queue in self.queues if self.suitable(replace(resources, queue=queue))]
+        return (
+            f" It fits the queue {' or '.join(fitting[:3])}: put `queue: {fitting[0]}` in its `resources`."
+            if fitting
+            else ""
+        )
 
 
 def _requirements(resources: Resources) -> list[tuple[str, Callable[[Host], bool]]]:

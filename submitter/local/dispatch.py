@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..engine.base import Machine
+from ..planning.resources import lowest
 from ..runner.task import Grant
 from ..store.journal import Attempt
 from ..store.readiness import Readiness, Task, done_chunks, is_done, must_run
-from ..store.retries import lowest, next_request
+from ..store.retries import next_request
 from ..store.run_state import RunState
 
 MAX_LOOKAHEAD = 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..engine import Engine, Host, MachineEngine, SchedulerEngine, Site
+from ..engine import UNKNOWN_MEMORY_MB, Engine, Host, MachineEngine, SchedulerEngine, Site
 from ..errors import InputError
 from ..names import some_of
 from ..spec.units import format_memory, format_time
@@ -26,11 +26,12 @@ def host_groups(site: Site) -> list[str]:
     for host in site.hosts:
         facts = [
             f"{host.slots} slots",
-            format_memory(host.memory_mb),
+            format_memory(host.memory_mb) if host.memory_mb < UNKNOWN_MEMORY_MB else "",
             f"{host.gpus} GPU{'s' * (host.gpus > 1)}" if host.gpus else "",
             f"features {' '.join(host.features)}" if host.features else "",
             f"queue {host.queue}" if host.queue else "",
             f"at most {format_time(host.most_time_s)}" if host.most_time_s else "",
+            "whole hosts only" if host.is_exclusive else "",
         ]
         groups.setdefault(", ".join(filter(None, facts)), []).append(host.name)
     return [f"{some_of(names, 3)}: {facts}" for facts, names in groups.items()]

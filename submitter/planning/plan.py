@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from .program import Chunks, Program, Template
+from .queues import QueueRules, Route
+from .resources import Resources
 
 
 class InputFile(NamedTuple):
@@ -24,30 +26,6 @@ class InputFile(NamedTuple):
     """The time that it had when this content was first seen. Keys use this one, so that a touch changes none."""
     is_written: bool = False
     """The run's own tasks may write it, so a change to it during the run is no edit."""
-
-
-@dataclass(frozen=True)
-class Resources:
-    slots: tuple[int, int] = (1, 1)
-    gpus: tuple[int, int] = (0, 0)
-    memory_mb: int | None = None
-    time_s: int | None = None
-    features: Sequence[str] = ()
-    exclude_hosts: Sequence[str] = ()
-    min_host_memory_mb: int | None = None
-    queue: str | None = None
-    licenses: Sequence[str] = ()
-    hosts: int = 1
-    """How many hosts a node with roles spans. The other amounts are for each host."""
-    outright: Sequence[str] = ()
-    """The keys that the node sets explicitly under `resources`, and not through its levels."""
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Resources:
-        fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
-        }
-        return cls(**fields)
 
 
 @dataclass(frozen=True)
@@ -81,6 +59,12 @@ class PlannedNode:
     """It is temporary, and everything that needs its files is in this plan."""
     rewritten_by: Sequence[str] = ()
     """The later nodes that declare one of its outputs too, and so change that file in place."""
+
+    @property
+    def job_resources(self) -> Resources:
+        """What a job with one full pack of its chunks asks for."""
+        chunks = max(1, min(self.pack, self.chunks.total) if self.chunks else self.pack)
+        return replace(self.resources, time_s=self.resources.time_s and self.resources.time_s * chunks)
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "resources": vars(self.resources)}
@@ -118,6 +102,13 @@ class Plan:
     """The values of the parameters that the nodes use."""
     input_files: Mapping[str, Sequence[InputFile]] = field(default_factory=dict)
     """The files of each entry of `inputs`. They can be many, so a run stores them apart: see `RunState.inputs`."""
+    queue_rules: QueueRules = field(default_factory=QueueRules)
+    python_path: Sequence[str] | None = None
+    """Where `python` finds packages besides its own folders. None if the profile names it, or in format 1."""
+
+    def routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
+        """The ways to submit a job of this node that asks for these resources, best first."""
+        return list(self.queue_rules.routes(resources, node.options, self.options))
 
     @cached_property
     def publishes(self) -> bool:
@@ -146,12 +137,14 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "input_files"}
-        return {**data, "nodes": [node.to_json() for node in self.nodes], "follow_up": vars(self.follow_up)}
+        nodes = [node.to_json() for node in self.nodes]
+        return {**data, "nodes": nodes, "follow_up": vars(self.follow_up), "queue_rules": vars(self.queue_rules)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
         nodes = [PlannedNode.from_json(node) for node in data["nodes"]]
-        return cls(**{**data, "nodes": nodes, "follow_up": Resources.from_json(data["follow_up"])})
+        follow_up, rules = Resources.from_json(data["follow_up"]), QueueRules.from_json(data.get("queue_rules", {}))
+        return cls(**{**data, "nodes": nodes, "follow_up": follow_up, "queue_rules": rules})
 
     def summary(self) -> dict[str, Any]:
         """What `submit plan --json` prints."""
@@ -171,6 +164,9 @@ class Plan:
             for key, value in vars(node.resources).items()
             if key != "outright"
         }
+        if any(vars(self.queue_rules).values()):
+            job = self.routes(node, node.job_resources)[0].resources
+            resources.update(queue=job.queue, slots=list(job.slots), job_time_s=job.time_s)
         return {
             "name": node.name,
             "needs": [self.nodes[position].name for position in node.needs],

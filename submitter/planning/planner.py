@@ -12,21 +12,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..interpreter import added_python_path
 from ..names import some_of, suggest
 from ..registry import engine_class, node_option_names
 from ..spec.documents import Document
 from ..spec.fields import LEVELS, ResourceRequest
 from ..spec.model import ChunkRule, Node
-from ..spec.profile import Ceiling, Levels, Profile, built_in_levels
+from ..spec.profile import Ceiling, CommonOptions, Levels, Profile, built_in_levels
 from ..spec.reader import ValidPipeline
 from ..spec.text import MAX_CHUNKS
-from ..spec.validation import validate_options
+from ..spec.validation import validate, validate_options
 from .compiler import Compiler
 from .file_rules import check_publish, with_common_outputs
 from .inputs import InputLister, KnownFiles, Stamp
 from .paths import matcher
-from .plan import InputFile, Plan, PlannedNode, Resources, ancestors, digest
+from .plan import InputFile, Plan, PlannedNode, ancestors, digest
 from .program import Chunks, Program, Template, chunk_values, nodes_named
+from .queues import FOLLOW_UP_NODE_OPTIONS, Limits, QueueRules
+from .resources import Resources
 from .role_shares import with_role_resources
 
 _PLAN_FIELDS = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
@@ -43,12 +46,30 @@ class _Compiled(NamedTuple):
 def engine_options(profile: Profile) -> dict[str, Any]:
     """Validate the profile's options for its engine, and read the templates that they name."""
     engine = engine_class(profile.file.engine)
-    options = validate_options(engine.Options, profile.file.options or {}, profile.document, ["options"])
+    given = dict(profile.file.options or {})
+    if "follow_up" in engine.Options.__dataclass_fields__:
+        common = {key: given.pop(key) for key in CommonOptions.model_fields if key in given}
+        given |= validate(CommonOptions, common, profile.document, ["options"]).model_dump(exclude_none=True)
+    options = validate_options(engine.Options, given, profile.document, ["options"])
+    for_engine = {key: value for key, value in given.get("follow_up", {}).items() if key in FOLLOW_UP_NODE_OPTIONS}
+    validate_options(engine.NodeOptions, for_engine, profile.document, ["options", "follow_up"])
     if options.get("templates"):
         from .job_templates import read_overrides
 
         options["templates"] = read_overrides(options["templates"], engine.template_package, profile.document)
     return options
+
+
+def queue_rules(profile: Profile) -> QueueRules:
+    """Validate the profile's queues for its engine, and return them with its other limits."""
+    node_options, file = engine_class(profile.file.engine).NodeOptions, profile.file
+    queues = {}
+    for name, entry in (file.queues or {}).items():
+        options = validate_options(node_options, entry.options, profile.document, ["queues", name, "options"])
+        amounts = (entry.time, entry.slots, entry.memory, entry.gpus, entry.min_gpus)
+        queues[name] = Limits(*amounts, entry.features, options)
+    qos = {name: Limits(entry.time, entry.slots, entry.memory) for name, entry in (file.qos_limits or {}).items()}
+    return QueueRules(queues, qos, file.default_time)
 
 
 def make_plan(
@@ -59,20 +80,25 @@ def make_plan(
     file: str | None,
     cwd: str,
     work: str,
+    relative_cwd: str,
     targets: Sequence[str] = (),
 ) -> Plan:
-    """Plan a pipeline for a profile. With `targets`, only those nodes and their prerequisites are included."""
+    """Plan a pipeline for a profile. With `targets`, only those nodes and their prerequisites are included.
+
+    `relative_cwd` leads from `work` to `cwd`. It is part of every key, as pipelines can share a work folder.
+    """
     options = engine_options(profile)
+    engine = engine_class(profile.file.engine)(options)
     compiled = {name: _compile(pipeline, name, node) for name, node in pipeline.nodes.items()}
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
     order, selected = _sort_nodes(prerequisites, targets, pipeline.document)
     _check_chunk_count(pipeline, order)
-    builder = _NodeBuilder(pipeline, profile, known, cwd, work)
+    builder = _NodeBuilder(pipeline, profile, known, cwd, work, relative_cwd)
     for name in selected:
         builder.add(name, compiled[name])
     final_argv = _compile_finally(pipeline, builder.positions)
     nodes = with_common_outputs(_with_deletions(builder.nodes, prerequisites, final_argv), cwd)
-    ceiling = profile.file.ceiling or Ceiling()
+    ceiling, plain = profile.file.ceiling or Ceiling(), resources_for(profile.file.levels, "none", "none", "none")
     return Plan(
         name=pipeline.name or (Path(file).stem if file else "pipeline"),
         file=file,
@@ -80,8 +106,8 @@ def make_plan(
         engine=profile.file.engine,
         options=options,
         python=options.get("python") or sys.executable,
-        nodes=nodes,
-        follow_up=resources_for(profile.file.levels, "none", "none", "none"),
+        nodes=_with_preset_queues(nodes, engine.presets),
+        follow_up=replace(plain, queue=plain.queue or engine.presets({}).queue),
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
         final_argv=final_argv,
@@ -90,10 +116,23 @@ def make_plan(
             "ram": {level: resources_for(profile.file.levels, "none", level, "none").memory_mb for level in LEVELS},
         },
         metadata=pipeline.metadata,
-        secret_variables=engine_class(profile.file.engine).secret_variables,
+        secret_variables=engine.secret_variables,
         params={name: pipeline.params[name] for node in nodes for name in node.params},
         input_files=builder.input_files(),
+        queue_rules=queue_rules(profile),
+        python_path=None if options.get("python") else added_python_path(),
     )
+
+
+def _with_preset_queues(nodes: list[PlannedNode], presets: Callable[[Mapping[str, Any]], Any]) -> list[PlannedNode]:
+    """Give each node that names no queue the one that a directive or one of the user's variables chooses."""
+    common = presets({}).queue
+
+    def with_queue(node: PlannedNode) -> PlannedNode:
+        queue = node.resources.queue or (presets(node.options).queue if node.options else common)
+        return node if queue == node.resources.queue else replace(node, resources=replace(node.resources, queue=queue))
+
+    return list(map(with_queue, nodes))
 
 
 def _with_deletions(
@@ -193,12 +232,13 @@ def _compile_finally(pipeline: ValidPipeline, planned: dict[str, int]) -> list[T
 class _NodeBuilder:
     """Builds the planned nodes. Each must be added after its prerequisites."""
 
-    def __init__(self, pipeline: ValidPipeline, profile: Profile, known: KnownFiles, cwd: str, work: str) -> None:
+    def __init__(
+        self, pipeline: ValidPipeline, profile: Profile, known: KnownFiles, cwd: str, work: str, relative_cwd: str
+    ) -> None:
         self._pipeline, self._profile, self._known = pipeline, profile, known
         self._cwd, self._work = cwd, work
         self._lister = InputLister(cwd, work, known)
-        # Part of every key, as pipelines can share a work folder. It is relative, so that a project can be moved.
-        self._relative_cwd = os.path.relpath(cwd, work)
+        self._relative_cwd = relative_cwd
         self._resolved: dict[Any, Resources] = {}
         self.nodes: list[PlannedNode] = []
         self.positions: dict[str, int] = {}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .plan import PlannedNode, Resources
+from .plan import PlannedNode
 from .program import Role, spread
+from .resources import Resources
 
 # GPUs are enforced if any role sets them, and memory if all do. Slots never are, as roles may share cores.
 _ENFORCED = (("gpus", any), ("memory", all))

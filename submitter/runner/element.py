@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..planning.program import NodeManifest, split_into_packs
+from ..processes import TERMINATION_GRACE_S
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.expected import Expected, TaskChecks, first_fault, only_folders, results_of
-from ..store.journal import Attempt, JournalReader, JournalWriter
+from ..store.grace import default_grace_s
+from ..store.journal import Attempt, JournalHeader, JournalReader, JournalWriter
 from ..store.layout import RunFolder
 from ..store.recording import record_complete_node
 from ..store.records import FileRecord, TaskFiles
 
 CHECK_INTERVAL_S = 0.25
+MIN_CLAIM_CHECK_S, CLAIM_CHECKS_PER_GRACE = 1.0, 4
 
 
 class Awaited(NamedTuple):
@@ -55,7 +59,8 @@ class JobManifest(NamedTuple):
     gpus: int
     memory_mb: int | None
     time_s: int | None
-    grace_s: float
+    grace_s: float | None
+    """None leaves it to each worker, which may mount the folder in another way than the submitting host."""
     hides_failures: bool
     """Exit 0 if any chunk of the pack succeeded, so that the scheduler releases that chunk's dependents."""
     resize_from: int | None
@@ -68,6 +73,7 @@ class JobManifest(NamedTuple):
     """By chunk: the `Expected` files of the single chunks that it waits for, if they were done at submission."""
     folders: Mapping[str, Sequence[str]] = {}
     """By position: the name and the output folder of each prerequisite that has tasks."""
+    resize_command: Sequence[str] = ()
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
@@ -113,7 +119,10 @@ class Element:
         self.node = NodeManifest.from_json(files.read_json(folder.node_manifest(self.manifest.node)))
         self.chunks = split_into_packs(parse_ranges(self.manifest.chunks), self.manifest.pack)[index]
         self.results: dict[int, Attempt] = {}
-        self._grace_left_s = self.manifest.grace_s
+        self._grace_s = default_grace_s(folder.work) if self.manifest.grace_s is None else self.manifest.grace_s
+        self._grace_left_s = self._grace_s
+        self._claim_check_s = max(MIN_CLAIM_CHECK_S, self._grace_s / CLAIM_CHECKS_PER_GRACE)
+        self._revocation, self._next_claim_check, self._is_revoked = "", 0.0, False
         self._records: dict[int, dict[int, TaskFiles]] = {}
         """By node and chunk: the records in the awaited jobs' journals."""
         self._written: dict[int, dict[str, bool | None]] = {}
@@ -130,11 +139,37 @@ class Element:
         may_be_fenced = restart != "0" or os.path.exists(self.folder.job_fenced(self.job))
         if restart in earlier.starts or (may_be_fenced and self._is_fenced()):
             return None
+        claim = len(earlier.starts)
+        stops_within_s = self._grace_s + self._claim_check_s + MIN_CLAIM_CHECK_S + TERMINATION_GRACE_S
+        header = JournalHeader(restart=restart, stops_within_s=stops_within_s)
+        journal = JournalWriter.claim(self.folder.element_journal(self.job, self.index, claim), header, sync=True)
+        if journal and claim:
+            earlier = self._take_over(earlier)
+        self._revocation = self.folder.claim_revoked(self.job, self.index, claim)
+        self._next_claim_check = time.monotonic() + self._claim_check_s
         self.results = {chunk: attempt for chunk, attempt in earlier.attempts.items() if _is_final(attempt)}
         for _, chunk, record in (entry for reader in earlier.readers for entry in reader.take_files()):
             self._written.setdefault(chunk, {}).update(record.written or {})
-        path = self.folder.element_journal(self.job, self.index, len(earlier.starts))
-        return JournalWriter.claim(path, {"restart": restart}, sync=True)
+        return journal
+
+    def _take_over(self, earlier: ElementHistory) -> ElementHistory:
+        """Make sure that the element's earlier runners have stopped. A scheduler requeues a job whose host hangs."""
+        unended = {claim: reader for claim, reader in enumerate(earlier.readers) if not reader.end}
+        for claim in unended:
+            files.create(self.folder.claim_revoked(self.job, self.index, claim), "")
+        left_s = max((reader.header.get("stops_within_s", 0) for reader in unended.values()), default=0)
+        while left_s > 0 and not all(reader.end for reader in unended.values()) and self._pause(CHECK_INTERVAL_S):
+            left_s -= CHECK_INTERVAL_S
+            for reader in unended.values():
+                reader.read()
+        return read_element(self.folder, self.job, self.index) if unended else earlier
+
+    def is_revoked(self) -> bool:
+        """Whether the scheduler has given this job up, and its work may go to another. It looks only now and then."""
+        if not self._is_revoked and time.monotonic() >= self._next_claim_check:
+            self._next_claim_check = time.monotonic() + self._claim_check_s
+            self._is_revoked = os.path.exists(self._revocation)
+        return self._is_revoked
 
     def _is_fenced(self) -> bool:
         """Whether the ledger forbids this start: an element can start as it is cancelled, or be requeued too late."""

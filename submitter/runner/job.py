@@ -36,27 +36,33 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return 1
     manifest = element.manifest
     slots = int(facts.get("slots") or manifest.slots)
-    memory_mb = manifest.memory_mb or int(facts.get("memory_mb") or 0) or _memory_of_host_mb()
+    memory_mb = int(facts.get("memory_mb") or 0) or manifest.memory_mb or _memory_of_host_mb()
     gpus = int(facts.get("gpus") or manifest.gpus)
     runner = TaskRunner(folder, manifest.run_id, manifest.cwd, supervisor, journal, facts["host"], facts["name"])
     runner.files.inputs.shared[manifest.node] = manifest.inputs
+
+    def must_stop() -> bool:
+        supervisor.stopping |= element.is_revoked()
+        return supervisor.stopping
+
+    supervisor.on_check, runner.is_revoked = must_stop, element.is_revoked
     if "launcher" in facts:
         import shlex
 
         runner.hosts, runner.launcher = int(facts["hosts"]), shlex.split(facts["launcher"])
     enforce_memory = bool(manifest.memory_mb) and facts.get("enforce_memory") == "1"
     for chunk in element.runnable():
-        if supervisor.stopping:
+        if must_stop():
             break
         grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
         values, fault = element.node.chunk_values(chunk), element.prerequisite_fault(chunk)
         element.results[chunk], _ = runner.run(element.node, chunk, values, grant, element.checks(chunk), fault)
-    journal.close(stopped=supervisor.stopping)
+    journal.close(stopped=must_stop())
     if supervisor.stopping:
         return 1
     if element.should_resize_dependents():
-        resize = [*module_command(sys.executable, "submitter.cluster.follow_up"), folder.path]
-        supervisor.run(resize, os.environ, LazyLog(folder.driver_log), RESIZE_TIMEOUT_S, None)
+        resize = manifest.resize_command or module_command(sys.executable, "submitter.cluster.follow_up")
+        supervisor.run([*resize, folder.path], os.environ, LazyLog(folder.driver_log), RESIZE_TIMEOUT_S, None)
     files.remove_if_empty(facts.get("output", ""))
     return element.exit_code()
 

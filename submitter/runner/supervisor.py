@@ -68,7 +68,7 @@ class Supervisor:
     def __init__(self, parent_pipe: int) -> None:
         processes.become_subreaper()
         self.stopping = False
-        self.on_check: Callable[[], None] = lambda: None
+        self.on_check: Callable[[], object] = lambda: None
         """Called now and then while a task runs, first after FIRST_CHECK_S or when it lingers."""
         self._parent_pipe = parent_pipe
         self._path = os.environ.get("PATH")

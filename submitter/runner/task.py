@@ -6,7 +6,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..planning.program import VARIABLES, NodeManifest, Program, command_line, render, task_variables
@@ -58,6 +58,8 @@ class TaskRunner:
         self.hosts = 1
         self.launcher: Sequence[str] = ()
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
+        self.is_revoked: Callable[[], bool] = lambda: False
+        """Whether the task may since have been given to another runner."""
         self.files = FileKeeper(folder, run_id, cwd)
         self._kills = OomKillCounter()
         self._inherited = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
@@ -89,6 +91,9 @@ class TaskRunner:
         self._journal.write(node.number, chunk, attempt, attempt_files.at_start())
         outcome = outcome or self._execute(node, chunk, values, grant)
         ended = _now()
+        if self.is_revoked():
+            # The task's files may now be another attempt's, so they are neither recorded nor put back.
+            return attempt, None
         outcome, record = attempt_files.conclude(outcome)
         attempt = Attempt(*attempt[:8], ended, *outcome)
         self._journal.write(node.number, chunk, attempt, record)

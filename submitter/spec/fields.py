@@ -103,6 +103,14 @@ def _as_slot_range(value: Any) -> tuple[int, int]:
     return low, high
 
 
+def _as_queues(value: Any) -> str:
+    """Join several queues with commas, whether they are given as a list or as one text."""
+    names = [name.strip() for entry in as_list(value) for name in as_text(entry).split(",")]
+    if not any(names):
+        raise ValueError("it names no queue. Name one, or leave the key out.")
+    return ",".join(filter(None, names))
+
+
 _SCALAR = {"type": ["string", "number", "boolean"]}
 _ONE_OR_MANY = WithJsonSchema({"anyOf": [_SCALAR, {"type": "array", "items": _SCALAR}]})
 _PAIR = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 2}
@@ -115,6 +123,7 @@ Name = Annotated[str, BeforeValidator(as_name)]
 Word = Annotated[str, BeforeValidator(as_text), _ONE_WORD]
 Texts = Annotated[list[Text], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
 Words = Annotated[list[Word], Field(fail_fast=True), BeforeValidator(as_list), _ONE_OR_MANY]
+Queues = Annotated[str, BeforeValidator(_as_queues), _ONE_WORD, _ONE_OR_MANY]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_refuse_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_refuse_boolean)]
 Priority = Annotated[int, Field(ge=-10_000, le=10_000), BeforeValidator(_refuse_boolean)]
@@ -136,7 +145,8 @@ class ResourceRequest(Model):
     exclude_hosts: Words | None = None
     """Hosts to avoid, as names or patterns such as `rs*`."""
     min_host_memory: Memory | None = None
-    queue: Word | None = None
+    queue: Queues | None = None
+    """A queue, or several of which the scheduler takes one."""
     licenses: Words | None = None
     hosts: Positive | None = None
     """The minimum number of hosts to spread a node's roles over."""

@@ -14,7 +14,23 @@ from ..errors import InputError
 from ..names import suggest
 from ..registry import engine_class, installed
 from .documents import YAML_SUFFIXES, Document, read_document
-from .fields import FORMAT_VERSION, LEVELS, Duration, Level, Memory, Model, Name, Positive, ResourceRequest, Text
+from .fields import (
+    FORMAT_VERSION,
+    LEVELS,
+    Count,
+    Duration,
+    Level,
+    Memory,
+    Model,
+    Name,
+    Positive,
+    Queues,
+    ResourceRequest,
+    Text,
+    Texts,
+    Word,
+    Words,
+)
 from .validation import check_version, validate
 
 _SUFFIXES = (*YAML_SUFFIXES, ".json")
@@ -85,6 +101,45 @@ class Ceiling(Model):
     time: Duration | None = None
 
 
+class JobLimits(Model):
+    """The most that one job may ask for."""
+
+    time: Duration | None = None
+    slots: Positive | None = None
+    memory: Memory | None = None
+
+
+class QueueEntry(JobLimits):
+    """A queue that nodes are sent to if they fit it."""
+
+    gpus: Count = 0
+    min_gpus: Count = 0
+    features: Words | None = None
+    """Those that its hosts have. Without this key, any feature is assumed to be there."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Node options, such as a QOS, that jobs need in this queue."""
+
+
+class FollowUpOptions(Model):
+    """The profile's settings for follow-up jobs."""
+
+    queue: Queues | None = None
+    qos: Name | None = None
+    account: Name | None = None
+    time: Duration | None = None
+    memory: Memory | None = None
+    gpus: Count | None = None
+    directives: Texts | None = None
+    setup: Texts | None = None
+
+
+class CommonOptions(Model):
+    """The options of every cluster engine that can be written in several ways."""
+
+    queue: Queues | None = None
+    follow_up: FollowUpOptions | None = None
+
+
 class TrainingSettings(Model):
     """The profile's settings for `submit train`."""
 
@@ -102,6 +157,9 @@ class ProfileFile(TrainingSettings):
     levels: Levels | None = None
     node_types: dict[Name, ResourceRequest] = Field(default_factory=dict)
     ceiling: Ceiling | None = None
+    queues: dict[Word, QueueEntry] | None = None
+    qos_limits: dict[Name, JobLimits] | None = None
+    default_time: Duration | None = None
     options: dict[str, Any] | None = None
 
 
@@ -139,14 +197,17 @@ def find_profile(choice: str | os.PathLike[str] | None) -> Profile:
 
 
 def _saved_profiles() -> list[Path]:
-    return sorted(path for path in config_folder().glob("*") if path.suffix.lower() in _SUFFIXES)
+    """List the user's profiles, and then those that the site has installed for everyone."""
+    shared = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    folders = dict.fromkeys([config_folder(), *(Path(path, "dag-submitter") for path in shared if os.path.isabs(path))])
+    return [path for folder in folders for path in sorted(folder.glob("*")) if path.suffix.lower() in _SUFFIXES]
 
 
 def _read_saved(name: str) -> Profile | None:
     found = [path for path in _saved_profiles() if path.stem.lower() == name.lower()]
-    if len(found) > 1:
+    if len(found) > 1 and found[0].parent == found[1].parent:
         cause = f"both {found[0].name} and {found[1].name} could be the profile {name!r}"
-        raise InputError(cause, "Keep one of them, or give its path.", file=config_folder())
+        raise InputError(cause, "Keep one of them, or give its path.", file=found[0].parent)
     return read_profile(found[0]) if found else None
 
 
@@ -155,7 +216,10 @@ def _default_profile(engine: str) -> Profile:
 
 
 def read_profile(path: Path) -> Profile:
-    document = read_document(path)
+    return check_profile(read_document(path))
+
+
+def check_profile(document: Document) -> Profile:
     check_version(document)
     file = validate(ProfileFile, document.data, document)
     engine = file.engine.lower()

@@ -191,7 +191,7 @@ class ChunkReuse:
         """Note a file that has the project's former path in it. An item list with that is made again."""
         plan = self.state.plan
         root, name = record.holds_path or (plan.cwd, "")
-        if root in (plan.cwd, self.state.folder.work):
+        if any(root == here or files.is_same_file(root, here) for here in (plan.cwd, self.state.folder.work)):
             return None
         path = name if any(file[0] == name for file in record.outputs) else shown(f"{self.out}/{name}", self.cwd)
         if any(plan.nodes[other].source for other in plan.dependents[self.position]):

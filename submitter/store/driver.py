@@ -24,6 +24,8 @@ class Placement(NamedTuple):
     job: str
     phase: Literal["pending", "held", "running"]
     detail: str | None = None
+    is_stuck: bool = False
+    """Whether it cannot start unless someone acts. `detail` then says why."""
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Activity:
     driven: bool
     """Whether a process or a job exists that will carry the run on."""
     placements: dict[int, dict[int, Placement]] | None = None
-    """By node and chunk. None where there is no scheduler."""
+    """By node and chunk. None where there is no scheduler, or its jobs cannot be seen."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -55,6 +57,10 @@ class Driver(Protocol):
 
     def judge(self, state: RunState) -> None:
         """Record how the attempts of a stalled run ended, and start nothing."""
+
+    def require_visible(self, state: RunState) -> None:
+        """Raise JobsHidden if this user may not be able to see the run's jobs. Call it before changing a run."""
+        return
 
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
         """Bring the state up to date, and change nothing in the run."""

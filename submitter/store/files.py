@@ -108,6 +108,11 @@ def move(source: str, target: str) -> None:
     shutil.move(source, target)
 
 
+def is_same_file(then: str, now: str) -> bool:
+    """Whether a stored path still leads to the file or folder at `now`, which must exist."""
+    return os.path.exists(then) and os.path.samefile(then, now)
+
+
 def remove_if_empty(path: str) -> None:
     if os.path.exists(path) and not os.path.getsize(path):
         remove(path)

@@ -36,10 +36,12 @@ JournalEnd = Literal["finished", "stopped"]
 
 
 class JournalHeader(TypedDict, total=False):
-    """The first line, which has one of these keys."""
+    """The first line."""
 
     restart: str
     """On a cluster: how often the scheduler had restarted the array element."""
+    stops_within_s: float
+    """On a cluster: how long the runner may take to see that its claim is revoked, and to end its task."""
     process: ProcessId
     """On one machine: the worker."""
 

@@ -91,6 +91,10 @@ class RunFolder:
     def element_journal(self, job: int, element: int, claim: int) -> str:
         return f"{self.journals}/{job}.{element}.{claim}"
 
+    def claim_revoked(self, job: int, element: int, claim: int) -> str:
+        """A marker that the scheduler has given this start of the element up. If its runner lives on, it must stop."""
+        return f"{self.jobs}/{job}.{element}.{claim}.revoked"
+
     def log(self, node: int, name: str, chunk: int, attempt: int) -> str:
         return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.{attempt}.log"
 

@@ -23,6 +23,7 @@ Elements = dict[int, set[int]]
 """Array elements, by job number."""
 Span = tuple[float, float]
 """The first start and the last end of some attempts."""
+_OPTIONAL_JOB_FIELDS = ("owner", "avoid", "queue", "overrides")
 
 
 class Link(NamedTuple):
@@ -30,6 +31,15 @@ class Link(NamedTuple):
 
     condition: Condition
     job: int
+
+
+class Owner(NamedTuple):
+    """Whose job it is, and in which scheduler, as the engine names them."""
+
+    user: str
+    """A name, or a numeric user id."""
+    scheduler: str = ""
+    """Such as a Slurm cluster's name. Empty if it is not known."""
 
 
 @dataclass
@@ -49,8 +59,17 @@ class Job:
     memory_mb: int | None = None
     time_s: int | None = None
     held: bool = False
+    owner: Owner | None = None
+    """Format 1 has neither this nor the fields below."""
+    avoid: list[str] = field(default_factory=list)
+    """Hosts to keep off, because tasks have failed there."""
+    queue: str | None = None
+    """A follow-up's queue."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The options in which a follow-up differs from the profile."""
 
     def __post_init__(self) -> None:
+        self.owner = self.owner and Owner(*self.owner)
         self.links = [Link(*link) for link in self.links]
         self.id: str | None = None
         """The scheduler's id once it is known, or VOID."""
@@ -60,7 +79,8 @@ class Job:
         """The array elements that must exit at once if they start."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        row = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {name: value for name, value in row.items() if value or name not in _OPTIONAL_JOB_FIELDS}
 
     @property
     def is_void(self) -> bool:
@@ -88,6 +108,7 @@ class Verdict(NamedTuple):
     reason: Reason
     detail: str | None = None
     time_s: int | None = None
+    host: str | None = None
 
 
 class DriverProcesses(TypedDict):
@@ -169,6 +190,11 @@ class CapLearned(NamedTuple):
     """How many queued jobs the site seems to allow."""
 
 
+class BadHostsFound(NamedTuple):
+    bad_hosts: dict[str, int]
+    """By host: how many tasks failed there and then succeeded elsewhere. The rest of the run avoids it."""
+
+
 class FollowUpsCounted(NamedTuple):
     unfinished_follow_ups: int
     """How many follow-up jobs in a row have started and not finished."""
@@ -196,6 +222,7 @@ Event = (
     | PublishingFailed
     | DriverChanged
     | CapLearned
+    | BadHostsFound
     | FollowUpsCounted
     | NoteChanged
 )
@@ -203,6 +230,7 @@ Event = (
 # These fields have another form in JSON.
 _TO_JSON: dict[str, Callable[[Any], Any]] = {
     "jobs": lambda jobs: [job.to_json() for job in jobs],
+    "verdicts": lambda verdicts: [verdict if verdict.host else verdict[:-1] for verdict in verdicts],
     **dict.fromkeys(("settled", "withdrawn"), lambda jobs: {n: format_ranges(jobs[n]) for n in jobs}),
 }
 _FROM_JSON: dict[str, Callable[[Any], Any]] = {

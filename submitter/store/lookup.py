@@ -77,6 +77,21 @@ def work_folder(work: PathLike | None, beside: PathLike = ".") -> str:
     return os.path.abspath(work or os.path.join(beside, ".submit"))
 
 
+def as_typed(path: str) -> str:
+    """Name a path through the links by which the shell entered the current folder, as PWD has them.
+
+    Workers may reach the same folders through such a link, and not by where it leads on this host.
+    """
+    typed = os.path.normpath(os.environ.get("PWD", ""))
+    with suppress(OSError):
+        real = os.getcwd()
+        while typed != real and os.path.isabs(typed) and os.path.samefile(typed, real) and real != "/":
+            if f"{path}/".startswith(f"{real}/"):
+                return typed + path[len(real) :]
+            typed, real = os.path.dirname(typed), os.path.dirname(real)
+    return path
+
+
 def _links_folder() -> str:
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return f"{state_home}/dag-submitter/runs"

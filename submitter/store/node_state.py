@@ -60,7 +60,8 @@ class NodeState:
 
     def judge(self, verdict: Verdict) -> None:
         self._verdicts[verdict.chunk, verdict.attempt] = verdict
-        self.record(verdict.chunk, self.attempt(verdict.chunk, verdict.attempt) or Attempt(verdict.attempt))
+        attempt = self.attempt(verdict.chunk, verdict.attempt) or Attempt(verdict.attempt, verdict.host)
+        self.record(verdict.chunk, attempt)
 
     def attempt(self, chunk: int, number: int) -> Attempt | None:
         """The attempt with this number, unless it succeeded or never started."""

@@ -87,7 +87,8 @@ def hasher_for(cwd: str, work: str) -> Hasher:
 
 @cache
 def _roots(cwd: str, work: str) -> dict[bytes, str]:
-    return {os.fsencode(path): path for path in ([cwd] if work.startswith(f"{cwd}/") else [cwd, work])}
+    roots = [cwd] if work.startswith(f"{cwd}/") else [cwd, work]
+    return {os.fsencode(spelling): root for root in roots for spelling in (root, os.path.realpath(root))}
 
 
 def record_task(

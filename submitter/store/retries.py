@@ -53,8 +53,3 @@ def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_tim
 
 def _doubled(amount: int | None, ceiling: int | None) -> int | None:
     return amount and max(amount, min(2 * amount, ceiling or 2 * amount))
-
-
-def lowest(*limits: int | None) -> int | None:
-    """The lowest of the limits that are set."""
-    return min((limit for limit in limits if limit), default=None)

@@ -15,7 +15,7 @@ from ..planning.plan import InputFile, Plan
 from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named, render
 from ..spec.text import read_items
 from . import files, ledger
-from .journal import Attempt, JournalEnd, JournalReader, TaskRecord
+from .journal import Attempt, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
 from .lookup import Header, read_header
 from .node_state import NodeState, Origin
@@ -49,6 +49,9 @@ class RunState:
         self.spans: list[ledger.Span | None] = []
         self.driver: ledger.DriverProcesses | None = None
         self.learned_cap: int | None = None
+        self.bad_hosts: dict[str, int] = {}
+        self.jobs_before_bad_host = self.jobs_before_close = 0
+        """How many jobs there were when a bad host was last found, and when the run last closed."""
         self.unfinished_follow_ups = 0
         self.note: str | None = None
         self.releases: list[float] = []
@@ -57,6 +60,9 @@ class RunState:
     @collector_paused()
     def load(cls, folder: RunFolder, *, journals: bool = True) -> RunState:
         header = read_header(folder)
+        # The run's jobs are given the path that it was submitted with, which the workers are known to have.
+        if header.work and header.work != folder.work and files.is_same_file(header.work, folder.work):
+            folder = RunFolder.numbered(header.work, header.number)
         with report_damage(folder.plan):
             state = cls(folder, header, Plan.from_json(files.read_json(folder.plan)))
             for position, inherited in (files.read_json(folder.inherited) or {}).items():
@@ -106,8 +112,7 @@ class RunState:
                 return None
         else:
             return None
-        is_same = then == now or (os.path.exists(then) and os.path.samefile(then, now))
-        return None if is_same else then
+        return None if then == now or files.is_same_file(then, now) else then
 
     @property
     def is_copy(self) -> bool:
@@ -165,12 +170,12 @@ class RunState:
             else:
                 self._early_records.append(TaskRecord(position, chunk, attempt))
 
-    def element_end(self, job: int, element: int) -> JournalEnd | None:
-        """How the array element's latest journal ends."""
-        end, claim = None, 0
-        while reader := self.journals.get(os.path.basename(self.folder.element_journal(job, element, claim))):
-            end, claim = reader.end, claim + 1
-        return end
+    def element_journals(self, job: int, element: int) -> list[JournalReader]:
+        """The array element's journals, one for each time that the scheduler has started it."""
+        readers: list[JournalReader] = []
+        while reader := self.journals.get(os.path.basename(self.folder.element_journal(job, element, len(readers)))):
+            readers.append(reader)
+        return readers
 
     def commit(self, *events: ledger.Event) -> None:
         """Add a decision to the ledger. Raises Conflict if another was added since this state was read."""
@@ -225,12 +230,16 @@ class RunState:
                 self.cancelled = event.cancelled
             case ledger.RunClosed():
                 self.closed, self.final_exit_code, self.spans = event
+                self.jobs_before_close = len(self.jobs)
             case ledger.PublishingFailed():
                 self.publish_error = event.publish_error
             case ledger.DriverChanged():
                 self.driver = event.driver
             case ledger.CapLearned():
                 self.learned_cap = event.learned_cap
+            case ledger.BadHostsFound(hosts):
+                self.bad_hosts.update(hosts)
+                self.jobs_before_bad_host = len(self.jobs)
             case ledger.FollowUpsCounted():
                 self.unfinished_follow_ups = event.unfinished_follow_ups
             case ledger.NoteChanged():

@@ -60,6 +60,7 @@ class SummaryJson(TypedDict):
     created: float
     notes: list[str]
     counts: dict[TaskState, int]
+    bad_hosts: list[str]
 
 
 class StatusJson(SummaryJson):
@@ -175,6 +176,12 @@ class Status:
         self.has_work_left = outcome is None or self.counts["running"] > 0
         self.state = self._overall(run, outcome, activity.driven)
         self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes, *run.damage_notes()]
+        self.bad_hosts = dict(run.bad_hosts)
+        """By host that the run avoids: how many tasks failed there and then succeeded elsewhere."""
+        self.notes += [
+            f"The run avoids the host {host}: {count} tasks failed there and then succeeded elsewhere."
+            for host, count in self.bad_hosts.items()
+        ]
         self._publish_error = run.publish_error
         if run.publish_error:
             self.notes.append(f"{run.publish_error}\nFix that and submit again. The finished tasks are reused.")
@@ -238,6 +245,7 @@ class Status:
             "created": self.created,
             "notes": self.notes,
             "counts": dict(self.counts),
+            "bad_hosts": list(self.bad_hosts),
         }
 
     def to_json(self) -> StatusJson:

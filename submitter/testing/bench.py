@@ -20,13 +20,15 @@ T = TypeVar("T")
 TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
 
 
-def eventually(condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180) -> T:
+def eventually(
+    condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180, pause_s: float = 0.05
+) -> T:
     """Poll until the condition gives a true value, and return that. Fail the test on a timeout."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             pytest.fail(f"waited {timeout_s:g} s for {what}")
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 
@@ -51,6 +53,8 @@ class SiteUnderTest:
     grants_slot_ranges: bool = True
     python: str = sys.executable
     """An interpreter that tasks can run."""
+    profile: Mapping[str, Any] = field(default_factory=dict)
+    """The profile's keys besides `engine` and `options`, such as `queues`."""
 
 
 class Bench:
@@ -62,7 +66,8 @@ class Bench:
 
     def profile(self, **options: Any) -> Path:
         path = self.folder / "profile.json"
-        path.write_text(json.dumps({"engine": self.site.engine, "options": {**self.site.options, **options}}))
+        site = self.site
+        path.write_text(json.dumps({**site.profile, "engine": site.engine, "options": {**site.options, **options}}))
         return path
 
     def submit(self, nodes: Mapping[str, Any], top: Mapping[str, Any] | None = None, **options: Any) -> Run:

@@ -121,6 +121,8 @@ class Explainer:
         if state == "paused":
             by_us = self._state.paused
             return "is paused. `submit resume` releases it." if by_us else "is held in the scheduler, not by this run."
+        if placement and placement.is_stuck:
+            return f"cannot start as it is: {(placement.detail or '').removesuffix('.')}."
         if awaited := self._awaited(position, chunk):
             return f"waits for {awaited}."
         if not self._activity.driven:

@@ -24,7 +24,7 @@ def free_ports(count):
     """The first of some consecutive ports. Each test process has a range of its own, below the ephemeral ones."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16
     while True:
-        first = 12000 + 1000 * worker + 10 * random.SystemRandom().randrange(100)
+        first = 12000 + 1000 * worker + 10 * random.SystemRandom().randrange(97)
         try:
             with ExitStack() as sockets:
                 for port in range(first, first + count):

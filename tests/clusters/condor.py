@@ -1,8 +1,5 @@
 import os
-import shutil
 import subprocess
-import sys
-import sysconfig
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,42 +7,12 @@ from pathlib import Path
 import pytest
 
 from submitter.testing import SiteUnderTest, eventually
-from tests.helpers import REPOSITORY
 
 from .cluster import Cluster, free_ports, require
+from .environment import make_environment
 
 HOSTS = ("ws01", "rs01", "gpu01")
 ROOTFS = os.environ.get("CONDOR_ROOTFS", "/var/tmp/dag-submitter-condor")
-PACKAGES = {"submitter": "submitter", "submitter_plugins": "plugins", "submitter_templates": "templates"}
-
-
-def link_or_copy(source, target):
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
-def is_open_to_all(path):
-    return all(folder.stat().st_mode & 0o001 for folder in (path, *path.parents))
-
-
-def make_environment(folder):
-    """This checkout and its dependencies on the system's Python, for a pool whose user may not reach ours."""
-    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    if not (system := shutil.which(version, path="/usr/local/bin:/usr/bin")):
-        pytest.skip(f"the pool's jobs need a system-wide {version}")
-    subprocess.run([system, "-m", "venv", "--without-pip", folder], check=True)
-    own, ours = folder / "lib" / version / "site-packages", Path(sysconfig.get_path("purelib"))
-    for name, source in PACKAGES.items():
-        shutil.copytree(REPOSITORY / source, own / name)
-    # Jobs keep their compiled code here. Otherwise each compiles it anew.
-    for package, _, _ in os.walk(own):
-        os.chmod(package, 0o777)
-    if not is_open_to_all(ours):
-        ours = shutil.copytree(ours, folder / "dependencies", copy_function=link_or_copy)
-    (own / "dependencies.pth").write_text(f"{ours}\n")
-    return str(folder / "bin/python")
 
 
 class Condor(Cluster):

@@ -7,6 +7,7 @@ import pytest
 from submitter.testing import Bench
 from tests.clusters.condor import condor, condor_folder, condor_pool  # noqa: F401
 from tests.clusters.sge import on_sge, sge, sge_cluster  # noqa: F401
+from tests.clusters.site import at_site, site_cluster  # noqa: F401
 
 pytest.register_assert_rewrite("tests.engines.site_faults")
 

@@ -26,6 +26,7 @@ STORED = [
     (ledger.PublishingFailed("no room"), {"publish_error": "no room"}),
     (ledger.DriverChanged(None), {"driver": None}),
     (ledger.CapLearned(5), {"learned_cap": 5}),
+    (ledger.BadHostsFound({"n1": 3}), {"bad_hosts": {"n1": 3}}),
     (ledger.FollowUpsCounted(1), {"unfinished_follow_ups": 1}),
     (ledger.NoteChanged(None), {"note": None}),
 ]

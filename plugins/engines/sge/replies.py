@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from submitter.engine import (
+    UNKNOWN_MEMORY_MB,
     Host,
     Phase,
     QueueFull,
@@ -29,8 +30,6 @@ _MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([KMGT]?)")
 _MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 _RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")
 _BUILT_IN_TEXTS = ("qname", "hostname", "tmpdir", "calendar", "rerun", "m_topology", "m_topology_inuse")
-UNKNOWN_MEMORY_MB = 1 << 30
-"""Assumed for a host that is down and reports no memory, so that work which could wait for it is not refused."""
 
 
 class Complex(NamedTuple):

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import os
+import pwd
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from submitter.engine import (
     Capabilities,
+    Choice,
     JobRequest,
+    Owner,
+    Presets,
     Reply,
+    Resources,
     RunFolder,
     SchedulerEngine,
     SchedulerError,
@@ -23,9 +29,12 @@ from submitter.engine import (
     run_command,
 )
 
-from . import replies
+from . import accounting, replies
+from .directives import readable_flags, script_directives, without_task_flags
+from .environment import command_environment, job_environment
 from .options import SlurmNodeOptions, SlurmOptions
-from .request import clean_environment, job_flags, output_pattern
+from .request import job_flags, last_directives, memory_per_cpu_mb, output_pattern
+from .tokens import TOKEN_VARIABLE
 
 SCRIPT_TEMPLATE = "slurm/job.sh.j2"
 TARGETS_PER_CALL = 500
@@ -34,7 +43,33 @@ TARGETS_PER_CALL = 500
 class SlurmBase(SchedulerEngine):
     """What the `slurm` and `slurm-rest` engines share."""
 
-    capabilities = Capabilities(slot_ranges="resize", spans_hosts=True)
+    capabilities = Capabilities(slot_ranges="resize", spans_hosts=True, verifies=True)
+    secret_variables = (TOKEN_VARIABLE,)
+    options: SlurmOptions
+
+    def presets(self, node_options: Mapping[str, Any]) -> Presets:
+        flags = readable_flags([*self.options.directives, *node_options.get("directives", ())])
+        variables = self._sbatch_variables()
+        queue = flags.get("partition") or (None if self.options.queue else variables.get("SBATCH_PARTITION"))
+        reservation = node_options.get("reservation") or self.options.reservation or variables.get("SBATCH_RESERVATION")
+        return Presets(queue or None, bool(reservation or flags.keys() & {"reservation", "nodelist", "nodefile"}))
+
+    def _sbatch_variables(self) -> Mapping[str, str]:
+        return {}
+
+    def follow_up_directives(self) -> Sequence[str]:
+        return list(without_task_flags(self.options.directives))
+
+    def _script(self, request: JobRequest, ids: Mapping[int, str]) -> str:
+        options = self.options_for(request)
+        flags = job_flags(request, ids, options)
+        return self.render(SCRIPT_TEMPLATE, request, flags=flags, directives=last_directives(request, flags, options))
+
+    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
+        return self.query_owners(run_id, folder, [Owner(str(os.stat(folder.path).st_uid))])
+
+    def resize(self, target: Target, slots: int) -> None:
+        self.resize_to(target, Resources(slots=(slots, slots)))
 
     def element_name(self, job_id: str, element: int) -> str:
         return f"{job_id}_{element}"
@@ -54,7 +89,9 @@ class SlurmEngine(SlurmBase):
     Options = SlurmOptions
     NodeOptions = SlurmNodeOptions
     programs = ("sbatch", "squeue", "sinfo", "scontrol", "scancel")
-    options: SlurmOptions
+
+    def _sbatch_variables(self) -> Mapping[str, str]:
+        return os.environ
 
     def _path(self, program: str) -> str:
         """Return the name to run a Slurm command by. A subclass can put a folder in front."""
@@ -64,33 +101,69 @@ class SlurmEngine(SlurmBase):
         cluster = self.options.cluster
         argv = [self._path(program), *([f"--clusters={cluster}"] if cluster else []), *arguments]
         # Without this, squeue cuts a long list of array indices short.
-        env = clean_environment() | {"SLURM_BITSTR_LEN": "0"}
+        env = command_environment() | {"SLURM_BITSTR_LEN": "0"}
         return run_command(argv, env=env, timeout_s=self.options.timeout_s)
 
     @cached_property
-    def _limits(self) -> dict[str, str]:
-        return replies.parse_limits(self._run("scontrol", "show", "config").stdout)
+    def _config_text(self) -> str:
+        """Empty if the site keeps it private."""
+        return self._run("scontrol", "show", "config").stdout
+
+    @cached_property
+    def _config(self) -> dict[str, str]:
+        return replies.parse_config(self._config_text)
 
     def site(self) -> Site:
         reply = self._run("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
-        return Site(reply.read(replies.parse_hosts), replies.max_array_elements(self._limits), self._limits)
+        # With PrivateData=nodes, only an operator may list the hosts.
+        hosts = [] if reply.code and replies.is_denied(reply.stderr) else reply.read(replies.parse_hosts)
+        limits = replies.parse_limits(self._config_text)
+        return Site(hosts, replies.max_array_elements(limits), limits)
+
+    def choices(self) -> list[Choice]:
+        user, cluster = user_name(), self._config.get("ClusterName")
+        where = [f"user={user}", *([f"cluster={cluster}"] if cluster else [])]
+        rows = self._accounting("assoc", "where", *where, f"format={accounting.ASSOCIATION_FORMAT}")
+        default = rows and self._accounting("user", "where", *where, "format=defaultaccount").strip()
+        qos = accounting.parse_qos(rows and self._accounting("qos", f"format={accounting.QOS_FORMAT}"))
+        partitions = replies.parse_partitions(self._run("scontrol", "--oneliner", "show", "partition").stdout)
+        associations = accounting.parse_associations(rows, default)
+        return [*accounting.to_choices(associations, qos, self.options.account), *partitions]
+
+    def _accounting(self, *arguments: str) -> str:
+        """Ask the accounting database, which a site need not have."""
+        argv = [self._path("sacctmgr"), "--noheader", "--parsable2", "show", *arguments]
+        try:
+            return run_command(argv, env=command_environment(), timeout_s=self.options.timeout_s).read(str)
+        except SchedulerError:
+            return ""
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
-        script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
         # Paths go on the command line, where any character is safe.
         command = [self._path("sbatch"), "--parsable"]
-        command += [f"--chdir={request.folder.path}", f"--output={output_pattern(request)}"]
+        command += [f"--chdir={request.folder.path}", f"--output={output_pattern(request, self.options)}"]
         command += [f"--clusters={self.options.cluster}"] if self.options.cluster else []
-        return Submission({request.script: script}, [*command, request.script])
+        return Submission({request.script: self._script(request, ids)}, [*command, request.script])
 
-    def send(self, request: JobRequest, submission: Submission) -> str:
-        set_flags = re.findall(r"^#SBATCH --([\w-]+)", submission.files[request.script], re.MULTILINE)
-        env = clean_environment(set_flags)
+    def _sbatch(self, request: JobRequest, submission: Submission, *extra: str) -> Reply:
+        flags = [*readable_flags(script_directives(submission.files[request.script]))]
+        # A node that asks for no GPU in so many words gets none.
+        flags += ["gpus"] * ("gpus" in request.resources.outright)
         reply = run_command(
-            submission.command, env=env, timeout_s=self.options.timeout_s, give_up_on=replies.SBATCH_RETRY_MESSAGE
+            [submission.command[0], *extra, *submission.command[1:]],
+            env=job_environment(flags, is_follow_up=request.size is None),
+            timeout_s=self.options.timeout_s,
+            give_up_on=replies.SBATCH_RETRY_MESSAGE,
         )
         if reply.code:
             raise replies.to_error(reply.describe(), reply.stderr + reply.stdout)
+        return reply
+
+    def verify(self, request: JobRequest, submission: Submission) -> None:
+        self._sbatch(request, submission, "--test-only")
+
+    def send(self, request: JobRequest, submission: Submission) -> str:
+        reply = self._sbatch(request, submission)
         if (accepted := replies.accepted_id(reply.stdout)) is None:
             raise SchedulerUnreachable(f"sbatch's reply holds no clear job id. {reply.describe()}")
         job_id, cluster = accepted
@@ -100,22 +173,40 @@ class SlurmEngine(SlurmBase):
 
     def _check_visible(self, job_id: str, cluster: str, request: JobRequest) -> None:
         """Cancel a job that sbatch sent to another cluster, unless squeue shows it here, as it does in a federation."""
-        if request.name not in self._squeue(request.folder).read(str):
+        if request.name not in self._squeue(()).read(str):
             argv = [self._path("scancel"), f"--clusters={cluster}", f"--name={request.name}"]
-            run_command(argv, env=clean_environment(), timeout_s=self.options.timeout_s)
+            run_command(argv, env=command_environment(), timeout_s=self.options.timeout_s)
             raise SchedulerError(
                 f"sbatch sent job {job_id} to the cluster {cluster!r}, which squeue here does not show.\n"
                 f"  Set `cluster: {cluster}` in the profile's options."
             )
 
-    def _squeue(self, folder: RunFolder) -> Reply:
+    def owner(self) -> Owner:
+        return Owner(str(os.getuid()), self._config.get("ClusterName", ""))
+
+    def why_hidden(self, owner: Owner) -> str | None:
+        here = self._config.get("ClusterName", owner.scheduler)
+        if owner.scheduler not in ("", here) and not self._is_in_federation(owner.scheduler):
+            return f"this host belongs to the cluster {here}"
+        if os.getuid() == 0 or is_this_user(owner.user):
+            return None
+        if (private := self._config.get("PrivateData")) is None:
+            return "Slurm does not say whether it shows other users' jobs"
+        return "this site hides other users' jobs (PrivateData=jobs)" if "jobs" in private.split(",") else None
+
+    def _is_in_federation(self, cluster: str) -> bool:
+        return bool(re.search(rf"\s{re.escape(cluster)}:", self._run("scontrol", "show", "federation").stdout))
+
+    def _squeue(self, owners: Collection[Owner]) -> Reply:
         # Without --array, squeue merges an array's pending elements, and gives one size and priority for all.
-        arguments = ["--noheader", "--all", "--array", "--states=all", f"--user={os.stat(folder.path).st_uid}"]
+        arguments = ["--noheader", "--all", "--array", "--states=all"]
+        # For several users squeue fetches everyone's jobs anyway, and it would refuse one that this host does not know.
+        arguments += [f"--user={os.getuid()}"] if all(is_this_user(owner.user) for owner in owners) else []
         arguments += [] if self.options.cluster else ["--federation"]
         return self._run("squeue", *arguments, f"--format={replies.QUEUE_FORMAT}")
 
-    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        return self._squeue(folder).read(lambda output: replies.parse_queue(output, run_id))
+    def query_owners(self, run_id: str, folder: RunFolder, owners: Collection[Owner]) -> list[Seen]:
+        return self._squeue(owners).read(lambda output: replies.parse_queue(output, run_id))
 
     def _apply(self, targets: Sequence[Target], *command: str) -> None:
         """Run a command on the targets, in batches."""
@@ -134,10 +225,24 @@ class SlurmEngine(SlurmBase):
     def release(self, targets: Sequence[Target]) -> None:
         self._apply(targets, "scontrol", "release")
 
-    def resize(self, target: Target, slots: int) -> None:
+    def resize_to(self, target: Target, resources: Resources) -> None:
         # Best effort: a site may forbid it, and the job may have started meanwhile.
-        sizes = (f"{field}={slots}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode"))
+        sizes = [f"{field}={resources.slots[0]}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode")]
+        if memory_mb := memory_per_cpu_mb(resources, self.options):
+            sizes.append(f"MinMemoryCPU={memory_mb}")
         self._run("scontrol", "update", f"job={_id_argument(target)}", *sizes)
+
+
+def user_name() -> str:
+    """This process's user. A worker may know no names but the one that Slurm tells it."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return os.environ.get("SLURM_JOB_USER", str(os.getuid()))
+
+
+def is_this_user(user: str) -> bool:
+    return user == str(os.getuid()) or user == user_name()
 
 
 def _id_argument(target: Target) -> str:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from submitter.engine import (
+    UNKNOWN_MEMORY_MB,
+    Choice,
     Host,
     Phase,
     QueueFull,
@@ -18,14 +20,13 @@ from submitter.engine import (
 LINE_PREFIX = "dag|"
 """Starts each line of our output formats, so that a site's banners can be skipped."""
 QUEUE_FORMAT = f"{LINE_PREFIX}%K|%F|%T|%Q|%c|%N|%l|%r|%j|%k"
-HOST_FORMAT = f"{LINE_PREFIX}%N|%P|%c|%m|%C|%T|%l|%G|%f"
+HOST_FORMAT = f"{LINE_PREFIX}%N|%P|%c|%m|%C|%T %a %h|%l|%G|%f"
 SBATCH_RETRY_MESSAGE = "sleeping and retrying"
 DEFAULT_ARRAY_SIZE = 1001
 
 _END_REASONS = {
     "COMPLETED": None,
     "FAILED": None,
-    "SPECIAL_EXIT": None,
     "REVOKED": None,
     "CANCELLED": "cancelled",
     "TIMEOUT": "timeout",
@@ -35,6 +36,16 @@ _END_REASONS = {
     "NODE_FAIL": "lost",
     "BOOT_FAIL": "lost",
 }
+PARKED_STATES = ("SPECIAL_EXIT", "RESV_DEL_HOLD")
+"""The job is held after it exited with a code that the site treats specially, or because its reservation is gone."""
+_PARKED_REASONS = re.compile(r"failed.*held|JobHoldMaxRequeue|ReservationDeleted", re.IGNORECASE)
+_UNFIT_REASONS = re.compile(
+    r"(QOS|Assoc)Max\w+Per(Job|JobLimit|Node)|QOSMin\w+|Partition(TimeLimit|NodeLimit|Config)|MaxMemPerLimit"
+    r"|BadConstraints|InvalidQOS|(QOS|Account)NotAllowed|ReservationInvalid"
+)
+"""With these a job waits for ever, however idle the cluster is."""
+_SETTINGS_BY_REASON = {"Wall|Time": "time", "Cpu": "slots", "Mem": "memory", "GRES": "gpus"}
+_UNUSABLE_HOST = re.compile(r"^down|drain|fail|maint|reserved|inval|future|unknown|not_responding|\*", re.IGNORECASE)
 _QUEUE_FULL = re.compile(
     r"MaxSubmit|GrpSubmit|maximum (job|number of jobs)|sleeping and retrying|queue full", re.IGNORECASE
 )
@@ -57,6 +68,10 @@ def to_error(message: str, output: str) -> SchedulerError:
     if _QUEUE_FULL.search(output):
         return QueueFull(message)
     return SchedulerUnreachable(message) if _TEMPORARY.search(output) else SchedulerError(message)
+
+
+def is_denied(output: str) -> bool:
+    return "permission denied" in output.lower()
 
 
 def are_harmless(errors: Sequence[str]) -> bool:
@@ -85,15 +100,19 @@ def _phase_and_reason(state: str, slurm_reason: str, priority: int | None) -> tu
     never = slurm_reason == "DependencyNeverSatisfied"
     if has_ended(state):
         return "ended", "never" if never else _END_REASONS[state]
+    if state in PARKED_STATES:
+        return "parked", "parked"
     # An unknown state counts as running, so that a live job is never retried.
     if state not in ("PENDING", "REQUEUED", "REQUEUE_HOLD"):
         return "running", None
     if never:
         return "never", None
+    if _UNFIT_REASONS.fullmatch(slurm_reason) and (priority != 0 or slurm_reason == "BadConstraints"):
+        return "queued", "unfit"
     # A held job has priority 0. Its reason can be stale, because only a scheduling pass updates that.
     reason_says_held = "held" in slurm_reason.lower()
     if priority == 0 or (priority is None and reason_says_held):
-        return ("parked", "parked") if reason_says_held and "failed" in slurm_reason.lower() else ("held", None)
+        return ("parked", "parked") if _PARKED_REASONS.search(slurm_reason) else ("held", None)
     return (
         "waiting" if reason_says_held or slurm_reason in ("Dependency", "None", "BeginTime", "") else "queued"
     ), None
@@ -101,6 +120,10 @@ def _phase_and_reason(state: str, slurm_reason: str, priority: int | None) -> tu
 
 def gpu_count(gres: str) -> int:
     return sum(map(int, _GPUS.findall(gres)))
+
+
+def parse_config(config: str) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) *= (.*)$", config, re.MULTILINE))
 
 
 def parse_limits(config: str) -> dict[str, str]:
@@ -115,7 +138,24 @@ def max_array_elements(limits: Mapping[str, str], default: int = DEFAULT_ARRAY_S
 def interpret_state(state: str, slurm_reason: str, priority: int | None) -> tuple[Phase, str | None, str]:
     """Translate a Slurm job's state into the phase, reason and detail of `Seen`."""
     detail = f"Slurm says {state}" + (f" ({slurm_reason})" if slurm_reason != "None" else "")
-    return *_phase_and_reason(state, slurm_reason, priority), detail
+    phase, reason = _phase_and_reason(state, slurm_reason, priority)
+    return phase, reason, f"{detail}. {_remedy(slurm_reason)}" if reason == "unfit" else detail
+
+
+def _remedy(slurm_reason: str) -> str:
+    setting = next((key for pattern, key in _SETTINGS_BY_REASON.items() if re.search(pattern, slurm_reason)), None)
+    verb = "raise" if slurm_reason.startswith("QOSMin") else "lower"
+    change = f"{verb} its `{setting}`" if setting else "change its resources"
+    return f"Cancel the run, {change} or choose another `queue`, `qos` or `account`, and submit again"
+
+
+def is_usable(host_state: str) -> bool:
+    return not _UNUSABLE_HOST.search(host_state)
+
+
+def host_memory_mb(configured: int) -> int:
+    """Slurm gives a host 1 MB if the site has configured none."""
+    return UNKNOWN_MEMORY_MB if configured <= 1 else configured
 
 
 def _number(text: str) -> int | None:
@@ -150,7 +190,7 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
     grouped: dict[str, list[str]] = {}
     for line in _prefixed_lines(output, f"{run_id}."):
         index, _, rest = line.partition("|")
-        grouped.setdefault(rest, []).append("0" if index == "N/A" else index.partition("%")[0])
+        grouped.setdefault(rest, []).append(index.partition("%")[0])
     found = []
     for line, indices in grouped.items():
         # The name and comment stay one column here, because a newline in another job's name cuts its line short.
@@ -162,31 +202,38 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
             continue
         if not _NUMBER.fullmatch(job_id) or LINE_PREFIX in comment:
             raise ValueError(f"{line!r} is damaged")
-        elements, outcome = (
-            Seen.parse_elements(",".join(indices)),
-            interpret_state(state, slurm_reason, _number(priority)),
-        )
-        found.append(Seen(number, job_id, sorted(elements), *outcome, _number(cpus), host or None, seconds(limit)))
+        elements = sorted(Seen.parse_elements(",".join(indices).replace("N/A", "0")))
+        outcome, shown = interpret_state(state, slurm_reason, _number(priority)), job_id if "N/A" in indices else None
+        found.append(Seen(number, job_id, elements, *outcome, _number(cpus), host or None, seconds(limit), shown))
     return found
+
+
+def parse_partitions(output: str) -> list[Choice]:
+    """Parse `scontrol --oneliner show partition`, which a site shows even if it hides its hosts."""
+    found = re.findall(r"^PartitionName=(\S+) .* Default=(YES|NO) .* MaxTime=(\S+)", output, re.MULTILINE)
+    return [Choice("queue", name, default == "YES", seconds(limit)) for name, default, limit in found]
 
 
 def parse_hosts(output: str) -> list[Host]:
     """Parse `sinfo --Node`, which has a line for each host in each partition."""
     hosts = []
     for line in _prefixed_lines(output):
-        name, queue, cpus, memory, usage, state, limit, gres, features = _columns(line, 9)
+        name, queue, cpus, memory, usage, states, limit, gres, features = _columns(line, 9)
+        state, *of_partition = states.split(" ")
         _, idle, _, _ = map(int, usage.split("/"))
         hosts.append(
             Host(
                 name,
                 int(cpus.rstrip("+")),
-                int(memory.rstrip("+")),
+                host_memory_mb(int(memory.rstrip("+"))),
                 gpu_count(gres),
                 () if features == "(null)" else tuple(features.split(",")),
                 queue.rstrip("*"),
                 in_default_queue=queue.endswith("*"),
                 most_time_s=seconds(limit),
                 free_slots=idle if state.rstrip("-") in ("idle", "mixed", "completing", "planned") else 0,
+                is_up=is_usable(state) and of_partition[:1] in ([], ["up"]),
+                is_exclusive="EXCLUSIVE" in of_partition,
             )
         )
     return hosts

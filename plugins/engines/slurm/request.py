@@ -1,52 +1,44 @@
-"""Builds a Slurm job's flags and environment, for both sbatch and slurmrestd."""
+"""Builds a Slurm job's flags, for both sbatch and slurmrestd."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from submitter.engine import JobRequest
+from submitter.engine import UNKNOWN_MEMORY_MB, JobRequest, Resources
 
+from .directives import Flags, readable_flags
 from .options import TRACKING_FLAGS, SlurmOptions, flag_name
 
 _DEPENDENCIES = {"succeeded": "afterok", "each": "aftercorr", "ended": "afterany", "failed": "afternotok"}
-_KEPT_SLURM_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
-_FLAG_BY_VARIABLE = {
-    "SBATCH_PARTITION": "partition",
-    "SBATCH_ACCOUNT": "account",
-    "SBATCH_QOS": "qos",
-    "SBATCH_TIMELIMIT": "time",
-    "SBATCH_CONSTRAINT": "constraint",
-    "SBATCH_GRES": "gres",
-    "SBATCH_GPUS": "gpus",
-    "SBATCH_MEM_PER_NODE": "mem",
-    "SBATCH_MEM_PER_CPU": "mem",
-}
-"""sbatch lets each of these variables override a script's directive, so it is dropped if we set that flag."""
-_ALWAYS_DROPPED = (
-    "SBATCH_JOB_NAME",
-    "SBATCH_ARRAY_INX",
-    "SBATCH_OUTPUT",
-    "SBATCH_ERROR",
-    "SBATCH_WAIT",
-    "SBATCH_EXPORT",
-)
 
 
-def output_pattern(request: JobRequest) -> str:
+def is_array(request: JobRequest, options: SlurmOptions) -> bool:
+    """Work is an array, even of one element, unless the site has arrays turned off."""
+    is_allowed = options.max_array != 1 and not (request.site and request.site.limits.get("MaxArraySize") == "0")
+    return request.size is not None and is_allowed
+
+
+def memory_per_cpu_mb(resources: Resources, options: SlurmOptions) -> int | None:
+    """Return the value for `--mem-per-cpu`, or None if memory is not asked for in that way."""
+    is_used = options.memory_flag == "mem-per-cpu" and "mem-per-cpu" not in map(flag_name, options.drop_directives)
+    return math.ceil(resources.memory_mb / resources.slots[0]) if is_used and resources.memory_mb else None
+
+
+def output_pattern(request: JobRequest, options: SlurmOptions) -> str:
     """Return the value for `--output`.
 
     Slurm expands `%` in the whole path, unless the path has a backslash. In that case all array elements share a file.
     """
     if "\\" in request.folder.path:
         return request.folder.job_output(request.number).replace("\\", "\\\\")
-    name = os.path.basename(request.folder.job_output(request.number, None if request.size is None else "%a"))
+    element = None if request.size is None else "%a" if is_array(request, options) else 0
+    name = os.path.basename(request.folder.job_output(request.number, element))
     return f"{request.folder.jobs.replace('%', '%%')}/{name}"
 
 
-def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions) -> dict[str, str | None]:
+def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions) -> Flags:
     """Return the job's sbatch flags by their long names. A flag that takes no value maps to None."""
     resources, node_options = request.resources, request.options
     slots, gpus = resources.slots[0], resources.gpus[0]
@@ -54,17 +46,19 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
     throttle = f"%{request.max_parallel}" if request.max_parallel else ""
     gpus *= resources.hosts if options.gpu_flag == "gpus" else 1
     typed_gpus = f"{options.gpu_type}:{gpus}" if options.gpu_type else str(gpus)
-    memory_mb = resources.memory_mb and math.ceil(
-        resources.memory_mb / (slots if options.memory_flag == "mem-per-cpu" else 1)
-    )
+    memory_mb = memory_per_cpu_mb(resources, options) or resources.memory_mb
+    # Hosts that have no memory configured refuse any request for it.
+    if request.site and {host.memory_mb for host in request.site.hosts} == {UNKNOWN_MEMORY_MB}:
+        memory_mb = None
+    conditions = _DEPENDENCIES if is_array(request, options) else {**_DEPENDENCIES, "each": "afterok"}
     features = (
         f"({feature})" if "|" in feature and len(resources.features) > 1 else feature for feature in resources.features
     )
     values = {
         "job-name": request.name,
         "comment": request.comment,
-        "array": request.size and f"0-{request.size - 1}{throttle}",
-        "dependency": joiner.join(f"{_DEPENDENCIES[link.condition]}:{ids[link.job]}" for link in request.links),
+        "array": is_array(request, options) and f"0-{(request.size or 1) - 1}{throttle}",
+        "dependency": joiner.join(f"{conditions[link.condition]}:{ids[link.job]}" for link in request.links),
         "kill-on-invalid-dep": "yes" if options.kill_on_invalid_dep and request.size and request.links else None,
         "begin": request.delay_s and f"now+{request.delay_s}",
         "nodes": resources.hosts,
@@ -84,23 +78,12 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
         "open-mode": "append",
     }
     dropped = set(map(flag_name, options.drop_directives)) - TRACKING_FLAGS.keys()
-    flags: dict[str, str | None] = {flag: str(value) for flag, value in values.items() if value and flag not in dropped}
+    flags: Flags = {flag: str(value) for flag, value in values.items() if value and flag not in dropped}
     return flags | ({"hold": None} if request.held else {})
 
 
-def clean_environment(flags: Sequence[str] = ()) -> dict[str, str]:
-    """Return the environment for Slurm's commands, which sbatch also passes on to the job.
-
-    It leaves out the variables of a surrounding job, and the user's defaults that would override `flags`.
-    """
-    set_flags = {flag.partition("-")[0] for flag in flags}
-    in_job = "SLURM_JOB_ID" in os.environ
-
-    def is_kept(name: str) -> bool:
-        if name.startswith(("SLURM_", "SLURMD_", "SQUEUE_", "SINFO_", "SCANCEL_")):
-            return name in _KEPT_SLURM_VARIABLES
-        if name.startswith(("SRUN_", "PMI_", "PMIX_")) or name in _GPU_VARIABLES:
-            return not in_job
-        return name not in _ALWAYS_DROPPED and _FLAG_BY_VARIABLE.get(name) not in set_flags
-
-    return {name: value for name, value in os.environ.items() if is_kept(name)}
+def last_directives(request: JobRequest, flags: Flags, options: SlurmOptions) -> list[str]:
+    """Return the directives that follow our flags. The last `--exclude` wins, so it must name all hosts."""
+    directives = [*options.directives, *request.options.directives]
+    theirs = readable_flags(directives).get("exclude") if "exclude" in flags else None
+    return [*directives, f"--exclude={theirs},{flags['exclude']}"] if theirs and "/" not in theirs else directives

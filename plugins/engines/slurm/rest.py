@@ -5,15 +5,22 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 from submitter.engine import (
+    Choice,
     InputError,
     JobRequest,
+    Owner,
     PlannedNode,
+    QueueFull,
+    QueueFullOrRefused,
+    Resources,
     RunFolder,
     SchedulerError,
     SchedulerUnreachable,
@@ -24,17 +31,21 @@ from submitter.engine import (
     run_command,
 )
 
-from . import replies, rest_replies
-from .engine import SCRIPT_TEMPLATE, SlurmBase, SlurmEngine
-from .request import clean_environment, job_flags, output_pattern
-from .rest_client import TOKEN_VARIABLE, Client, RestReply, Token
+from . import accounting, replies, rest_replies
+from .directives import parse_directives, script_directives
+from .engine import SlurmBase, SlurmEngine, is_this_user, user_name
+from .environment import CARRIER_VARIABLE, command_environment
+from .request import memory_per_cpu_mb, output_pattern
+from .rest_client import Client, RestReply
 from .rest_control import JobControl
-from .rest_fields import script_flags, to_fields
+from .rest_fields import to_fields
 from .rest_options import RestNodeOptions, RestOptions
 from .rest_versions import NEWEST, Api
+from .tokens import Token
 
 ORIGIN_VARIABLE = "SUBMIT_SLURM_REST"
 """Set in each job to the API version and URL that its run was submitted through."""
+TEST_JOB_DELAY = "now+3600"
 _USUAL_FOLDERS = ("/usr/bin", "/usr/local/bin", "/opt/slurm/bin", "/usr/local/slurm/bin")
 
 
@@ -46,7 +57,6 @@ class SlurmRestEngine(SlurmBase):
 
     Options = RestOptions
     NodeOptions = RestNodeOptions
-    secret_variables = (TOKEN_VARIABLE,)
     options: RestOptions
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -85,8 +95,8 @@ class SlurmRestEngine(SlurmBase):
             )
         return super().shortcomings(node)
 
-    def _get(self, path: str) -> RestReply:
-        reply = self._client.call("GET", self._api, path)
+    def _get(self, path: str, area: str = "slurm") -> RestReply:
+        reply = self._client.call("GET", self._api, path, area=area)
         if reply.failed:
             raise SchedulerUnreachable(reply.describe())
         return reply
@@ -100,27 +110,47 @@ class SlurmRestEngine(SlurmBase):
     def site(self) -> Site:
         if self._commands:
             return self._commands.site()
-        partitions = self._get("partitions/").body
-        hosts = self._get("nodes/").read(lambda nodes: rest_replies.parse_hosts(nodes, partitions))
+        try:
+            partitions = self._get("partitions/").body
+            hosts = self._get("nodes/").read(lambda nodes: rest_replies.parse_hosts(nodes, partitions))
+        except SchedulerUnreachable as error:
+            # With PrivateData=nodes, only an operator may list the hosts.
+            if not replies.is_denied(str(error)):
+                raise
+            hosts = []
         max_array_elements = replies.max_array_elements(
             self._limits, self.options.max_array or replies.DEFAULT_ARRAY_SIZE
         )
         return Site(hosts, max_array_elements, self._limits)
 
+    def choices(self) -> list[Choice]:
+        # A site need not have an accounting database, or serve it here.
+        with suppress(SchedulerError):
+            reply = self._get(f"associations/?user={quote(self.owner().user)}", "slurmdb")
+            found = reply.read(lambda body: accounting.parse_rest_associations(body, rest_replies.cluster_name(body)))
+            qos = self._get("qos/", "slurmdb").read(accounting.parse_rest_qos)
+            return accounting.to_choices(found, qos, self.options.account)
+        return list(accounting.SPELLINGS)
+
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         request = replace(request, comment=rest_replies.comment_with_size(request))
         if self._commands:
             return self._commands.prepare(request, ids)
-        script = self.render(SCRIPT_TEMPLATE, request, flags=job_flags(request, ids, self.options))
+        script = self._script(request, ids)
         return Submission({request.script: script}, ["POST", self._client.address(self._assumed_api, "job/submit")])
 
-    def _body(self, request: JobRequest, script: str, api: Api, environment: Mapping[str, str]) -> dict[str, Any]:
+    def _body(
+        self, request: JobRequest, script: str, api: Api, environment: Mapping[str, str], **flags: str
+    ) -> dict[str, Any]:
         """Build the request body from the script's `#SBATCH` lines, so that a profile's template works as in sbatch."""
         try:
-            job = to_fields(script_flags(script), api)
+            job = to_fields(parse_directives(script_directives(script)) | flags, api)
         except ValueError as error:
             raise SchedulerError(f"{request.script}: {error}") from None
-        job |= {"current_working_directory": request.folder.path, "standard_output": output_pattern(request)}
+        job |= {
+            "current_working_directory": request.folder.path,
+            "standard_output": output_pattern(request, self.options),
+        }
         job |= {**self.options.job_fields, **request.options.job_fields}
         if "cpus_per_task" in job:
             # sbatch sets this variable. slurmd updates it to the real grant, but does not add it if it is missing.
@@ -139,20 +169,56 @@ class SlurmRestEngine(SlurmBase):
     def send(self, request: JobRequest, submission: Submission) -> str:
         if self._commands:
             return self._commands.send(request, submission)
+        return self._post(request, submission)
+
+    def verify(self, request: JobRequest, submission: Submission) -> None:
+        """slurmrestd cannot test a job, so submit it to start in an hour, and cancel it."""
+        if self._commands:
+            return self._commands.verify(request, submission)
+        self.cancel([Target(self._post(request, submission, begin=TEST_JOB_DELAY))])
+        # Slurm accepts such a job, and lets it wait for ever.
+        if (
+            request.site
+            and 0 < max((host.slots for host in request.site.hosts), default=0) < request.resources.slots[0]
+        ):
+            raise SchedulerError("No host in any partition has that many CPUs.")
+        return None
+
+    def _post(self, request: JobRequest, submission: Submission, **flags: str) -> str:
         environment = _job_environment(self._client.token(), self._api.version, self._client.url)
-        body = self._body(request, submission.files[request.script], self._api, environment)
+        body = self._body(request, submission.files[request.script], self._api, environment, **flags)
         reply = self._client.call("POST", self._api, "job/submit", body)
         if job_id := reply.read(rest_replies.accepted_id):
             return job_id
         if any("array specification" in error for error in reply.errors):
-            raise SchedulerError(f"{reply.describe()}\n  Set `max_array` in the profile to the site's MaxArraySize.")
-        raise reply.to_error()
+            raise SchedulerError(
+                f"{reply.describe()}\n  Set `max_array` in the profile to the site's MaxArraySize, or 1 for none."
+            )
+        error, user = reply.to_error(), self.owner().user
+        is_unclear = isinstance(error, QueueFullOrRefused) and request.size
+        # A partition or a QOS can have a cap of its own, which a follow-up job elsewhere says nothing about.
+        if is_unclear and self._get("jobs/").read(lambda jobs: rest_replies.has_work_in(jobs, user, body["job"])):
+            raise QueueFull(str(error))
+        raise error
 
-    def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
+    def owner(self) -> Owner:
+        # The profile's `url` fixes the cluster.
+        return Owner(user_name() if self._commands else self._client.user(self._client.token()))
+
+    def why_hidden(self, owner: Owner) -> str | None:
         if self._commands:
-            return self._commands.query(run_id, folder)
-        owner, user = os.stat(folder.path).st_uid, self._client.user(self._client.token())
-        return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, owner, user))
+            return self._commands.why_hidden(owner)
+        if self.owner().user in (owner.user, "root") or (owner.user.isdecimal() and is_this_user(owner.user)):
+            return None
+        if self._get("jobs/").read(lambda body: rest_replies.has_job_of(body, owner.user)):
+            return None
+        return "slurmrestd lists no job of their owner's, and does not say whether it hides other users' jobs"
+
+    def query_owners(self, run_id: str, folder: RunFolder, owners: Collection[Owner]) -> list[Seen]:
+        if self._commands:
+            return self._commands.query_owners(run_id, folder, owners)
+        users = {owner.user for owner in (self.owner(), *owners)}
+        return self._get("jobs/").read(lambda body: rest_replies.parse_queue(body, run_id, *users))
 
     @cached_property
     def _control(self) -> WorkerCommands | JobControl:
@@ -167,19 +233,23 @@ class SlurmRestEngine(SlurmBase):
     def release(self, targets: Sequence[Target]) -> None:
         self._control.release(targets)
 
-    def resize(self, target: Target, slots: int) -> None:
-        self._control.resize(target, slots)
+    def resize_to(self, target: Target, resources: Resources) -> None:
+        if isinstance(self._control, WorkerCommands):
+            self._control.resize_to(target, resources)
+        else:
+            self._control.resize(target, resources.slots[0], memory_per_cpu_mb(resources, self.options))
 
 
 def _job_environment(token: Token, version: int, url: str) -> dict[str, str]:
     """Return the environment for a job, without any variable that contains the token.
 
-    `SLURM_*` variables are left out too: this machine's SLURM_CONF would mean nothing on a worker.
+    `SLURM_*` variables are left out too: this machine's SLURM_CONF would mean nothing on a worker. So are `SBATCH_*`
+    variables, which slurmrestd ignores and a retry through sbatch would obey.
     """
     inherited = {
         name: value
-        for name, value in clean_environment().items()
-        if token.secret not in value and not name.startswith("SLURM_")
+        for name, value in command_environment().items()
+        if token.secret not in value and not name.startswith(("SLURM_", "SBATCH_", CARRIER_VARIABLE))
     }
     # sbatch passes the umask on in this way. Without it, results would get slurmd's.
     umask = os.umask(0o077)
@@ -211,7 +281,7 @@ def _find_commands(options: RestOptions) -> str | None:
         if all(shutil.which(program, path=folder) for program in SlurmEngine.programs):
             try:
                 argv = [os.path.join(folder, "sbatch"), "--version"]
-                if run_command(argv, env=clean_environment(), timeout_s=options.timeout_s).code == 0:
+                if run_command(argv, env=command_environment(), timeout_s=options.timeout_s).code == 0:
                     return folder
             except SchedulerError:
                 continue

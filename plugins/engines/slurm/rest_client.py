@@ -1,25 +1,23 @@
-"""The HTTP client for slurmrestd, and the token that it sends."""
+"""The HTTP client for slurmrestd."""
 
 from __future__ import annotations
 
-import base64
 import getpass
 import json
 import logging
 import os
 import re
-import stat
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from submitter.engine import QueueFull, SchedulerError, SchedulerUnreachable, redact
+from submitter.engine import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable, redact
 
 from . import replies, rest_replies
 from .rest_options import RestOptions
 from .rest_versions import NEWEST, OLDEST, Api
+from .tokens import Token, read_token
 
 if TYPE_CHECKING:
     import requests
@@ -27,83 +25,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-TOKEN_VARIABLE = "SLURM_JWT"
-_HOW_TO_GET_ONE = "`scontrol token lifespan=86400` on a login host prints a new one."
 _NOT_AUTHENTICATED = re.compile(r"authentication (error|failure)|invalid authentication|token.*expired", re.IGNORECASE)
 _UNEXPLAINED = re.compile(r"Unspecified error|Unknown error|Zero Bytes")
 """Slurm 22.05 gives only these errors, both when it rejects a token and when the controller is down."""
-_QUEUE_FULL = re.compile(
-    r"job submit limit|MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE
-)
+_QUEUE_FULL = re.compile(r"MaxJobCount|create job record|Resource temporarily unavailable", re.IGNORECASE)
+_ACCOUNTING_POLICY = "job submit limit"
+"""slurmrestd gives one message for every limit of an account or a QOS, on the number of jobs or on one job's size."""
 _TRY_LATER = (408, 429, 502, 503, 504)
 _LOGGED_KEYS = ("job_id", "errors", "warnings", "status")
 """All that is logged of the reply to a request with a body. The rest may repeat that body."""
-
-
-@dataclass(frozen=True)
-class Token:
-    """The user's JSON web token. `source` is the variable or file that it came from."""
-
-    secret: str = field(repr=False)
-    source: str
-
-    @property
-    def claims(self) -> dict[str, Any]:
-        """The token's payload. It is not verified, and serves only to name the user and explain a refusal."""
-        try:
-            claims = json.loads(base64.urlsafe_b64decode(self.secret.split(".")[1] + "=="))
-        except (IndexError, ValueError):
-            return {}
-        return claims if isinstance(claims, dict) else {}
-
-    @property
-    def user(self) -> str | None:
-        name = self.claims.get("sun") or self.claims.get("username")
-        return name if isinstance(name, str) else None
-
-    @property
-    def expired_at(self) -> float | None:
-        expiry = self.claims.get("exp")
-        return expiry if isinstance(expiry, (int, float)) and 0 < expiry < time.time() else None
-
-    def to_error(self, url: str) -> SchedulerError:
-        """Explain why the server did not accept this token."""
-        if expiry := self.expired_at:
-            cause = f"expired at {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(expiry))}"
-        else:
-            cause = f"was refused by {url}. It may be for another cluster or user"
-        return SchedulerError(f"The token in {self.source} {cause}.\n  {_HOW_TO_GET_ONE}")
-
-    def redact(self, text: str) -> str:
-        return text.replace(self.secret, "[token]")
-
-
-def read_token(path: str | None) -> Token:
-    """Read the token from SLURM_JWT, or else from the file. Each request does this, so the file can be renewed."""
-    if text := os.environ.get(TOKEN_VARIABLE):
-        source = TOKEN_VARIABLE
-    elif path:
-        source, text = path, _read_private(os.path.expanduser(path))
-    else:
-        raise SchedulerError(
-            "There is no token for slurmrestd.\n"
-            f"  Set {TOKEN_VARIABLE}, or `token_file` in the profile. {_HOW_TO_GET_ONE}"
-        )
-    # `scontrol token > FILE` writes this prefix.
-    secret = text.strip().removeprefix(f"{TOKEN_VARIABLE}=")
-    if not re.fullmatch(r"[\w-]+(\.[\w=-]+){2,}", secret, re.ASCII):
-        raise SchedulerError(f"{source} does not hold a JSON web token.\n  {_HOW_TO_GET_ONE}")
-    return Token(secret, source)
-
-
-def _read_private(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            if os.fstat(file.fileno()).st_mode & stat.S_IROTH:
-                raise SchedulerError(f"Anyone can read the token file {path}, and act as you.\n  `chmod 600` it.")
-            return file.read()
-    except OSError as error:
-        raise SchedulerError(f"The token file {path} cannot be read: {error.strerror}.\n  {_HOW_TO_GET_ONE}") from None
 
 
 class RestReply(NamedTuple):
@@ -141,6 +71,8 @@ class RestReply(NamedTuple):
         output = "\n".join(self.errors)
         if _QUEUE_FULL.search(output) and self.body:
             return QueueFull(self.describe())
+        if _ACCOUNTING_POLICY in output and self.body:
+            return QueueFullOrRefused(self.describe())
         if self.status in _TRY_LATER or not (400 <= self.status < 500 or (self.body and output)):
             return SchedulerUnreachable(self.describe())
         return replies.to_error(self.describe(), output)
@@ -159,8 +91,8 @@ class Client:
     def user(self, token: Token) -> str:
         return self._options.user or token.user or getpass.getuser()
 
-    def address(self, api: Api, path: str) -> str:
-        return f"{self.url}/slurm/{api.name}/{path}"
+    def address(self, api: Api, path: str, area: str = "slurm") -> str:
+        return f"{self.url}/{area}/{api.name}/{path}"
 
     def find_api(self) -> Api:
         """Ping each API version, newest first. That costs far less than the OpenAPI document, which is megabytes."""
@@ -176,9 +108,11 @@ class Client:
         wanted = f"v0.0.{pinned}" if pinned else f"any version from v0.0.{OLDEST} to v0.0.{NEWEST}"
         raise SchedulerError(f"{self.url} does not serve Slurm's API in {wanted}.\n  Check `url` and `api_version`.")
 
-    def call(self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None) -> RestReply:
+    def call(
+        self, method: str, api: Api, path: str, body: Mapping[str, Any] | None = None, *, area: str = "slurm"
+    ) -> RestReply:
         """Make one request. Redirects and rejected tokens raise, and other errors are returned in the reply."""
-        token, address = self.token(), self.address(api, path)
+        token, address = self.token(), self.address(api, path, area)
         started = time.monotonic()
         try:
             response = self._send(method, address, token, body)

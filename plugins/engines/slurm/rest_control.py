@@ -39,10 +39,10 @@ class JobControl:
     def release(self, targets: Sequence[Target]) -> None:
         self._update(targets, {"hold": False})
 
-    def resize(self, target: Target, slots: int) -> None:
+    def resize(self, target: Target, slots: int, memory_per_cpu_mb: int | None) -> None:
         # Best effort: a site may forbid it, and the job may have started meanwhile.
         with suppress(SchedulerError):
-            self._update([target], resize_fields(slots, self._api))
+            self._update([target], resize_fields(slots, memory_per_cpu_mb, self._api))
 
     def _update(self, targets: Sequence[Target], fields: Mapping[str, Any]) -> None:
         for target in targets:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .directives import SWITCHES
 from .rest_versions import Api
 
-Flags = dict[str, str | None]
 Fields = dict[str, Any]
 
 TRACKED_FIELDS = frozenset(
@@ -19,21 +18,6 @@ TRACKED_FIELDS = frozenset(
     | {"script", "argv", "environment", "current_working_directory", "cwd"}
     | {"standard_output", "standard_out", "standard_error"}
 )
-_SHORT_FLAGS = {
-    "A": "account",
-    "C": "constraint",
-    "G": "gpus",
-    "L": "licenses",
-    "N": "nodes",
-    "c": "cpus-per-task",
-    "n": "ntasks",
-    "p": "partition",
-    "q": "qos",
-    "t": "time",
-    "w": "nodelist",
-    "x": "exclude",
-}
-_SWITCHES = ("hold", "requeue", "no-requeue", "exclusive")
 _MAIL_EVENTS = {
     "ALL": ["BEGIN", "END", "FAIL", "INVALID_DEPENDENCY", "REQUEUE", "STAGE_OUT"],
     "NONE": [],
@@ -134,35 +118,6 @@ def _rpc_style_fields(api: Api) -> dict[str, _Field]:
     }
 
 
-def parse_directives(lines: Iterable[str]) -> Flags:
-    """Parse directives into flags by their long names. As with sbatch, the last value of a flag wins."""
-    flags: Flags = {}
-    for line in lines:
-        words = shlex.split(line.removeprefix("#SBATCH"))
-        while words and not (word := words.pop(0)).startswith("#"):
-            if word.startswith("--"):
-                name, _, value = word[2:].partition("=")
-            elif word.startswith("-"):
-                name, value = _SHORT_FLAGS.get(word[1:2], word[1:2]), word[2:]
-            else:
-                raise ValueError(f"{word!r} in {line!r} belongs to no directive. Write it like --qos=high.")
-            if not value and name not in _SWITCHES and words and not words[0].startswith("-"):
-                value = words.pop(0)
-            flags[name] = value or None
-    return flags
-
-
-def script_flags(script: str) -> Flags:
-    """Parse a script's `#SBATCH` lines. Like sbatch, stop at the first command."""
-    lines = []
-    for line in script.split("\n"):
-        if line.startswith("#SBATCH"):
-            lines.append(line)
-        elif line.strip() and not line.lstrip().startswith("#"):
-            break
-    return parse_directives(lines)
-
-
 def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
     """Translate sbatch flags into job fields. Raise ValueError, naming the directive, if one cannot be translated."""
     table = _SBATCH_STYLE_FIELDS if api.uses_sbatch_names else _rpc_style_fields(api)
@@ -173,7 +128,7 @@ def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
             raise ValueError(
                 f"the directive {written} has no translation for slurmrestd. Set its field in `job_fields`."
             )
-        if text is None and flag not in _SWITCHES:
+        if text is None and flag not in SWITCHES:
             raise ValueError(f"the directive {written} needs a value.")
         name, convert = table[flag]
         try:
@@ -184,6 +139,7 @@ def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
     return fields
 
 
-def resize_fields(slots: int, api: Api) -> Fields:
+def resize_fields(slots: int, memory_per_cpu_mb: int | None, api: Api) -> Fields:
     total = {"tasks": 1} if api.uses_sbatch_names else {"minimum_cpus": slots}
-    return {"cpus_per_task": slots, "minimum_cpus_per_node": slots, **total}
+    memory = {"memory_per_cpu": memory_per_cpu_mb} if memory_per_cpu_mb else {}
+    return {"cpus_per_task": slots, "minimum_cpus_per_node": slots, **total, **memory}

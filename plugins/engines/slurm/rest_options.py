@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from .directives import parse_directives
 from .options import SlurmNodeOptions, SlurmOptions
-from .rest_fields import TRACKED_FIELDS, parse_directives, to_fields
+from .rest_fields import TRACKED_FIELDS, to_fields
 from .rest_versions import NEWEST, OLDEST, Api
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -72,6 +72,10 @@ def release(body: Json) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def cluster_name(body: Json) -> str | None:
+    return ((body.get("meta") or {}).get("slurm") or {}).get("cluster") or None
+
+
 def parse_errors(body: Json) -> list[str]:
     found = []
     for entry in body.get("errors") or ():
@@ -95,7 +99,7 @@ def accepted_id(body: Json) -> str | None:
 
 def _state(job: Json) -> str:
     base, *flags = _words(job["job_state"])
-    return next((flag for flag in flags if flag in _TRANSITION_FLAGS), base)
+    return next((flag for flag in flags if flag in (*_TRANSITION_FLAGS, *replies.PARKED_STATES)), base)
 
 
 def _array_id(job: Json) -> int:
@@ -138,11 +142,31 @@ def parse_live_records(body: Json) -> list[Record]:
     ]
 
 
-def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
-    """Find the run's jobs in a list of everyone's. They belong to the run folder's owner or to the token's user."""
+def belongs_to(job: Json, users: Collection[str]) -> bool:
+    """`users` holds names and numeric ids. A server that cannot look a name up leaves it out."""
+    return str(job.get("user_id")) in users or not job.get("user_name") or job["user_name"] in users
+
+
+def has_job_of(body: Json, user: str) -> bool:
+    return any(user in (str(job.get("user_id")), job.get("user_name")) for job in _listed(body, "jobs"))
+
+
+def has_work_in(body: Json, user: str, fields: Json) -> bool:
+    """Whether the user has live jobs, other than follow-ups, in the partition and QOS that a job's fields name."""
+    return any(
+        belongs_to(job, [user])
+        and not replies.has_ended(_state(job))
+        and not re.search(r":node=(guard|follow-up):", str(job.get("comment")))
+        and all(fields.get(key) in (None, job.get(key)) for key in ("partition", "qos"))
+        for job in _listed(body, "jobs")
+    )
+
+
+def parse_queue(body: Json, run_id: str, *users: str | int) -> list[Seen]:
+    """Find the run's jobs in a list of everyone's. They belong to one of `users`."""
 
     def number_in_run(job: Json) -> int | None:
-        is_ours = job.get("user_id") == uid or (job.get("user_name") or user) == user
+        is_ours = belongs_to(job, list(map(str, users)))
         return job_number(run_id, str(job["name"]), str(job.get("comment"))) if is_ours else None
 
     return [
@@ -154,6 +178,7 @@ def parse_queue(body: Json, run_id: str, uid: int, user: str) -> list[Seen]:
             slots=number(job.get("cpus")),
             host=str(job.get("nodes") or "") or None,
             time_s=_seconds(job.get("time_limit")),
+            name=None if _identifier(job["array_job_id"]) else str(_array_id(job)),
         )
         for job, elements in _with_elements([job for job in _listed(body, "jobs") if number_in_run(job) is not None])
     ]
@@ -173,7 +198,7 @@ def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
                 Host(
                     str(node["name"]),
                     int(node["cpus"]),
-                    int(node["real_memory"]),
+                    replies.host_memory_mb(int(node["real_memory"])),
                     replies.gpu_count(node.get("gres") or ""),
                     tuple(_words(node.get("features"))),
                     name,
@@ -181,14 +206,23 @@ def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
                     in_default_queue=name in defaults or not defaults,
                     most_time_s=_seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit"))),
                     free_slots=_free_slots(node),
+                    is_up=all(map(replies.is_usable, _host_states(node))) and _is_open(queue),
+                    is_exclusive=queue.get("maximums", {}).get("shares") == 0,
                 )
             )
     return hosts
 
 
+def _is_open(queue: Json) -> bool:
+    return _words(queue.get("partition", {}).get("state", queue.get("state"))) in ([], ["UP"])
+
+
+def _host_states(node: Json) -> set[str]:
+    return {state.upper() for state in (*_words(node.get("state")), *_words(node.get("state_flags")))}
+
+
 def _free_slots(node: Json) -> int:
-    states = {state.upper() for state in (*_words(node.get("state")), *_words(node.get("state_flags")))}
-    allocated = number(node.get("alloc_cpus"))
+    states, allocated = _host_states(node), number(node.get("alloc_cpus"))
     if not states <= _USABLE_HOST_STATES or (allocated is None and "IDLE" not in states):
         return 0
     return max(0, int(node["cpus"]) - (allocated or 0))

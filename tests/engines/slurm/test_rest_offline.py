@@ -4,13 +4,15 @@ import json
 
 import pytest
 
-from submitter.engine import Host, QueueFull, SchedulerError, SchedulerUnreachable, Seen, Target
+from submitter.engine import Host, QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable, Seen, Target
 from submitter_plugins.engines.slurm import rest_replies
+from submitter_plugins.engines.slurm.directives import parse_directives
 from submitter_plugins.engines.slurm.rest import SlurmRestEngine
-from submitter_plugins.engines.slurm.rest_client import RestReply, read_token
+from submitter_plugins.engines.slurm.rest_client import RestReply
 from submitter_plugins.engines.slurm.rest_control import JobControl
-from submitter_plugins.engines.slurm.rest_fields import parse_directives, to_fields
+from submitter_plugins.engines.slurm.rest_fields import to_fields
 from submitter_plugins.engines.slurm.rest_versions import Api
+from submitter_plugins.engines.slurm.tokens import read_token
 
 URL = "https://127.0.0.1:1"
 UNSET = {"set": False, "infinite": False, "number": 0}
@@ -161,7 +163,7 @@ def test_jobs_in_the_newer_shapes():
     running = job(job_id=13, array_task_id=given(0), job_state="RUNNING", nodes="n1", time_limit=given(2))
     assert queue(running) == [Seen(3, "12", [0], "running", None, "Slurm says RUNNING", 2, "n1", 120)]
     follow_up = job(job_id=20, array_job_id=given(0), state_reason="Dependency")
-    assert queue(follow_up) == [Seen(3, "20", [0], "waiting", None, "Slurm says PENDING (Dependency)", 2)]
+    assert queue(follow_up) == [Seen(3, "20", [0], "waiting", None, "Slurm says PENDING (Dependency)", 2, name="20")]
     assert queue(job(user_id=7, user_name="bob"), job(name="other.3", comment="")) == []
 
 
@@ -200,7 +202,7 @@ def test_hosts_and_limits_in_the_newer_shapes():
     assert rest_replies.parse_hosts(nodes, {"partitions": [short | {"flags": ["DEFAULT"]}, long]}) == [
         Host("g1", 8, 900, 2, ("x", "y"), "short", True, 3600, 5),
         Host("g1", 8, 900, 2, ("x", "y"), "long", False, None, 5),
-        Host("g2", 8, 900, 2, ("x", "y"), "long", False, None, 0),
+        Host("g2", 8, 900, 2, ("x", "y"), "long", False, None, 0, is_up=False),
     ]
     assert all(host.in_default_queue for host in rest_replies.parse_hosts(nodes, {"partitions": [short, long]}))
     config = {"slurm_conf": {"MaxArraySize": 4001, "MaxJobCount": 50000, "ClusterName": "x"}}
@@ -212,7 +214,12 @@ def test_hosts_and_limits_in_the_newer_shapes():
     ("status", "error", "kind"),
     [
         (500, "Invalid account or account/partition combination specified", SchedulerError),
-        (500, "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)", QueueFull),
+        (
+            500,
+            "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)",
+            QueueFullOrRefused,
+        ),
+        (500, "Resource temporarily unavailable", QueueFull),
         (500, "Socket timed out on send/recv operation", SchedulerUnreachable),
         (502, "Anything", SchedulerUnreachable),
     ],

@@ -1,0 +1,85 @@
+"""Finds the hosts that make tasks fail, and chooses which of them a job keeps off."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from ..store.journal import Reason
+from ..store.node_state import NodeState
+from ..store.retries import counted_failures, has_failed_for_good
+from ..store.run_state import RunState
+
+MIN_FAILED_TASKS = 3
+_BLAMING_REASONS: tuple[Reason, ...] = ("exit", "signal", "missing_output", "cannot_start", "lost")
+"""A retry after `timeout` or `out_of_memory` gets more, so its success says nothing of the first host."""
+
+
+class HostRecord:
+    """What the run's attempts say of its hosts."""
+
+    def __init__(self, state: RunState) -> None:
+        self._succeeded_elsewhere: Counter[str] = Counter()
+        self._to_be_retried: Counter[str] = Counter()
+        for node in state.nodes:
+            if node.running_or_failed:
+                self._count(node)
+        self.newly_bad = {
+            host: count
+            for host, count in self._succeeded_elsewhere.items()
+            if count >= MIN_FAILED_TASKS and host not in state.bad_hosts
+        }
+        self.bad = [*state.bad_hosts, *self.newly_bad]
+        counts = self._succeeded_elsewhere + self._to_be_retried
+        self.suspects = [host for host, n in counts.most_common() if n >= MIN_FAILED_TASKS and host not in self.bad]
+        """Hosts that will count as bad if the retries of what failed there succeed."""
+
+    def _count(self, node: NodeState) -> None:
+        last_success: dict[str | None, float] = {}
+        for chunk, attempt in node.results.items():
+            if chunk not in node.reused:
+                last_success[attempt.host] = max(last_success.get(attempt.host, 0), attempt.started or 0)
+        # A later success on the same host, by that host's clock, shows that the host was not the cause.
+        failed_on = {
+            chunk: {
+                attempt.host
+                for attempt in counted_failures(node, chunk)
+                if attempt.host
+                and attempt.reason in _BLAMING_REASONS
+                and last_success.get(attempt.host, -math.inf) <= (attempt.started or math.inf)
+            }
+            for chunk in node.running_or_failed
+        }
+        failures = Counter(attempt.host for chunk in failed_on for attempt in counted_failures(node, chunk))
+        for chunk, hosts in failed_on.items():
+            if result := node.results.get(chunk):
+                # If tasks often fail on the other host too, they are just unreliable.
+                if failures[result.host] < MIN_FAILED_TASKS:
+                    self._succeeded_elsewhere.update(hosts - {result.host})
+            elif len(hosts) == 1 and not has_failed_for_good(node, chunk):
+                self._to_be_retried.update(hosts)
+
+    def to_avoid(self, usable: Collection[str] | None, failed_on: Sequence[str] = (), needed: int = 1) -> list[str]:
+        """Choose as many hosts to keep off as leave `needed` of the `usable` ones. With None, any may be usable."""
+        if usable is None:
+            return sorted({*self.bad, *failed_on})
+        left = set(usable)
+        for hosts, to_keep in ((self.bad, needed), (failed_on, needed), (self.suspects, max(needed, len(left) / 2))):
+            for host in hosts:
+                if len(left - {host}) >= to_keep:
+                    left.discard(host)
+        return sorted(set(usable) - left)
+
+
+def hosts_that_failed(node: NodeState, chunks: Iterable[int]) -> list[str]:
+    """The hosts on which these chunks have failed in a way that another host might not, the latest first."""
+    attempts = [attempt for chunk in chunks for attempt in node.running_or_failed.get(chunk, {}).values()]
+    failures = (a for a in sorted(attempts, key=lambda a: -a.number) if a.reason in (*_BLAMING_REASONS, "timeout"))
+    return list(dict.fromkeys(attempt.host for attempt in failures if attempt.host))
+
+
+def hosts_used(node: NodeState) -> set[str]:
+    attempts = [attempt for attempts in node.running_or_failed.values() for attempt in attempts.values()]
+    attempts += [attempt for chunk, attempt in node.results.items() if chunk not in node.reused]
+    return {attempt.host for attempt in attempts if attempt.host}

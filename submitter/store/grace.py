@@ -1,0 +1,19 @@
+"""How late a file that another host has written may appear on this one."""
+
+import os
+
+NETWORK_GRACE_S, LOCAL_GRACE_S = 60.0, 3.0
+_LOCAL_FILE_SYSTEMS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "f2fs")
+
+
+def default_grace_s(path: str) -> float:
+    """Judge by how this host mounts the path. An NFS client remembers a missing file for a minute; its server not."""
+    try:
+        with open("/proc/self/mounts", errors="replace") as mounts:
+            kinds = {fields[1]: fields[2] for fields in map(str.split, mounts)}
+    except OSError:
+        return NETWORK_GRACE_S
+    path = os.path.realpath(path)
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return LOCAL_GRACE_S if kinds.get(path) in _LOCAL_FILE_SYSTEMS else NETWORK_GRACE_S
