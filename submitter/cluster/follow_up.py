@@ -27,9 +27,13 @@ from .scheduler_client import Refusal, SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
 MAX_LOG_BYTES = 10 << 20
+HANDOVER_S = 60
 
 
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    if job in state.jobs and (limit_s := state.jobs[job].time_s):
+        # Stop early, or the guard job that waits for our lease would reach its own time limit together with us.
+        signal.alarm(max(limit_s // 2, limit_s - HANDOVER_S))
     try:
         advance(state, engine, follow_up=job)
     except JobsHidden:
@@ -77,6 +81,7 @@ def _log_to_run_folder(folder: RunFolder, caller: str) -> None:
 def main() -> None:
     # Leave by an exception, so that the lease is released.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its time is nearly up. `options.follow_up.time` gives it more."))
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
     _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
     with exit_on_error():

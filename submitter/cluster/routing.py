@@ -101,7 +101,8 @@ class Router:
         profile = self._engine.options
         of_nodes = [{k: v for k, v in node.options.items() if isinstance(v, str)} for node in self._plan.nodes]
         first = next(filter(None, of_nodes), {})
-        common = {key: value for key, value in first.items() if all(other.get(key) == value for other in of_nodes)}
+        # A node's QOS is used only if the others are refused: it may allow few jobs, or short ones.
+        common = {k: v for k, v in first.items() if k != "qos" and all(other.get(k) == v for other in of_nodes)}
         # At a site with no default account, the follow-up has to be charged somewhere.
         account = profile.account or next((options["account"] for options in of_nodes if "account" in options), None)
         usual = {**common, "account": account, "directives": self._engine.follow_up_directives()}

@@ -86,7 +86,9 @@ class Site:
             return f" {suggest(unknown[0], sorted(features))}"
         if resources.queue and "queue" in description:
             return f" {suggest(resources.queue, sorted(self.queues))}"
-        fitting = [queue for queue in self.queues if self.suitable(replace(resources, queue=queue))]
+        anywhere = self.suitable(replace(resources, queue=",".join(self.queues)))
+        plainest_first = sorted(anywhere, key=lambda host: (host.gpus > 0, host.is_exclusive))
+        fitting = list(dict.fromkeys(host.queue for host in plainest_first if host.queue))
         return (
             f" It fits the queue {' or '.join(fitting[:3])}: put `queue: {fitting[0]}` in its `resources`."
             if fitting

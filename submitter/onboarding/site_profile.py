@@ -100,10 +100,7 @@ def _with_site_rules(trial: Trial, choices: Sequence[Choice], queues: Mapping[st
 def describe_queues(site: Site, choices: Sequence[Choice]) -> dict[str, dict[str, Any]]:
     """Return an entry for each queue: the default one first, then those for small jobs, and the shorter first."""
     if not site.hosts:
-        listed = sorted(
-            (c for c in choices if c.option == "queue"), key=lambda c: (not c.is_default, c.time_s or math.inf)
-        )
-        return {choice.value: _limits(choice) for choice in listed}
+        return {choice.value: _limits(choice) for choice in choices if choice.option == "queue"}
     ranked = []
     is_default_known = not all(host.in_default_queue for host in site.hosts)
     for name in site.queues:

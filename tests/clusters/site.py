@@ -21,9 +21,13 @@ USER, COLLEAGUE = "siteuser", "siteuser-colleague"
 
 class Site(Cluster):
     def __init__(self, **knobs):
-        require(f"{ROOTFS}/usr/sbin/slurmdbd", script="site.sh")
+        self.check_requirements()
         super().__init__("site.sh", BASE_PORT=free_ports(31), SITE_USER=USER, **knobs)
         self.python = make_environment(self.folder / "python")
+
+    @staticmethod
+    def check_requirements():
+        require(f"{ROOTFS}/usr/sbin/slurmdbd", script="site.sh")
 
     def run(self, program, *arguments):
         """Run one of Slurm's commands as root."""
@@ -42,8 +46,7 @@ class Site(Cluster):
         return found
 
     def drain(self):
-        self.run("scancel", "--partition=short,long,gpu,whole")
-        eventually(lambda: not self.queue(), "an empty queue")
+        eventually(lambda: not (self.run("scancel", "--account=film") or self.queue()), "an empty queue")
 
     def token(self, user=USER):
         return self.run("scontrol", "token", f"username={user}", "lifespan=3600").strip().partition("=")[2]

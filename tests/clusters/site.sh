@@ -230,7 +230,7 @@ SH
 down() {
   [ -e "$D/pids" ] || return 0
   # Job steps outlive slurmd, so empty this cluster's queue first.
-  if timeout 5 scancel --partition=short,long,gpu,whole 2>/dev/null; then await 20 "jobs to end" no_jobs || true; fi
+  if timeout 5 scancel --account=film 2>/dev/null; then await 20 "jobs to end" no_jobs || true; fi
   stop slurmrestd; stop 'slurmd-*'; stop slurmctld; stop slurmdbd; stop mariadb; stop munged
   if [ -e "$D/cgroup.path" ]; then
     await 10 "the cgroups to empty" find "$(<"$D/cgroup.path")" -depth -type d -delete || true

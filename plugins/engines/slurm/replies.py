@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from submitter.engine import (
     UNKNOWN_MEMORY_MB,
@@ -210,8 +211,17 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
 
 def parse_partitions(output: str) -> list[Choice]:
     """Parse `scontrol --oneliner show partition`, which a site shows even if it hides its hosts."""
-    found = re.findall(r"^PartitionName=(\S+) .* Default=(YES|NO) .* MaxTime=(\S+)", output, re.MULTILINE)
-    return [Choice("queue", name, default == "YES", seconds(limit)) for name, default, limit in found]
+    pattern = r"^PartitionName=(\S+) .* Default=(YES|NO) .* MaxTime=(\S+) .* OverSubscribe=(\S+)"
+    return in_order_of_preference(
+        (Choice("queue", name, default == "YES", seconds(limit)), sharing == "EXCLUSIVE")
+        for name, default, limit, sharing in re.findall(pattern, output, re.MULTILINE)
+    )
+
+
+def in_order_of_preference(partitions: Iterable[tuple[Choice, bool]]) -> list[Choice]:
+    """Sort partitions, each with whether it gives whole hosts: the default, then shared ones, the shortest first."""
+    ranked = sorted(partitions, key=lambda row: (not row[0].is_default, row[1], row[0].time_s or math.inf))
+    return [choice for choice, _ in ranked]
 
 
 def parse_hosts(output: str) -> list[Host]:

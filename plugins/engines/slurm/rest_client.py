@@ -9,6 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -79,7 +80,7 @@ class RestReply(NamedTuple):
 
 
 class Client:
-    """Sends requests to slurmrestd. It never repeats one, because that could submit a job twice."""
+    """Sends requests to slurmrestd. It repeats none that changes anything, because that could submit a job twice."""
 
     def __init__(self, options: RestOptions) -> None:
         self._options = options
@@ -157,9 +158,22 @@ class Client:
                 # Otherwise a proxy set in the environment would see the token, and ~/.netrc would add a credential.
                 session.trust_env = False
                 session.verify = bundle or ssl.get_default_verify_paths().cafile or True
-                return session.request(
-                    method, address, headers=headers, data=data, timeout=timeout_s, allow_redirects=False
+                send = partial(
+                    session.request,
+                    method,
+                    address,
+                    headers=headers,
+                    data=data,
+                    timeout=timeout_s,
+                    allow_redirects=False,
                 )
+                try:
+                    return send()
+                except requests.ConnectionError as error:
+                    # A busy slurmrestd resets a connection now and then.
+                    if method != "GET" or not isinstance(_root_cause(error), ConnectionResetError):
+                        raise
+                return send()
         except requests.Timeout:
             raise SchedulerUnreachable(f"{self.url} gave no answer within {timeout_s:g} s.") from None
         except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from submitter.engine import Host, JobRequest, Seen, job_number
+from submitter.engine import Choice, Host, JobRequest, Seen, job_number
 
 from . import replies
 
@@ -184,9 +184,28 @@ def parse_queue(body: Json, run_id: str, *users: str | int) -> list[Seen]:
     ]
 
 
+def _is_default(queue: Json) -> bool:
+    return "DEFAULT" in map(str.upper, _words(queue.get("flags")))
+
+
+def _is_exclusive(queue: Json) -> bool:
+    return bool(queue.get("maximums", {}).get("shares") == 0)
+
+
+def _max_time_s(queue: Json) -> int | None:
+    return _seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit")))
+
+
+def parse_partitions(body: Json) -> list[Choice]:
+    return replies.in_order_of_preference(
+        (Choice("queue", queue["name"], _is_default(queue), _max_time_s(queue)), _is_exclusive(queue))
+        for queue in _listed(body, "partitions")
+    )
+
+
 def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
     queues = {queue["name"]: queue for queue in _listed(partitions, "partitions")}
-    defaults = {name for name, queue in queues.items() if "DEFAULT" in map(str.upper, _words(queue.get("flags")))}
+    defaults = {name for name, queue in queues.items() if _is_default(queue)}
     # v0.0.36 does not say which partitions a node is in.
     members = {name: _host_names(q["nodes"]) for name, q in queues.items() if isinstance(q.get("nodes"), str)}
     hosts = []
@@ -204,10 +223,10 @@ def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:
                     name,
                     # Several versions do not report the default partition. Then no host is ruled out.
                     in_default_queue=name in defaults or not defaults,
-                    most_time_s=_seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit"))),
+                    most_time_s=_max_time_s(queue),
                     free_slots=_free_slots(node),
                     is_up=all(map(replies.is_usable, _host_states(node))) and _is_open(queue),
-                    is_exclusive=queue.get("maximums", {}).get("shares") == 0,
+                    is_exclusive=_is_exclusive(queue),
                 )
             )
     return hosts

@@ -111,15 +111,16 @@ def test_a_controller_at_its_job_count_does_not_hang_sbatch(project, monkeypatch
         assert len(bench.lines()) == len(set(bench.lines())) == 14
 
 
-def test_a_permanent_policy_refusal_is_not_retried(on_slurm, slurm, wrap):
+@pytest.mark.parametrize(("elastic", "tries"), [(False, 1), (True, 2)])
+def test_a_permanent_policy_refusal_is_not_retried_but_at_the_minimum_size(on_slurm, slurm, wrap, elastic, tries):
     error_message = (
         "echo 'sbatch: error: QOSMaxWallDurationPerJobLimit. Job violates accounting/QOS policy (job submit limit)' >&2"
     )
     wrappers = wrap("sbatch", f"if {IS_WORK}; then echo >> $here/refusals; {error_message}; exit 1; fi")
     with pytest.raises(SchedulerError, match="QOSMaxWallDurationPerJobLimit"):
-        on_slurm.submit(CHAIN)
+        on_slurm.submit(CHAIN, engine=on_slurm.profile(elastic=elastic))
     slurm.wait_until_empty()
-    assert (wrappers / "refusals").read_text() == "\n"
+    assert (wrappers / "refusals").read_text() == "\n" * tries
 
 
 def test_a_backslash_in_the_folder(on_slurm):
@@ -153,7 +154,7 @@ def test_units_and_no_limit_that_the_plan_does_not_show(on_slurm, slurm):
         "short": "1:00",
         "packed": "3:00",
         "none": "UNLIMITED",
-        "follow-up": "UNLIMITED",
+        "follow-up": "10:00",
     }
 
 

@@ -1,0 +1,290 @@
+"""A site with accounts, QOS limits, several partitions and a submit filter, tried by an ordinary user."""
+
+import os
+
+import pytest
+import yaml
+
+from submitter.testing import TRACE, after, eventually
+from tests.clusters.site import COLLEAGUE, USER, Site
+from tests.helpers import task_states
+
+pytestmark = pytest.mark.cluster
+both_engines = pytest.mark.parametrize("engine", ["slurm", "slurm-rest"])
+
+FLAKY = {"command": "[ $SUBMIT_ATTEMPT = 2 ]", "retries": 1}
+SHOW_SLOTS = "echo {{ slots }} $SLURM_CPUS_ON_NODE"
+BY_HAND = {"engine": "slurm", "default_time": "5m", "options": {"account": "film", "grace_s": 1}}
+
+
+def use(project, profile=BY_HAND, **options):
+    project.write("by-hand.json", {**profile, "options": {**profile["options"], **options}})
+    project.env["SUBMIT_ENGINE"] = "by-hand.json"
+    return project
+
+
+def follow_ups(history):
+    return {*history.get("guard", ()), *history.get("follow-up", ())}
+
+
+def is_running(status):
+    return status["nodes"]["a"]["state"] == "running"
+
+
+@both_engines
+def test_the_unedited_profile_runs_a_fan_out_a_retry_a_gpu_node_and_a_long_node(at_site, engine):
+    at_site.init(engine).pipeline(
+        {
+            "list": {"command": "seq 3 > {{ out }}/items"},
+            "fan": {**FLAKY, "chunks": {"from": "{{ nodes.list.out }}/items"}},
+            "gpu": {"command": "echo $CUDA_VISIBLE_DEVICES", "gpu": "normal", "needs": "fan"},
+            "long": {"command": "true", "resources": {"time": "2h"}},
+            "large": {"command": "true", "resources": {"memory": "40G"}},
+        }
+    )
+    planned = {
+        node["name"]: (node["queue"], node["job_time_s"]) for node in at_site.json("plan", "pipeline.json")["nodes"]
+    }
+    assert planned == {
+        "list": ("short", 600),
+        "fan": ("short", 600),
+        "gpu": ("gpu", 14400),
+        "long": ("long", 7200),
+        "large": ("whole", 14400),
+    }
+    assert "10m a job  queue short" in at_site.cli("plan", "pipeline.json").stdout
+    at_site.run()
+    history = at_site.site.history(at_site.finish()["run"], "%P %l")
+    assert {name: {row[0] for row in history[name]} for name in planned} == {n: {q} for n, (q, _) in planned.items()}
+    assert follow_ups(history) == {("short", "10:00")}
+    assert at_site.cli("logs", "gpu").stdout.strip() in ("0", "1")
+
+
+@both_engines
+def test_the_profile_takes_the_default_account_and_lists_the_others(at_site, engine):
+    text = (at_site.init(engine).folder / "profile.yaml").read_text()
+    profile = yaml.safe_load(text)
+    assert "account: film    # or closed" in text
+    assert "debug (time 5m, slots 2, 4 queued jobs)" in text
+    assert (list(profile["queues"]), profile["options"]["max_queued"]) == (["short", "long", "whole", "gpu"], 20)
+    assert {check["result"] for check in at_site.json("doctor")["checks"]} == {"ok"}
+
+
+@both_engines
+def test_qos_debug(at_site, engine):
+    nodes = {"a": {**FLAKY, "chunks": 3}, "b": {"command": SHOW_SLOTS, "cpu": "intensive", "needs": "a"}}
+    at_site.init(engine).pipeline(nodes, defaults={"options": {"qos": "debug"}})
+    at_site.run()
+    history = at_site.site.history(at_site.finish()["run"], "%q %l")
+    assert {*history["a"], *history["b"]} == {("debug", "5:00")}
+    assert at_site.cli("logs", "b").stdout == "2 2\n"
+
+
+def test_a_range_is_not_refused_for_a_limit_that_the_profile_does_not_know(at_site):
+    use(at_site, qos="debug").pipeline({"a": {"command": SHOW_SLOTS, "cpu": "intensive"}})
+    at_site.run()
+    at_site.finish()
+    assert at_site.cli("logs", "a").stdout == "2 2\n"
+
+
+@both_engines
+@pytest.mark.parametrize(("queue", "gpu", "grant"), [("gpu", "normal", "1 1"), ("whole", "none", "16 16")])
+def test_follow_ups_keep_out_of_gpu_only_and_whole_node_partitions(at_site, engine, queue, gpu, grant):
+    profile = yaml.safe_load((at_site.init(engine).folder / "profile.yaml").read_text())
+    node = {**FLAKY, "command": f"{SHOW_SLOTS}; {FLAKY['command']}", "gpu": gpu, "cpu": "none", "ram": "none"}
+    # Without the list of queues, the follow-up has only the scheduler's own facts to go by.
+    use(at_site, {**profile, "queues": None, "default_time": "5m"}, queue=queue).pipeline({"a": node})
+    at_site.run()
+    history = at_site.site.history(at_site.finish()["run"], "%P %C")
+    assert ({row[0] for row in history["a"]}, follow_ups(history)) == ({queue}, {("short", "1")})
+    assert at_site.cli("logs", "a").stdout == f"{grant}\n"
+
+
+def test_nodes_on_the_gpu_only_and_whole_node_partitions_with_the_unedited_profile(at_site):
+    gpu = {**FLAKY, "gpu": "normal", "resources": {"queue": "gpu"}}
+    at_site.init().pipeline({"gpu": gpu, "whole": {**FLAKY, "resources": {"queue": "whole"}}})
+    at_site.run()
+    assert [node["tasks"][0]["host"] for node in at_site.finish()["nodes"].values()] == ["gpu01", "big01"]
+
+
+@pytest.mark.parametrize(("engine", "cap_is_known"), [("slurm", True), ("slurm", False), ("slurm-rest", False)])
+def test_more_tasks_than_the_qos_lets_a_user_submit(at_site, engine, cap_is_known):
+    profile = yaml.safe_load((at_site.init(engine).folder / "profile.yaml").read_text())
+    if not cap_is_known:
+        use(at_site, profile, max_queued=None)
+    at_site.pipeline({"a": {"command": TRACE, "chunks": 26}, "b": {"command": TRACE, "needs": "a"}})
+    at_site.run()
+    at_site.finish()
+    assert sorted(at_site.lines()) == sorted(["b.0", *(f"a.{chunk}" for chunk in range(26))])
+
+
+def test_a_retry_with_more_time_moves_to_a_queue_that_allows_it(at_site):
+    queues = {"short": {"time": "1s"}, "long": {"time": "1h"}}
+    node = {"command": "[ $SUBMIT_ATTEMPT = 2 ] || sleep 600", "retries": 1, "resources": {"time": "1s"}}
+    use(at_site, {**BY_HAND, "queues": queues}, follow_up={"time": "5m"}).pipeline({"a": node})
+    at_site.run()
+    assert sorted(at_site.site.history(at_site.finish()["run"], "%P")["a"]) == [("long",), ("short",)]
+
+
+def test_a_node_too_long_for_the_default_partition_is_told_which_fits(at_site):
+    use(at_site).pipeline({"a": {"command": "true", "resources": {"time": "2h"}}})
+    assert "put `queue: long` in its `resources`" in at_site.cli("pipeline.json", code=2).stderr
+    assert not list(at_site.folder.glob(".submit*"))
+
+
+def test_a_job_over_a_limit_that_is_not_enforced_at_submission_says_that_it_can_never_start(at_site):
+    at_site.site.run("sacctmgr", "-i", "add", "qos", "soft", "MaxWall=5")
+    at_site.site.run("sacctmgr", "-i", "modify", "user", USER, "set", "qos+=soft")
+    try:
+        use(at_site).pipeline({"a": {"command": "true", "resources": {"time": "8m"}, "options": {"qos": "soft"}}})
+        eventually(
+            lambda: not at_site.execute("sbatch", "--test-only", "-Afilm", "-t1", "-qsoft", "--wrap=:").returncode
+        )
+        at_site.run()
+        [note] = at_site.until(lambda status: status["notes"])["notes"]
+        assert note.startswith("A job of a can never start: Slurm says PENDING (QOSMaxWallDurationPerJobLimit)")
+        assert "lower its `time`" in note
+        assert "a[0] cannot start as it is" in at_site.cli("explain", "a").stdout
+        assert note in at_site.cli("wait", "--timeout", "0", code=124).stderr
+    finally:
+        at_site.site.drain()
+        at_site.site.run("sacctmgr", "-i", "modify", "user", USER, "set", "qos-=soft")
+
+
+@pytest.mark.parametrize("when", ["at once", "later"])
+def test_slurmrestd_does_not_pass_a_broken_rule_off_as_a_full_queue(at_site, when):
+    profile = yaml.safe_load((at_site.init("slurm-rest").folder / "profile.yaml").read_text())
+    token = at_site.write("token", at_site.env["SLURM_JWT"])
+    os.chown(token, at_site.user.pw_uid, -1)
+    token.chmod(0o600)
+    use(at_site, profile, worker_commands=False, token_file=str(token))
+    chunks = 3 if when == "at once" else {"from": "{{ nodes.list.out }}/items"}
+    no_gpu = {"command": "true", "chunks": chunks, "resources": {"queue": "gpu"}}
+    at_site.pipeline({"list": {"command": "seq 3 > {{ out }}/items"}, "a": no_gpu})
+    if when == "at once":
+        assert "refused the node 'a'" in at_site.cli("pipeline.json", code=3).stderr
+        return
+    at_site.run()
+    tasks = at_site.finish("failed")["nodes"]["a"]["tasks"]
+    assert {(task["reason"], "violates accounting/QOS policy" in task["detail"]) for task in tasks} == {
+        ("refused", True)
+    }
+
+
+def test_a_colleague_who_cannot_see_the_jobs_is_told_so_and_changes_nothing(at_site):
+    use(at_site).pipeline({"a": {"command": f"{TRACE}; {after('gate')}; [ -e fixed ]"}})
+    at_site.run()
+    at_site.until(is_running)
+    colleague, ledger = use(at_site.as_colleague()), at_site.folder / ".submit/runs/1/ledger"
+    entries = sorted(ledger.iterdir())
+    status = colleague.json("status")
+    assert (status["state"], is_running(status), "PrivateData=jobs" in status["notes"][0]) == ("running", True, True)
+    for verb in ("resume", "cancel", "pause"):
+        assert f"{USER} on site can act on the run" in colleague.cli(verb, code=3).stderr
+    assert "is running" in colleague.cli("pipeline.json", "--force", code=2).stderr
+    assert (sorted(ledger.iterdir()), at_site.json("status")["notes"]) == (entries, [])
+    # Once the run has ended, there is nothing left to see.
+    at_site.write("gate", "")
+    at_site.finish("failed")
+    at_site.write("fixed", "")
+    colleague.cli("resume")
+    colleague.finish()
+    assert at_site.lines() == ["a.0", "a.0"]
+    assert sorted(at_site.site.history(status["run"], "%u")["a"]) == [(USER,), (COLLEAGUE,)]
+
+
+def test_a_folder_that_belongs_to_someone_else_as_under_all_squash(at_site):
+    use(at_site).pipeline({"a": {"command": f"{TRACE}; {after('gate')}", "retries": 3}})
+    at_site.run()
+    at_site.until(is_running)
+    os.chown(at_site.folder / ".submit/runs/1", 65534, 65534)
+    for _ in range(2):
+        assert is_running(at_site.json("resume"))
+    at_site.cli("cancel")
+    assert (at_site.site.queue(), at_site.lines()) == ([], ["a.0"])
+
+
+@pytest.fixture(scope="module")
+def site_that_hides_hosts():
+    with Site(PRIVATE_DATA="nodes") as site:
+        yield site
+
+
+@both_engines
+def test_hosts_that_cannot_be_listed(site_that_hides_hosts, engine):
+    project = site_that_hides_hosts.project().init(engine)
+    nodes = {"a": {**FLAKY, "resources": {"exclude_hosts": ["cn01", "big*"]}}}
+    nodes |= {"long": {"command": "true", "resources": {"time": "2h"}}, "gpu": {"command": "true", "gpu": "normal"}}
+    project.pipeline(nodes)
+    assert "host patterns and min_host_memory may be ignored: a" in project.cli("pipeline.json").stderr
+    assert [node["tasks"][0]["host"] for node in project.finish()["nodes"].values()] == ["cn02", "cn02", "gpu01"]
+
+
+def test_a_colleague_who_can_see_the_jobs_starts_no_second_copy(site_that_hides_hosts):
+    project = use(site_that_hides_hosts.project())
+    project.pipeline({"a": {"command": f"{TRACE}; {after('gate')}", "retries": 3}})
+    project.run()
+    project.until(is_running)
+    colleague = use(project.as_colleague())
+    assert is_running(colleague.json("resume"))
+    assert f"These jobs belong to {USER}, who can cancel them" in colleague.cli("cancel", code=3).stderr
+    project.cli("cancel")
+    assert (task_states(project.finish("cancelled")), project.lines()) == ({"a": ["cancelled"]}, ["a.0"])
+
+
+def paste(profile, lines):
+    """Do as the doctor says, in the file's text."""
+    text = profile.read_text().splitlines()
+    for entry in lines:
+        keys = list(filter(None, entry["under"].split(".")))
+        position = -1
+        for depth, key in enumerate(keys):
+            position = next(i for i, line in enumerate(text) if i > position and line == f"{'  ' * depth}{key}:")
+        line = "  " * len(keys) + entry["line"]
+        text = [old for old in text if not old.startswith(line.partition(":")[0] + ":")]
+        text.insert(position + 1, line)
+    profile.write_text("\n".join(text) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("", ["account: film", "default_time: 10m", "queues: {short"]),
+        ("default_time: 1h\noptions:\n  account: closed\n", ["account: film", "default_time: 10m"]),
+        ("default_time: 5m\noptions:\n  account: film\n  reservation: gone\n", ["reservation: null"]),
+        (
+            "default_time: 5m\noptions:\n  account: film\n  follow_up:\n    queue: gpu\n",
+            ["`options.follow_up` in the profile, put:\n  gpus: 1"],
+        ),
+        ("default_time: 5m\noptions:\n  account: film\n  queue: short\n", ["gpu: {normal: {gpus: 1, queue: gpu}}"]),
+        (
+            "default_time: 5m\nlevels:\n  ram:\n    extreme: {memory: 1T}\n  gpu:\n    normal: {gpus: 1, queue: gpu}\n"
+            "options:\n  account: film\n",
+            ["extreme: {slots: [2, 4], memory: 16G}"],
+        ),
+    ],
+    ids=["empty", "closed account", "reservation", "follow-up", "gpu level", "ram level"],
+)
+def test_the_doctors_lines_work_when_pasted(at_site, text, named):
+    profile = at_site.write("p.yaml", f"engine: slurm\n{text}")
+    before = yaml.safe_load(at_site.execute(*at_site.program, "doctor", "--engine", profile, "--json").stdout)["checks"]
+    advice = "\n".join(check["fix"] for check in before)
+    assert [line for line in named if line not in advice] == []
+    paste(profile, [line for check in before for line in check["lines"]])
+    assert {check["result"] for check in at_site.json("doctor", "--engine", profile)["checks"]} == {"ok"}
+    assert (at_site.site.queue(), list(at_site.folder.glob(".submit*"))) == ([], [])
+
+
+def test_where_only_gpu_jobs_run_the_error_names_the_follow_ups_options(at_site):
+    use(at_site, follow_up={"queue": "gpu"}).pipeline({"a": {**FLAKY, "gpu": "normal", "resources": {"queue": "gpu"}}})
+    error = at_site.cli("pipeline.json", code=3).stderr
+    assert ("QOSMinGRES" in error, "`options.follow_up`" in error) == (True, True)
+    settings = {"queue": "gpu", "gpus": 1, "time": "7m", "memory": "700M", "directives": ["--nice=3"]}
+    use(at_site, follow_up=settings).run()
+    assert follow_ups(at_site.site.history(at_site.finish()["run"], "%P %l %m %y")) == {("gpu", "7:00", "700M", "3")}
+
+
+def test_a_directive_that_gets_tasks_into_the_only_queue_gets_follow_ups_in_too(at_site):
+    use(at_site, queue="gpu", directives=["--gres=gpu:1"], follow_up={"queue": "gpu"}).pipeline({"a": FLAKY})
+    at_site.run()
+    assert at_site.finish()["nodes"]["a"]["tasks"][0]["attempts"] == 2
