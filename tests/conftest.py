@@ -7,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("submitter.testing")
 
 from tests.clusters.slurm import slurm, slurm_cluster  # noqa: E402, F401
+from tests.clusters.twohosts import two_hosts  # noqa: E402, F401
 from tests.helpers import REPOSITORY, Project  # noqa: E402
 
 

@@ -3,5 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 . ./common.sh
-for script in slurm.sh site.sh sge.sh condor.sh; do "./$script" install; done
+for script in slurm.sh site.sh sge.sh condor.sh twohosts.sh; do "./$script" install; done
 install_packages task-spooler iproute2 chromium fonts-dejavu-core prometheus graphviz zsh fish
