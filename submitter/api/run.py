@@ -287,7 +287,7 @@ class Run:
     def log(self, node: str, chunk: int = 0, attempt: int | None = None) -> str:
         """A task's standard output and error."""
         try:
-            return self.log_path(node, chunk, attempt).read_text(errors="replace")
+            return files.retry_if_stale(lambda: self.log_path(node, chunk, attempt).read_text(errors="replace"))
         except FileNotFoundError:
             return ""
 

@@ -12,6 +12,7 @@ import click
 
 from ..api.run import POLL_INTERVAL_S, Run
 from ..errors import InputError
+from ..store import files
 from ..store.readiness import UNFINISHED_STATES
 from ..store.status import Status, TaskStatus
 
@@ -27,7 +28,7 @@ def print_logs(
         logs = [entry for task in tasks for entry in _logs_of(run, task, attempt, role, follow and bool(printed))]
         has_headings = len(tasks) > 1 or len({heading for heading, _ in logs}) > 1
         for heading, path in logs:
-            if path.exists() and path.stat().st_size > printed.get(path, 0):
+            if (files.size(str(path)) or 0) > printed.get(path, 0):
                 if has_headings and path != last:
                     click.echo(f"==> {heading} <==")
                 with (last := path).open("rb") as log:

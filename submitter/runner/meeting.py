@@ -46,12 +46,13 @@ class Meeting:
         """Share any JSON value but None, such as a rank's endpoint under the name `server.0`."""
         files.replace(f"{self.folder}/{name}.json", files.encode(value))
 
+    def publish_if_first(self, name: str, value: Any) -> bool:
+        """Share a value unless the name has one. Of many callers on many hosts, exactly one gets True."""
+        return files.create(f"{self.folder}/{name}.json", files.encode(value))
+
     def peek(self, name: str) -> Any:
         """Return a published value, or None if there is none yet."""
-        # Listing the folder makes NFS forget that a file was missing.
-        return (
-            files.read_json(f"{self.folder}/{name}.json") if f"{name}.json" in files.list_names(self.folder) else None
-        )
+        return files.read_json(f"{self.folder}/{name}.json", fresh=True)
 
     def lookup(self, name: str, timeout_s: float = 300) -> Any:
         """Wait for a value to be published, and return it."""

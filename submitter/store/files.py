@@ -5,19 +5,74 @@ from __future__ import annotations
 import errno
 import json
 import os
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ..planning.paths import to_bytes as to_bytes
+
+T = TypeVar("T")
+STALE_PAUSES_S = (0.0, 0.01, 0.1, 0.5, 2.0)
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def read_json(path: str) -> Any:
-    """The file's content, or None if there is no such file."""
+def retry_if_stale(action: Callable[..., T], *arguments: Any) -> T:
+    """Call a function, and again after ESTALE: NFS's error for a file that another host has replaced or removed."""
+    for pause_s in STALE_PAUSES_S:
+        try:
+            return action(*arguments)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(pause_s)
+    return action(*arguments)
+
+
+def drop_cached(path: str) -> None:
+    """Make this host forget what it has cached of a file: its size, or that it is missing."""
+    folder = os.path.dirname(path)
+    with suppress(OSError):
+        # NFS asks its server when a folder is opened, and FUSE when a name is about to be made.
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        os.link(folder, path)  # This always fails, because a folder cannot be linked.
+
+
+def _read_from(path: str, offset: int) -> bytes:
+    with open(path, "rb") as file:
+        if offset:
+            file.seek(offset if offset > 0 else max(0, os.fstat(file.fileno()).st_size + offset))
+        return file.read()
+
+
+def read_bytes(path: str, offset: int = 0, *, fresh: bool = False) -> bytes | None:
+    """The file's content from `offset` on, or None if there is no such file. A negative offset counts from the end.
+
+    A host can remember for a minute that a file was missing. With `fresh`, that is checked with the server.
+    """
     try:
-        with open(path, "rb") as file:
-            return json.loads(file.read())
+        return retry_if_stale(_read_from, path, offset)
+    except FileNotFoundError:
+        if not fresh:
+            return None
+    drop_cached(path)
+    return read_bytes(path, offset)
+
+
+def read_json(path: str, *, fresh: bool = False) -> Any:
+    """The file's content, or None if there is no such file. `fresh` is as for `read_bytes`."""
+    with suppress(ValueError):
+        return None if (data := read_bytes(path, fresh=fresh)) is None else json.loads(data)
+    # A file that another host has replaced can be cut to the cached size of the old one.
+    drop_cached(path)
+    return None if (data := read_bytes(path)) is None else json.loads(data)
+
+
+def size(path: str) -> int | None:
+    """The file's size in bytes, or None if there is no such file."""
+    try:
+        return retry_if_stale(os.stat, path).st_size
     except FileNotFoundError:
         return None
 
@@ -76,7 +131,7 @@ def create(path: str, text: str) -> bool:
 
 def remove(path: str) -> None:
     with suppress(FileNotFoundError):
-        os.unlink(path)
+        retry_if_stale(os.unlink, path)
 
 
 def remove_tree(path: str) -> None:
@@ -114,14 +169,15 @@ def is_same_file(then: str, now: str) -> bool:
 
 
 def remove_if_empty(path: str) -> None:
-    if os.path.exists(path) and not os.path.getsize(path):
-        remove(path)
+    with suppress(OSError):
+        if size(path) == 0:
+            remove(path)
 
 
 def list_names(folder: str) -> list[str]:
     """A folder's entries, except those still being written."""
     try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
+        return [name for name in retry_if_stale(os.listdir, folder) if not name.startswith(".")]
     except FileNotFoundError:
         return []
 
@@ -140,8 +196,7 @@ def with_script_file(argv: list[str], log: str) -> list[str]:
 
 def last_lines(path: str, count: int, max_bytes: int = 16384) -> str:
     try:
-        with open(path, "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - max_bytes))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-count:])
+        data = read_bytes(path, -max_bytes) or b""
     except OSError:
         return ""
+    return "\n".join(data.decode(errors="replace").splitlines()[-count:])

@@ -125,11 +125,7 @@ class JournalReader:
         self._record_lines: list[bytes] = []
 
     def read(self) -> list[TaskRecord]:
-        try:
-            with open(self.path, "rb") as file:
-                file.seek(self._offset)
-                data = file.read()
-        except FileNotFoundError:
+        if not (data := files.read_bytes(self.path, self._offset, fresh=True)):
             return []
         # Zero bytes are damage, or content that NFS has yet to show. So we read past them, and next time start there.
         self._offset += data.partition(b"\0")[0].rfind(b"\n") + 1

@@ -47,16 +47,16 @@ def lease(path: str) -> Iterator[None]:
 
 def is_held(path: str) -> bool:
     """Whether a live process on this machine holds the lease."""
-    holder = files.read_json(path)
+    holder = files.read_json(path, fresh=True)
     return holder is not None and is_alive(holder) is True
 
 
 def _acquire(path: str, holder: dict[str, Any]) -> None:
     last_seen, unchanged_since, delay = None, time.monotonic(), 0.005
     while not files.create(path, files.encode(holder)):
-        while (current := files.read_json(path)) is not None:
+        while (current := files.read_json(path, fresh=True)) is not None:
             with suppress(FileNotFoundError):
-                if (seen := (current, os.stat(path).st_mtime_ns)) != last_seen:
+                if (seen := (current, files.retry_if_stale(os.stat, path).st_mtime_ns)) != last_seen:
                     last_seen, unchanged_since = seen, time.monotonic()
             if is_alive(current) is False or time.monotonic() - unchanged_since > EXPIRY_S:
                 logger.info("taking over the expired lease %s from %s", path, current)

@@ -249,7 +249,7 @@ def encode_entry(events: Iterable[Event]) -> str:
 def read_entry(folder: RunFolder, number: int) -> list[Event] | None:
     """The events of an entry, or None if there is no such entry yet."""
     with report_damage(folder.entry(number)):
-        if (entry := files.read_json(folder.entry(number))) is None:
+        if (entry := files.read_json(folder.entry(number), fresh=True)) is None:
             return None
         fields = {key: _FROM_JSON[key](value) if key in _FROM_JSON else value for key, value in entry.items()}
         return [kind(*(fields[key] for key in kind._fields)) for kind in get_args(Event) if kind._fields[0] in fields]

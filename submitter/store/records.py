@@ -10,6 +10,8 @@ import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from .files import retry_if_stale
+
 FileRecord = list[Any]
 """A path, a size, a modification time in nanoseconds and a digest of the content, which may be ""."""
 ANY_SIZE = -1
@@ -59,10 +61,10 @@ def list_files(
     for name in todo:
         path = name if name[:1] == "/" else f"{base}/{name}"
         try:
-            status = os.lstat(path)
+            status = retry_if_stale(os.lstat, path)
             if stat.S_ISLNK(status.st_mode) and (os.path.exists(path) if name in follow else os.path.isfile(path)):
-                status = os.stat(path)
-            entries = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
+                status = retry_if_stale(os.stat, path)
+            entries = retry_if_stale(os.listdir, path) if stat.S_ISDIR(status.st_mode) else None
         except PermissionError:
             records.append([name, ANY_SIZE, 0, ""])
             continue
@@ -160,7 +162,7 @@ class Checker:
             name = record[0]
             path = name if name[:1] == "/" else f"{base}/{name}"
             try:
-                status = os.stat(path)
+                status = retry_if_stale(os.stat, path)
             except OSError as error:
                 if record[1] == ANY_SIZE and (os.path.lexists(path) or isinstance(error, PermissionError)):
                     continue

@@ -131,7 +131,7 @@ class RunState:
                 self._apply_entry(events)
         for job in self.jobs.values():
             if job.id is None:
-                job.id = files.read_json(self.folder.job_binding(job.number))
+                job.id = files.read_json(self.folder.job_binding(job.number), fresh=True)
         return self.entries > before
 
     @collector_paused()
