@@ -15,6 +15,7 @@ from torch import Tensor, distributed
 from submitter.stage import InputError, Task
 
 from .task_helpers import log, meeting_of
+from .torch_store import MeetingStore
 
 _GET_INTERFACE_ADDRESS = 0x8915
 
@@ -36,8 +37,7 @@ def worker_group(task: Task) -> Iterator[None]:
     meeting = meeting_of(task)
     # By default Gloo listens on the address of the host's name, even when all ranks are on one host.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_with(meeting.address))
-    # The store is a file in the private folder, because a TCP store would be open to every user of the cluster.
-    store = distributed.FileStore(f"{meeting.folder}/{task.role}.store", task.ranks)  # type: ignore[attr-defined]
+    store = MeetingStore(meeting, task.role)
     distributed.init_process_group("gloo", store=store, rank=task.rank, world_size=task.ranks)
     yield
     # This is skipped after a failure, so that this rank's error is recorded before the others see it leave.
