@@ -131,6 +131,10 @@ class OomKillCounter:
                 self.path = f"{root}/memory{group}/memory.oom_control"
             elif not controllers and not self.path:
                 self.path = f"{root}{group}/memory.events"
+        group = self.path.removeprefix(root)
+        # Slurm's groups are job_ID/step_batch/..., and from 26.05 on SLUID/step_batch/... with cgroup v2.
+        self.is_of_a_job = "/job" in group or "/step_" in group
+        """Whether a scheduler made the group for one job, so that no other work's kills are counted."""
         self._seen = self._count()
 
     def _count(self) -> int:

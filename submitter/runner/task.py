@@ -148,7 +148,7 @@ class TaskRunner:
         if outcome.reason not in (None, "exit", "signal"):
             return outcome
         # In a control group of the job's own, any kill was this task's, whatever it then exited with.
-        own_group = self._job is not None and "/job" in self._kills.path
+        own_group = self._job is not None and self._kills.is_of_a_job
         if (own_group or outcome.exit_code == _KILLED) and self._kills.has_risen():
             return outcome._replace(reason="out_of_memory", detail="the kernel ended it for lack of memory")
         if self._job is not None and outcome.exit_code in (_KILLED, _TERMINATED):

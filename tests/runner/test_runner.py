@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from submitter import Pipeline
 from submitter.processes import OomKillCounter
 from tests.helpers import processes_in
@@ -77,3 +79,22 @@ def test_the_kernels_kill_count_is_found_in_both_control_group_versions(project)
         assert not counter.has_risen()
         project.write(file, "oom_kill_disable 0\noom_kill 2\n")
         assert counter.has_risen()
+
+
+@pytest.mark.parametrize(
+    ("membership", "is_of_a_job"),
+    [
+        ("4:memory:/slurm/uid_1000/job_7/step_batch/task_0\n0::/system.slice/slurmd.service", True),
+        ("0::/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0", True),
+        ("0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_batch/user/task_0", True),
+        ("0::/system.slice/slurmd.service", False),
+    ],
+    ids=["v1", "v2", "v2 from Slurm 26.05", "the daemon's own"],
+)
+def test_a_jobs_own_control_group_is_recognised(project, membership, is_of_a_job):
+    _, controller, group = membership.splitlines()[0].split(":")
+    file = f"jobs/memory{group}/memory.oom_control" if controller else f"jobs{group}/memory.events"
+    project.write(file, "oom_kill 0\n")
+    counter = OomKillCounter(str(project.folder / "jobs"), str(project.write("cgroup", membership)))
+    project.write(file, "oom_kill 1\n")
+    assert (counter.is_of_a_job, counter.has_risen()) == (is_of_a_job, True)
