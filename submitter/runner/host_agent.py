@@ -15,6 +15,7 @@ from ..planning.program import NodeManifest, Program, Role, command_line, spread
 from ..store import files
 from ..store.journal import Reason
 from ..store.layout import rank_log
+from .gpus import HostGpus
 from .meeting import LOOPBACK, Meeting, address_towards, network_id, own_addresses
 
 POLL_INTERVAL_S = 0.05
@@ -38,11 +39,9 @@ class HostAgent:
         )
         self._shares = spread([Role(*row) for row in self._node.program.roles], settings["hosts"])
         self._host = os.environ["SUBMIT_HOST"]
-        place = files.encode({"name": self._host, "network": network_id(), "addresses": own_addresses()})
+        place = {"name": self._host, "network": network_id(), "addresses": own_addresses()}
         # All hosts of the allocation are alike, so they take the shares as they come.
-        self._index = next(
-            i for i in range(len(self._shares)) if files.create(f"{meeting.folder}/host.{i}.json", place)
-        )
+        self._index = next(i for i in range(len(self._shares)) if meeting.publish_if_first(f"host.{i}", place))
         self._ranks: list[RankProcess] = []
         self._logs: list[str] = []
         """Those to remove if they stay empty."""
@@ -77,24 +76,20 @@ class HostAgent:
 
     def _start_all(self, address: str) -> None:
         share = self._shares[self._index]
-        devices = [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device]
-        devices = devices if int(self._values["gpus"]) else []
+        gpus = HostGpus(os.environ, int(self._values["gpus"]))
+        if gpus.are_unnamed and sum(role.gpus > 0 for role, _ in share) > 1:
+            print(f"No variable such as CUDA_VISIBLE_DEVICES names the GPUs on {self._host}, so its roles share them.")
         weights = (
             [role.memory_mb or 1 for role, _ in share] if all(role.memory_mb for role, _ in share) else [1] * len(share)
         )
-        gpus_given = 0
         for (role, rank), weight in zip(share, weights, strict=True):
-            # A machine with too few GPUs has its roles share them.
-            own = list(
-                dict.fromkeys(devices[(gpus_given + i) % len(devices)] for i in range(role.gpus if devices else 0))
-            )
-            gpus_given += role.gpus
+            gpu_count, gpu_variables = gpus.take(role.gpus)
             grant = {
                 "slots": min(role.slots, int(self._values["slots"])),
-                "gpus": len(own),
+                "gpus": gpu_count,
                 "memory_mb": int(self._values["memory_mb"]) * weight // sum(weights),
             }
-            env = {"SUBMIT_ADDRESS": address, **({"CUDA_VISIBLE_DEVICES": ",".join(own)} if devices else {})}
+            env = {"SUBMIT_ADDRESS": address, **gpu_variables}
             self._start(role, rank, {**self._values, **{name: str(amount) for name, amount in grant.items()}}, env)
 
     def _start(self, role: Role, rank: int, values: dict[str, str], extra: dict[str, str]) -> None:
@@ -120,7 +115,7 @@ class HostAgent:
 
     def _report_failure(self, name: str, code: int, reason: Reason, what: str) -> None:
         failure = {"member": name, "code": code, "reason": reason, "detail": f"the role {name} on {self._host} {what}"}
-        files.create(f"{self._meeting.folder}/failure.json", files.encode(failure))
+        self._meeting.publish_if_first("failure", failure)
 
     def _any_failed(self) -> bool:
         failed = [(code, m.name) for m in self._ranks if (code := m.process.poll())]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 
-from ..interpreter import module_command
+from ..interpreter import module_command, runner_command
 from ..planning.program import PYTHON, NodeManifest
 from ..store.files import last_lines
 from ..store.layout import rank_log
@@ -26,7 +27,9 @@ class RolesAttempt:
         self._log = log
         self._meeting = Meeting.create(f"{log.removesuffix('.log')}.meeting-{os.urandom(4).hex()}", roles)
         self._meeting.publish("order", {"node": node, "values": values, "log": log, "hosts": hosts})
-        agent = [*module_command(values[PYTHON], "submitter.runner.host_agent"), self._meeting.folder]
+        # The agent ignores a PYTHONHOME or PYTHONPATH that is meant for the roles, if we know where our package is.
+        start = runner_command if values[PYTHON] == sys.executable else module_command
+        agent = [*start(values[PYTHON], "submitter.runner.host_agent"), self._meeting.folder]
         self.argv = [*launcher, *agent] if hosts > 1 else agent
 
     def conclude(self, outcome: Outcome, log: LazyLog) -> Outcome:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from submitter import InputError, Pipeline
+from submitter.runner.gpus import DEVICE_VARIABLES
 from submitter.testing import Bench, after, eventually
 from tests.helpers import processes_in
 
@@ -102,6 +103,31 @@ class TestOnSlurm:
         os.kill(int(bench.lines(victim)[0]), 9)
         assert f"the role {victim} on" in bench.finish(run, "failed").nodes["team"].task(0).detail
         assert processes_in(bench.folder) == []
+
+    def test_a_python_setup_reaches_the_roles_and_spares_their_agents(self, slurm, project):
+        project.write("modules/json.py", "raise SystemExit(9)")
+        bench = Bench(slurm.site(setup=["export PYTHONHOME=/nowhere PYTHONPATH=modules"]), project.folder)
+        role = {"command": "echo $PYTHONHOME $PYTHONPATH"}
+        run = bench.submit({"team": {"roles": {"a": role, "b": role}, "resources": {"hosts": 2}}})
+        status = bench.until(run, lambda status: status.nodes["team"].task(0).ended, "the task's end")
+        assert status.nodes["team"].task(0).state == "succeeded", run.log("team")
+        assert [path.read_text() for path in run.role_logs("team").values()] == ["/nowhere modules\n"] * 2
+
+    @pytest.mark.parametrize(
+        ("unset", "expected"),
+        [
+            ("CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL", ["1 0", "1 1"]),
+            (" ".join(DEVICE_VARIABLES), ["1 unset", "1 unset"]),
+        ],
+        ids=["named for AMD", "not named"],
+    )
+    def test_roles_get_gpus_that_cuda_visible_devices_does_not_name(self, slurm, project, unset, expected):
+        bench = Bench(slurm.site(setup=[f"unset {unset}"]), project.folder)
+        role = {"command": "echo $SUBMIT_GPUS ${ROCR_VISIBLE_DEVICES-unset}", "gpu": "normal", "count": 2}
+        run = bench.submit({"team": {"roles": {"a": role}}})
+        bench.finish(run)
+        assert [path.read_text().strip() for path in run.role_logs("team").values()] == expected
+        assert ("its roles share them" in run.log("team")) == (expected[0] == expected[1])
 
     def test_roles_that_can_never_fit_are_refused(self, bench, slurm):
         with pytest.raises(InputError, match="4 processes fit on no set of hosts"):
