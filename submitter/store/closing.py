@@ -14,8 +14,8 @@ from ..planning.program import render
 from . import files
 from .common_outputs import conclude_outputs
 from .driver import Activity
-from .layout import RunFolder
 from .ledger import Event, FinalState, PublishingFailed, RunClosed
+from .lookup import run_numbers
 from .node_state import span_of
 from .publishing import publish
 from .readiness import is_done
@@ -37,9 +37,7 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
             record_shared_files(state, range(len(state.nodes)), also_unfinished=True)
             _note_added_inputs(state)
         with suppress(OSError):
-            conclude_outputs(
-                state, is_latest=not os.path.exists(RunFolder.numbered(state.folder.work, state.header.number + 1).path)
-            )
+            conclude_outputs(state, is_latest=_is_latest(state))
         if state.plan.publishes and (errors := publish(state)) and outcome == "succeeded":
             outcome, also = "failed", (PublishingFailed(f"Publishing failed. {some_of(errors, 3)}"), *also)
         # A submission cancels the stopped run that it takes over from, and may need the files itself.
@@ -52,6 +50,11 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
     state.commit(RunClosed(outcome, exit_code, spans), *also)
+
+
+def _is_latest(state: RunState) -> bool:
+    # Asking for the next run's folder would make this host remember it as missing, and fail that run's first jobs.
+    return state.header.number + 1 not in run_numbers(state.folder.work)
 
 
 def record_shared_files(state: RunState, positions: Iterable[int], *, also_unfinished: bool = False) -> None:

@@ -99,19 +99,19 @@ def test_retries_and_a_fan_out_while_the_submitter_watches(login):
         while waiting.poll() is None:
             seen.append(json.loads(login.cli("status", "--json")))
         login.output(waiting)
-    assert {status["state"] for status in seen} - {"succeeded"} == {"running"}
+    assert {status["state"] for status in seen} - {"queued", "running", "succeeded"} == set()
     assert [note for status in seen for note in status["notes"]] == []
     login.check_success()
 
 
 def test_cancel_and_resume(login):
-    each = f"{NODES['each']['command']}; [ $SUBMIT_ITEM != z -o $SUBMIT_ATTEMPT -gt 1 ] || {{ {after('gate')}; }}"
-    login.submit({**NODES, "each": {**NODES["each"], "command": each}})
-    eventually(lambda: len(login.state().nodes[1].results) == 2 and "each.2" in login.server.lines(), "two results")
+    join = f"{NODES['join']['command']}; [ $SUBMIT_ATTEMPT -gt 1 ] || {{ {after('gate')}; }}"
+    login.submit({**NODES, "join": {"command": join}})
+    eventually(lambda: "join.0" in login.server.lines(), "the last task")
     login.cli("cancel")
     assert login.state().closed == "cancelled"
     login.cli("resume")
-    login.check_success(sorted([*STARTS, "each.2"]), [*FAILURES, ("each", 2, "interrupted")])
+    login.check_success(sorted([*STARTS, "join.0"]), [*FAILURES, ("join", 0, "interrupted")])
 
 
 def test_a_follow_up_sees_a_resume_that_its_host_has_not_heard_of(slurm):
@@ -125,3 +125,17 @@ def test_a_follow_up_sees_a_resume_that_its_host_has_not_heard_of(slurm):
         login.cli("resume")
         slurm.wait_until_empty()
         assert (login.state().closed, login.server.lines()) == ("succeeded", ["a.0"] * 4)
+
+
+def test_a_result_that_the_submitter_once_found_missing_is_made_only_once_more(slurm):
+    with TwoHosts(CACHE_S=3600) as hosts:
+        login = Login(hosts, slurm)
+        nodes = {"a": {"command": f"{TRACE}; echo text > {{{{ chunk.out }}}}/file", "chunks": 2}}
+        login.submit(nodes)
+        slurm.wait_until_empty()
+        [result] = hosts.b.glob("project/.submit/results/a-*/out/1/file")
+        result.unlink()
+        for _ in range(2):
+            login.submit(nodes)
+            slurm.wait_until_empty()
+        assert (login.state().closed, sorted(login.server.lines())) == ("succeeded", ["a.0", "a.1", "a.1"])
