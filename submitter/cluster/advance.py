@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
+from ..store import files
 from ..store.closing import close, record_shared_files
 from ..store.lease import lease
 from ..store.ledger import (
@@ -139,6 +140,8 @@ class _Advance:
         """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
         state, grace_s = self.state, self.client.requests.grace_s
         while due := Readiness(state).fan_outs_due:
+            for position in due:
+                files.drop_cached(state.item_list_path(position))
             missing = [position for position in due if not os.path.exists(state.item_list_path(position))]
             if not all(self.deadlines.has_passed(("list", position), grace_s) for position in missing):
                 return False

@@ -68,7 +68,7 @@ class QueueRules:
         for queue in fitting or [named]:
             # A job in several queues must be within the limits of each.
             limits = [self.queues.get(name, Limits()) for name in (queue or "").split(",")]
-            merged = {**limits[0].options, **options}
+            merged = {**limits[0].options, **{key: value for key, value in options.items() if value}}
             limits.append(self.qos.get(merged.get("qos") or profile.get("qos") or "", Limits()))
             max_time_s, (low, high) = lowest(*(entry.time_s for entry in limits)), resources.slots
             slots = (low, max(low, lowest(high, *(entry.slots for entry in limits)) or high))

@@ -82,7 +82,7 @@ def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
     bound: str | None = files.read_json(path)
     if bound is not None:
         return bound
-    return scheduler_id if files.create(path, files.encode(scheduler_id)) else str(files.read_json(path))
+    return scheduler_id if files.create(path, files.encode(scheduler_id)) else str(files.read_json(path, fresh=True))
 
 
 class ElementHistory(NamedTuple):
@@ -135,22 +135,28 @@ class Element:
         """Claim the element by creating its journal. Returns None if the work is not this process's to do."""
         if bind(self.folder, self.job, scheduler_id) != scheduler_id:
             return None
-        earlier = read_element(self.folder, self.job, self.index)
-        may_be_fenced = restart != "0" or os.path.exists(self.folder.job_fenced(self.job))
-        if restart in earlier.starts or (may_be_fenced and self._is_fenced()):
+        fence = self.folder.job_fenced(self.job)
+        if (restart != "0" or files.read_bytes(fence, fresh=True) is not None) and self._is_fenced():
             return None
-        claim = len(earlier.starts)
         stops_within_s = self._grace_s + self._claim_check_s + MIN_CLAIM_CHECK_S + TERMINATION_GRACE_S
         header = JournalHeader(restart=restart, stops_within_s=stops_within_s)
-        journal = JournalWriter.claim(self.folder.element_journal(self.job, self.index, claim), header, sync=True)
-        if journal and claim:
-            earlier = self._take_over(earlier)
+        while restart not in (earlier := read_element(self.folder, self.job, self.index)).starts:
+            path = self.folder.element_journal(self.job, self.index, len(earlier.starts))
+            if journal := JournalWriter.claim(path, header, sync=True):
+                self._carry_on_from(earlier)
+                return journal
+            # An earlier start's journal is there, and is late to show on this host.
+            if not self._wait_in_grace():
+                break
+        return None
+
+    def _carry_on_from(self, earlier: ElementHistory) -> None:
+        claim, earlier = len(earlier.starts), self._take_over(earlier)
         self._revocation = self.folder.claim_revoked(self.job, self.index, claim)
         self._next_claim_check = time.monotonic() + self._claim_check_s
         self.results = {chunk: attempt for chunk, attempt in earlier.attempts.items() if _is_final(attempt)}
         for _, chunk, record in (entry for reader in earlier.readers for entry in reader.take_files()):
             self._written.setdefault(chunk, {}).update(record.written or {})
-        return journal
 
     def _take_over(self, earlier: ElementHistory) -> ElementHistory:
         """Make sure that the element's earlier runners have stopped. A scheduler requeues a job whose host hangs."""

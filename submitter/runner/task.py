@@ -93,8 +93,9 @@ class TaskRunner:
         ended = _now()
         if self.is_revoked():
             # The task's files may now be another attempt's, so they are neither recorded nor put back.
-            return attempt, None
-        outcome, record = attempt_files.conclude(outcome)
+            outcome, record = outcome._replace(reason="interrupted", detail="the scheduler had given its job up"), None
+        else:
+            outcome, record = attempt_files.conclude(outcome)
         attempt = Attempt(*attempt[:8], ended, *outcome)
         self._journal.write(node.number, chunk, attempt, record)
         if record and record.attempt and node.program.publish:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from submitter.engine import (
     Capabilities,
     Host,
+    Owner,
     QueueFull,
     SchedulerEngine,
     SchedulerUnreachable,
@@ -13,6 +14,7 @@ from submitter.engine import (
     Submission,
 )
 
+HOSTS = ("h1", "h2", "h3")
 KINDS = [
     *[Capabilities(slot_ranges="resize")] * 3,
     Capabilities(follow_ups="all"),
@@ -29,6 +31,8 @@ class Element:
     after: list
     not_before: float
     held: bool
+    user: str
+    host: str | None = None
     phase: str = "pending"
     succeeded: bool = False
     reason: str | None = None
@@ -46,6 +50,8 @@ class ModelScheduler(SchedulerEngine):
         self.world, rng = world, world.rng
         self.jobs = {}
         self.in_transit = []
+        self.hides_jobs = rng.random() < 0.7
+        """Whether a user sees only their own jobs."""
         self.last_id, self.refusals = 100, 0
         self.most_elements = rng.choice([2, 3, 1000])
         self.cap = self.options.max_queued or rng.choice([None, None, 6, 9])
@@ -57,7 +63,16 @@ class ModelScheduler(SchedulerEngine):
         return [element for job in self.jobs.values() for element in job if element.phase != "ended"]
 
     def site(self):
-        return Site([Host("h", 4, 1000, free_slots=self.world.rng.randrange(5))], self.most_elements)
+        return Site([Host(name, 4, 2000, free_slots=self.world.rng.randrange(3)) for name in HOSTS], self.most_elements)
+
+    def owner(self):
+        return Owner(self.world.user)
+
+    def why_hidden(self, owner):
+        return "they are private" if self._is_hidden(owner.user) else None
+
+    def _is_hidden(self, user):
+        return self.hides_jobs and user != self.world.user
 
     def submit(self, requests, ids):
         for request in (request for request in requests if request.size and self.capabilities.dependencies != "full"):
@@ -77,7 +92,7 @@ class ModelScheduler(SchedulerEngine):
         self.last_id += 1
         not_before = self.world.now + request.delay_s
         job = [
-            Element(str(self.last_id), i, request, submission.command, not_before, request.held)
+            Element(str(self.last_id), i, request, submission.command, not_before, request.held, self.world.user)
             for i in range(request.size or 1)
         ]
         if self.world.fault("late arrival"):
@@ -95,9 +110,18 @@ class ModelScheduler(SchedulerEngine):
     def query(self, run_id, folder):
         self._call()
         return [
-            Seen(e.request.number, e.id, [e.index], self._phase(e), e.reason, slots=e.request.resources.slots[0])
+            Seen(
+                e.request.number,
+                e.id,
+                [e.index],
+                self._phase(e),
+                e.reason,
+                slots=e.request.resources.slots[0],
+                host=e.host,
+            )
             for job in self.jobs.values()
             for e in job
+            if not self._is_hidden(e.user)
         ]
 
     def _phase(self, element):

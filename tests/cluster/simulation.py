@@ -26,7 +26,7 @@ from submitter.store.creation import draft_run, prepare_work_folder, write_run
 from submitter.store.journal import Attempt, JournalReader
 from submitter.store.run_state import RunState
 
-from .model_scheduler import ModelScheduler
+from .model_scheduler import HOSTS, ModelScheduler
 
 GRACE_S = 5
 FAULTS = (
@@ -40,6 +40,9 @@ FAULTS = (
     "purge",
     "duplicate follow-up",
     "user",
+    "colleague",
+    "hung host",
+    "bad host",
 )
 
 
@@ -83,6 +86,12 @@ class World:
         self.running, self.succeeded, self.failures = set(), set(), Counter()
         self.failure_rate = rng.choice([0, 0.1, 0.3])
         self.cancelled = False
+        self.user = "owner"
+        """Whose process is acting."""
+        self.bad_host = rng.choice([None, None, HOSTS[0]])
+        self.last_failed_on = {}
+        self.hung = []
+        """Runners that live on, although the scheduler has given their jobs up."""
         self._patch(patch)
         for count in (0, 1, 4):
             (folder / f"list{count}").write_text("".join(f"item {index}\n" for index in range(count)))
@@ -92,7 +101,7 @@ class World:
 
     def _patch(self, patch):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.sleep)
-        for module in (advancing, driving, outcomes):
+        for module in (advancing, driving, outcomes, elements):
             patch.setattr(module, "time", clock)
         # With no lease at all, callers overlap as they would after a lease was wrongly broken.
         for module in (advancing, driving, run_module):
@@ -126,13 +135,18 @@ class World:
                 self.step()
 
     def sleep(self, seconds):
-        self.now += seconds
+        self.pass_time(seconds)
         for _ in range(3):
             self.step()
 
-    def call(self, action):
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.hung = [runner for runner in self.hung if next(runner, "ended") != "ended"]
+
+    def call(self, action, user=None):
         """Runs code under test as a process of its own would. Returns whether it finished."""
         self.depth += 1
+        caller, self.user = self.user, user or self.last_submitter()
         self.may_stall |= self.depth > 1
         self.have_overlapped |= self.depth > 1
         try:
@@ -143,12 +157,17 @@ class World:
             return False
         finally:
             self.depth -= 1
+            self.user = caller
         return True
+
+    def last_submitter(self):
+        jobs = [job for job in RunState.load(self.folder, journals=False).jobs.values() if not job.is_void]
+        return jobs[-1].owner.user if jobs else "owner"
 
     def step(self):
         """One event. Returns whether anything could happen."""
         rng, scheduler = self.rng, self.scheduler
-        self.now += 0.01
+        self.pass_time(0.01)
         if self.fault("purge"):
             scheduler.purge()
         if scheduler.in_transit and rng.random() < 0.2:
@@ -158,6 +177,8 @@ class World:
             self.call(lambda state: advancing.advance(state, scheduler))
         if not self.depth and self.fault("user"):
             self.meddle(rng.choice(["pause", "cancel", "resume"]))
+        if not self.depth and self.fault("colleague"):
+            self.meddle(rng.choice(["cancel", "resume", "resume"]), rng.choice(["owner", "colleague"]))
         startable = scheduler.startable()
         # A follow-up may start while another caller acts, and then waits for its turn.
         choices = [e for e in scheduler.live() if e.process and (e.is_work or not self.depth)]
@@ -168,11 +189,15 @@ class World:
             self.now = min(element.not_before for element in startable)
         return bool(choices or startable or scheduler.in_transit)
 
-    def meddle(self, verb):
+    def meddle(self, verb, user=None):
         self.cancelled |= verb == "cancel"
-        self.call(lambda state: getattr(Run(state, driving.ClusterDriver(self.scheduler)), verb)())
+        self.call(lambda state: getattr(Run(state, driving.ClusterDriver(self.scheduler)), verb)(), user)
 
     def move(self, element):
+        if element.phase != "running":
+            element.host = self.rng.choice(
+                [host for host in HOSTS if host not in element.request.resources.exclude_hosts]
+            )
         element.phase = "running"
         element.process = element.process or (self.runner if element.is_work else self.follow_up)(element)
         self.in_runner = element.is_work
@@ -189,7 +214,7 @@ class World:
         if element.reason:
             return 1
         number = element.request.number
-        finished = self.call(lambda state: advancing.advance(state, self.scheduler, follow_up=number))
+        finished = self.call(lambda state: advancing.advance(state, self.scheduler, follow_up=number), element.user)
         yield
         return 0 if finished else 1
 
@@ -197,7 +222,7 @@ class World:
         """The real claim and prerequisite check, around tasks that take one step."""
 
         def pause(seconds):
-            self.now += seconds
+            self.pass_time(seconds)
             return True
 
         real = elements.Element(self.folder, element.request.number, element.index, pause)
@@ -211,12 +236,20 @@ class World:
             if element.reason:
                 journal.close(stopped=True)
                 return 1
-            task, attempt = (name, chunk), Attempt(real.attempt_number(chunk), started=1)
+            task, attempt = (name, chunk), Attempt(real.attempt_number(chunk), element.host, started=self.now)
             self.check_start(task)
+            self.check_host(task, element)
             self.running.add(task)
             journal.write(real.node.number, chunk, attempt)
             self.delay(journal)
             yield
+            assert not real.is_revoked(), f"{task} was told to stop although its job lives"
+            if not element.reason and self.fault("hung host"):
+                self.hung.append(self.hung_runner(real, journal, task, attempt))
+                is_requeued = self.rng.random() < 0.5
+                element.restarts += is_requeued
+                self.failures[task] += not is_requeued
+                return "requeued" if is_requeued else 1
             self.running.remove(task)
             if self.fault("killed runner"):
                 self.failures[task] += 1
@@ -229,7 +262,9 @@ class World:
                 self.visible_at.pop(journal._path, None)
                 element.restarts += 1
                 return 1 if element.reason else "requeued"
-            failed = self.rng.random() < self.failure_rate
+            self.faults["bad host"] += element.host == self.bad_host
+            failed = element.host == self.bad_host or self.rng.random() < self.failure_rate
+            self.last_failed_on[task] = failed and (element.host, attempt.number)
             self.failures[task] += failed
             self.succeeded.update([] if failed else [task])
             real.results[chunk] = attempt._replace(ended=2, exit_code=int(failed), reason="exit" if failed else None)
@@ -238,6 +273,19 @@ class World:
             yield
         journal.close()
         return 137 if self.fault("killed runner") else real.exit_code()
+
+    def hung_runner(self, real, journal, task, attempt):
+        """Its task runs until the runner sees that its claim is revoked, or now and then to its end."""
+        while not real.is_revoked():
+            if self.rng.random() < 0.003 and attempt.host != self.bad_host:
+                self.succeeded.add(task)
+                journal.write(real.node.number, task[1], attempt._replace(ended=2, exit_code=0))
+                break
+            yield
+        else:
+            journal.write(real.node.number, task[1], attempt._replace(ended=2, reason="interrupted"))
+        self.running.remove(task)
+        journal.close(stopped=True)
 
     def delay(self, journal):
         if self.fault("late file"):
@@ -259,10 +307,18 @@ class World:
         assert self.succeeded.issuperset(self.prerequisites(*task)), f"{task} started before its prerequisites"
         assert task not in self.running, f"{task} runs twice at once"
         assert task not in self.succeeded, f"{task} was redone"
-        if not self.faults["user"]:
+        if not self.faults["user"] and not self.faults["colleague"]:
             node = self.nodes[task[0]]
             started_and_failed = self.failures[task] - self.faults["failed launch"]
             assert started_and_failed <= node["retries"], f"{task} got too many attempts"
+
+    def check_host(self, task, element):
+        state = RunState.load(self.folder, journals=False)
+        job, avoided = state.jobs[element.request.number], element.request.resources.exclude_hosts
+        if job.pack == 1 and (failed := self.last_failed_on.get(task)) and failed[1] == job.attempt(task[1]) - 1:
+            assert failed[0] != element.host or set(state.bad_hosts) - {element.host}, f"{task} went back to its host"
+        if len(state.bad_hosts) == 1 and job.number > state.jobs_before_bad_host:
+            assert set(state.bad_hosts) <= set(avoided), f"{task} may run on a host that is known to be bad"
 
     def play(self):
         self.call(lambda state: advancing.advance(state, self.scheduler, raise_refusal=True))
@@ -271,7 +327,7 @@ class World:
                 assert steps < 20_000, "the run never comes to rest"
                 if not self.step():
                     break
-            self.now += GRACE_S
+            self.pass_time(GRACE_S)
             state = RunState.load(self.folder)
             if state.closed:
                 return self.check_end(state)
@@ -285,9 +341,18 @@ class World:
 
     def check_end(self, state):
         assert not self.scheduler.live() or self.faults["late arrival"], "jobs are left in the queue"
-        assert not self.running
+        assert not self.running or self.cancelled, "a runner has outlived the run"
+        if not (
+            self.failure_rate
+            or self.faults["killed runner"]
+            or self.faults["failed launch"]
+            or self.faults["hung host"]
+        ):
+            assert set(state.bad_hosts) <= {self.bad_host}, "a good host is blamed"
+        self.faults["bad host found"] += bool(state.bad_hosts)
         # Only jobs that no query could show may take a run past a cap that it was told of.
-        if self.scheduler.options.max_queued and not (self.faults["late arrival"] or self.have_overlapped):
+        has_unseen_jobs = self.faults["late arrival"] or self.faults["colleague"] or self.have_overlapped
+        if self.scheduler.options.max_queued and not has_unseen_jobs:
             assert not self.scheduler.refusals, "the run went past max_queued"
         status = Run(state).status()
         tasks = {(name, chunk): word for name, node in status.nodes.items() for chunk, word in enumerate(node.states)}
@@ -296,7 +361,7 @@ class World:
         if status.state == "cancelled":
             assert self.cancelled
             return
-        assert (status.state == "succeeded") == everything
+        assert (status.state == "succeeded") == everything, "the run's state is not that of its tasks"
         for task, word in tasks.items():
             is_reachable = self.succeeded.issuperset(self.prerequisites(*task))
             assert word in (("succeeded", "failed") if is_reachable else ("blocked", "failed")), (task, word)

@@ -32,6 +32,9 @@ class Slurm(Cluster):
         lines = self.run("squeue", "--noheader", "--array", "--states=all", f"--format=%k|{columns}").splitlines()
         return [line.split("|", 1)[1] for line in lines if run.id in line]
 
+    def drain_jobs(self):
+        eventually(lambda: not (self.run("scancel", "--user=root") or self.queue()), "an empty queue")
+
     def drain(self):
         self.run("scancel", "--partition=main")
         self.wait_until_empty()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pwd
 import re
+from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -64,6 +66,19 @@ class SlurmBase(SchedulerEngine):
         options = self.options_for(request)
         flags = job_flags(request, ids, options)
         return self.render(SCRIPT_TEMPLATE, request, flags=flags, directives=last_directives(request, flags, options))
+
+    def _refuse_if_too_long(self, request: JobRequest, submission: Submission, partitions: str) -> None:
+        """Raise if a job that Slurm has accepted would wait for ever, as it does without EnforcePartLimits."""
+        flags = readable_flags(script_directives(submission.files[request.script]))
+        minutes = flags.get("time-min") or flags.get("time") or ""
+        hosts = [host for host in request.site.hosts if host.queue in partitions.split(",")] if request.site else []
+        limit_s = max((host.most_time_s or math.inf for host in hosts), default=math.inf)
+        if minutes.isdecimal() and 60 * int(minutes) > limit_s and not self._has_qos_for_long_jobs():
+            raise SchedulerError(f"It would wait for ever in the partition {partitions} (PartitionTimeLimit).")
+
+    @abstractmethod
+    def _has_qos_for_long_jobs(self) -> bool:
+        """Whether some QOS lets a job run for longer than its partition allows."""
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
         return self.query_owners(run_id, folder, [Owner(str(os.stat(folder.path).st_uid))])
@@ -160,7 +175,12 @@ class SlurmEngine(SlurmBase):
         return reply
 
     def verify(self, request: JobRequest, submission: Submission) -> None:
-        self._sbatch(request, submission, "--test-only")
+        reply = self._sbatch(request, submission, "--test-only")
+        if chosen := re.search(r" in partition (\S+)$", reply.stderr, re.MULTILINE):
+            self._refuse_if_too_long(request, submission, chosen[1])
+
+    def _has_qos_for_long_jobs(self) -> bool:
+        return "PartitionTimeLimit" in self._accounting("qos", "format=flags")
 
     def send(self, request: JobRequest, submission: Submission) -> str:
         reply = self._sbatch(request, submission)

@@ -177,7 +177,12 @@ class SlurmRestEngine(SlurmBase):
         """slurmrestd cannot test a job, so submit it to start in an hour, and cancel it."""
         if self._commands:
             return self._commands.verify(request, submission)
-        self.cancel([Target(self._post(request, submission, begin=TEST_JOB_DELAY))])
+        job_id = self._post(request, submission, begin=TEST_JOB_DELAY)
+        try:
+            partitions = self._get(f"job/{job_id}").read(lambda body: str(body["jobs"][0]["partition"]))
+        finally:
+            self.cancel([Target(job_id)])
+        self._refuse_if_too_long(request, submission, partitions)
         # Slurm accepts such a job, and lets it wait for ever.
         if (
             request.site
@@ -185,6 +190,11 @@ class SlurmRestEngine(SlurmBase):
         ):
             raise SchedulerError("No host in any partition has that many CPUs.")
         return None
+
+    def _has_qos_for_long_jobs(self) -> bool:
+        with suppress(SchedulerError):
+            return "PARTITION_TIME_LIMIT" in json.dumps(self._get("qos/", "slurmdb").body)
+        return False
 
     def _post(self, request: JobRequest, submission: Submission, **flags: str) -> str:
         environment = _job_environment(self._client.token(), self._api.version, self._client.url)

@@ -59,3 +59,48 @@ def test_another_jobs_name_may_hold_a_line_end():
 @pytest.mark.parametrize(("state", "free"), [("mixed", 5), ("mixed-", 5), ("planned", 5), ("idle*", 0), ("drained", 0)])
 def test_free_slots(state, free):
     assert replies.parse_hosts(f"dag|n1|main*|8|900|3/5/0/8|{state}|infinite|(null)|(null)\n")[0].free_slots == free
+
+
+@pytest.mark.parametrize(
+    ("state", "priority", "why"),
+    [
+        ("SPECIAL_EXIT", 0, "JobHeldUser"),
+        ("RESV_DEL_HOLD", 0, "ReservationDeleted"),
+        ("REQUEUE_HOLD", 0, "JobHoldMaxRequeue"),
+    ],
+)
+def test_a_job_that_is_set_aside_is_parked(state, priority, why):
+    assert replies.parse_queue(line(state=state, priority=priority, why=why), RUN)[0][3:5] == ("parked", "parked")
+
+
+@pytest.mark.parametrize(
+    ("why", "remedy"),
+    [
+        ("AssocMaxWallDurationPerJobLimit", "lower its `time`"),
+        ("PartitionTimeLimit", "lower its `time`"),
+        ("QOSMaxCpuPerJobLimit", "lower its `slots`"),
+        ("QOSMaxMemoryPerNode", "lower its `memory`"),
+        ("QOSMinGRES", "raise its `gpus`"),
+        ("BadConstraints", "change its resources"),
+        *((why, None) for why in ("QOSMaxCpuPerUserLimit", "QOSMaxJobsPerUserLimit", "AssocGrpGRES", "PartitionDown")),
+    ],
+)
+def test_a_limit_on_one_job_is_for_ever_and_one_on_all_of_a_users_is_not(why, remedy):
+    seen = replies.parse_queue(line(why=why), RUN)[0]
+    assert (seen.phase, seen.reason) == ("queued", remedy and "unfit")
+    assert remedy is None or remedy in seen.detail
+
+
+@pytest.mark.parametrize(
+    ("states", "is_up", "is_exclusive"),
+    [
+        ("idle~ up NO", True, False),
+        ("allocated up EXCLUSIVE", True, True),
+        ("idle* up NO", False, False),
+        ("draining up NO", False, False),
+        ("idle down NO", False, False),
+    ],
+)
+def test_which_hosts_can_take_a_job(states, is_up, is_exclusive):
+    [host] = replies.parse_hosts(f"dag|n1|main*|8|900|3/5/0/8|{states}|infinite|(null)|(null)\n")
+    assert (host.is_up, host.is_exclusive) == (is_up, is_exclusive)
