@@ -21,7 +21,12 @@ def test_the_promises_hold_under_every_fault():
     ("owner", "name", "bug", "complaint"),
     [
         (element.Element, "_unsucceeded", lambda *_: set(), "started before its prerequisites"),
-        (outcomes._EndedElement, "is_fully_known", lambda *_: True, "was redone|had retries left|not that of its tasks"),
+        (
+            outcomes._EndedElement,
+            "is_fully_known",
+            lambda *_: True,
+            "was redone|had retries left|not that of its tasks",
+        ),
         (scheduler_client, "bind", lambda folder, job, found: found, "was redone|runs twice|too many|stalled"),
         (scheduler_client.SchedulerClient, "_count_fitting", lambda _, new, cap: len(new), "went past max_queued"),
         (

@@ -5,7 +5,9 @@ import os
 import pytest
 import yaml
 
+from submitter.engine import Resources, Target
 from submitter.testing import TRACE, after, eventually
+from submitter_plugins.engines.slurm.rest import SlurmRestEngine
 from tests.clusters.site import COLLEAGUE, USER, Site
 from tests.helpers import task_states
 
@@ -288,3 +290,12 @@ def test_a_directive_that_gets_tasks_into_the_only_queue_gets_follow_ups_in_too(
     use(at_site, queue="gpu", directives=["--gres=gpu:1"], follow_up={"queue": "gpu"}).pipeline({"a": FLAKY})
     at_site.run()
     assert at_site.finish()["nodes"]["a"]["tasks"][0]["attempts"] == 2
+
+
+def test_a_job_that_is_grown_through_slurmrestd_keeps_its_memory(at_site, monkeypatch):
+    flags = ["-Afilm", "-t5", "-plong", "--mem-per-cpu=20G", "--begin=now+1hour", "--parsable", "--wrap=:"]
+    job = at_site.execute("sbatch", *flags).stdout.strip()
+    monkeypatch.setenv("SLURM_JWT", at_site.site.token())
+    engine = SlurmRestEngine({"url": at_site.site.env["SLURMRESTD_URL"], "memory_flag": "mem-per-cpu"})
+    engine.resize_to(Target(job), Resources(slots=(4, 4), memory_mb=20480))
+    assert at_site.site.queue("%c %m") == ["4 5G"]

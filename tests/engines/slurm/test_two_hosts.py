@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from submitter import Run
+from submitter.store.grace import NETWORK_GRACE_S
 from submitter.store.run_state import RunState
 from submitter.testing import TRACE, after, eventually
 from tests.clusters.twohosts import TwoHosts
@@ -102,6 +103,15 @@ def test_retries_and_a_fan_out_while_the_submitter_watches(login):
     assert {status["state"] for status in seen} - {"queued", "running", "succeeded"} == set()
     assert [note for status in seen for note in status["notes"]] == []
     login.check_success()
+
+
+def test_workers_keep_their_own_grace_period_when_the_submitter_is_the_file_server(slurm):
+    with TwoHosts() as hosts:
+        login = Login(hosts, slurm)
+        hosts.on_a[1] = "on_server"
+        login.submit(NODES)
+        login.check_success()
+        assert min(journal.header["stops_within_s"] for journal in login.state().journals.values()) > NETWORK_GRACE_S
 
 
 def test_cancel_and_resume(login):
