@@ -53,11 +53,20 @@ def identify(pid: int) -> ProcessId:
 
 
 def is_alive(process: ProcessId) -> bool | None:
-    """Whether the process still runs, or None if it is on another machine."""
+    """Whether the process still runs, or None if it is on another machine or hidden from this user."""
     here = identify(process["pid"])
-    if here["machine"] != process["machine"]:
+    if here["machine"] != process["machine"] or (here["boot"] == process["boot"] and _is_hidden(process["pid"])):
         return None
     return here["boot"] == process["boot"] and here["birth"] is not None and here["birth"] == process["birth"]
+
+
+def _is_hidden(pid: int) -> bool:
+    """Whether another user's process has this id, on a host that mounts /proc with `hidepid`."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError) and not _stat_fields(pid)
+    return False
 
 
 def descendants(keep: Collection[int] = ()) -> list[int]:

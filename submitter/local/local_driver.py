@@ -194,7 +194,7 @@ def _is_here(driver: DriverProcesses | None) -> bool:
 
 
 def _is_driving(driver: DriverProcesses | None) -> bool:
-    """Whether the driver and its owner are alive. A process on another machine is assumed to be."""
+    """Whether the driver and its owner are alive. A process that we cannot see is assumed to be."""
     both = filter(None, (driver["process"], driver["owner"])) if driver else ()
     return driver is not None and all(processes.is_alive(process) is not False for process in both)
 

@@ -1,6 +1,8 @@
 """A site with accounts, QOS limits, several partitions and a submit filter, tried by an ordinary user."""
 
+import json
 import os
+import subprocess
 
 import pytest
 import yaml
@@ -299,3 +301,18 @@ def test_a_job_that_is_grown_through_slurmrestd_keeps_its_memory(at_site, monkey
     engine = SlurmRestEngine({"url": at_site.site.env["SLURMRESTD_URL"], "memory_flag": "mem-per-cpu"})
     engine.resize_to(Target(job), Resources(slots=(4, 4), memory_mb=20480))
     assert at_site.site.queue("%c %m") == ["4 5G"]
+
+
+def test_a_colleague_does_not_take_over_a_local_run_whose_processes_are_hidden(at_site):
+    at_site.pipeline({"a": {"command": f"{TRACE}; {after('gate')}"}})
+    at_site.run("--detach")
+    at_site.until(is_running)
+    hide = ["unshare", "--mount", "sh", "-ec", 'mount -t proc -o hidepid=2 proc /proc; exec "$@"', "-"]
+    become = ["setpriv", f"--reuid={COLLEAGUE}", f"--regid={COLLEAGUE}", "--clear-groups"]
+    try:
+        done = subprocess.run(
+            [*hide, *become, *at_site.program, "status", "--json"], cwd=at_site.folder, capture_output=True
+        )
+        assert json.loads(done.stdout)["state"] == "running"
+    finally:
+        at_site.cli("cancel")
