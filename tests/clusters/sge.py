@@ -1,13 +1,18 @@
 import re
 import subprocess
+import tempfile
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from submitter.testing import Bench, SiteUnderTest, eventually
+from tests.helpers import Project
 
 from .cluster import Cluster, require
+from .environment import make_environment
 
 HOSTS = ("ws01", "rs01", "gpu01")
 
@@ -23,7 +28,7 @@ class Grid(Cluster):
 
     def jobs(self):
         """An XML element for each live array element."""
-        return list(ElementTree.fromstring(self.run("qstat", "-xml", "-r", "-g", "d")).iter("job_list"))
+        return list(ElementTree.fromstring(self.run("qstat", "-xml", "-u", "*", "-r", "-g", "d")).iter("job_list"))
 
     def queue(self):
         return [" ".join(job.findtext(tag, "") for tag in ("JB_job_number", "JB_name", "state")) for job in self.jobs()]
@@ -44,6 +49,30 @@ class Grid(Cluster):
         finally:
             self.drain()
             load(before)
+
+    @contextmanager
+    def added(self, what, **attributes):
+        """Adds a parallel environment (`p`) or a project (`prj`) for a while. Its name comes first."""
+        (path := self.folder / "object").write_text("".join(f"{key} {value}\n" for key, value in attributes.items()))
+        self.run("qconf", f"-A{what}", path)
+        try:
+            yield
+        finally:
+            self.drain()
+            self.run("qconf", f"-d{what}", next(iter(attributes.values())))
+
+    @cached_property
+    def python(self):
+        return make_environment(self.folder / "python")
+
+    def project_of(self, user, folder=None):
+        """A project whose commands an ordinary user runs, in a folder of root's that anyone can write in."""
+        project = Project(folder or Path(tempfile.mkdtemp(dir=self.folder)))
+        project.folder.chmod(0o777)
+        project.program = [self.folder / "bin/qas", user, self.python, "-m", "submitter"]
+        env = {**self.env, "HOME": f"{project.folder}/.home-{user}"}
+        project.process_options = {"env": env, "umask": 0}
+        return project
 
     def drain(self):
         def is_empty():

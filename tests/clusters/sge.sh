@@ -4,7 +4,8 @@
 # The daemons cannot be told which address to bind, and each host needs its own name and
 # address. So every host gets private network/UTS/mount namespaces, joined by a bridge that
 # exists only inside the head's namespace. Nothing listens on the real machine at all;
-# DIR/bin holds q* wrappers that enter the head's namespaces.
+# DIR/bin holds q* wrappers that enter the head's namespaces. Only root may do that, so other
+# users' programs are started in there: DIR/bin/qas USER COMMAND...
 set -euo pipefail
 . "$(dirname "$0")/common.sh"
 install() { install_packages gridengine-master gridengine-exec gridengine-client iproute2; }
@@ -48,9 +49,11 @@ up() {
   local in_head="nsenter -t $head -n -u -m"
   $in_head sh -ec 'ip link add br0 type bridge; ip addr add 10.99.0.1/24 dev br0; ip link set br0 up'
   for x in qacct qalter qconf qdel qhold qhost qmod qresub qrls qrsh qselect qstat qsub; do
-    printf '#!/bin/bash\nexport SGE_ROOT=%q SGE_CELL=default SGE_QMASTER_PORT=6444 SGE_EXECD_PORT=6445\nexec %s --wdns="$PWD" %s "$@"\n' \
-      "$SGE_ROOT" "$in_head" "$LIB/$x" >"$D/bin/$x"; chmod +x "$D/bin/$x"
+    printf '#!/bin/bash\nexport SGE_ROOT=%q SGE_CELL=default SGE_QMASTER_PORT=6444 SGE_EXECD_PORT=6445\n[ $EUID = 0 ] || exec %s "$@"\nexec %s --wdns="$PWD" %s "$@"\n' \
+      "$SGE_ROOT" "$LIB/$x" "$in_head" "$LIB/$x" >"$D/bin/$x"; chmod +x "$D/bin/$x"
   done
+  printf '#!/bin/bash\nexec %s --wdns="$PWD" setpriv --reuid="$1" --regid="$(id -g "$1")" --clear-groups "${@:2}"\n' \
+    "$in_head" >"$D/bin/qas"; chmod +x "$D/bin/qas"
   { $in_head $LIB/spoolinit berkeleydb libspoolb "$D/spool/db" init
     $in_head $LIB/spooldefaults configuration "$D/conf/global"
     $in_head $LIB/spooldefaults complexes $SHARE/util/resources/centry

@@ -20,6 +20,8 @@ from submitter.engine import (
 )
 
 _QUEUE_FULL = re.compile(r"jobs are allowed per (user|cluster)", re.IGNORECASE)
+RATE_LIMITED = re.compile(r'request limit ".*" exceeded')
+"""Gridware's answer to more requests in a second than the site allows."""
 _TEMPORARY = re.compile(
     r"commlib|unable to (contact|send message)|failed (receiving|sending) gdi|got (read|send) (timeout|error)"
     r"|timed out|connection (refused|reset)|try again|for now|comm?unication_error",
@@ -30,6 +32,9 @@ _MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([KMGT]?)")
 _MEGABYTES = {"": 2**-20, "K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 _RELATIONS = ("==", "!=", "<=", ">=", "<", ">", "EXCL")
 _BUILT_IN_TEXTS = ("qname", "hostname", "tmpdir", "calendar", "rerun", "m_topology", "m_topology_inuse")
+_STATIC_LOAD_VALUES = re.compile(r"arch|num_proc|\w+_total|m_(core|socket|thread|topology)")
+_DOWN_STATES = frozenset("udsEco")
+"""The states of a queue instance that last until someone acts. Those from load, calendars and subordination pass."""
 
 
 class Complex(NamedTuple):
@@ -39,6 +44,8 @@ class Complex(NamedTuple):
     type: str
     consumable: str
     """NO, YES (counted per slot) or JOB (counted per job)."""
+    is_forced: bool = False
+    """Whether every job must request it."""
 
 
 def to_error(reply: Reply) -> SchedulerError:
@@ -46,10 +53,12 @@ def to_error(reply: Reply) -> SchedulerError:
     output, message = reply.stderr + reply.stdout, reply.describe()
     if _QUEUE_FULL.search(output):
         return QueueFull(message)
-    if _TEMPORARY.search(output) or reply.code < 0:
+    if _TEMPORARY.search(output) or RATE_LIMITED.search(output) or reply.code < 0:
         return SchedulerUnreachable(message)
     if "parallel environment" in output:
         message += "\n  Set `parallel_environment` in the profile's options to one that `qconf -spl` lists."
+    elif "'forced' resource \"h_rt\"" in output:
+        message += "\n  Give each node a `time`, or set `default_time` in the profile."
     elif "unknown resource" in output:
         message += "\n  `qconf -sc` lists the site's names, for options such as `memory_resource` and `gpu_resource`."
     return SchedulerError(message)
@@ -103,14 +112,35 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
 def parse_error_reasons(output: str) -> dict[str, str]:
     """Parse `qstat -j` into each job's first error reason, by job id."""
     _, *parts = re.split(r"^job_number:\s*([0-9]+)", output, flags=re.MULTILINE)
-    reasons = (re.search(r"^error reason\s+[0-9]+:\s*(.+)", text, re.MULTILINE) for text in parts[1::2])
+    reasons = (re.search(r"^error[ _]reason\s+[0-9]+:\s*(.+)", text, re.MULTILINE) for text in parts[1::2])
     return {job_id: reason[1] for job_id, reason in zip(parts[::2], reasons, strict=True) if reason}
 
 
 def parse_complexes(output: str) -> dict[str, Complex]:
     """Parse `qconf -sc`. Each resource is listed under both its name and its shortcut."""
     rows = [row for row in map(str.split, output.splitlines()) if len(row) >= 8 and row[3] in _RELATIONS]
-    return {name: Complex(row[0], row[2], row[5]) for row in rows for name in row[:2]}
+    return {name: Complex(row[0], row[2], row[5], row[4] == "FORCED") for row in rows for name in row[:2]}
+
+
+def parse_names(output: str) -> list[str]:
+    """Parse a list with one name on each line, skipping a site's banners."""
+    return re.findall(r"^[\w.+][\w.+@-]*$", output, re.MULTILINE)
+
+
+def parse_setting(output: str, name: str) -> str | None:
+    """Find one attribute in what `qconf` shows of an object."""
+    match = re.search(rf"^{name}[ \t]+(\S+)", output, re.MULTILINE)
+    return match[1] if match else None
+
+
+def parse_load_values(output: str) -> set[str]:
+    """Name the resources in `qstat -F` that are measured, and can change while a host is up."""
+    names = {
+        entry.get("name", "")
+        for entry in _parse_xml(output).iter("resource")
+        if entry.get("type", "").endswith(("l", "L"))
+    }
+    return {name for name in names if not _STATIC_LOAD_VALUES.fullmatch(name)}
 
 
 def parse_limits(output: str) -> dict[str, str]:
@@ -154,6 +184,7 @@ def parse_hosts(output: str, complexes: Mapping[str, Complex], gpus: Mapping[str
                 queue,
                 most_time_s=seconds(values.get("h_rt", "")),
                 free_slots=0 if instance.findtext("state") else max(0, slots - used),
+                is_up=_DOWN_STATES.isdisjoint(instance.findtext("state", "")),
             )
         )
     return hosts

@@ -8,10 +8,11 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from submitter.engine import JobRequest, Resources, Site
 
+from .directives import requested_hosts
 from .options import TRACKING_FLAGS, GridOptions
 from .replies import Complex
 
@@ -60,7 +61,7 @@ def directives(
         options.memory_resource: _memory(resources, options.memory_resource, complexes),
         "mem_total": resources.min_host_memory_mb and f"{resources.min_host_memory_mb}M",
         "h_rt": time_limit_s(request),
-        "hostname": _hostname_expression(resources, request.site),
+        "hostname": _hostname_expression(request, options),
         **{name: _per_slot(count, min_slots) if name in per_slot else count for name, count in consumables.items()},
         **{name: value or "true" for name, _, value in (f.partition("=") for f in resources.features if "|" not in f)},
     }
@@ -70,6 +71,12 @@ def directives(
         *(f"-l {name}={value}" for name, value in requested.items() if value and name not in dropped),
         *(["-h"] if request.held else []),
     ]
+
+
+def last_directives(request: JobRequest, flags: Sequence[str], options: GridOptions) -> list[str]:
+    """Return the user's directives. If one would replace our request for `hostname`, ours is repeated after them."""
+    own = [*options.directives, *request.options.directives]
+    return own + [f"-hard {flag}" for flag in flags if flag.startswith("-l hostname=") and requested_hosts(own)]
 
 
 def _consumables(resources: Resources, options: GridOptions) -> dict[str, int]:
@@ -95,8 +102,9 @@ def _memory(resources: Resources, name: str, complexes: Mapping[str, Complex]) -
     return f"{math.ceil(resources.memory_mb / (resources.slots[0] if is_per_slot else 1))}M"
 
 
-def _hostname_expression(resources: Resources, site: Site | None) -> str:
+def _hostname_expression(request: JobRequest, options: GridOptions) -> str:
     """Return the value for `-l hostname`. What Grid Engine cannot express becomes a list of the site's hosts."""
+    resources, site = request.resources, request.site
     avoided = [pattern for pattern in resources.exclude_hosts if _NATIVE_PATTERN.fullmatch(pattern)]
     if site:
         rest = Resources(exclude_hosts=[pattern for pattern in resources.exclude_hosts if pattern not in avoided])
@@ -106,7 +114,15 @@ def _hostname_expression(resources: Resources, site: Site | None) -> str:
         if site:
             names = sorted({host.name for host in site.hosts if any(choice in host.features for choice in choices)})
             terms.append(f"({'|'.join(names) or '!*'})")
+    if terms and (own := requested_hosts([*options.directives, *request.options.directives])):
+        terms.append(f"({''.join(own.split())})")
     return "&".join(terms)
+
+
+def gpu_variable(options: GridOptions, complexes: Mapping[str, Complex]) -> str | None:
+    """Name the variable that lists a job's GPUs. For a resource that is not a map, it would hold only their count."""
+    entry = complexes.get(options.gpu_resource)
+    return f"SGE_HGR_{entry.name}" if entry and entry.type == "RSMAP" else None
 
 
 def time_limit_s(request: JobRequest) -> int | None:

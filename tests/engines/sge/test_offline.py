@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from submitter.engine import QueueFull, Reply, SchedulerError, SchedulerUnreachable
-from submitter_plugins.engines.sge import replies
+from submitter.engine import Owner, QueueFull, Reply, SchedulerError, SchedulerUnreachable
+from submitter_plugins.engines.sge import GridEngine, replies
 from submitter_plugins.engines.sge.options import GridOptions
 
 RUN = "1-abcdef"
@@ -56,12 +56,54 @@ def test_an_unreadable_reply_is_not_an_empty_queue(output):
     [
         ("job rejected: only 1 jobs are allowed per user (current job count: 4)", QueueFull),
         ("job rejected: only 1 jobs are allowed per cluster", QueueFull),
+        ('Unable to run job: request limit "qsub:add:job:*:*=5" exceeded', SchedulerUnreachable),
         ("commlib error: got select error (Connection refused)", SchedulerUnreachable),
         ("job rejected: you tried to submit a job with more than 75000 tasks", SchedulerError),
     ],
 )
 def test_refusals(output, kind):
     assert type(replies.to_error(Reply(["qsub"], 1, "", output))) is kind
+
+
+@pytest.mark.parametrize("label", ["error reason          1:     ", "error_reason             1:"])
+def test_each_forks_error_reason(label):
+    assert replies.parse_error_reasons(f"job_number:      7\n{label} no folder\n") == {"7": "no folder"}
+
+
+@pytest.mark.parametrize(("states", "is_up"), [("d u au E s c", False), ("a A S D C", True)])
+def test_a_host_is_down_only_if_someone_must_act(states, is_up):
+    slots = "<name>q@h</name><slots_total>1</slots_total><slots_used>0</slots_used>"
+    queues = "".join(f"<Queue-List>{slots}<state>{state}</state></Queue-List>" for state in states.split())
+    assert {host.is_up for host in replies.parse_hosts(f"<job_info>{queues}</job_info>", {}, {})} == {is_up}
+
+
+def test_a_follow_up_keeps_the_directives_that_every_job_needs():
+    kept = ["-P film", "#$ -ac 'note=a b'", "-l arch=lx-amd64 -A x", "-p -5"]
+    dropped = ["-pe mpi 8", "-q gpu.q", "-m ea -M me@site", "-l h_rt=48:00:00,exclusive", "-soft -l cards=1", "-R y"]
+    engine = GridEngine({"directives": [*kept, *dropped, "-l h_vmem=8G,highp -js 2"], "gpu_resource": "cards"})
+    assert engine.follow_up_directives() == [*kept, "-l highp -js 2"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "is_hidden"),
+    [
+        ("head:6444", False),
+        ("head.site.org:6444", False),
+        ("spare:6444", False),
+        ("", False),
+        ("head2:6444", True),
+        ("head:536", True),
+    ],
+)
+def test_a_cluster_is_known_by_its_masters(tmp_path, monkeypatch, recorded, is_hidden):
+    (common := tmp_path / "cell/common").mkdir(parents=True)
+    (common / "act_qmaster").write_text("Head\n")
+    (common / "shadow_masters").write_text("head\nspare.site.org\n")
+    for name, value in {"SGE_ROOT": str(tmp_path), "SGE_CELL": "cell", "SGE_QMASTER_PORT": "6444"}.items():
+        monkeypatch.setenv(name, value)
+    engine = GridEngine({})
+    assert engine.owner().scheduler == "head:6444"
+    assert bool(engine.why_hidden(Owner(engine.owner().user, recorded))) == is_hidden
 
 
 def test_units():

@@ -24,7 +24,7 @@ from tests.helpers import processes_in
 
 pytestmark = pytest.mark.cluster
 
-IS_WORK = 'grep -q "^#. -t " "${@: -1}"'
+IS_WORK = '[[ $* != *" -w v "* ]] && grep -q "^#. -t " "${@: -1}"'
 
 
 class TestGridEngineSite(SubmissionFaults, QueryFaults):
