@@ -33,13 +33,15 @@ up() {
   [ ! -e "$D/pids" ] || { echo "$D is already up; run down first" >&2; exit 1; }
   [ ! -e "$SGE_ROOT" ] || { echo "$D holds an old cluster; use an empty directory" >&2; exit 1; }
   local common=$SGE_ROOT/default/common n s m g f i x
-  mkdir -p "$common" "$D"/{bin,log,conf,spool/{db,qmaster,execd}}
+  mkdir -p "$common" "$D"/{bin,log,conf,spool/{db,qmaster,execd}}; mkdir -m 1777 "$D/tmp"
   for x in bin lib util utilbin; do ln -s "/var/lib/gridengine/$x" "$SGE_ROOT/$x"; done
   echo head >"$common/act_qmaster"
   sed -e "s|/var/spool/gridengine/spooldb|$D/spool/db|; s|/var/spool/gridengine|$D/spool|" \
       -e 's/^admin_user .*/admin_user none/; s/^ignore_fqdn .*/ignore_fqdn true/' $SHARE/default-bootstrap >"$common/bootstrap"
+  # The hosts share one process table, so a job that ends must not kill by a group id that each of them hands out.
   sed -e "s|/var/spool/gridengine|$D/spool|; s/^\(min_[ug]id\) .*/\1 0/; s|^mailer .*|mailer /bin/true|" \
       -e 's/^load_report_time .*/load_report_time 00:00:02/; s/^login_shells .*/login_shells none/' \
+      -e 's/^execd_params .*/execd_params ENABLE_ADDGRP_KILL=false/' \
       -e 's/flush_time=00:00:15/flush_time=00:00:01 accounting_flush_time=00:00:00/' $SHARE/default-configuration >"$D/conf/global"
   printf '127.0.0.1 localhost\n10.99.0.1 head\n' >"$D/hosts"
   i=1; while read -r n _; do echo "10.99.0.$((++i)) $n"; done <<<"$NODES" >>"$D/hosts"
@@ -86,11 +88,12 @@ up() {
         "complex_values slots=$s,mem_free=$m,mem_total=$m,gpu=$g,$f=TRUE" 'user_lists NONE' \
         'xuser_lists NONE' 'projects NONE' 'xprojects NONE' 'usage_scaling NONE' 'report_variables NONE' >"$D/conf/$n"
       qconf -Ae "$D/conf/$n"; qconf -as "$n"; qconf -ah "$n"
+      await 30 "$n to reach the master" nsenter -t "$host" -n -u -m $LIB/qconf -sh
       start "execd-$n" nsenter -t "$host" -n -u -m env SGE_ND=1 $LIB/sge_execd
     done <<<"$NODES"
     qconf -sq | sed -E "s/^(qname) .*/\1 all.q/; s/^(hostlist) .*/\1$hosts/; s/^(slots) .*/\1 $slots/
       s/^(pe_list) .*/\1 smp/; s/^(load_thresholds) .*/\1 NONE/; s|^(shell) .*|\1 /bin/bash|
-      s/^(shell_start_mode) .*/\1 unix_behavior/; s/^(rerun) .*/\1 TRUE/" >"$D/conf/queue"
+      s/^(shell_start_mode) .*/\1 unix_behavior/; s/^(rerun) .*/\1 TRUE/; s|^(tmpdir) .*|\1 $D/tmp|" >"$D/conf/queue"
     qconf -Aq "$D/conf/queue"
   } >>"$D/log/setup.log" 2>&1
   await 60 "queue instances" all_ready
