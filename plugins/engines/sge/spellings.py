@@ -16,7 +16,7 @@ MAX_TRIED = 100
 
 def memory_resources(complexes: Mapping[str, Complex]) -> Iterator[Choice]:
     """List the resources that ask for memory: those that jobs must request, those that are counted, then the usual."""
-    memory = [entry for entry in dict.fromkeys(complexes.values()) if entry.type == "MEMORY"]
+    memory = dict.fromkeys(e for e in complexes.values() if e.type == "MEMORY" and "gpu" not in e.name.lower())
     for entry in sorted(memory, key=lambda entry: (not entry.is_forced, entry.consumable == "NO")):
         is_in_use = entry.is_forced or entry.consumable != "NO" or entry.name == "mem_free"
         if is_in_use and any(word in entry.name.lower() for word in ("mem", "ram", "rss", "h_data", "virtual")):

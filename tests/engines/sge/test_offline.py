@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from submitter.engine import Owner, QueueFull, Reply, SchedulerError, SchedulerUnreachable
-from submitter_plugins.engines.sge import GridEngine, replies
+from submitter_plugins.engines.sge import GridEngine, replies, spellings
 from submitter_plugins.engines.sge.options import GridOptions
 
 RUN = "1-abcdef"
@@ -104,6 +104,18 @@ def test_a_cluster_is_known_by_its_masters(tmp_path, monkeypatch, recorded, is_h
     engine = GridEngine({})
     assert engine.owner().scheduler == "head:6444"
     assert bool(engine.why_hidden(Owner(engine.owner().user, recorded))) == is_hidden
+
+
+def test_the_sites_names_for_memory_and_gpus():
+    complexes = replies.parse_complexes(
+        "mem_free mf MEMORY <= YES NO 0 0\nh_stack h_stack MEMORY <= YES NO 0 0\n"
+        "h_vmem h_vmem MEMORY <= FORCED NO 0 0\ngpu_memory gm MEMORY <= YES YES 0 0\n"
+        "NVIDIA_GPUS ng RSMAP <= YES HOST 0 0\ngpu_model gt STRING == YES NO NONE 0"
+    )
+    assert [choice.value for choice in spellings.memory_resources(complexes)] == ["h_vmem", "mem_free"]
+    (fault,) = spellings.gpu_resource_faults(GridOptions(), complexes)
+    assert fault.options == {"gpu_resource": "NVIDIA_GPUS"}
+    assert not list(spellings.gpu_resource_faults(GridOptions(gpu_resource="ng"), complexes))
 
 
 def test_units():

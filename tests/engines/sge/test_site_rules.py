@@ -131,6 +131,14 @@ def test_init_writes_a_profile_for_a_site_that_forces_a_project_and_a_time(sge):
         assert project.run("--engine", "profile.yaml", "--wait")["state"] == "succeeded"
 
 
+def test_init_finds_a_forced_memory_resource(sge, project):
+    project.pipeline(FAILS_ONCE)
+    with sge.configured("complexes", r"^(h_vmem .*<= +)YES", r"\1FORCED"):
+        project.cli("init", "--profile", "--engine", "sge")
+        assert "memory_resource: h_vmem" in (project.folder / "profile.yaml").read_text()
+        assert project.run("--engine", "profile.yaml", "--wait")["state"] == "succeeded"
+
+
 def test_doctors_lines_cure_a_site_with_its_own_names(sge, project):
     shown = dict(line.split(None, 1) for line in sge.run("qconf", "-sp", "smp").splitlines())
     profile = {"engine": "sge", "options": dict(sge.site().options)}
