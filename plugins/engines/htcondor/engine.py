@@ -7,11 +7,14 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from submitter.engine import (
     Capabilities,
     JobRequest,
+    Owner,
     PlannedNode,
+    Presets,
     Reply,
     RunFolder,
     SchedulerEngine,
@@ -19,22 +22,32 @@ from submitter.engine import (
     SchedulerUnreachable,
     Seen,
     Site,
+    SiteFault,
     Submission,
     Target,
     replace_file,
     run_command,
 )
 
-from . import replies
+from . import domains, replies
 from .dag import Dag, all_ended, fence, node_name, record_blocked, to_arrays, work_id
 from .options import HTCondorNodeOptions, HTCondorOptions
-from .request import FALLBACK_DELAY_S, access_point_commands, check_names, clean_environment, run_id_of, work_commands
+from .request import (
+    FALLBACK_DELAY_S,
+    access_point_commands,
+    check_names,
+    clean_environment,
+    own_requirements,
+    run_id_of,
+    work_commands,
+)
 
 MAX_ELEMENTS = 5000
 """The largest array. It is kept small because each element's POST script reads the array's whole `.ends` file."""
 TERMS_PER_CALL = 200
 UNMANAGED_DELAY_S = 5
 JOB_LIMITS = ("MAX_JOBS_PER_OWNER", "MAX_JOBS_SUBMITTED", "MAX_RUNNING_SCHEDULER_JOBS_PER_OWNER")
+SCHEDD_SETTINGS = (*JOB_LIMITS, "FULL_HOSTNAME", "SCHEDD_NAME", "FILESYSTEM_DOMAIN", "UID_DOMAIN")
 RESERVED_JOBS = 4
 """Places under the site's job limit that are kept free for DAGMan itself and the follow-up jobs."""
 _REWRITTEN_IN_FOLDERS = re.compile(r"\$\$\(|\\[\\/]|/\\|[\x00-\x1f\udc80-\udcff]")
@@ -85,19 +98,42 @@ class HTCondorEngine(SchedulerEngine):
         check_names(node.resources, self.options.features)
         return super().shortcomings(node)
 
+    def presets(self, node_options: Mapping[str, Any]) -> Presets:
+        requirements = own_requirements([*self.options.directives, *node_options.get("directives", ())])
+        return Presets(limits_hosts=any(term != domains.ANY_FILE_SYSTEM for term in requirements))
+
     @cached_property
+    def _config(self) -> dict[str, str]:
+        """The schedd's own settings, which are the same from every host. Empty if it does not give them."""
+        return replies.parse_config(self._run("condor_config_val", "-schedd", "-verbose", *SCHEDD_SETTINGS).stdout)
+
+    @property
     def _limits(self) -> dict[str, str]:
-        output = self._run("condor_config_val", "-schedd", "-verbose", *JOB_LIMITS).stdout
-        values = dict(re.findall(r"^(\w+) = ([0-9]{1,10})$", output, re.MULTILINE))
+        values = {name: value for name, value in self._config.items() if re.fullmatch(r"[0-9]{1,10}", value)}
         return {name: values[name] for name in JOB_LIMITS if int(values.get(name, 2**31)) < 2**31 - 1}
 
     def site(self) -> Site:
         features = self.options.features
         # condor_status evaluates these against the machine's ad alone, so there is no TARGET.
         tests = [re.sub(r"(?i)\bTARGET\.", "", f"({expression}) =?= true") for expression in features.values()]
-        columns = replies.autoformat([*replies.HOST_COLUMNS, *tests])
+        columns = replies.autoformat([*replies.HOST_COLUMNS, *tests, self._closed_test()])
         reply = self._run("condor_status", "-constraint", "DynamicSlot =!= true", *columns)
         return Site(reply.read(lambda output: replies.parse_hosts(output, list(features))), MAX_ELEMENTS, self._limits)
+
+    def _closed_test(self) -> str:
+        """Return a ClassAd expression that is true for a slot in which none of our jobs will start."""
+        tests = ['State =?= "Drained"', "Offline =?= true", "Start =?= false"]
+        domain = domains.required_file_system(self._config, own_requirements(self.options.directives))
+        return " || ".join(tests + [f'(FileSystemDomain != "{domain}") =?= true'] * bool(domain))
+
+    @cached_property
+    def _machine_domains(self) -> set[domains.Domains]:
+        columns = replies.autoformat(replies.DOMAIN_COLUMNS)
+        return self._run("condor_status", "-constraint", "DynamicSlot =!= true", *columns).read(replies.parse_domains)
+
+    def site_faults(self) -> Iterator[SiteFault]:
+        directives = self.options.directives
+        return domains.faults(self._config, self._machine_domains, directives, own_requirements(directives))
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         if request.size is not None:
@@ -105,7 +141,7 @@ class HTCondorEngine(SchedulerEngine):
         description = self.render(
             "htcondor/follow-up.sub.j2",
             request,
-            commands=access_point_commands(request, self.options),
+            commands=access_point_commands(request, self.options_for(request)),
             delay_s=FALLBACK_DELAY_S if request.links else request.delay_s,
         )
         return Submission(
@@ -178,8 +214,32 @@ class HTCondorEngine(SchedulerEngine):
             # Jobs of a removed DAG are still leaving the queue, and no POST script will report their end.
             self._apply("condor_qedit", [f"ClusterId == {cluster}"], "DagSubmitterDelay", str(UNMANAGED_DELAY_S))
 
+    def owner(self) -> Owner:
+        host, name = self._config.get("FULL_HOSTNAME", ""), self._config.get("SCHEDD_NAME")
+        # As in HTCondor, a name with an at sign is complete. Such a schedd can move between hosts.
+        return Owner(str(os.getuid()), host if not name else name if "@" in name else f"{name}@{host}")
+
+    def why_hidden(self, owner: Owner) -> str | None:
+        if not owner.scheduler or owner.scheduler == (here := self.owner().scheduler):
+            return None
+        if not here:
+            del self._config
+            raise SchedulerUnreachable(f"condor_config_val cannot tell whether the schedd here is {owner.scheduler}.")
+        return f"condor_q here lists only the jobs of the access point {here}"
+
+    def _is_unfit(self, ad: replies.Ad) -> bool:
+        """Whether a job asks for a file system domain that the pool's machines are all outside of."""
+        if not (domain := ad.unmatched_domain.lower()):
+            return False
+        try:
+            machines = self._machine_domains
+        except SchedulerError:
+            # The queue's listing is good without the collector.
+            machines = self._machine_domains = set()
+        return bool(machines) and all(machine.files != domain for machine in machines)
+
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
-        ads = self._ads_of_run(run_id)
+        ads = [ad._replace(is_unfit=self._is_unfit(ad)) for ad in self._ads_of_run(run_id)]
         found = [Seen(ad.job, str(ad.cluster), [0], *ad.state()) for ad in ads if ad.role == "follow-up"]
         return found + [seen for dag in Dag.all_in(folder, ads) for seen in dag.seen()]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from submitter.engine import InputError, JobRequest, Resources
 
@@ -64,15 +64,18 @@ def _requirements(resources: Resources, features: Mapping[str, str]) -> Iterator
         yield " || ".join(f"({features.get(name, f'TARGET.{name}')}) =?= true" for name in feature.split("|"))
 
 
+def own_requirements(directives: Iterable[str]) -> list[str]:
+    return [value for name, value in map(split_directive, directives) if name.lower() == "requirements"]
+
+
 def _dropped(options: HTCondorOptions) -> set[str]:
     return {name.lower() for name in options.drop_directives if not is_reserved(name)}
 
 
 def _directives(request: JobRequest, options: HTCondorOptions) -> dict[str, str]:
-    pairs = [split_directive(directive) for directive in (*options.directives, *request.options.directives)]
-    required = [f"({value})" for name, value in pairs if name.lower() == "requirements"]
-    required[:0] = (f"({term})" for term in _requirements(request.resources, options.features))
-    others = {name: value for name, value in pairs if name.lower() != "requirements"}
+    own = [*options.directives, *request.options.directives]
+    required = [f"({term})" for term in (*_requirements(request.resources, options.features), *own_requirements(own))]
+    others = {name: value for name, value in map(split_directive, own) if name.lower() != "requirements"}
     return others | ({"requirements": " && ".join(required)} if required else {})
 
 
@@ -95,16 +98,24 @@ def work_commands(request: JobRequest, options: HTCondorOptions) -> dict[str, st
         "priority": -request.niceness,
         "want_graceful_removal": "true",
         "time_s": resources.time_s,
+        **_initial_folder(request),
     }
     commands = {name: str(value) for name, value in values.items() if value} | _directives(request, options)
     user_set = {split_directive(line)[0] for line in (*options.directives, *request.options.directives)}
     return {name: value for name, value in commands.items() if name in user_set or name not in _dropped(options)}
 
 
+def _initial_folder(request: JobRequest) -> dict[str, str]:
+    """Return the command that keeps the links in the jobs folder's path. They may lead elsewhere on the workers."""
+    path = request.folder.jobs
+    return {} if os.path.realpath(path) == path else {"initialdir": path.replace("$", "$(DOLLAR)")}
+
+
 def access_point_commands(request: JobRequest, options: HTCondorOptions) -> dict[str, str]:
     """Return the submit commands for DAGMan and follow-up jobs.
 
     These run on the access point and match no machine, so they get only attributes, accounting and `getenv`.
+    A follow-up job also gets its own directives.
     """
     commands = {"getenv": _MINIMAL_GETENV if "getenv" in _dropped(options) else "true"}
     if (account := request.options.account or options.account) and "accounting_group" not in _dropped(options):
@@ -112,4 +123,8 @@ def access_point_commands(request: JobRequest, options: HTCondorOptions) -> dict
     for name, value in map(split_directive, options.directives):
         if name.lower().startswith(("+", "my.", "accounting_group", "getenv")) and "$(time_s)" not in value:
             commands[name] = value
+    if request.size is None:
+        commands |= map(split_directive, request.options.directives)
+        if any("$(time_s)" in value for value in commands.values()):
+            commands["time_s"] = str(request.resources.time_s or "undefined")
     return commands | {"+DagSubmitterRun": f'"{run_id_of(request)}"', "+DagSubmitterJob": str(request.number)}

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.engine import QueueFull, RunFolder, SchedulerError, SchedulerUnreachable
-from submitter_plugins.engines.htcondor import replies
+from submitter_plugins.engines.htcondor import HTCondorEngine, domains, replies
 from submitter_plugins.engines.htcondor.dag import Dag, submit_errors
 from submitter_plugins.engines.htcondor.options import HTCondorOptions
 from submitter_plugins.engines.htcondor.request import host_regexp
@@ -63,6 +63,35 @@ def test_the_slots_of_a_machine_are_one_host():
     output = "dag|\tn1\t2\t900\t0\t2\tHasVM,Arch\tfalse\ndag|\tn1\t4\t900\t1\t1\t\ttrue\n"
     (host,) = replies.parse_hosts(output, ["fast"])
     assert (host.slots, host.memory_mb, host.gpus, host.free_slots, host.features) == (4, 900, 1, 3, ("HasVM", "fast"))
+
+
+def test_a_machine_is_down_if_all_its_slots_are_closed():
+    slots = [("n1", "true"), ("n1", "false"), ("n2", "true")]
+    output = "".join(f"dag|\t{name}\t2\t900\t0\t2\t\ttrue\t{closed}\n" for name, closed in slots)
+    assert [host.is_up for host in replies.parse_hosts(output, ["fast"])] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("machines", "requirements", "expected"),
+    [
+        ([], [], {}),
+        ([("ap", "ap"), ("n1", "n1")], [], {}),
+        ([("n1", "ap")], [], {"file system domain": 1}),
+        ([("n1", "ap")], ['FileSystemDomain == "n1"'], {}),
+        ([("ap", "n1")], [], {"user domain": 0}),
+        ([("n1", "n1"), ("n2", "ap")], [], {"file system domain": 1, "user domain": 2}),
+    ],
+)
+def test_domain_faults_and_how_many_directives_cure_them(machines, requirements, expected):
+    config = {"FILESYSTEM_DOMAIN": "AP", "UID_DOMAIN": "ap"}
+    faults = domains.faults(config, [domains.Domains(*machine) for machine in machines], [], requirements)
+    assert {fault.check: len(fault.options.get("directives", ())) for fault in faults} == expected
+
+
+def test_only_requirements_limit_hosts():
+    engine = HTCondorEngine({"directives": ["request_disk = 2G", f"requirements = {domains.ANY_FILE_SYSTEM}"]})
+    assert not engine.presets({}).limits_hosts
+    assert engine.presets({"directives": ["Requirements = HasDocker"]}).limits_hosts
 
 
 def test_only_one_clear_id_is_accepted():
