@@ -17,8 +17,8 @@ def list_jobs(state: RunState, engine: SchedulerEngine) -> list[Seen]:
         return []
     owners = _owners(state)
     listing = engine.query_owners(state.header.id, state.folder, set(owners.values()))
-    # One job in the listing shows that its owner's jobs can be seen.
-    visible = {owners.get(row.job) for row in listing}
+    # One live job shows that its owner's jobs can be seen. An engine may know of ended ones from the run's folder.
+    visible = {owners.get(row.job) for row in listing if row.phase != "ended"}
     for owner in sorted(_current_owners(state, owners) - visible):
         if why := engine.why_hidden(owner):
             who = user_name(owner.user) + (f" on {owner.scheduler}" if owner.scheduler else "")

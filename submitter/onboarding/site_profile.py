@@ -28,6 +28,13 @@ def draft_profile(given: Profile, folder: str) -> str:
     data = {"engine": given.file.engine, "options": dict(given.file.options or {})}
     profile = check_profile(Document(data, given.document.name))
     engine = engine_class(profile.file.engine)(engine_options(profile))
+    if isinstance(engine, SchedulerEngine) and (faults := list(engine.site_faults())):
+        # These come first, since they can change what the hosts are seen to have.
+        cures = {key: value for fault in faults for key, value in fault.options.items()}
+        profile = check_profile(
+            Document({**data, "options": {**(given.file.options or {}), **cures}}, given.document.name)
+        )
+        engine = engine_class(profile.file.engine)(engine_options(profile))
     site, is_cluster = survey(engine), isinstance(engine, SchedulerEngine)
     trial, unusable = Trial(profile, site, folder), dict[str, str]()
     choices = trial.engine.choices() if is_cluster else []
@@ -84,6 +91,8 @@ def _with_site_rules(trial: Trial, choices: Sequence[Choice], queues: Mapping[st
     """Add what the site requires of every job, such as a time limit, and its way of asking for a GPU."""
     if not trial.engine.capabilities.verifies:
         return trial
+    # Such a profile lists no queues, so their entries would not be there to lower the default time.
+    queues = {} if trial.engine.capabilities.picks_queue else queues
     candidates = trial.option_changes([choice for choice in choices if choice.option != "queue"])
     for gpus in (0, 1):
         suitable: list[str | None] = [name for name, entry in queues.items() if entry.get("gpus", 0) >= gpus]

@@ -68,6 +68,19 @@ def test_a_job_that_may_not_write_its_output_names_the_user_domain(bench):
     assert "UID_DOMAIN" in bench.finish(run, "failed").nodes["a"].task(0).detail
 
 
+def test_nothing_is_decided_from_another_access_point(bench, default_pool, monkeypatch):
+    run, project = bench.submit(GATED), Project(bench.folder)
+    eventually(bench.lines, "the task")
+    with monkeypatch.context() as patch:
+        default_pool.use(patch)
+        for command in ("resume", "cancel"):
+            assert "only the jobs of the access point second@" in project.cli(command, code=3).stderr
+        assert (project.json("status")["state"], default_pool.queue()) == ("running", [])
+    bench.open()
+    bench.finish(run)
+    assert bench.lines() == ["a.0"]
+
+
 def test_follow_ups_take_their_own_options_and_no_time_limit(bench, condor):
     follow_up = {"account": "ops", "directives": ['+Flavour = "short"', "+Wanted = $(time_s)"]}
     directives = ['+Flavour = "long"', "+MaxRuntime = $(time_s)", "allowed_execute_duration = $(time_s)"]

@@ -223,3 +223,18 @@ def test_a_project_behind_a_link_that_leads_elsewhere_on_the_workers(on_sge, pro
     run.resume()
     on_sge.finish(run)
     assert on_sge.lines() == ["a.0", "a.0"]
+
+
+def test_init_finds_the_sites_own_names_and_a_time_that_its_queue_allows(sge, project):
+    shown = dict(line.split(None, 1) for line in sge.run("qconf", "-sp", "smp").splitlines())
+    project.pipeline({"a": {"command": "true", "resources": {"slots": 2}}})
+    with (
+        sge.added("p", **{**shown, "pe_name": "threads"}),
+        sge.configured("queue", "^pe_list.*", "pe_list threads"),
+        sge.configured("queue", "^h_rt.*", "h_rt 01:00:00"),
+        sge.configured(*FORCED_TIME),
+    ):
+        project.cli("init", "--profile", "--engine", "sge")
+        profile = yaml.safe_load((project.folder / "profile.yaml").read_text())
+        assert (profile["options"]["parallel_environment"], profile["default_time"]) == ("threads", "1h")
+        assert project.run("--engine", "profile.yaml", "--wait")["state"] == "succeeded"
