@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, SchedulerError, StorageError, is_disk_full, storage_errors
+from ..errors import InputError, JobsHidden, SchedulerError, StorageError, is_disk_full, storage_errors
 from ..planning.plan import Plan
 from ..store import files, lookup
 from ..store.driver import SUBMIT_AGAIN, Activity, Driver, Warn
@@ -192,12 +192,20 @@ class Run:
                 if not self._driver.wait(self._state, status, min(pause_s, left_s)):
                     return status
 
-    def cancel(self) -> Status:
-        """Stop all of the run's work. Raises SchedulerError, naming them, if jobs survive."""
+    def cancel(self, *, abandon: bool = False) -> Status:
+        """Stop all of the run's work. Raises SchedulerError, naming them, if jobs survive.
+
+        It also raises that if the scheduler may be hiding the jobs, unless `abandon` says to give those up.
+        """
         with storage_errors():
             if not self._state.closed and self._state.is_copy:
                 self._require_in_place("be cancelled here")
-            self._require_visible()
+            try:
+                self._require_visible()
+            except JobsHidden:
+                if not abandon:
+                    raise
+                self._driver.give_up_hidden_jobs(self._state)
             try:
                 self._cancel()
             except OSError as error:

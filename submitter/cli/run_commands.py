@@ -58,10 +58,11 @@ def host(graph: TextIO, **flags: Any) -> None:
 
 @click.command()
 @options.pass_run
+@click.option("--abandon", is_flag=True, help="Give up the run's jobs even if the scheduler hides them from you.")
 @options.as_json
-def cancel(run: Run, as_json: bool) -> None:
+def cancel(run: Run, abandon: bool, as_json: bool) -> None:
     """Stop a run. Finished tasks are kept."""
-    print_status(run, run.cancel(), as_json)
+    print_status(run, run.cancel(abandon=abandon), as_json)
 
 
 @click.command()

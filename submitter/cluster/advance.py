@@ -33,7 +33,7 @@ from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .outcomes import Deadlines, Judge, element_keys
 from .routing import DOCTOR_HINT
-from .scheduler_client import Refusal, SchedulerClient
+from .scheduler_client import Refusal, SchedulerClient, fence
 from .sizing import resize
 
 logger = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ class _Advance:
     def _remove_stale(self, stale: Elements) -> bool:
         """Cancel pending elements that can never run. Returns True only if we have given up waiting for them to go."""
         # A task that has started must not be stopped. Only a query after the fence shows which have not: start over.
-        if self.client.fence(stale):
+        if fence(self.state, stale):
             raise Conflict
         timed_out = self._cancel_elements(stale)
         self.judge.note_never_started(stale)

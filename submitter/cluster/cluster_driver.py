@@ -16,9 +16,9 @@ from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.driver import RESUME_HINT, Activity, Driver, Placement, Warn
 from ..store.lease import is_held, lease
-from ..store.ledger import Job
+from ..store.ledger import HiddenJobsGivenUp, Job, RunCancelled
 from ..store.readiness import Readiness, is_done
-from ..store.run_state import RunState
+from ..store.run_state import Conflict, RunState
 from ..store.status import Status
 from .admission import admit
 from .advance import advance
@@ -26,7 +26,7 @@ from .follow_up_scheduling import FollowUpTrigger
 from .job_choice import JobChooser
 from .job_requests import JobRequests, is_elastic
 from .routing import FOLLOW_UP_REMEDY
-from .scheduler_client import Queue
+from .scheduler_client import Queue, fence
 from .visibility import list_jobs, may_be_hidden
 
 DRAIN_S = 30.0
@@ -89,6 +89,15 @@ class ClusterDriver(Driver):
             if may_be_hidden(state, self._engine):
                 list_jobs(state, self._engine)
 
+    def give_up_hidden_jobs(self, state: RunState) -> None:
+        while not state.closed:
+            state.refresh()
+            with suppress(Conflict):
+                fence(state, {job.number: set(state.open_elements(job)) for job in state.work_jobs()})
+                state.commit(RunCancelled(), HiddenJobsGivenUp())
+                return self.judge(state)
+        return None
+
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
         snapshot = _cached_snapshot(state, self._engine, fresh=fresh)
         state.read_journals()
@@ -100,8 +109,9 @@ class ClusterDriver(Driver):
         follow_ups = [job for job in state.jobs.values() if job.kind != "work" and job.id]
         activity = Activity(any(queue.live(job) for job in follow_ups), {}, notes)
         parked = any(seen.phase == "parked" for job in state.jobs.values() for seen in queue.live(job).values())
-        # A follow-up that is held behind a parked job, or that cannot submit, is no help.
-        self._has_follow_up = activity.driven and not parked and not state.note
+        is_stuck = any(_is_stuck(state, job, seen) for job in follow_ups for seen in queue.live(job).values())
+        # A follow-up that is held behind a parked job, or that cannot start or submit, is no help.
+        self._has_follow_up = activity.driven and not parked and not is_stuck and not state.note
         for job in state.work_jobs():
             self._add_placements(state, job, queue, activity)
         activity.notes += _stuck_jobs(state, queue)

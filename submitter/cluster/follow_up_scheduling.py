@@ -15,7 +15,7 @@ from ..store.run_state import RunState
 from .job_choice import FOLLOW_UP_ROOM, JobChoice
 from .job_requests import JobRequests, hides_failures
 from .routing import DOCTOR_HINT, FOLLOW_UP_REMEDY
-from .scheduler_client import Refusal, SchedulerClient
+from .scheduler_client import Refusal, SchedulerClient, fence
 
 logger = logging.getLogger(__name__)
 
@@ -207,5 +207,5 @@ class FollowUps:
             rows = self._client.queue.pending(job)
             stuck = {index for index, row in rows.items() if job.links or row.phase != "waiting"}
             if elements := sorted(stuck - job.fenced)[-FOLLOW_UP_ROOM:]:
-                return self._client.fence({job.number: set(elements)})
+                return fence(self._state, {job.number: set(elements)})
         return False

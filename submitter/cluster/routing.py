@@ -43,9 +43,13 @@ class Router:
     def __init__(self, plan: Plan, engine: SchedulerEngine, site: Site | None) -> None:
         self._plan, self._engine, self.site = plan, engine, site
         self._settings: Mapping[str, Any] = engine.options.follow_up
+        self._suitable: dict[Resources, list[Host]] = {}
 
     def hosts(self, resources: Resources) -> list[Host]:
-        return self.site.suitable(resources) if self.site else []
+        # A site can have ten thousand hosts, and a run thousands of jobs that ask for the same.
+        if resources not in self._suitable:
+            self._suitable[resources] = self.site.suitable(resources) if self.site else []
+        return self._suitable[resources]
 
     def _routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
         return self._plan.routes(node, replace(resources, queue=resources.queue or self._engine.options.queue))

@@ -81,6 +81,16 @@ class Queue:
         self._by_job.pop(job.number, None)
 
 
+def fence(state: RunState, elements: Elements) -> bool:
+    """Make array elements exit at once if they start. Returns whether any of them was not yet fenced."""
+    unfenced = {n: indices for n, indices in elements.items() if not indices <= state.jobs[n].fenced}
+    for number in unfenced:
+        files.create(state.folder.job_fenced(number), "")
+    if unfenced:
+        state.commit(ElementsFenced(unfenced))
+    return bool(unfenced)
+
+
 class SchedulerClient:
     def __init__(self, state: RunState, engine: SchedulerEngine) -> None:
         self.state, self.engine = state, engine
@@ -181,17 +191,8 @@ class SchedulerClient:
             self._bind(jobs[failed], VOID)
             raise Refusal(jobs[failed], error) from None
 
-    def fence(self, elements: Elements) -> bool:
-        """Make array elements exit at once if they start. Returns whether any of them was not yet fenced."""
-        unfenced = {n: indices for n, indices in elements.items() if not indices <= self.state.jobs[n].fenced}
-        for number in unfenced:
-            files.create(self.state.folder.job_fenced(number), "")
-        if unfenced:
-            self.state.commit(ElementsFenced(unfenced))
-        return bool(unfenced)
-
     def cancel(self, elements: Elements) -> None:
-        self.fence(elements)
+        fence(self.state, elements)
         try:
             self.engine.cancel(self._targets(elements))
         except SchedulerError as error:

@@ -24,7 +24,8 @@ def list_jobs(state: RunState, engine: SchedulerEngine) -> list[Seen]:
             who = user_name(owner.user) + (f" on {owner.scheduler}" if owner.scheduler else "")
             raise JobsHidden(
                 f"The jobs of run {state.header.id} cannot be seen from here, and may still be running: {why}.\n"
-                f"  Nothing is decided or changed without them. {who} can act on the run."
+                f"  Nothing is decided or changed without them. {who} can act on the run. "
+                "If nobody can, `submit cancel --abandon` gives the jobs up."
             )
     return listing
 
@@ -41,7 +42,7 @@ def _owners(state: RunState) -> dict[int, Owner]:
 
 def _current_owners(state: RunState, owners: dict[int, Owner]) -> set[Owner]:
     """The owners of the jobs that may be live. A run closes only once all its work has left the queue."""
-    return {owners[n] for n, job in state.jobs.items() if n > state.jobs_before_close and not job.is_void}
+    return {owners[n] for n, job in state.jobs.items() if n > state.jobs_known_ended and not job.is_void}
 
 
 def user_name(user: str) -> str:

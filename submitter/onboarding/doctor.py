@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import __version__
-from ..api.pipeline import Pipeline
+from ..api.pipeline import NodeKeys, Pipeline
 from ..api.run import Run
 from ..cluster.routing import FOLLOW_UP_REMEDY
 from ..engine import Choice, Engine, Owner, RunFolder, SchedulerEngine, Site
@@ -151,7 +151,8 @@ class _SiteRules:
             facts += [format_time(placement.time_s)] if placement.time_s else []
             if is_exclusive:
                 return Finding("follow-up job", "warning", f"it takes a whole host in {facts[0]}", FOLLOW_UP_REMEDY)
-            return Finding("follow-up job", "ok", ", ".join(facts))
+            has_queues = "queue" not in self._trial.engine.capabilities.ignores
+            return Finding("follow-up job", "ok", ", ".join(facts) if has_queues else "it needs no queue")
         values: list[tuple[str, Any]] = [("gpus", 1), *(("queue", name) for name in self._queue_names())]
         values += [(choice.option, choice.value) for choice in self._choices if choice.option in ("qos", "account")]
         values += [("time", "10m"), ("time", "1m"), ("time", "1h"), ("memory", "200M"), ("memory", "4G")]
@@ -209,7 +210,8 @@ def _test_run(choice: str | None, engine: Engine, python: str | None, parent: st
     except OSError as error:
         yield Finding("shared folder", "failed", f"cannot write in {parent}: {error.strerror}", _FIX_FOLDER)
         return
-    pipeline = Pipeline("doctor", folder=folder, defaults={"cpu": "none", "ram": "none"})
+    smallest: NodeKeys = {"cpu": "none", "ram": "none", "resources": {"memory": "200M"}}
+    pipeline = Pipeline("doctor", folder=folder, defaults=smallest)
     pipeline.add("python", [python or sys.executable, "-c", _PRINT_VERSIONS])
     # The second attempt can only be submitted from a worker.
     pipeline.add("retry", "test {{ attempt }} = 2", retries=1)

@@ -62,6 +62,10 @@ class Driver(Protocol):
         """Raise JobsHidden if this user may not be able to see the run's jobs. Call it before changing a run."""
         return
 
+    def give_up_hidden_jobs(self, state: RunState) -> None:
+        """Cancel the run, tell the runners of jobs that cannot be seen to stop, and wait as long as that may take."""
+        return
+
     def observe(self, state: RunState, *, fresh: bool = False) -> Activity:
         """Bring the state up to date, and change nothing in the run."""
 

@@ -168,6 +168,11 @@ class RunCancelled(NamedTuple):
     cancelled: bool = True
 
 
+class HiddenJobsGivenUp(NamedTuple):
+    given_up: bool = True
+    """The user has said to treat all jobs so far that cannot be seen as ended."""
+
+
 class RunClosed(NamedTuple):
     closed: FinalState
     final_exit_code: int | None
@@ -218,6 +223,7 @@ Event = (
     | ResumeTimeNoted
     | PauseChanged
     | RunCancelled
+    | HiddenJobsGivenUp
     | RunClosed
     | PublishingFailed
     | DriverChanged

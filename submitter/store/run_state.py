@@ -50,8 +50,8 @@ class RunState:
         self.driver: ledger.DriverProcesses | None = None
         self.learned_cap: int | None = None
         self.bad_hosts: dict[str, int] = {}
-        self.jobs_before_bad_host = self.jobs_before_close = 0
-        """How many jobs there were when a bad host was last found, and when the run last closed."""
+        self.jobs_before_bad_host = self.jobs_known_ended = 0
+        """How many jobs there were when a bad host was last found, and when the run last closed or gave its jobs up."""
         self.unfinished_follow_ups = 0
         self.note: str | None = None
         self.releases: list[float] = []
@@ -228,9 +228,11 @@ class RunState:
                 self.paused = event.paused
             case ledger.RunCancelled():
                 self.cancelled = event.cancelled
+            case ledger.HiddenJobsGivenUp():
+                self.jobs_known_ended = len(self.jobs)
             case ledger.RunClosed():
                 self.closed, self.final_exit_code, self.spans = event
-                self.jobs_before_close = len(self.jobs)
+                self.jobs_known_ended = len(self.jobs)
             case ledger.PublishingFailed():
                 self.publish_error = event.publish_error
             case ledger.DriverChanged():

@@ -22,6 +22,7 @@ STORED = [
     (ledger.ResumeTimeNoted(1.5), {"released_at": 1.5}),
     (ledger.PauseChanged(False), {"paused": False}),
     (ledger.RunCancelled(), {"cancelled": True}),
+    (ledger.HiddenJobsGivenUp(), {"given_up": True}),
     (ledger.RunClosed("failed", 2, []), {"closed": "failed", "final_exit_code": 2, "spans": []}),
     (ledger.PublishingFailed("no room"), {"publish_error": "no room"}),
     (ledger.DriverChanged(None), {"driver": None}),

@@ -316,3 +316,17 @@ def test_a_colleague_does_not_take_over_a_local_run_whose_processes_are_hidden(a
         assert json.loads(done.stdout)["state"] == "running"
     finally:
         at_site.cli("cancel")
+
+
+def test_a_colleague_can_abandon_hidden_jobs_and_no_task_then_runs_twice_at_once(at_site):
+    alone = f"[ ! -e /proc/$(cat pid || echo none) ]; echo $$ > pid; {TRACE}; {after('gate')}"
+    use(at_site).pipeline({"a": {"command": alone}, "b": {"command": TRACE, "needs": "a"}})
+    at_site.run()
+    eventually(at_site.lines)
+    colleague = use(at_site.as_colleague())
+    assert colleague.json("cancel", "--abandon")["state"] == "cancelled"
+    colleague.cli("resume")
+    eventually(lambda: len(at_site.lines()) == 2, "the second start")
+    at_site.write("gate", "")
+    colleague.finish()
+    assert at_site.lines() == ["a.0", "a.0", "b.0"]
