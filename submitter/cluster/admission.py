@@ -19,7 +19,8 @@ from ..planning.role_shares import rank_count, share_per_host
 from ..spec.units import format_time
 from ..store.driver import Warn
 from ..store.earlier_runs import EarlierRuns
-from .routing import Router, refusal_in_short
+from ..store.grace import default_grace_s, stops_within_s
+from .routing import Router, refusal_in_short, working_time_s
 
 TARGET_JOB_S = 300.0
 MAX_CHUNKS_PER_JOB = 1000
@@ -31,13 +32,15 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     """Return the plan as it will run at this site. `site` is None in a dry run that cannot reach the scheduler."""
     time_limits = [host.most_time_s for host in site.hosts if host.most_time_s] if site else []
     plan = choose_packs(plan, work, min(time_limits, default=None))
-    check = _HostCheck(Router(plan, engine, site), engine, plan, work, warn)
+    router = Router(plan, engine, site)
+    check = _HostCheck(router, engine, plan, work, warn)
     plan = replace(plan, nodes=[check.place_roles(node) if node.program.roles else node for node in plan.nodes])
     distinct: dict[tuple[Resources, str], PlannedNode] = {}
     for node in plan.nodes:
         if distinct.setdefault((node.job_resources, repr(node.options)), node) is node:
             check.refuse_if_it_cannot_run(node)
     _warn_of_uneven_packs(plan, warn)
+    _warn_of_short_follow_ups(router.follow_up_placements()[0].time_s, engine.options.grace_s, work, warn)
     if site and not site.hosts and (nodes := [node.name for node in plan.nodes if _needs_host_list(node.resources)]):
         warn(f"the scheduler lists no hosts, so host patterns and min_host_memory may be ignored: {some_of(nodes)}")
     return plan
@@ -52,7 +55,7 @@ class _HostCheck:
 
     def __init__(self, router: Router, engine: SchedulerEngine, plan: Plan, work: str, warn: Warn) -> None:
         self._router, self._capabilities, self._work, self._warn = router, engine.capabilities, work, warn
-        self._file = plan.file or ""
+        self._file, self._qos = plan.file or "", plan.queue_rules.qos
         self._site = router.site if router.site and router.site.hosts and engine.options.check_hosts else None
 
     def _route(self, node: PlannedNode) -> Route:
@@ -87,6 +90,14 @@ class _HostCheck:
             self._refuse_unless_accepted(node, why, remedy, place)
         elif route.max_time_s and (route.resources.time_s or 0) > route.max_time_s:
             why = f"the profile says that its queue or QOS allows only {format_time(route.max_time_s)}"
+            longer = [
+                name for name, limits in self._qos.items() if limits.allow(replace(route.resources, slots=(1, 1)))
+            ]
+            remedy = (
+                f"The QOS {some_of(longer, 3)} allows it: put `qos: {longer[0]}` in its `options`."
+                if longer
+                else remedy
+            )
             self._warn(f"{node.name} may never start: {why}. {remedy}")
 
     def _refuse_unless_accepted(self, node: PlannedNode, cause: str, remedy: str, place: str) -> None:
@@ -97,6 +108,15 @@ class _HostCheck:
                 return
             remedy += f"\n  The scheduler would not run it either: {refusal_in_short(refusal)}"
         raise InputError(cause, remedy, file=self._file, place=place)
+
+
+def _warn_of_short_follow_ups(time_s: int | None, grace_s: float | None, work: str, warn: Warn) -> None:
+    wait_s = stops_within_s(default_grace_s(work) if grace_s is None else grace_s)
+    if time_s and working_time_s(time_s) < 1.5 * wait_s:
+        warn(
+            f"follow-up jobs get only {format_time(time_s)}, and must wait {format_time(wait_s)} for a lost task "
+            "before they can retry it. Give them more with `options.follow_up`, or keep `submit wait` running."
+        )
 
 
 def _warn_of_uneven_packs(plan: Plan, warn: Warn) -> None:

@@ -6,6 +6,7 @@ The user's commands and the run's follow-up jobs all call it. It may be called a
 from __future__ import annotations
 
 import logging
+import math
 import os
 import time
 from dataclasses import replace
@@ -55,21 +56,31 @@ def advance(
     follow_up: int | None = None,
     raise_refusal: bool = False,
     judge_only: bool = False,
+    stop_at: float = math.inf,
 ) -> None:
     """Do whatever the run needs now.
 
     `follow_up` is the number of the calling job, if a job calls. With `raise_refusal`, a scheduler's refusal is raised
     instead of failing the task. With `judge_only`, it stops once it has recorded how the ended jobs went.
+    At `stop_at`, a time on the monotonic clock, it gives up on an unreachable scheduler and on the `finally` command.
     """
     with lease(state.folder.lease):
-        _Advance(state, engine, follow_up, raise_refusal, judge_only).run()
+        _Advance(state, engine, follow_up, raise_refusal, judge_only, stop_at).run()
 
 
 class _Advance:
     def __init__(
-        self, state: RunState, engine: SchedulerEngine, follow_up: int | None, raise_refusal: bool, judge_only: bool
+        self,
+        state: RunState,
+        engine: SchedulerEngine,
+        follow_up: int | None,
+        raise_refusal: bool,
+        judge_only: bool,
+        stop_at: float,
     ) -> None:
         self.state, self.follow_up, self.raise_refusal, self.judge_only = state, follow_up, raise_refusal, judge_only
+        self.stop_at = stop_at
+        self.first_refusals: dict[int, SchedulerError] = {}
         self.client = SchedulerClient(state, engine)
         self.judge = Judge(self.client)
         self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
@@ -89,11 +100,14 @@ class _Advance:
             except Conflict:
                 continue
             except SchedulerUnreachable:
-                if self.deadlines.has_passed("scheduler", self.retry_s):
+                if self.deadlines.has_passed("scheduler", self.retry_s) or self._is_out_of_time():
                     raise
                 logger.info("the scheduler cannot be reached, so trying again")
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, max(1.0, self.client.requests.grace_s / 6))
+
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() >= self.stop_at
 
     def _steps(self) -> bool:
         """Take each step once. Returns False to start again after a pause, and raises Conflict to do so at once."""
@@ -209,9 +223,17 @@ class _Advance:
             self._lower_cap(len(job.elements), error)
         elif has_extras:
             plain_nodes.add(job.node)
-        elif self.raise_refusal:
+        else:
+            # Of several queues that refuse it, the first is the one that it was meant for.
+            self.first_refusals.setdefault(job.node, error)
+            if not self.client.requests.has_other_queue(job):
+                self._fail(job, self.first_refusals.pop(job.node))
+
+    def _fail(self, job: Job, error: SchedulerError) -> None:
+        state, planned = self.state, self.state.plan.nodes[job.node]
+        if self.raise_refusal:
             raise SchedulerError(f"The scheduler refused the node {planned.name!r}. {error}\n  {DOCTOR_HINT}")
-        elif self.follow_ups.host_can_submit():
+        if self.follow_ups.host_can_submit():
             chunks = (chunk for element in job.elements for chunk in element)
             state.commit(AttemptsJudged([Verdict(job.node, c, job.attempt(c), "refused", str(error)) for c in chunks]))
 
@@ -256,11 +278,13 @@ class _Advance:
         trigger = FollowUpTrigger(readiness, choice, client.requests)
         outcome = readiness.final_state()
         if outcome and (state.cancelled or not trigger.live):
-            close(state, outcome)
+            close(state, outcome, should_stop=self._is_out_of_time)
             client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
         if self.raise_refusal and follow_ups.queue_full and not state.work_jobs():
-            raise follow_ups.queue_full
+            raise QueueFull(
+                f"{follow_ups.queue_full}\n  Your other jobs fill the site's limit. Submit again once some have ended."
+            )
         try:
             # A guard stays while a grown job waits, to shrink that job again.
             follow_ups.queue_next(trigger, keep_guard=any_grown)

@@ -12,6 +12,7 @@ from ..store.retries import counted_failures, has_failed_for_good
 from ..store.run_state import RunState
 
 MIN_FAILED_TASKS = 3
+MAX_SUSPECTS = 10
 _BLAMING_REASONS: tuple[Reason, ...] = ("exit", "signal", "missing_output", "cannot_start", "lost")
 """A retry after `timeout` or `out_of_memory` gets more, so its success says nothing of the first host."""
 
@@ -22,9 +23,11 @@ class HostRecord:
     def __init__(self, state: RunState) -> None:
         self._succeeded_elsewhere: Counter[str] = Counter()
         self._to_be_retried: Counter[str] = Counter()
+        used: set[str] = set()
         for node in state.nodes:
-            if node.running_or_failed:
+            if any(counted_failures(node, chunk) for chunk in node.running_or_failed):
                 self._count(node)
+                used |= hosts_used(node)
         self.newly_bad = {
             host: count
             for host, count in self._succeeded_elsewhere.items()
@@ -32,7 +35,9 @@ class HostRecord:
         }
         self.bad = [*state.bad_hosts, *self.newly_bad]
         counts = self._succeeded_elsewhere + self._to_be_retried
-        self.suspects = [host for host, n in counts.most_common() if n >= MIN_FAILED_TASKS and host not in self.bad]
+        suspects = [host for host, n in counts.most_common() if n >= MIN_FAILED_TASKS and host not in self.bad]
+        # When tasks fail on most hosts, the hosts are not the cause.
+        self.suspects = suspects if len(suspects) <= min(max(1, len(used) // 2), MAX_SUSPECTS) else []
         """Hosts that will count as bad if the retries of what failed there succeed."""
 
     def _count(self, node: NodeState) -> None:
@@ -67,7 +72,7 @@ class HostRecord:
         left = set(usable)
         for hosts, to_keep in ((self.bad, needed), (failed_on, needed), (self.suspects, max(needed, len(left) / 2))):
             for host in hosts:
-                if len(left - {host}) >= to_keep:
+                if len(left) - 1 >= to_keep:
                     left.discard(host)
         return sorted(set(usable) - left)
 

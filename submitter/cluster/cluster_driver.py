@@ -120,7 +120,8 @@ class ClusterDriver(Driver):
         activity.driven = activity.driven or is_held(state.folder.lease) or (state.read_ledger() and not state.closed)
         if is_unattended and not os.path.exists(state.folder.lease) and not state.read_ledger():
             activity.notes.append(NO_FOLLOW_UP_NOTE)
-        if not activity.driven and not state.closed and not state.note and not Readiness(state).final_state():
+        is_stalled = not activity.driven and not state.closed and not state.note
+        if is_stalled and (state.plan.final_argv or state.plan.publishes or not Readiness(state).final_state()):
             output = files.last_lines(state.folder.job_output(follow_ups[-1].number), 5) if follow_ups else ""
             cause = f"Its last follow-up job said:\n{output}" if output else "None of its jobs is in the queue."
             activity.notes.append(f"{cause}\n{RESUME_HINT}")
@@ -133,7 +134,12 @@ class ClusterDriver(Driver):
             activity.driven |= seen.phase != "never"
             phase = seen.phase if seen.phase in ("running", "held") else "pending"
             name = seen.name or self._engine.element_name(job.id, index)
-            placement = Placement(name, phase, seen.detail, _is_stuck(state, job, seen))
+            detail = seen.detail
+            if job.avoid and seen.phase == "queued":
+                detail = ". ".join(
+                    filter(None, [detail, f"It keeps off {some_of(job.avoid)}, where tasks have failed"])
+                )
+            placement = Placement(name, phase, detail, _is_stuck(state, job, seen))
             activity.placements.setdefault(job.node, {}).update(dict.fromkeys(job.elements[index], placement))
 
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
@@ -187,17 +193,24 @@ def _is_stuck(state: RunState, job: Job, seen: Seen) -> bool:
 
 def _stuck_jobs(state: RunState, queue: Queue) -> list[str]:
     """Write a note for each reason why jobs cannot start."""
-    subjects: dict[str, dict[str, None]] = {}
+    nodes: dict[str, dict[str, None]] = {}
+    notes: dict[str, None] = {}
     for job in state.jobs.values():
         for seen in {id(row): row for row in queue.live(job).values()}.values():
-            if _is_stuck(state, job, seen):
-                is_work = job.kind == "work"
-                cause = f"{'is set aside' if seen.phase == 'parked' else 'can never start'}: {seen.detail}"
-                remedy = "" if seen.phase != "parked" else " `submit resume` takes it out of the queue."
-                remedy += "" if is_work or seen.phase == "parked" else f" {FOLLOW_UP_REMEDY}"
-                subject = state.plan.nodes[job.node].name if is_work else "follow-up"
-                subjects.setdefault(f"{cause.removesuffix('.')}.{remedy}", {})[subject] = None
-    return [f"A job of {some_of(list(names))} {text}" for text, names in subjects.items()]
+            if not _is_stuck(state, job, seen):
+                continue
+            detail = (seen.detail or "").removesuffix(".")
+            if seen.phase == "parked":
+                text = f"is set aside: {detail}. `submit resume` takes it out of the queue."
+            elif job.kind == "work":
+                text = f"can never start: {detail}."
+            else:
+                text = f"can never start: {detail.partition('. ')[0]}. `submit wait` does its work. {FOLLOW_UP_REMEDY}"
+            if job.kind == "work":
+                nodes.setdefault(text, {})[state.plan.nodes[job.node].name] = None
+            else:
+                notes[f"The follow-up job {text}"] = None
+    return [*(f"The job for {some_of(list(names))} {text}" for text, names in nodes.items()), *notes]
 
 
 def _cached_snapshot(state: RunState, engine: SchedulerEngine, *, fresh: bool) -> dict[str, Any]:

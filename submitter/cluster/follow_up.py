@@ -7,9 +7,11 @@ the jobs that its exit releases resized.
 from __future__ import annotations
 
 import logging
+import math
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 
@@ -23,19 +25,20 @@ from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
 from .advance import advance
 from .follow_up_scheduling import guard_job
+from .routing import working_time_s
 from .scheduler_client import Refusal, SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
 MAX_LOG_BYTES = 10 << 20
-HANDOVER_S = 60
 
 
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    stop_at = math.inf
     if job in state.jobs and (limit_s := state.jobs[job].time_s):
-        # Stop early, or the guard job that waits for our lease would reach its own time limit together with us.
-        signal.alarm(max(limit_s // 2, limit_s - HANDOVER_S))
+        signal.alarm(working_time_s(limit_s))
+        stop_at = time.monotonic() + 0.95 * working_time_s(limit_s)
     try:
-        advance(state, engine, follow_up=job)
+        advance(state, engine, follow_up=job, stop_at=stop_at)
     except JobsHidden:
         # Someone else has resumed the run, and their own follow-up jobs carry it on.
         raise

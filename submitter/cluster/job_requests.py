@@ -60,6 +60,7 @@ class JobRequests:
         self.learned_cap: int | None = None
         self.plain_nodes: set[int] = set()
         """Nodes whose job was refused when it was grown or kept off hosts. Their next ones are neither."""
+        self._ceilings: dict[int, tuple[int | None, int | None]] = {}
 
     @cached_property
     def site(self) -> Site | None:
@@ -91,15 +92,23 @@ class JobRequests:
     def ceilings(self, position: int) -> tuple[int | None, int | None]:
         """The most memory and time that a retry of the node may ask for."""
         plan = self._state.plan
-        max_memory_mb, max_time_s = self.router.limits(plan.nodes[position])
-        return lowest(max_memory_mb, plan.ceiling_memory_mb), lowest(max_time_s, plan.ceiling_time_s)
+        if position not in self._ceilings:
+            memory_mb, time_s = self.router.limits(plan.nodes[position])
+            self._ceilings[position] = lowest(memory_mb, plan.ceiling_memory_mb), lowest(time_s, plan.ceiling_time_s)
+        return self._ceilings[position]
 
     def route(self, job: Job) -> Route:
         """Where a work job goes and what it asks for, with the whole range of its slots."""
-        route = self._route(job.node, job.memory_mb, job.time_s, max(map(len, job.elements)))
+        route = self.router.route(self._state.plan.nodes[job.node], self._asked_by(job))
         return route._replace(resources=_avoiding(route.resources, job.avoid))
 
-    def _route(self, position: int, memory_mb: int | None, time_s: int | None, chunks: int) -> Route:
+    def has_other_queue(self, refused: Job) -> bool:
+        return self.router.has_other_queue(self._state.plan.nodes[refused.node], self._asked_by(refused))
+
+    def _asked_by(self, job: Job) -> Resources:
+        return self._asked(job.node, job.memory_mb, job.time_s, max(map(len, job.elements)))
+
+    def _asked(self, position: int, memory_mb: int | None, time_s: int | None, chunks: int) -> Resources:
         node = self._state.plan.nodes[position]
         if time_s and time_s != node.resources.time_s:
             # A retry's raised time is cut to what the site allows. What the user asked for never is.
@@ -108,14 +117,14 @@ class JobRequests:
             )
         elif time_s:
             time_s *= chunks
-        return self.router.route(node, replace(node.resources, memory_mb=memory_mb, time_s=time_s))
+        return replace(node.resources, memory_mb=memory_mb, time_s=time_s)
 
     def usable_hosts(self, position: int, memory_mb: int | None, time_s: int | None) -> set[str] | None:
         """The hosts that are known to be able to run a job of this node. None if only the scheduler can tell."""
         if position in self.plain_nodes or "exclude_hosts" in self.capabilities.ignores:
             return set()
         node = self._state.nodes[position]
-        route = self._route(position, memory_mb, time_s, node.planned.pack)
+        route = self.router.route(node.planned, self._asked(position, memory_mb, time_s, node.planned.pack))
         hosts, is_limited = self.router.hosts(route.resources), self._engine.presets(route.options).limits_hosts
         if not hosts:
             return None if self.capabilities.verifies and not is_limited else hosts_used(node)
@@ -130,7 +139,7 @@ class JobRequests:
         record, is_limited = HostRecord(self._state), self._engine.presets({}).limits_hosts
         for placement in placements:
             hosts = [] if is_limited else self.router.hosts(self.router.follow_up_resources(placement))
-            if avoid := record.to_avoid({host.name for host in hosts if host.is_up}, record.suspects):
+            if avoid := record.to_avoid({host.name for host in hosts if host.is_up}):
                 yield replace(job, avoid=avoid, **placement._asdict())
             yield replace(job, **placement._asdict())
 

@@ -21,6 +21,7 @@ from ..store.layout import RunFolder
 FOLLOW_UP_MEMORY_MB = 500
 FOLLOW_UP_TIMES_S = (600, 300)
 """The second is for a site that refuses the first."""
+HANDOVER_S = 60
 MAX_OTHER_QUEUES = 4
 FOLLOW_UP_REMEDY = (
     "Say where small jobs may go under `options.follow_up` in the profile: it takes queue, qos, account, time, "
@@ -43,6 +44,7 @@ class Router:
     def __init__(self, plan: Plan, engine: SchedulerEngine, site: Site | None) -> None:
         self._plan, self._engine, self.site = plan, engine, site
         self._settings: Mapping[str, Any] = engine.options.follow_up
+        self._refused_queues: dict[str, set[str | None]] = {}
         self._suitable: dict[Resources, list[Host]] = {}
 
     def hosts(self, resources: Resources) -> list[Host]:
@@ -55,9 +57,24 @@ class Router:
         return self._plan.routes(node, replace(resources, queue=resources.queue or self._engine.options.queue))
 
     def route(self, node: PlannedNode, resources: Resources) -> Route:
-        """Choose the first of the profile's queues that fits a job, and has a host for it today."""
-        routes = self._routes(node, resources)
+        """Choose the first of the profile's queues that fits a job, has a host for it, and has not refused the node."""
+        routes = self._open_routes(node, resources) or self._routes(node, resources)
         return next((route for route in routes if self.hosts(route.resources)), routes[0])
+
+    def _open_routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
+        routes = self._routes(node, resources)
+        if not (refused := self._refused_queues.get(node.name)):
+            return routes
+        if not (resources.queue or self._engine.options.queue):
+            # A directive or a variable may ask for a GPU that the node itself does not.
+            with_gpu = self._routes(node, replace(resources, gpus=(1, 1))) if not resources.gpus[0] else []
+            routes += [route._replace(resources=replace(route.resources, gpus=resources.gpus)) for route in with_gpu]
+        return [route for route in routes if route.resources.queue not in refused]
+
+    def has_other_queue(self, node: PlannedNode, resources: Resources) -> bool:
+        """Note that the queue chosen for such a job has refused it, and return whether another is left to try."""
+        self._refused_queues.setdefault(node.name, set()).add(self.route(node, resources).resources.queue)
+        return any(route.resources.queue for route in self._open_routes(node, resources))
 
     def limits(self, node: PlannedNode) -> tuple[int | None, int | None]:
         """The most memory and time that a job of this node can have, in any queue that it may go to."""
@@ -73,14 +90,16 @@ class Router:
         rules, placements = self._plan.queue_rules, []
         times_s: tuple[int | None, ...] = FOLLOW_UP_TIMES_S
         if self._plan.final_argv:
-            # The `finally` command runs in a follow-up job, and may take long.
-            times_s = (self._plan.follow_up.time_s, *times_s)
-        for time_s, options, queue in product(times_s, self._follow_up_options(), self._follow_up_queues()):
-            limits = rules.queues.get(queue or "", Limits())
-            overrides = self._differing({**options, **limits.options})
-            qos = rules.qos.get(overrides.get("qos", self._plan.options.get("qos")) or "", Limits())
-            allowed_s = lowest(time_s, limits.time_s, qos.time_s, _max_time_s(self._small_job_hosts(queue)))
-            placements.append(FollowUpPlacement(queue, self._settings.get("time") or allowed_s, overrides))
+            # The `finally` command runs in a follow-up job, so that gets the time of a node which gives none.
+            times_s = (self._plan.follow_up.time_s or rules.default_time_s, *times_s)
+        if "time" in self._settings:
+            times_s = (self._settings["time"],)
+        for time_s, options in product(times_s, self._follow_up_options()):
+            for queue in self._follow_up_queues(time_s):
+                overrides = self._differing({**options, **rules.queues.get(queue or "", Limits()).options})
+                qos = rules.qos.get(overrides.get("qos", self._plan.options.get("qos")) or "", Limits())
+                allowed_s = time_s and lowest(time_s, self._time_allowed_in(queue), qos.time_s)
+                placements.append(FollowUpPlacement(queue, self._settings.get("time") or allowed_s, overrides))
         # Last, as a task would go. On a cluster that has only GPU jobs, a directive may be what gets it in.
         as_task = self._differing({**self._follow_up_options()[0], "directives": self._engine.options.directives})
         if list(self._engine.options.directives) != list(self._engine.follow_up_directives()):
@@ -119,14 +138,18 @@ class Router:
     def _small_job_hosts(self, queue: str | None) -> list[Host]:
         return [host for host in self.hosts(self._small_job(queue)) if host.is_up]
 
+    def _time_allowed_in(self, queue: str | None) -> int | None:
+        listed = self._plan.queue_rules.queues.get(queue or "", Limits())
+        return lowest(listed.time_s, _max_time_s(self._small_job_hosts(queue)))
+
     def _small_job(self, queue: str | None) -> Resources:
         gpus = self._settings.get("gpus", 0)
         return replace(
             self._plan.follow_up, slots=(1, 1), gpus=(gpus, gpus), memory_mb=None, time_s=None, queue=queue, licenses=()
         )
 
-    def _follow_up_queues(self) -> list[str | None]:
-        """Order the queues by how well they suit a small job. None is the scheduler's default."""
+    def _follow_up_queues(self, time_s: int | None) -> list[str | None]:
+        """Order the queues by how well they suit a small job of this time. None is the scheduler's default."""
         if "queue" in self._settings:
             return [self._settings["queue"]]
         listed = self._plan.queue_rules.queues
@@ -137,10 +160,13 @@ class Router:
             hosts = self._small_job_hosts(queue)
             is_plain = any(not host.is_exclusive and not host.gpus for host in hosts)
             if not hosts or listed.get(queue or "", Limits()).min_gpus > self._settings.get("gpus", 0):
-                return 5, 0
+                return 6, 0
+            allowed_s = self._time_allowed_in(queue) or math.inf
+            if is_plain and allowed_s < (time_s or 0):
+                return 3, -allowed_s
             if queue not in usual:
-                return 2 if is_plain else 4, _max_time_s(hosts) or math.inf
-            return 0 if is_plain else 3 if all(host.is_exclusive for host in hosts) else 1, 0
+                return 2 if is_plain else 5, allowed_s
+            return 0 if is_plain else 4 if all(host.is_exclusive for host in hosts) else 1, 0
 
         return sorted([*usual, *sorted(others, key=rank)[:MAX_OTHER_QUEUES]], key=rank)
 
@@ -180,6 +206,11 @@ class Router:
             except SchedulerError as refusal:
                 return refusal
         return None
+
+
+def working_time_s(limit_s: int) -> int:
+    """How long a follow-up job works. It stops early, or the guard job that waits for it would time out with it."""
+    return max(1, limit_s // 2, limit_s - HANDOVER_S)
 
 
 def refusal_in_short(refusal: SchedulerError) -> str:

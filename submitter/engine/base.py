@@ -22,6 +22,10 @@ class Presets(NamedTuple):
     """The queue that they choose, if the profile and the node choose none."""
     limits_hosts: bool = False
     """Whether they may rule out hosts in a way that the scheduler does not check at submission."""
+    time_s: int | None = None
+    """The time limit that they set for a job. It replaces the profile's `default_time`."""
+    qos: str | None = None
+    """The QOS that they choose. It must be one of the engine's `NodeOptions`."""
 
 
 class Engine:

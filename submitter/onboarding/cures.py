@@ -12,9 +12,10 @@ import yaml
 
 from ..cluster.routing import FollowUpPlacement, Router, refusal_in_short
 from ..engine import Choice, SchedulerEngine, Site
-from ..errors import InputError
+from ..errors import InputError, QueueFull, SchedulerError
 from ..planning.plan import Plan
 from ..planning.planner import engine_options, make_plan
+from ..planning.resources import lowest
 from ..registry import engine_class
 from ..spec.documents import Document
 from ..spec.profile import Profile, check_profile
@@ -62,8 +63,8 @@ def _with_value(data: Mapping[str, Any] | None, path: Sequence[str], value: Any)
 class Trial:
     """A profile at a site. Trying a job leaves nothing in the queue."""
 
-    def __init__(self, profile: Profile, site: Site, folder: str) -> None:
-        self.profile, self.site, self.folder = profile, site, os.path.abspath(folder)
+    def __init__(self, profile: Profile, site: Site, folder: str, choices: Sequence[Choice]) -> None:
+        self.profile, self.site, self.folder, self.choices = profile, site, os.path.abspath(folder), choices
         self.data: Mapping[str, Any] = profile.document.data
 
     @cached_property
@@ -74,11 +75,8 @@ class Trial:
         data = self.data
         for change in changes:
             data = _with_value(data, *change)
-        return (
-            Trial(check_profile(Document(data, self.profile.document.name)), self.site, self.folder)
-            if changes
-            else self
-        )
+        profile = check_profile(Document(data, self.profile.document.name)) if changes else self.profile
+        return Trial(profile, self.site, self.folder, self.choices)
 
     def lines(self, changes: Sequence[Change]) -> list[ProfileLine]:
         """Write changes as lines, each under the deepest mapping that the profile already has."""
@@ -93,10 +91,8 @@ class Trial:
         return list(lines)
 
     def _router(self, node: Mapping[str, Any]) -> tuple[Plan, Router]:
-        pipeline, work = (
-            read_pipeline(Document({"nodes": {"test": {"command": "true", **node}}}, "doctor"), {}),
-            work_folder(None, self.folder),
-        )
+        pipeline = read_pipeline(Document({"nodes": {"test": {"command": "true", **node}}}, "doctor"), {})
+        work = work_folder(None, self.folder)
         history = FileHistory(work, self.folder)
         plan = make_plan(pipeline, self.profile, history, file=None, cwd=self.folder, work=work, relative_cwd="")
         return plan, Router(plan, self.engine, self.site)
@@ -109,13 +105,28 @@ class Trial:
         if not self.engine.capabilities.verifies:
             return why
         refusal = router.try_job(route, self.folder)
-        return "" if refusal is None else f"{why} The scheduler says: {refusal_in_short(refusal)}".strip()
+        return (
+            f"{why} The scheduler says: {refusal_in_short(refusal)}".strip()
+            if refusal and self._is_fault(refusal)
+            else ""
+        )
+
+    def _is_fault(self, refusal: SchedulerError) -> bool:
+        """A full queue is not the profile's fault, unless the user's default account has room."""
+        if type(refusal) is not QueueFull:
+            return True
+        default = next((c.value for c in self.choices if c.option == "account" and c.is_default), None)
+        if default is None or self.engine.options.account in (None, default):
+            return False
+        plan, router = self.changed([Change(("options", "account"), default)])._router(SMALL_NODE)
+        return type(router.try_job(router.route(plan.nodes[0], plan.nodes[0].resources), self.folder)) is not QueueFull
 
     def follow_up(self) -> tuple[FollowUpPlacement, bool] | str:
         """Say how a follow-up job would be submitted, and whether it takes a whole host. Or say why it is refused."""
         router, refusals = self._router(SMALL_NODE)[1], []
         for placement in router.follow_up_placements():
-            if not self.engine.capabilities.verifies or not (refusal := router.try_follow_up(placement, self.folder)):
+            refusal = router.try_follow_up(placement, self.folder) if self.engine.capabilities.verifies else None
+            if refusal is None or not self._is_fault(refusal):
                 hosts = router.hosts(router.follow_up_resources(placement))
                 return placement, bool(hosts) and all(host.is_exclusive for host in hosts)
             refusals.append(refusal)
@@ -152,17 +163,26 @@ class Trial:
                 found = fewer
         return found
 
-    def option_changes(self, choices: Sequence[Choice]) -> list[Change]:
+    def in_use(self, option: str) -> list[Choice]:
+        """The choice that the profile makes for an option, or else the default one."""
+        chosen = (self.profile.file.options or {}).get(option)
+        return [c for c in self.choices if c.option == option and (c.value == chosen if chosen else c.is_default)]
+
+    def option_changes(self) -> list[Change]:
         """The changes that may make the site accept an ordinary job, the likeliest first."""
         options, changes = self.profile.file.options or {}, list[Change]()
-        for choice in sorted(choices, key=lambda choice: not choice.is_default):
+        for choice in sorted(
+            (c for c in self.choices if c.option != "queue"), key=lambda choice: not choice.is_default
+        ):
             value, path = choice.value, ("options", choice.option)
             if isinstance(value, list):
                 value = list(dict.fromkeys([*getattr(self.engine.options, choice.option), *value]))
             if value != options.get(choice.option) and sum(change.path == path for change in changes) < MAX_VALUES:
                 changes.append(Change(path, value))
         changes += [Change(("options", key), None) for key in ("reservation", "qos", "queue") if options.get(key)]
-        limits_s = {entry.time_s for entry in choices} | {host.most_time_s for host in self.site.hosts}
-        times_s = sorted({min(limit or DEFAULT_TIME_S, DEFAULT_TIME_S) for limit in (None, *limits_s)}, reverse=True)
+        # A site may accept a job that is over its account's limit, and never start it.
+        longest_s = lowest(DEFAULT_TIME_S, *(c.time_s for c in self.in_use("account"))) or DEFAULT_TIME_S
+        limits_s = {entry.time_s for entry in self.choices} | {host.most_time_s for host in self.site.hosts}
+        times_s = sorted({min(limit or longest_s, longest_s) for limit in (None, *limits_s)}, reverse=True)
         times = [Change(("default_time",), exact_time(time_s)) for time_s in times_s[:MAX_VALUES]]
         return [*changes[:1], *times, *changes[1:]]

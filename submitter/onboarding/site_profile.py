@@ -25,31 +25,28 @@ _GPU_COUNTS = (8, 4, 2, 1)
 
 def draft_profile(given: Profile, folder: str) -> str:
     """Return the profile's text. The options of `given` are kept."""
-    data = {"engine": given.file.engine, "options": dict(given.file.options or {})}
+    data: dict[str, Any] = {"engine": given.file.engine, "options": dict(given.file.options or {})}
+    engine = engine_class(given.file.engine)(engine_options(given))
+    if isinstance(engine, SchedulerEngine):
+        # These cures come first, since they can change what the hosts are seen to have.
+        data["options"] |= {key: value for fault in engine.site_faults() for key, value in fault.options.items()}
     profile = check_profile(Document(data, given.document.name))
     engine = engine_class(profile.file.engine)(engine_options(profile))
-    if isinstance(engine, SchedulerEngine) and (faults := list(engine.site_faults())):
-        # These come first, since they can change what the hosts are seen to have.
-        cures = {key: value for fault in faults for key, value in fault.options.items()}
-        profile = check_profile(
-            Document({**data, "options": {**(given.file.options or {}), **cures}}, given.document.name)
-        )
-        engine = engine_class(profile.file.engine)(engine_options(profile))
     site, is_cluster = survey(engine), isinstance(engine, SchedulerEngine)
-    trial, unusable = Trial(profile, site, folder), dict[str, str]()
-    choices = trial.engine.choices() if is_cluster else []
-    queues = describe_queues(site, choices)
+    choices = engine.choices() if isinstance(engine, SchedulerEngine) else []
+    trial, queues, unusable = Trial(profile, site, folder, choices), describe_queues(site, choices), dict[str, str]()
     if is_cluster:
-        trial = _with_site_rules(trial.changed(_accounting(choices, data["options"])), choices, queues)
-        queues, unusable = usable_queues(trial, choices, queues)
+        trial = _with_site_rules(trial.changed(_accounting(trial)), queues)
+        queues, unusable = usable_queues(trial, queues)
         has_choice = len(queues) + len(unusable) > 1 or not any(host.in_default_queue for host in site.hosts)
         is_needed = has_choice or trial.data.get("default_time") or any("options" in e for e in queues.values())
         queues = queues if is_needed and not trial.engine.capabilities.picks_queue else {}
+        trial = trial.changed([Change(("queues",), queues)])
     hosts = [host for host in site.hosts if (host.queue in queues if queues else host.in_default_queue)] or site.hosts
     times_s, max_memory_mb = [host.most_time_s for host in hosts], max((h.memory_mb for h in hosts), default=None)
     gpu_features = {name for host in hosts if host.gpus for name in host.features}
     gpu_features -= {name for host in hosts if not host.gpus for name in host.features}
-    qos_limits = {choice.value: _limits(choice) for choice in choices if choice.option == "qos" and _limits(choice)}
+    qos_limits = {choice.value: _limits(choice) for choice in choices if choice.option == "qos"}
     return render_template(
         BUILT_IN,
         {},
@@ -61,10 +58,8 @@ def draft_profile(given: Profile, folder: str) -> str:
         limits=listed_limits(site),
         queues=queues,
         unusable=unusable,
-        qos_limits=qos_limits,
-        offered={
-            option: _describe(choices, option, trial.data["options"].get(option)) for option in _ACCOUNTING_OPTIONS
-        },
+        qos_limits=qos_limits if any(qos_limits.values()) else {},
+        offered={option: _describe(trial, option) for option in _ACCOUNTING_OPTIONS},
         levels=fitted_levels(hosts),
         gpu_features=", ".join(sorted(gpu_features)),
         slots=max((host.slots for host in hosts), default=None),
@@ -73,28 +68,27 @@ def draft_profile(given: Profile, folder: str) -> str:
     )
 
 
-def _accounting(choices: Sequence[Choice], options: Any) -> list[Change]:
+def _accounting(trial: Trial) -> list[Change]:
     """Take the default account, and the limits that come with it and with the default QOS."""
-    used = [
-        choice
-        for choice in choices
-        if choice.option in _ACCOUNTING_OPTIONS
-        and (choice.value == options[choice.option] if options.get(choice.option) else choice.is_default)
-    ]
+    used, options = [choice for option in _ACCOUNTING_OPTIONS for choice in trial.in_use(option)], trial.data["options"]
     # A QOS is named only if its limits must apply: a submit filter may choose another for some queues.
     changes = [Change(("options", c.option), c.value) for c in used if c.option != "qos" or _limits(c)]
     cap = lowest(*(choice.max_queued for choice in used))
     return changes + [Change(("options", "max_queued"), cap)] * bool(cap and cap >= 4 and "max_queued" not in options)
 
 
-def _with_site_rules(trial: Trial, choices: Sequence[Choice], queues: Mapping[str, dict[str, Any]]) -> Trial:
+def _with_site_rules(trial: Trial, queues: Mapping[str, dict[str, Any]]) -> Trial:
     """Add what the site requires of every job, such as a time limit, and its way of asking for a GPU."""
     if not trial.engine.capabilities.verifies:
         return trial
     # Such a profile lists no queues, so their entries would not be there to lower the default time.
     queues = {} if trial.engine.capabilities.picks_queue else queues
-    candidates = trial.option_changes([choice for choice in choices if choice.option != "queue"])
     for gpus in (0, 1):
+        candidates = [
+            change
+            for change in trial.option_changes()
+            if not gpus or change.path[-1] != "default_time" or "default_time" not in trial.data
+        ]
         suitable: list[str | None] = [name for name, entry in queues.items() if entry.get("gpus", 0) >= gpus]
         for name in suitable[:2] or [None] * (not gpus):
             # With the queue's entry, the default time is lowered to what the queue allows.
@@ -125,19 +119,19 @@ def describe_queues(site: Site, choices: Sequence[Choice]) -> dict[str, dict[str
             "min_gpus": int(is_for_gpus and not is_default and not all(host.gpus for host in site.hosts)),
         }
         kept: dict[str, Any] = {key: value for key, value in entry.items() if value}
+        # A queue can have limits of its own that its hosts do not show, such as those of a partition's QOS.
+        kept |= next((_limits(choice) for choice in choices if (choice.option, choice.value) == ("queue", name)), {})
         if any(host.features for host in site.hosts):
             kept["features"] = sorted({feature for host in hosts for feature in host.features})
         ranked.append(((not is_default, is_for_gpus, hosts[0].is_exclusive, time_s), name, kept))
     return {name: entry for _, name, entry in sorted(ranked, key=lambda row: row[0])}
 
 
-def usable_queues(
-    trial: Trial, choices: Sequence[Choice], queues: dict[str, dict[str, Any]]
-) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+def usable_queues(trial: Trial, queues: dict[str, dict[str, Any]]) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
     """Try a small job in each queue. Return the entries of those that take one, and the refusals of the others."""
     if not trial.engine.capabilities.verifies:
         return queues, {}
-    others = [{c.option: c.value} for c in choices if c.option in _ACCOUNTING_OPTIONS and not c.is_default]
+    others = [{c.option: c.value} for c in trial.choices if c.option in _ACCOUNTING_OPTIONS and not c.is_default]
     usable, unusable = {}, {}
     for name, entry in queues.items():
 
@@ -164,13 +158,16 @@ def _limits(choice: Choice) -> dict[str, Any]:
     return {key: value for key, value in limits.items() if value}
 
 
-def _describe(choices: Sequence[Choice], option: str, chosen: str | None) -> list[str]:
+def _describe(trial: Trial, option: str) -> list[str]:
     """Describe the values that an option could take besides the chosen one."""
-    described = []
-    for choice in choices:
-        if choice.option == option and choice.value != chosen:
+    described: list[str] = []
+    for choice in trial.choices:
+        if choice.option == option and choice.value != trial.data["options"].get(option):
             facts = ["the default"] * choice.is_default + [f"{key} {value}" for key, value in _limits(choice).items()]
             facts += [f"{choice.max_queued} queued jobs"] * (choice.max_queued is not None)
+            if option == "account" and len(described) < MAX_VALUES and not trial.fault(SMALL_NODE):
+                other = trial.changed([Change(("options", option), choice.value)])
+                facts += ["refuses a small job"] * bool(other.fault(SMALL_NODE))
             described.append(f"{choice.value} ({', '.join(facts)})" if facts else choice.value)
     return described
 

@@ -59,6 +59,8 @@ class PlannedNode:
     """It is temporary, and everything that needs its files is in this plan."""
     rewritten_by: Sequence[str] = ()
     """The later nodes that declare one of its outputs too, and so change that file in place."""
+    preset_time_s: int | None = None
+    """The time of its jobs, if it gives none and a directive or one of the user's variables does."""
 
     @property
     def job_resources(self) -> Resources:
@@ -108,6 +110,7 @@ class Plan:
 
     def routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
         """The ways to submit a job of this node that asks for these resources, best first."""
+        resources = replace(resources, time_s=resources.time_s or node.preset_time_s)
         return list(self.queue_rules.routes(resources, node.options, self.options))
 
     @cached_property

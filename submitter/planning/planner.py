@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InputError
 from ..interpreter import added_python_path
@@ -31,6 +31,9 @@ from .program import Chunks, Program, Template, chunk_values, nodes_named
 from .queues import FOLLOW_UP_NODE_OPTIONS, Limits, QueueRules
 from .resources import Resources
 from .role_shares import with_role_resources
+
+if TYPE_CHECKING:
+    from ..engine.base import Presets
 
 _PLAN_FIELDS = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
 
@@ -89,6 +92,7 @@ def make_plan(
     """
     options = engine_options(profile)
     engine = engine_class(profile.file.engine)(options)
+    preset = engine.presets({})
     compiled = {name: _compile(pipeline, name, node) for name, node in pipeline.nodes.items()}
     prerequisites = {name: (*entry.needs, *entry.needs_each) for name, entry in compiled.items()}
     order, selected = _sort_nodes(prerequisites, targets, pipeline.document)
@@ -106,8 +110,8 @@ def make_plan(
         engine=profile.file.engine,
         options=options,
         python=options.get("python") or sys.executable,
-        nodes=_with_preset_queues(nodes, engine.presets),
-        follow_up=replace(plain, queue=plain.queue or engine.presets({}).queue),
+        nodes=_with_presets(nodes, engine.presets),
+        follow_up=replace(plain, queue=plain.queue or preset.queue, time_s=plain.time_s or preset.time_s),
         ceiling_memory_mb=ceiling.memory,
         ceiling_time_s=ceiling.time,
         final_argv=final_argv,
@@ -124,15 +128,19 @@ def make_plan(
     )
 
 
-def _with_preset_queues(nodes: list[PlannedNode], presets: Callable[[Mapping[str, Any]], Any]) -> list[PlannedNode]:
-    """Give each node that names no queue the one that a directive or one of the user's variables chooses."""
-    common = presets({}).queue
+def _with_presets(nodes: list[PlannedNode], presets: Callable[[Mapping[str, Any]], Presets]) -> list[PlannedNode]:
+    """Give each node the queue, QOS and time that a directive or one of the user's variables chooses for it."""
+    common = presets({})
 
-    def with_queue(node: PlannedNode) -> PlannedNode:
-        queue = node.resources.queue or (presets(node.options).queue if node.options else common)
-        return node if queue == node.resources.queue else replace(node, resources=replace(node.resources, queue=queue))
+    def with_presets(node: PlannedNode) -> PlannedNode:
+        preset = presets(node.options) if node.options else common
+        if not (preset.queue or preset.qos or preset.time_s):
+            return node
+        resources = replace(node.resources, queue=node.resources.queue or preset.queue)
+        qos = {"qos": preset.qos} if preset.qos and not node.options.get("qos") else {}
+        return replace(node, resources=resources, options={**node.options, **qos}, preset_time_s=preset.time_s)
 
-    return list(map(with_queue, nodes))
+    return list(map(with_presets, nodes))
 
 
 def _with_deletions(

@@ -8,18 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..planning.program import NodeManifest, split_into_packs
-from ..processes import TERMINATION_GRACE_S
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.expected import Expected, TaskChecks, first_fault, only_folders, results_of
-from ..store.grace import default_grace_s
+from ..store.grace import claim_check_s, default_grace_s, stops_within_s
 from ..store.journal import Attempt, JournalHeader, JournalReader, JournalWriter
 from ..store.layout import RunFolder
 from ..store.recording import record_complete_node
 from ..store.records import FileRecord, TaskFiles
 
 CHECK_INTERVAL_S = 0.25
-MIN_CLAIM_CHECK_S, CLAIM_CHECKS_PER_GRACE = 1.0, 4
 
 
 class Awaited(NamedTuple):
@@ -121,7 +119,7 @@ class Element:
         self.results: dict[int, Attempt] = {}
         self._grace_s = default_grace_s(folder.work) if self.manifest.grace_s is None else self.manifest.grace_s
         self._grace_left_s = self._grace_s
-        self._claim_check_s = max(MIN_CLAIM_CHECK_S, self._grace_s / CLAIM_CHECKS_PER_GRACE)
+        self._claim_check_s = claim_check_s(self._grace_s)
         self._revocation, self._next_claim_check, self._is_revoked = "", 0.0, False
         self._records: dict[int, dict[int, TaskFiles]] = {}
         """By node and chunk: the records in the awaited jobs' journals."""
@@ -138,8 +136,7 @@ class Element:
         fence = self.folder.job_fenced(self.job)
         if (restart != "0" or files.read_bytes(fence, fresh=True) is not None) and self._is_fenced():
             return None
-        stops_within_s = self._grace_s + self._claim_check_s + MIN_CLAIM_CHECK_S + TERMINATION_GRACE_S
-        header = JournalHeader(restart=restart, stops_within_s=stops_within_s)
+        header = JournalHeader(restart=restart, stops_within_s=stops_within_s(self._grace_s))
         while restart not in (earlier := read_element(self.folder, self.job, self.index)).starts:
             path = self.folder.element_journal(self.job, self.index, len(earlier.starts))
             if journal := JournalWriter.claim(path, header, sync=True):

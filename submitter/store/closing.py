@@ -121,6 +121,9 @@ def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[],
             while process.poll() is None and not should_stop():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(timeout=0.1)
+            if process.returncode is None:
+                with open(state.folder.finally_log, "a") as note:
+                    note.write("It was stopped. On a cluster, `options.follow_up.time` gives it more time.\n")
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

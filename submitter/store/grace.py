@@ -1,9 +1,12 @@
-"""How late a file that another host has written may appear on this one."""
+"""How late a file that another host has written may appear on this one, and the waits that follow from that."""
 
 import os
 
+from ..processes import TERMINATION_GRACE_S
+
 NETWORK_GRACE_S, LOCAL_GRACE_S = 60.0, 3.0
 _LOCAL_FILE_SYSTEMS = ("ext4", "ext3", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "f2fs")
+MIN_CLAIM_CHECK_S = 1.0
 
 
 def default_grace_s(path: str) -> float:
@@ -17,3 +20,13 @@ def default_grace_s(path: str) -> float:
     while not os.path.ismount(path):
         path = os.path.dirname(path)
     return LOCAL_GRACE_S if kinds.get(path) in _LOCAL_FILE_SYSTEMS else NETWORK_GRACE_S
+
+
+def claim_check_s(grace_s: float) -> float:
+    """How often a runner looks whether its claim is revoked."""
+    return max(MIN_CLAIM_CHECK_S, grace_s / 4)
+
+
+def stops_within_s(grace_s: float) -> float:
+    """How long after its claim is revoked a runner may take to see that, and to end its task."""
+    return grace_s + claim_check_s(grace_s) + MIN_CLAIM_CHECK_S + TERMINATION_GRACE_S

@@ -31,6 +31,7 @@ def record(*histories, reason="exit", retries=3):
         ("abc abc abc", [], []),
         ("bA bA bA aB aB aB", [], []),
         ("aA aA aA", [], []),
+        ("a a a b b b c c c", [], []),
     ],
     ids=[
         "several",
@@ -41,6 +42,7 @@ def record(*histories, reason="exit", retries=3):
         "fails everywhere",
         "flaky tasks",
         "same host",
+        "most hosts",
     ],
 )
 def test_who_is_blamed(histories, bad, suspects):

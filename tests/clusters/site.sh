@@ -175,11 +175,11 @@ up() {
   local addr n x; addr=$(getent ahostsv4 "$(hostname)" | awk 'NR==1{print $1}' || true)
   [[ $addr == 127.* ]] || { echo "$(hostname) must resolve to a loopback address" >&2; exit 1; }
   rm -rf "$D"/{db,state} # each start begins with an empty database
-  mkdir -p "$D"/{bin,log,state,spool,munge,db,dev,home,work}; chmod 755 "$D" "$D/munge"; chmod 700 "$D/db"
+  mkdir -p "$D"/{bin,log,state,spool,munge,db,db-tmp,dev,home,work}; chmod 755 "$D" "$D/munge"; chmod 700 "$D/db"
   install >"$D/log/install.log" 2>&1
   cd "$D" # the daemons' users may not be able to enter the caller's folder
   (umask 077; head -c 128 /dev/urandom >"$D/munge/key"; head -c 32 /dev/urandom >"$D/state/jwt.key")
-  chown -R daemon: "$D"/{log,state,db}; chown "$U": "$D"/{home,work}
+  chown -R daemon: "$D"/{log,state,db,db-tmp}; chown "$U": "$D"/{home,work}
   configure "$(hostname -s)" "$addr"
   for x in $CLIENTS; do ln -sf "$R/usr/bin/$x" "$D/bin/"; done
   cat >"$D/bin/as-user" <<SH
@@ -193,11 +193,13 @@ SH
   trap 'echo "could not start; see $D/log" >&2; down' EXIT
   start munged "$R/usr/sbin/munged" -F --socket="$D/munge/socket" --key-file="$D/munge/key" \
     --pid-file="$D/munge/pid" --seed-file="$D/munge/seed" --log-file="$D/munge/log"
+  # A starting MariaDB deletes the temporary tables that it finds, another site's too.
+  local AS_DB="env TMPDIR=$D/db-tmp $AS_SLURM"
   # Without the system tables slurmdbd starts, but loses its stored procedures, and limits with them.
-  $AS_SLURM "$R/usr/bin/mariadb-install-db" --no-defaults --basedir="$R/usr" --datadir="$D/db" --force --skip-test-db \
+  $AS_DB "$R/usr/bin/mariadb-install-db" --no-defaults --basedir="$R/usr" --datadir="$D/db" --force --skip-test-db \
     --innodb-log-file-size=16M --innodb-flush-log-at-trx-commit=0 >"$D/log/install-db.log" 2>&1
   # No port and no passwords: only SlurmUser can reach the socket.
-  start mariadb $AS_SLURM "$R/usr/sbin/mariadbd" --no-defaults --basedir="$R/usr" --datadir="$D/db" \
+  start mariadb $AS_DB "$R/usr/sbin/mariadbd" --no-defaults --basedir="$R/usr" --datadir="$D/db" \
     --socket="$D/db/socket" --skip-networking --skip-grant-tables --innodb-flush-log-at-trx-commit=0 \
     --innodb-log-file-size=16M --innodb-lock-wait-timeout=900
   await 10 munged "$R/usr/bin/munge" -n -S "$D/munge/socket"

@@ -96,3 +96,10 @@ def test_a_sites_profile_is_for_users_who_have_none_of_that_name(project):
     for variable, engine in (("XDG_CONFIG_DIRS", "slurm"), ("XDG_CONFIG_HOME", "sge")):
         project.write(f"{os.environ[variable]}/dag-submitter/profile.yaml", f"engine: {engine}")
         assert pipeline.plan()["engine"] == engine
+
+
+def test_a_node_over_its_qos_is_told_which_allows_it(project):
+    project.pipeline({"a": {"command": "true", "resources": {"time": "8m"}, "options": {"qos": "debug"}}})
+    profile = project.write("site.yaml", f"{PROFILE}  normal: {{}}")
+    warning = project.cli("pipeline.json", "--engine", profile, "--dry-run", env={"PATH": ""}).stderr
+    assert "allows only 5m. The QOS normal allows it: put `qos: normal` in its `options`" in warning

@@ -1,15 +1,16 @@
-"""The user's accounts and QOS with their limits, as sacctmgr or slurmrestd lists them."""
+"""The user's accounts and QOS with their limits, as sacctmgr or slurmrestd lists them, and the partitions."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from submitter.engine import Choice
 
-from .replies import seconds
-from .rest_replies import number
+from .replies import Partition, seconds
+from .rest_replies import cluster_name, number
 
 ASSOCIATION_FORMAT = "account,qos,defaultqos,maxwall,maxtres,maxsubmit"
 QOS_FORMAT = "name,maxwall,maxtres,maxsubmitpu"
@@ -28,8 +29,10 @@ class Association(NamedTuple):
     default_qos: str
 
 
-def to_choices(associations: Sequence[Association], qos: Mapping[str, Choice], account: str | None) -> list[Choice]:
-    """List the accounts, and the QOS that go with the profile's account or else the default one."""
+def to_choices(
+    associations: Sequence[Association], qos: Mapping[str, Choice], partitions: Sequence[Partition], account: str | None
+) -> list[Choice]:
+    """List the accounts, the QOS that go with the profile's account or else the default one, and the partitions."""
     accounts = {entry.account.value: entry for entry in reversed(associations)}
     default = next((entry for entry in associations if entry.account.is_default), None)
     used = accounts.get(account, default) or next(iter(associations), None)
@@ -37,6 +40,10 @@ def to_choices(associations: Sequence[Association], qos: Mapping[str, Choice], a
     for name in used.qos if used else ():
         is_default = used is not None and name == (used.default_qos or ("normal" if len(used.qos) > 1 else name))
         choices.append(qos.get(name, Choice("qos", name))._replace(is_default=is_default))
+    for partition in sorted(partitions, key=lambda p: (not p.is_default, p.is_exclusive, p.time_s or math.inf)):
+        limits = qos.get(partition.qos or "", Choice("qos", None))
+        time_s = min(filter(None, (partition.time_s, limits.time_s)), default=None)
+        choices.append(Choice("queue", partition.name, partition.is_default, time_s, limits.slots))
     return [*choices, *SPELLINGS]
 
 
@@ -77,7 +84,8 @@ def _limited_in_json(option: str, name: str, limits: Any, wall: str, submitted: 
     return Choice(option, name, False, minutes and 60 * minutes, next(cpus, None), number(_at(limits, submitted)))
 
 
-def parse_rest_associations(body: Mapping[str, Any], cluster: str | None) -> list[Association]:
+def parse_rest_associations(body: Mapping[str, Any]) -> list[Association]:
+    cluster = cluster_name(body)
     return [
         Association(
             _limited_in_json("account", entry["account"], entry["max"], "jobs.per.wall_clock", "jobs.total")._replace(

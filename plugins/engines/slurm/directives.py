@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,17 @@ _FOR_TASKS = re.compile(
 def is_for_tasks(flag: str) -> bool:
     """Whether a flag, by its long name, would make a follow-up job large, long or hard to place."""
     return bool(_FOR_TASKS.fullmatch(flag))
+
+
+def minutes(text: str) -> int:
+    """Parse a time in one of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    days, _, clock = text.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    hours, whole, seconds = [*([] if days or len(parts) > 2 else [0]), *parts, 0, 0][:3]
+    total = math.ceil((int(days or 0) * 24 + hours) * 60 + whole + seconds / 60)
+    if len(parts) > 3 or total <= 0:
+        raise ValueError(text)
+    return total
 
 
 def parse_directives(lines: Iterable[str]) -> Flags:

@@ -32,7 +32,7 @@ from submitter.engine import (
 )
 
 from . import accounting, replies
-from .directives import readable_flags, script_directives, without_task_flags
+from .directives import minutes, readable_flags, script_directives, without_task_flags
 from .environment import command_environment, job_environment
 from .options import SlurmNodeOptions, SlurmOptions
 from .request import job_flags, last_directives, memory_per_cpu_mb, output_pattern
@@ -54,7 +54,10 @@ class SlurmBase(SchedulerEngine):
         variables = self._sbatch_variables()
         queue = flags.get("partition") or (None if self.options.queue else variables.get("SBATCH_PARTITION"))
         reservation = node_options.get("reservation") or self.options.reservation or variables.get("SBATCH_RESERVATION")
-        return Presets(queue or None, bool(reservation or flags.keys() & {"reservation", "nodelist", "nodefile"}))
+        limits_hosts = bool(reservation or flags.keys() & {"reservation", "nodelist", "nodefile"})
+        qos = flags.get("qos") or (None if self.options.qos else variables.get("SBATCH_QOS"))
+        time_s = _seconds(flags.get("time") or variables.get("SBATCH_TIMELIMIT"))
+        return Presets(queue or None, limits_hosts, time_s, qos or None)
 
     def _sbatch_variables(self) -> Mapping[str, str]:
         return {}
@@ -70,10 +73,10 @@ class SlurmBase(SchedulerEngine):
     def _refuse_if_too_long(self, request: JobRequest, submission: Submission, partitions: str) -> None:
         """Raise if a job that Slurm has accepted would wait for ever, as it does without EnforcePartLimits."""
         flags = readable_flags(script_directives(submission.files[request.script]))
-        minutes = flags.get("time-min") or flags.get("time") or ""
+        time_s = _seconds(flags.get("time-min") or flags.get("time")) or 0
         hosts = [host for host in request.site.hosts if host.queue in partitions.split(",")] if request.site else []
         limit_s = max((host.most_time_s or math.inf for host in hosts), default=math.inf)
-        if minutes.isdecimal() and 60 * int(minutes) > limit_s and not self._has_qos_for_long_jobs():
+        if time_s > limit_s and not self._has_qos_for_long_jobs():
             raise SchedulerError(f"It would wait for ever in the partition {partitions} (PartitionTimeLimit).")
 
     @abstractmethod
@@ -143,7 +146,7 @@ class SlurmEngine(SlurmBase):
         qos = accounting.parse_qos(rows and self._accounting("qos", f"format={accounting.QOS_FORMAT}"))
         partitions = replies.parse_partitions(self._run("scontrol", "--oneliner", "show", "partition").stdout)
         associations = accounting.parse_associations(rows, default)
-        return [*accounting.to_choices(associations, qos, self.options.account), *partitions]
+        return accounting.to_choices(associations, qos, partitions, self.options.account)
 
     def _accounting(self, *arguments: str) -> str:
         """Ask the accounting database, which a site need not have."""
@@ -251,6 +254,14 @@ class SlurmEngine(SlurmBase):
         if memory_mb := memory_per_cpu_mb(resources, self.options):
             sizes.append(f"MinMemoryCPU={memory_mb}")
         self._run("scontrol", "update", f"job={_id_argument(target)}", *sizes)
+
+
+def _seconds(time: str | None) -> int | None:
+    """Read one of sbatch's times. None stands for no limit, or for a value that sbatch will refuse."""
+    try:
+        return 60 * minutes(time or "")
+    except ValueError:
+        return None
 
 
 def user_name() -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from submitter.engine import (
     UNKNOWN_MEMORY_MB,
-    Choice,
     Host,
     Phase,
     QueueFull,
@@ -147,6 +146,7 @@ def _remedy(slurm_reason: str) -> str:
     setting = next((key for pattern, key in _SETTINGS_BY_REASON.items() if re.search(pattern, slurm_reason)), None)
     verb = "raise" if slurm_reason.startswith("QOSMin") else "lower"
     change = f"{verb} its `{setting}`" if setting else "change its resources"
+    change += " (or the profile's `default_time`)" * (setting == "time")
     return f"Cancel the run, {change} or choose another `queue`, `qos` or `account`, and submit again"
 
 
@@ -209,19 +209,21 @@ def parse_queue(output: str, run_id: str) -> list[Seen]:
     return found
 
 
-def parse_partitions(output: str) -> list[Choice]:
+class Partition(NamedTuple):
+    name: str
+    is_default: bool
+    qos: str | None
+    time_s: int | None
+    is_exclusive: bool
+
+
+def parse_partitions(output: str) -> list[Partition]:
     """Parse `scontrol --oneliner show partition`, which a site shows even if it hides its hosts."""
-    pattern = r"^PartitionName=(\S+) .* Default=(YES|NO) .* MaxTime=(\S+) .* OverSubscribe=(\S+)"
-    return in_order_of_preference(
-        (Choice("queue", name, default == "YES", seconds(limit)), sharing == "EXCLUSIVE")
-        for name, default, limit, sharing in re.findall(pattern, output, re.MULTILINE)
-    )
-
-
-def in_order_of_preference(partitions: Iterable[tuple[Choice, bool]]) -> list[Choice]:
-    """Sort partitions, each with whether it gives whole hosts: the default, then shared ones, the shortest first."""
-    ranked = sorted(partitions, key=lambda row: (not row[0].is_default, row[1], row[0].time_s or math.inf))
-    return [choice for choice, _ in ranked]
+    pattern = r"^PartitionName=(\S+) .* Default=(YES|NO) QoS=(\S+) .* MaxTime=(\S+) .* OverSubscribe=(\S+)"
+    return [
+        Partition(name, default == "YES", qos, seconds(limit), sharing == "EXCLUSIVE")
+        for name, default, qos, limit, sharing in re.findall(pattern, output, re.MULTILINE)
+    ]
 
 
 def parse_hosts(output: str) -> list[Host]:

@@ -124,15 +124,14 @@ class SlurmRestEngine(SlurmBase):
         return Site(hosts, max_array_elements, self._limits)
 
     def choices(self) -> list[Choice]:
-        partitions: list[Choice] = []
+        partitions, associations, qos = [], [], {}
         # A site need not show its partitions, have an accounting database, or serve that here.
         with suppress(SchedulerError):
             partitions = self._get("partitions/").read(rest_replies.parse_partitions)
             reply = self._get(f"associations/?user={quote(self.owner().user)}", "slurmdb")
-            found = reply.read(lambda body: accounting.parse_rest_associations(body, rest_replies.cluster_name(body)))
+            associations = reply.read(accounting.parse_rest_associations)
             qos = self._get("qos/", "slurmdb").read(accounting.parse_rest_qos)
-            return [*accounting.to_choices(found, qos, self.options.account), *partitions]
-        return [*accounting.SPELLINGS, *partitions]
+        return accounting.to_choices(associations, qos, partitions, self.options.account)
 
     def prepare(self, request: JobRequest, ids: Mapping[int, str]) -> Submission:
         request = replace(request, comment=rest_replies.comment_with_size(request))

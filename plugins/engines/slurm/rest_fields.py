@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .directives import SWITCHES
+from .directives import SWITCHES, minutes
 from .rest_versions import Api
 
 Fields = dict[str, Any]
@@ -26,17 +26,6 @@ _MAIL_EVENTS = {
     **{f"TIME_LIMIT_{share}": [f"TIME={share}%"] for share in (50, 80, 90)},
     **{event: [event] for event in ("BEGIN", "END", "FAIL", "REQUEUE", "STAGE_OUT", "ARRAY_TASKS")},
 }
-
-
-def _minutes(text: str) -> int:
-    """Parse a time in one of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    days, _, clock = text.rpartition("-")
-    parts = [int(part) for part in clock.split(":")]
-    hours, minutes, seconds = [*([] if days or len(parts) > 2 else [0]), *parts, 0, 0][:3]
-    total = math.ceil((int(days or 0) * 24 + hours) * 60 + minutes + seconds / 60)
-    if len(parts) > 3 or total <= 0:
-        raise ValueError(text)
-    return total
 
 
 def _megabytes(text: str) -> int:
@@ -72,8 +61,8 @@ _COMMON_FIELDS = {
     "ntasks": _Field("tasks", int),
     "requeue": _Field("requeue", lambda _: True),
     "reservation": _Field("reservation"),
-    "time": _Field("time_limit", _minutes),
-    "time-min": _Field("time_minimum", _minutes),
+    "time": _Field("time_limit", minutes),
+    "time-min": _Field("time_minimum", minutes),
     "tmp": _Field("temporary_disk_per_node", _megabytes),
 }
 _SBATCH_STYLE_FIELDS = {

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from submitter.engine import Choice, Host, JobRequest, Seen, job_number
+from submitter.engine import Host, JobRequest, Seen, job_number
 
 from . import replies
 
@@ -144,7 +144,7 @@ def parse_live_records(body: Json) -> list[Record]:
 
 def belongs_to(job: Json, users: Collection[str]) -> bool:
     """`users` holds names and numeric ids. A server that cannot look a name up leaves it out."""
-    return str(job.get("user_id")) in users or not job.get("user_name") or job["user_name"] in users
+    return str(job.get("user_id")) in users or not job.get("user_name") or str(job["user_name"]) in users
 
 
 def has_job_of(body: Json, user: str) -> bool:
@@ -165,8 +165,12 @@ def has_work_in(body: Json, user: str, fields: Json) -> bool:
 def parse_queue(body: Json, run_id: str, *users: str | int) -> list[Seen]:
     """Find the run's jobs in a list of everyone's. They belong to one of `users`."""
 
+    # A job is known by its user's name or id, so that damage to one of them does not make it seem to have ended.
+    owners = {*map(str, users)}
+    owners |= {str(job.get("user_id")) for job in _listed(body, "jobs") if str(job.get("user_name")) in owners}
+
     def number_in_run(job: Json) -> int | None:
-        is_ours = belongs_to(job, list(map(str, users)))
+        is_ours = belongs_to(job, owners)
         return job_number(run_id, str(job["name"]), str(job.get("comment"))) if is_ours else None
 
     return [
@@ -196,11 +200,14 @@ def _max_time_s(queue: Json) -> int | None:
     return _seconds(queue.get("maximums", {}).get("time", queue.get("max_time_limit")))
 
 
-def parse_partitions(body: Json) -> list[Choice]:
-    return replies.in_order_of_preference(
-        (Choice("queue", queue["name"], _is_default(queue), _max_time_s(queue)), _is_exclusive(queue))
+def parse_partitions(body: Json) -> list[replies.Partition]:
+    def qos(queue: Json) -> str | None:
+        return queue["qos"].get("assigned") if isinstance(queue.get("qos"), Mapping) else queue.get("qos")
+
+    return [
+        replies.Partition(queue["name"], _is_default(queue), qos(queue), _max_time_s(queue), _is_exclusive(queue))
         for queue in _listed(body, "partitions")
-    )
+    ]
 
 
 def parse_hosts(nodes: Json, partitions: Json) -> list[Host]:

@@ -78,7 +78,7 @@ def test_a_job_that_slurm_sets_aside_is_parked_with_the_reason(on_slurm, slurm, 
         run = on_slurm.submit({"a": {**node, "options": {"reservation": "gone"}, "needs": "b"}, "b": node})
         slurm.run("scontrol", "update", "reservation=gone", "starttime=now", "endtime=now+1")
     [note] = eventually(lambda: run.status(fresh=True).notes)
-    assert note.startswith(f"A job of a is set aside: Slurm says {state}")
+    assert note.startswith(f"The job for a is set aside: Slurm says {state}")
     on_slurm.open()
     task = run.wait().nodes["a"].task(0)
     assert (task.state, task.reason, state in task.detail) == ("failed", "parked", True)

@@ -234,3 +234,17 @@ def test_a_follow_up_hands_over_to_its_guard_before_its_time_is_up(on_slurm, wra
     on_slurm.finish(run)
     outputs = (on_slurm.folder / ".submit/runs/1/jobs").glob("*.out")
     assert any("Its time is nearly up" in path.read_text() for path in outputs)
+
+
+def test_a_finally_command_that_outlasts_the_follow_up_is_stopped_once_and_the_run_ends(on_slurm):
+    profile = on_slurm.profile(follow_up={"time": "20s"})
+    run = on_slurm.submit({"a": {"command": "true"}}, {"finally": "echo >> starts; exec sleep 600"}, engine=profile)
+    assert "The 'finally' command exited" in on_slurm.finish(run).notes[0]
+    assert on_slurm.lines("starts") == [""]
+    assert "options.follow_up.time" in on_slurm.lines(".submit/runs/1/finally.log")[0]
+
+
+def test_follow_ups_too_short_to_wait_for_a_lost_task_get_a_warning(on_slurm):
+    warnings, profile = [], on_slurm.profile(follow_up={"time": "2m"}, grace_s=60)
+    on_slurm.submit({"a": {"command": "true"}}, engine=profile, paused=True, warn=warnings.append)
+    assert "follow-up jobs get only 2m" in warnings[0]

@@ -68,7 +68,7 @@ def test_the_unedited_profile_runs_a_fan_out_a_retry_a_gpu_node_and_a_long_node(
 def test_the_profile_takes_the_default_account_and_lists_the_others(at_site, engine):
     text = (at_site.init(engine).folder / "profile.yaml").read_text()
     profile = yaml.safe_load(text)
-    assert "account: film    # or closed" in text
+    assert "account: film    # or closed (refuses a small job)" in text
     assert "debug (time 5m, slots 2, 4 queued jobs)" in text
     assert (list(profile["queues"]), profile["options"]["max_queued"]) == (["short", "long", "whole", "gpu"], 20)
     assert {check["result"] for check in at_site.json("doctor")["checks"]} == {"ok"}
@@ -146,7 +146,7 @@ def test_a_job_over_a_limit_that_is_not_enforced_at_submission_says_that_it_can_
         )
         at_site.run()
         [note] = at_site.until(lambda status: status["notes"])["notes"]
-        assert note.startswith("A job of a can never start: Slurm says PENDING (QOSMaxWallDurationPerJobLimit)")
+        assert note.startswith("The job for a can never start: Slurm says PENDING (QOSMaxWallDurationPerJobLimit)")
         assert "lower its `time`" in note
         assert "a[0] cannot start as it is" in at_site.cli("explain", "a").stdout
         assert note in at_site.cli("wait", "--timeout", "0", code=124).stderr
@@ -258,7 +258,7 @@ def paste(profile, lines):
         ("default_time: 5m\noptions:\n  account: film\n  reservation: gone\n", ["reservation: null"]),
         (
             "default_time: 5m\noptions:\n  account: film\n  follow_up:\n    queue: gpu\n",
-            ["`options.follow_up` in the profile, put:\n  gpus: 1"],
+            ["`options.follow_up` in the profile, put:\n  queue: short"],
         ),
         ("default_time: 5m\noptions:\n  account: film\n  queue: short\n", ["gpu: {normal: {gpus: 1, queue: gpu}}"]),
         (
@@ -266,8 +266,13 @@ def paste(profile, lines):
             "options:\n  account: film\n",
             ["extreme: {slots: [2, 4], memory: 16G}"],
         ),
+        (
+            "default_time: 5m\nqueues:\n  short: {time: 10m}\n  long: {time: 9d, options: {qos: nope}}\n"
+            "  gpu: {gpus: 1, min_gpus: 1}\noptions:\n  account: film\n",
+            ["long: {time: 2d, slots: 8"],
+        ),
     ],
-    ids=["empty", "closed account", "reservation", "follow-up", "gpu level", "ram level"],
+    ids=["empty", "closed account", "reservation", "follow-up", "gpu level", "ram level", "queue"],
 )
 def test_the_doctors_lines_work_when_pasted(at_site, text, named):
     profile = at_site.write("p.yaml", f"engine: slurm\n{text}")
@@ -330,3 +335,54 @@ def test_a_colleague_can_abandon_hidden_jobs_and_no_task_then_runs_twice_at_once
     at_site.write("gate", "")
     colleague.finish()
     assert at_site.lines() == ["a.0", "a.0", "b.0"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "directives", "expected"),
+    [
+        ({"SBATCH_TIMELIMIT": "120"}, [], ("long", "2:00:00")),
+        ({}, ["--time=2:00:00"], ("long", "2:00:00")),
+        ({"SBATCH_QOS": "debug"}, [], ("short", "5:00")),
+        ({"SBATCH_GRES": "gpu:1"}, [], ("gpu", "4:00:00")),
+        ({}, ["--constraint=bigmem"], ("whole", "4:00:00")),
+    ],
+)
+def test_the_queue_also_fits_what_variables_and_directives_ask_for(at_site, variables, directives, expected):
+    at_site.init().pipeline({"a": {**FLAKY, "options": {"directives": directives}}})
+    at_site.env |= variables
+    at_site.run()
+    # Slurm also lists some jobs that it has refused, with no host.
+    rows = at_site.site.history(at_site.finish()["run"], "%P %l %N")["a"]
+    assert [row[:2] for row in rows if row[2:]] == [expected] * 2
+
+
+def test_a_finally_command_gets_the_default_time_in_a_queue_that_allows_it(at_site):
+    at_site.init().pipeline({"a": {"command": "true"}}, **{"finally": "touch done"})
+    at_site.run()
+    assert follow_ups(at_site.site.history(at_site.finish()["run"], "%P %l")) == {("long", "4:00:00")}
+    assert (at_site.folder / "done").exists()
+
+
+def test_a_full_queue_is_not_taken_for_a_fault_of_the_profile(at_site):
+    before = (at_site.init().folder / "profile.yaml").read_text()
+    assert not at_site.execute("sbatch", "-Afilm", "-t1", "--hold", "--array=0-19", "--wrap=:").returncode
+    (at_site.folder / "profile.yaml").unlink()
+    options = [
+        yaml.safe_load(text)["options"] for text in (before, (at_site.init().folder / "profile.yaml").read_text())
+    ]
+    assert options[0] == options[1]
+    [failed] = [check for check in at_site.json("doctor", code=1)["checks"] if check["result"] != "ok"]
+    assert (failed["lines"], "Your other jobs fill the site's limit" in failed["detail"]) == ([], True)
+
+
+def test_the_profile_has_the_time_limits_of_the_account_and_of_a_partitions_qos():
+    with Site() as site:
+        site.run("sacctmgr", "-i", "modify", "qos", "gpuonly", "set", "MaxWall=30")
+        site.run("sacctmgr", "-i", "modify", "user", USER, "where", "account=film", "set", "MaxWall=60")
+        profile = yaml.safe_load((site.project().init().folder / "profile.yaml").read_text())
+    assert (profile["default_time"], profile["queues"]["gpu"]["time"]) == ("1h", "30m")
+
+
+def test_the_doctor_accepts_a_profile_for_the_gpu_only_partition(at_site):
+    checks = use(at_site, queue="gpu").json("doctor")["checks"]
+    assert [check["detail"][:8] for check in checks if check["result"] != "ok"] == ["gpu none"]
