@@ -7,4 +7,9 @@ levels:
   gpu:
     normal: {gpus: 1, features: [cuda16G]}
 ceiling: {memory: 1G, time: 1h}
-options: {grace_s: 1, poll_s: 0.5}
+queues:
+  main: {time: 2h, gpus: 2}
+qos_limits:
+  debug: {time: 5m, slots: 2}
+default_time: 30m
+options: {grace_s: 1, poll_s: 0.5, follow_up: {time: 15m}}

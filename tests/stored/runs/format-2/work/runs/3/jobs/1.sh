@@ -1,12 +1,14 @@
 #!/bin/bash
-#SBATCH --job-name=farm.guard.3-zc3gt5.1
-#SBATCH --comment=dag-submitter:label=farm:node=guard:run=3-zc3gt5.1
+#SBATCH --job-name=farm.guard.3-duekmt.1
+#SBATCH --comment=dag-submitter:label=farm:node=guard:run=3-duekmt.1
 #SBATCH --begin=now+15
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=1
 #SBATCH --mem=500M
+#SBATCH --time=15
 #SBATCH --exclude=rs01
+#SBATCH --partition=main
 #SBATCH --open-mode=append
 
-exec @PYTHON@ -c 'import sys; sys.path[:] = filter(None, sys.path); from submitter.cluster.follow_up import main; main()' @PROJECT@/.submit/runs/3 1
+exec @PYTHON@ -I -c 'from submitter.cluster.follow_up import main; main()' @PROJECT@/.submit/runs/3 1

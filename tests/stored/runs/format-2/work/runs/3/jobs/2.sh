@@ -1,22 +1,27 @@
 #!/bin/bash
-#SBATCH --job-name=farm.a.3-zc3gt5.2
-#SBATCH --comment=dag-submitter:label=farm:node=a:run=3-zc3gt5.2
+#SBATCH --job-name=farm.a.3-duekmt.2
+#SBATCH --comment=dag-submitter:label=farm:node=a:run=3-duekmt.2
 #SBATCH --array=0-1
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=1
 #SBATCH --mem=200M
 #SBATCH --gres=gpu:1
+#SBATCH --time=30
 #SBATCH --constraint=cuda16G
 #SBATCH --exclude=rs01
+#SBATCH --partition=main
 #SBATCH --open-mode=append
 
+# The first keeps the old count after a resize, which is fatal to srun in some versions. The second is a credential.
+unset SLURM_TRES_PER_TASK SLURM_JWT
+dag_cpus=$((${SLURM_NTASKS:-1} > 1 ? ${SLURM_CPUS_PER_TASK:-1} : ${SLURM_CPUS_ON_NODE:-1}))
 exec @PYTHON@ -I -S -c 'import sys; sys.path.append(sys.argv.pop(1)); from submitter.runner.job import main; main()' @LIBRARY@ @PROJECT@/.submit/runs/3 2 \
-  id="$SLURM_ARRAY_JOB_ID" \
-  element="$SLURM_ARRAY_TASK_ID" \
-  name="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" \
+  id="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" \
+  element="${SLURM_ARRAY_TASK_ID:-0}" \
+  name="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}" \
   restart="${SLURM_RESTART_COUNT:-0}" \
   host="$SLURMD_NODENAME" \
-  slots="${SLURM_CPUS_PER_TASK:-}" \
+  slots="$dag_cpus" \
   memory_mb="${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-1}))}" \
-  output=@PROJECT@/.submit/runs/3/jobs/2."$SLURM_ARRAY_TASK_ID".out
+  output=@PROJECT@/.submit/runs/3/jobs/2."${SLURM_ARRAY_TASK_ID:-0}".out

@@ -1,12 +1,14 @@
 #!/bin/bash
-#SBATCH --job-name=farm.follow-up.4-cqxp88.4
-#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=4-cqxp88.4
+#SBATCH --job-name=farm.follow-up.4-uwjp66.4
+#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=4-uwjp66.4
 #SBATCH --dependency=afternotok:7?afterany:8
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=1
 #SBATCH --mem=500M
+#SBATCH --time=15
 #SBATCH --exclude=rs01
+#SBATCH --partition=main
 #SBATCH --open-mode=append
 
-exec @PYTHON@ -c 'import sys; sys.path[:] = filter(None, sys.path); from submitter.cluster.follow_up import main; main()' @PROJECT@/.submit/runs/4 4
+exec @PYTHON@ -I -c 'from submitter.cluster.follow_up import main; main()' @PROJECT@/.submit/runs/4 4
