@@ -88,8 +88,12 @@ up() {
         "complex_values slots=$s,mem_free=$m,mem_total=$m,gpu=$g,$f=TRUE" 'user_lists NONE' \
         'xuser_lists NONE' 'projects NONE' 'xprojects NONE' 'usage_scaling NONE' 'report_variables NONE' >"$D/conf/$n"
       qconf -Ae "$D/conf/$n"; qconf -as "$n"; qconf -ah "$n"
-      await 30 "$n to reach the master" nsenter -t "$host" -n -u -m $LIB/qconf -sh
-      start "execd-$n" nsenter -t "$host" -n -u -m env SGE_ND=1 $LIB/sge_execd
+      # On a busy machine an execd now and then hangs before its first message, and only a kill ends it.
+      for _ in 1 2 3; do
+        start "execd-$n" nsenter -t "$host" -n -u -m env SGE_ND=1 $LIB/sge_execd
+        ! await 20 "the execd of $n" grep -q 'starting up' "$D/spool/execd/$n/messages" || break
+        stop "execd-$n" KILL
+      done
     done <<<"$NODES"
     qconf -sq | sed -E "s/^(qname) .*/\1 all.q/; s/^(hostlist) .*/\1$hosts/; s/^(slots) .*/\1 $slots/
       s/^(pe_list) .*/\1 smp/; s/^(load_thresholds) .*/\1 NONE/; s|^(shell) .*|\1 /bin/bash|
