@@ -2,8 +2,8 @@
 
 Its arguments are `RUN_FOLDER JOB name=value ...`, where the values are facts that only the scheduler knows.
 `enforce_memory=1` is for a scheduler that does not end a job which is over its memory, and `signals=group` for one
-that suspends and kills only the job script's process group. `revoked_wait_s` is for one that would take the exit
-of a runner that it has given up for the end of the job's next start: such a runner waits that long to be killed.
+that suspends and kills only the job script's process group. `revoked_wait_s` is how long the old runner of a
+requeued job waits to be killed. If it exited by itself, Grid Engine would think that the new start had ended.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         element.results[chunk], _ = runner.run(element.node, chunk, values, grant, element.checks(chunk), fault)
     journal.close(stopped=must_stop())
     if element.is_revoked() and "revoked_wait_s" in facts:
-        supervisor.stopping = False
+        supervisor.stopping = False  # The revocation set it, and `pause` would return at once.
         supervisor.pause(float(facts["revoked_wait_s"]))
         return 1
     if supervisor.stopping:

@@ -91,7 +91,7 @@ up() {
       # On a busy machine an execd now and then hangs before its first message, and only a kill ends it.
       for _ in 1 2 3; do
         start "execd-$n" nsenter -t "$host" -n -u -m env SGE_ND=1 $LIB/sge_execd
-        ! await 20 "the execd of $n" grep -q 'starting up' "$D/spool/execd/$n/messages" || break
+        await 20 "the execd of $n" grep -q 'starting up' "$D/spool/execd/$n/messages" && break
         stop "execd-$n" KILL
       done
     done <<<"$NODES"
