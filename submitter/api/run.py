@@ -254,8 +254,14 @@ class Run:
             # Attempts that ended while the run was stalled are judged first, so that they get their retries back too.
             if not state.closed and not state.paused and not is_running:
                 self._driver.judge(state)
+            was_closed = bool(state.closed)
             self._commit(lambda: resume_events(state), even_if_closed=True)
-            self._driver.advance(state, attached=attach)
+            try:
+                self._driver.advance(state, attached=attach)
+            except JobsHidden:
+                # A closed run has no jobs, so these are new: another user's late follow-up has carried the run on.
+                if not was_closed:
+                    raise
             self._observe(fresh=True)
 
     def _commit(self, events: Callable[[], list[Event]], *, even_if_closed: bool = False) -> bool:

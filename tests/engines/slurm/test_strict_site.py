@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -333,6 +334,43 @@ def test_a_colleague_can_abandon_hidden_jobs_and_no_task_then_runs_twice_at_once
     colleague.cli("resume")
     eventually(lambda: len(at_site.lines()) == 2, "the second start")
     at_site.write("gate", "")
+    colleague.finish()
+    assert at_site.lines() == ["a.0", "a.0", "b.0"]
+
+
+SLOW_RESUME = """
+import pathlib, runpy, time
+from submitter.cluster.cluster_driver import ClusterDriver
+
+def advance_after_the_second_start(*args, advance=ClusterDriver.advance, **options):
+    pathlib.Path("reopened").touch()
+    deadline = time.monotonic() + 120
+    while len(pathlib.Path("trace").read_text().split()) < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    advance(*args, **options)
+
+ClusterDriver.advance = advance_after_the_second_start
+runpy.run_module("submitter", run_name="__main__")
+"""
+
+
+def test_a_resume_succeeds_when_the_owner_carries_the_reopened_run_on_first(at_site):
+    use(at_site).pipeline({"a": {"command": f"{TRACE}; {after('gate')}"}, "b": {"command": TRACE, "needs": "a"}})
+    at_site.run()
+    eventually(at_site.lines)
+    colleague, slow = use(at_site.as_colleague()), use(at_site.as_colleague())
+    colleague.cli("cancel", "--abandon")
+    slow.program = [at_site.site.python, "-c", SLOW_RESUME]
+    with ThreadPoolExecutor() as pool:
+        resuming = pool.submit(slow.cli, "resume")
+        eventually((at_site.folder / "reopened").exists, "the run to be reopened")
+        # This does what a late follow-up job of the owner's would do.
+        waiting = pool.submit(at_site.cli, "wait")
+        try:
+            resuming.result()
+        finally:
+            at_site.write("gate", "")
+        waiting.result()
     colleague.finish()
     assert at_site.lines() == ["a.0", "a.0", "b.0"]
 
