@@ -19,6 +19,8 @@ class LocalOptions:
     memory_mb: int | None = None
     gpus: Sequence[int | str] | None = None
     """Values for CUDA_VISIBLE_DEVICES."""
+    mpi_launcher: Sequence[str] = ()
+    """The command that starts MPI ranks, in place of `mpiexec`."""
 
     def __post_init__(self) -> None:
         for name in ("slots", "memory_mb"):

@@ -11,9 +11,10 @@ from typing import Any
 from ..errors import InputError, SchedulerError, StorageError, SubmitError, storage_errors
 from ..names import suggest
 from ..planning.plan import Plan
+from ..planning.selection import split_selector
 from ..ranges import parse_spans
 from ..spec.text import MAX_CHUNKS
-from ..store import lookup
+from ..store import files, lookup
 from ..store.common_outputs import set_aside_common_outputs
 from ..store.creation import Draft, draft_repeat, draft_run, prepare_work_folder, write_run
 from ..store.driver import SUBMIT_AGAIN, Driver, Warn
@@ -28,21 +29,31 @@ from .run import Run, conflict_with, driver_for, refuse_common_outputs, work_lea
 
 
 def parse_redo(plan: Plan, entries: Sequence[str], force: bool) -> Redo:
-    """Parse the values of `--redo`, each of which is `NODE` or `NODE:3,7-9`."""
-    redo: dict[int, set[int] | None] = {}
+    """Parse the values of `--redo`, each of which is `NODE`, `NODE@ITEMS` or `NODE:3,7-9`."""
+    redo: dict[int, list[int | str] | None] = {}
+    names = {**plan.positions, **plan.includes}
     for entry in entries:
-        name, colon, numbers = (entry, "", "") if entry in plan.positions or ":" not in entry else entry.rpartition(":")
-        if name not in plan.positions:
-            raise InputError(f"unknown node {name!r}", suggest(name, plan.positions), place="--redo")
-        try:
-            spans = parse_spans(numbers)
-        except ValueError:
-            spans = []
-        if colon and not 0 < sum(span[-1] < MAX_CHUNKS for span in spans) == len(spans):
-            raise InputError(f"{numbers!r} is not a list of chunks", f"Write it like {name}:3,7-9", place="--redo")
-        before = redo.get(plan.positions[name], set())
-        redo[plan.positions[name]] = before.union(*spans) if colon and before is not None else None
+        name, items = split_selector(entry, names)
+        chosen: list[int | str] | None = None if items is None else [items]
+        if name not in names and ":" in entry:
+            name, _, numbers = entry.rpartition(":")
+            chosen = [*_chunk_numbers(name, numbers)] if name in names else None
+        if name not in names:
+            raise InputError(f"unknown node {name!r}", suggest(name, names), place="--redo")
+        for position in (plan.positions[n] for n in plan.includes.get(name, [name]) if n in plan.positions):
+            before = redo.get(position, [])
+            redo[position] = None if before is None or chosen is None else before + chosen
     return dict.fromkeys(range(len(plan.nodes))) if force else redo
+
+
+def _chunk_numbers(node: str, text: str) -> list[int]:
+    try:
+        spans = parse_spans(text)
+    except ValueError:
+        spans = []
+    if not 0 < sum(span[-1] < MAX_CHUNKS for span in spans) == len(spans):
+        raise InputError(f"{text!r} is not a list of chunks", f"Write it like {node}:3,7-9", place="--redo")
+    return [number for span in spans for number in span]
 
 
 def forecast(plan: Plan, work: str, redo: Redo, warn: Warn) -> dict[str, Any]:
@@ -123,8 +134,12 @@ def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
         raise InputError(
             f"run {state.header.id} was made for {state.original}, and has been moved or copied", SUBMIT_AGAIN
         )
-    plan = replace(state.plan, input_files=state.inputs)
-    redo = {state.locate(node, chunk): None if chunk is None else {chunk}}
+    with storage_errors():
+        names = files.list_names(folder.pickles)
+        pickles = {name: (files.read_bytes(f"{folder.pickles}/{name}") or b"").decode() for name in names}
+    plan = replace(state.plan, input_files=state.inputs, pickles=pickles)
+    position, chunks = state.select(node, chunk)
+    redo = {position: chunks}
     return start(plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -30,6 +30,10 @@ from .run import Progress, Run, warn_in_python
 
 Level = Literal["none", "normal", "intensive", "extreme"]
 Command = str | Sequence[str | int | float | PathLike]
+Function = Callable[..., Any] | str
+
+
+_CHUNK_KEYS = {"chunks", "items", "from", "needs_each"}
 
 
 class NodeKeys(TypedDict, total=False):
@@ -38,6 +42,8 @@ class NodeKeys(TypedDict, total=False):
     type: str
     stage: str
     args: Mapping[str, Any]
+    include: PathLike
+    params: Mapping[str, Any]
     roles: Mapping[str, Mapping[str, Any]]
     needs: Sequence[str]
     needs_each: Sequence[str]
@@ -47,6 +53,12 @@ class NodeKeys(TypedDict, total=False):
     resources: Mapping[str, Any]
     chunks: int | str | Mapping[str, Any]
     pack: int | Literal["auto"]
+    batch: int
+    order: Literal["preview", "sequence"]
+    allow_failures: int | str
+    when: bool | Command
+    checkpoint: bool | Mapping[str, Any]
+    mpi: int | Mapping[str, int]
     retries: int
     inputs: Sequence[PathLike]
     outputs: Sequence[PathLike]
@@ -60,6 +72,22 @@ class NodeKeys(TypedDict, total=False):
     max_parallel: int
     priority: int
     options: Mapping[str, Any]
+
+
+class MapKeys(NodeKeys, total=False):
+    """The keys of a node, and the forms of its `chunks`."""
+
+    matrix: Mapping[str, Any]
+    table: PathLike | Iterable[Mapping[str, Any]]
+    key: str | Sequence[str]
+    each: str
+    group: str
+    by: str | Sequence[str]
+    frames: str
+    count: int
+    size: int
+    block: int
+    from_: PathLike
 
 
 class PlanOptions(TypedDict, total=False):
@@ -124,15 +152,47 @@ class Pipeline:
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in _plain(self._document.data).items() if value is not None}
 
-    def add(self, name: str, command: Command | None = None, **keys: Unpack[NodeKeys]) -> str:
+    def add(
+        self, name: str, command: Command | None = None, *, function: Function | None = None, **keys: Unpack[NodeKeys]
+    ) -> str:
         """Add a node, and return its name for another node's `needs`."""
         nodes = self._document.data.setdefault("nodes", {})
-        node = _plain({"command": command, **keys} if command is not None else keys)
+        given: Mapping[str, Any] = {"command": command, **keys} if command is not None else keys
+        if function is not None:
+            from .functions import function_keys
+
+            given = function_keys({**given, "function": function})
+        node = _plain(given)
         if isinstance(nodes, list):
             nodes.append({"name": name, **node})
         elif nodes.setdefault(name, node) is not node:
-            raise InputError(f"the name {name!r} is given twice", "Rename one of the nodes.", file=self._document.name)
+            remedy = "Give one of them another with name=." if "function" in node else "Rename one of the nodes."
+            raise InputError(f"the name {name!r} is given twice", remedy, file=self._document.name)
         return name
+
+    def call(self, function: Function, *, name: str | None = None, **keys: Unpack[NodeKeys]) -> str:
+        """Add a node that calls a function once. The handle that this returns stands for its value in `args`."""
+        return self._add_function(function, name, keys)
+
+    def map(
+        self,
+        function: Function,
+        items: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        **keys: Unpack[MapKeys],
+    ) -> str:
+        """Add a node that calls a function for each chunk. The handle stands for the list of its values in `args`."""
+        given = {**keys, "items": items} if items is not None else keys
+        if given.keys().isdisjoint((MapKeys.__annotations__.keys() - NodeKeys.__annotations__.keys()) | _CHUNK_KEYS):
+            raise InputError("`map` has nothing to map over", "Give it items, or matrix=, table=, each= or group=.")
+        return self._add_function(function, name, given)
+
+    def _add_function(self, function: Function, name: str | None, keys: Mapping[str, Any]) -> str:
+        from .functions import name_of
+        from .pickling import NodeHandle
+
+        return NodeHandle(self.add(name or name_of(function), function=function, **keys))
 
     @collector_paused()
     def plan(self, **options: Unpack[PlanOptions]) -> dict[str, Any]:
@@ -161,7 +221,7 @@ class Pipeline:
 
     @collector_paused()
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
-        pipeline = read_pipeline(self._document, _plain(options.get("params") or {}))
+        pipeline = read_pipeline(self._document, _plain(options.get("params") or {}), self._folder)
         profile = find_profile(options.get("engine"))
         real_work = work_folder(options.get("work"), self._folder)
         cwd, work = as_typed(self._folder), as_typed(real_work)

@@ -13,13 +13,14 @@ from typing import Any
 
 from ..errors import InputError, JobsHidden, SchedulerError, StorageError, is_disk_full, storage_errors
 from ..planning.plan import Plan
+from ..planning.selection import split_selector
 from ..store import files, lookup
 from ..store.driver import SUBMIT_AGAIN, Activity, Driver, Warn
 from ..store.layout import RunFolder, rank_log, reserve_file
 from ..store.lease import lease
 from ..store.ledger import Event, PauseChanged, RunCancelled, has_ended
 from ..store.lookup import PathLike
-from ..store.readiness import is_done
+from ..store.readiness import UNFINISHED_STATES, is_done
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
 
@@ -87,6 +88,10 @@ def warn_in_python(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
+class _NodeEnded(Exception):
+    """Ends a wait before the run has ended."""
+
+
 class Run:
     """One run. Get it from `Run.open`, `Run.all` or `Pipeline.submit`."""
 
@@ -115,6 +120,13 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
+
+    def _repr_html_(self) -> str:
+        """Show the run as a table in a notebook."""
+        from ..views.explain import describe_failure
+        from ..views.rendering import render
+
+        return render("views/notebook.html.j2", status=self.status(), describe_failure=describe_failure)
 
     @property
     def id(self) -> str:
@@ -146,7 +158,7 @@ class Run:
             return Activity(driven=False, placements={}, notes=[note])
         if not self._state.closed:
             return self._driver.observe(self._state, fresh=fresh)
-        if self._state.closed != "succeeded":
+        if not self._state.all_succeeded:
             self._state.read_journals()
         return Activity(driven=False, placements={})
 
@@ -276,8 +288,23 @@ class Run:
                 continue
             return True
 
+    def select(self, text: str, chunk: int | None = None) -> tuple[str, list[int] | None]:
+        """Find the node and chunks that `NODE@ITEMS`, or a node and a number, name. None is the whole node."""
+        if "@" in text and text not in self._state.plan.positions:
+            with storage_errors():
+                self._state.read_ledger()
+        position, chunks = self._state.select(text, chunk)
+        return self._state.plan.nodes[position].name, chunks
+
+    def _one_task(self, text: str, chunk: int) -> tuple[str, int]:
+        node, chunks = self.select(text)
+        if chunks and chunks[1:]:
+            raise InputError(f"{text} names {len(chunks):,} tasks", "Name one item.")
+        return node, chunks[0] if chunks else chunk
+
     def log_path(self, node: str, chunk: int = 0, attempt: int | None = None) -> Path:
         """The path of a task's log, by default for its latest attempt. A task that printed nothing has no file."""
+        node, chunk = self._one_task(node, chunk)
         with storage_errors():
             # Someone who walks through all tasks must not read the folder for each.
             is_final = self._state.closed == "succeeded" and is_done(self._state.nodes[self._state.locate(node, None)])
@@ -288,11 +315,13 @@ class Run:
         latest = self._state.nodes[position].latest(chunk)
         attempts = latest.number if latest else 0
         if attempt is not None and not 1 <= attempt <= attempts:
-            raise InputError(f"{node}[{chunk}] has no attempt {attempt}", f"It has had {attempts}.")
+            name = self._state.nodes[position].name_of(chunk)
+            raise InputError(f"{name} has no attempt {attempt}", f"It has had {attempts}.")
         return Path(self._state.log_path(position, chunk, attempt or attempts or 1))
 
     def role_logs(self, node: str, chunk: int = 0, attempt: int | None = None) -> dict[str, Path]:
         """The paths of a task's logs by role and rank, such as `worker.0`. A rank that printed nothing has no file."""
+        node, chunk = self._one_task(node, chunk)
         log = self.log_path(node, chunk, attempt)
         roles = self._state.plan.nodes[self._state.locate(node, chunk)].program.roles
         names = (f"{role[0]}.{rank}" for role in roles for rank in range(role[1]))
@@ -314,4 +343,37 @@ class Run:
             if self._state.closed == "succeeded":
                 self._state.read_journals()
             explainer = Explainer(self._state, activity)
-        return explainer.run() if node is None else explainer.node(self._state.locate(node, chunk), chunk)
+        return explainer.run() if node is None else explainer.node(*self._state.select(node, chunk))
+
+    def result(self, node: str) -> Any:
+        """Wait for a function's node, and return its value. For a mapped node, that is a list in chunk order.
+
+        The list leaves out skipped chunks and allowed failures. Raises RunFailed, with the traceback, for others.
+        """
+        from .return_values import return_value
+
+        state = self._state
+        position = state.locate(name := split_selector(node, state.plan.positions)[0], None)
+        if not state.plan.nodes[position].program.call:
+            raise InputError(f"{name!r} calls no function, so it has no value", "`Run.results` reads its metrics.json.")
+
+        def stop_when_ended(status: Status) -> None:
+            if status.nodes[name].state not in UNFINISHED_STATES:
+                raise _NodeEnded
+
+        with suppress(_NodeEnded):
+            self.wait(progress=stop_when_ended)
+        with storage_errors():
+            status = self.status()
+            state.read_journals()
+            return return_value(state, status, position, state.select(node)[1])
+
+    def results(self, node: str, chunk: int | None = None, *, warn: Warn = warn_in_python) -> list[dict[str, Any]]:
+        """The rows of `submit results`: each chunk's fields, and its `metrics.json` or return value."""
+        from ..views.results import result_rows
+
+        with storage_errors():
+            status = self.status()
+            self._state.read_journals()
+            name, chunks = self.select(node, chunk)
+            return result_rows(self._state, status.nodes[name], chunks, warn)

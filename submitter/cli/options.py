@@ -25,16 +25,18 @@ def _parse_assignments(_context: click.Context, _option: click.Parameter, entrie
     return dict(entry.split("=", 1) for entry in entries)
 
 
-task_arguments = click.argument("words", metavar="[RUN] [NODE [CHUNK]]", nargs=-1)
+task_arguments = click.argument("words", metavar="[RUN] [NODE[@ITEMS] | NODE CHUNK]", nargs=-1)
 work = click.option("--work", metavar="DIR", help="Where state is kept. Default: .submit beside the pipeline.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 engine = click.option("--engine", metavar="NAME|FILE", help="An engine, or a site profile. Default: local.")
 params = click.option(
     "--set", "params", metavar="P=V", multiple=True, callback=_parse_assignments, help="Set a parameter."
 )
-targets = click.option("--to", metavar="NODE", multiple=True, help="Run only this node and what it needs.")
+targets = click.option("--to", metavar="NODE[@ITEMS]", multiple=True, help="Run only this node and what it needs.")
 force = click.option("--force", is_flag=True, help="Run everything again, reusing no results.")
-redo = click.option("--redo", metavar="NODE[:3,7-9]", multiple=True, help="Rerun these, and what depends on them.")
+redo = click.option(
+    "--redo", metavar="NODE[@ITEMS|:3,7-9]", multiple=True, help="Rerun these, and what depends on them."
+)
 slots = click.option("--slots", type=click.IntRange(min=1), metavar="N", help="Slots to use on this machine.")
 wait = click.option("--wait", is_flag=True, help="On a cluster, wait until the run ends.")
 detach = click.option("--detach", is_flag=True, help="On this machine, run in the background.")
@@ -75,16 +77,26 @@ def pass_run(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
-    """Parse `[RUN] [NODE [CHUNK]]`, and open the run. `NODE:CHUNK` means the same as `NODE CHUNK`."""
+    """Parse `[RUN] [NODE [CHUNK]]`, and open the run. `NODE:CHUNK` means the same as `NODE CHUNK`.
+
+    `NODE@ITEMS` is returned as it is, for `Run.select`.
+    """
     from ..api.run import Run
+    from ..planning.selection import split_selector
     from ..store.lookup import is_run_id
 
     rest = list(words)
     # A file without an extension is taken for a node, because a script may have the name of the node that runs it.
     is_file = bool(rest) and os.path.isfile(rest[0]) and bool(os.path.splitext(rest[0])[1])
     run = Run.open(rest.pop(0) if len(rest) > 2 or is_file or (rest and is_run_id(rest[0])) else None, work=work)
-    if len(rest) == 1 and rest[0] not in run.node_names and rest[0].rpartition(":")[0]:
+    if (
+        len(rest) == 1
+        and split_selector(rest[0], run.node_names)[0] not in run.node_names
+        and rest[0].rpartition(":")[0]
+    ):
         rest = rest[0].rsplit(":", 1)
     if len(rest) > 2 or (len(rest) == 2 and not (rest[1].isascii() and rest[1].isdigit() and len(rest[1]) < 10)):
         raise InputError(f"{' '.join(rest[1:])!r} is not a chunk's number", "Give a node, and then a number from 0.")
+    if len(rest) == 2 and "@" in rest[0] and rest[0] not in run.node_names:
+        raise InputError(f"{rest[0]} names its items already", "Leave the chunk's number out.")
     return run, rest[0] if rest else None, int(rest[1]) if len(rest) == 2 else None

@@ -80,11 +80,10 @@ def _describe_failures(run: Run, status: Status) -> list[str]:
     paragraphs = [f"{node.name} failed: {node.error}" for node in status.nodes.values() if node.error]
     failures = status.failures()
     for task in failures[:MAX_FAILURES_SHOWN]:
-        item = f" ({task.item})" if task.item not in (None, str(task.chunk)) else ""
         host = f" on {task.host}" if task.host else ""
         attempts = f" after {task.attempts} attempts" if task.attempts > 1 else ""
         cause = describe_failure(task.reason, task.exit_code, task.detail)
-        lines = [f"{task.node}[{task.chunk}]{item}{host} failed{attempts} ({task.reason}): {cause}"]
+        lines = [f"{task.name}{host} failed{attempts} ({task.reason}): {cause}"]
         log = run.log_path(task.node, task.chunk)
         if task.reason != "cannot_start" and (tail := files.last_lines(str(log), LOG_LINES_SHOWN)):
             lines += [textwrap.indent(tail, "  | ", lambda _: True), f"  log: {log}"]

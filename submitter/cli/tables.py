@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,8 @@ from ..views.state_styles import format_counts
 if TYPE_CHECKING:
     from ..store.status import NodeStatus, Status, SummaryJson
     from ..views.usage import Usage
+
+MAX_CELL_LENGTH = 40
 
 
 class Title(NamedTuple):
@@ -59,19 +62,24 @@ def _format_range(ends: Sequence[int]) -> str:
     return "" if not ends[1] else str(ends[0]) if ends[0] == ends[1] else f"{ends[0]}-{ends[1]}"
 
 
+def _task_count(node: dict[str, Any]) -> int:
+    return int(node["to_run"] + node["reused"] + node.get("skipped", 0))
+
+
 def _plan_row(node: dict[str, Any]) -> list[str]:
     hosts = [*node["features"], *(f"not {pattern}" for pattern in node["exclude_hosts"])]
     hosts += [f">= {format_memory(node['min_host_memory_mb'])}"] if node["min_host_memory_mb"] else []
     hosts += [f"queue {node['queue']}"] if node["queue"] else []
     hosts += [f"{node['hosts']} hosts"] if node["hosts"] > 1 else []
+    hosts += [f"{node['mpi']:,} ranks"] if "mpi" in node else []
     after = [*node["needs"], *(f"{name} (each)" for name in node["needs_each"])]
     job_time = f"{format_time(node['job_time_s'])} a job" if node.get("job_time_s") else ""
     return [
         node["name"],
-        "at run time" if node["to_run"] is None else f"{node['to_run'] + node['reused']:,}",
+        "at run time" if node["to_run"] is None else f"{_task_count(node):,}",
         "" if node["to_run"] is None else f"{node['to_run']:,}",
         f"{node['reused']:,}" if node["reused"] else "",
-        "" if node["pack"] == 1 else str(node["pack"]),
+        f"batch {node['batch']}" if "batch" in node else "" if node["pack"] == 1 else str(node["pack"]),
         _format_range(node["slots"]),
         _format_range(node["gpus"]),
         format_memory(node["memory_mb"]) if node["memory_mb"] else "",
@@ -79,13 +87,13 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         ", ".join(hosts),
         ", ".join(node["licenses"]),
         some_of(after),
-        "" if node["why"] == NOT_RUN_BEFORE else node["why"] or "",
+        "" if node["why"] == NOT_RUN_BEFORE else node["why"] or ("skipped" if "skipped" in node else ""),
     ]
 
 
 def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
-    known = [node["to_run"] + node["reused"] for node in nodes if node["to_run"] is not None]
+    known = [_task_count(node) for node in nodes if node["to_run"] is not None]
     tasks = f"{sum(known):,}{'+' * (len(known) < len(nodes))}"
     title = Title(plan["name"], f"{len(nodes):,} nodes, {tasks} tasks, on {plan['engine']}")
     headings = (
@@ -112,6 +120,17 @@ def runs_table(runs: list[SummaryJson]) -> Table:
         created = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
         rows.append([run["run"], run["label"], run["engine"], run["state"], created, format_counts(run["counts"])])
     return Table(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
+
+
+def results_table(rows: list[dict[str, Any]], printable: Callable[[str], str]) -> Table:
+    def cell(value: Any) -> str:
+        if value is None or isinstance(value, float):
+            return "" if value is None else f"{value:.6g}"
+        text = printable(" ".join((value if isinstance(value, str) else json.dumps(value)).split()))
+        return text if len(text) <= MAX_CELL_LENGTH else f"{text[: MAX_CELL_LENGTH - 3]}..."
+
+    headings = [cell(name).upper() if index < 2 else cell(name) for row in rows[:1] for index, name in enumerate(row)]
+    return Table(None, headings, [list(map(cell, row.values())) for row in rows])
 
 
 def _usage_row(used: Usage, advice: str) -> list[str]:

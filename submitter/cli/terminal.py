@@ -57,7 +57,9 @@ def _progress(status: Status, notes: Iterable[str], height: int) -> RenderableTy
     for node in nodes:
         if node.name in shown:
             name, state, *rest = node_row(node)
-            bar = ProgressBar(node.total or 1, node.counts["succeeded"], width=16, complete_style="cyan")
+            bar = ProgressBar(
+                node.total or 1, node.counts["succeeded"] + node.counts["skipped"], width=16, complete_style="cyan"
+            )
             rows.append([name, state, bar, *rest])
     grid = _grid(("NODE", "STATE", "", "DONE", "TIME", ""), rows)
     return Group(_title(status_title(status)), grid, Text(format_counts(status.counts), "dim"), *map(Text, notes))

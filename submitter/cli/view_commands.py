@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from ..errors import InputError, storage_errors
+from ..names import some_of
 from . import options, tables
 from .output import print_json, print_status, print_table, printable, warn
 
@@ -120,7 +121,7 @@ def _writing(path: str) -> Iterator[TextIO]:
 def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
     """Compare what each node used with what it requested. Also suggests a request that would have fitted."""
     from ..views.timeline import Timeline
-    from ..views.usage import usage_of, write_csv
+    from ..views.usage import task_rows, usage_of, write_rows
 
     status = run.status()
     timeline = Timeline(status)
@@ -133,12 +134,37 @@ def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
             file.write(page)
     if csv:
         with _writing(csv) as file:
-            write_csv(status, timeline, file)
+            write_rows(task_rows(status, timeline), file)
     if as_json:
         path = [step._asdict() for step in timeline.critical_path]
         print_json({**status.summary(), "nodes": [used._asdict() for used in usages], "critical_path": path})
     else:
         print_table(tables.usage_table(status, usages))
+
+
+@click.command()
+@click.argument("words", metavar="[RUN] NODE[@ITEMS]", nargs=-1, required=True)
+@click.option("--sort", metavar="[-]COLUMN", help="Sort by this column, falling if its name follows a minus.")
+@click.option("--csv", metavar="FILE", help="Also write the table to this file.")
+@options.work
+@options.as_json
+def results(words: tuple[str, ...], sort: str | None, csv: str | None, work: str | None, as_json: bool) -> None:
+    """Show a row for each of a node's chunks: its fields, and its metrics.json or return value."""
+    from ..views.results import sorted_rows
+    from ..views.usage import write_rows
+
+    run, node, chunk = options.open_task(words, work)
+    if node is None:
+        raise InputError("no node is named", f"Add one of: {some_of(run.node_names, 20)}.")
+    rows = run.results(node, chunk, warn=warn)
+    rows = sorted_rows(rows, sort) if sort else rows
+    if csv:
+        with _writing(csv) as file:
+            write_rows([*map(list, rows[:1]), *(row.values() for row in rows)], file)
+    if as_json:
+        print_json({"run": run.id, "node": run.select(node)[0], "rows": rows})
+    else:
+        print_table(tables.results_table(rows, printable))
 
 
 @click.command()
@@ -208,4 +234,4 @@ def dashboard(
     raise InputError(failure, "Choose another with --port or --host.")
 
 
-COMMANDS = [status, wait, logs, explain, why, runs, report, graph, dashboard]
+COMMANDS = [status, wait, logs, explain, why, runs, results, report, graph, dashboard]

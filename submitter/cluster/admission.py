@@ -34,9 +34,10 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     plan = choose_packs(plan, work, min(time_limits, default=None))
     router = Router(plan, engine, site)
     check = _HostCheck(router, engine, plan, work, warn)
-    plan = replace(plan, nodes=[check.place_roles(node) if node.program.roles else node for node in plan.nodes])
+    placed = (check.place_roles(node) if rank_count(node) else node for node in plan.nodes)
+    plan = replace(plan, nodes=[_with_time_limit(node, router) if node.program.checkpoint else node for node in placed])
     distinct: dict[tuple[Resources, str], PlannedNode] = {}
-    for node in plan.nodes:
+    for node in plan.requests():
         if distinct.setdefault((node.job_resources, repr(node.options)), node) is node:
             check.refuse_if_it_cannot_run(node)
     _warn_of_uneven_packs(plan, warn)
@@ -44,6 +45,13 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     if site and not site.hosts and (nodes := [node.name for node in plan.nodes if _needs_host_list(node.resources)]):
         warn(f"the scheduler lists no hosts, so host patterns and min_host_memory may be ignored: {some_of(nodes)}")
     return plan
+
+
+def _with_time_limit(node: PlannedNode, router: Router) -> PlannedNode:
+    """Give a node with `checkpoint` and no time its queue's limit, so that its runner knows when to signal."""
+    route = router.route(node, node.resources)
+    time_s = route.resources.time_s or router.limits(replace(node, resources=route.resources))[1]
+    return replace(node, resources=replace(node.resources, time_s=time_s))
 
 
 def _needs_host_list(resources: Resources) -> bool:
@@ -62,9 +70,10 @@ class _HostCheck:
         return self._router.route(node, node.job_resources)
 
     def place_roles(self, node: PlannedNode) -> PlannedNode:
-        """Spread a node's roles over the fewest hosts that hold them, but no fewer than it asks for."""
+        """Spread a node's roles or MPI ranks over the fewest hosts that hold them, but no fewer than it asks for."""
         max_hosts = rank_count(node) if self._capabilities.spans_hosts else 1
         wanted, site = min(node.resources.hosts, max_hosts), self._site
+        what, key = ("ranks", "mpi") if node.program.mpi else ("roles", "roles")
         if site is None:
             return share_per_host(node, wanted)
         max_hosts = min(max_hosts, len({host.name for host in site.hosts}))
@@ -73,19 +82,21 @@ class _HostCheck:
             if len({host.name for host in site.suitable(self._route(placed).resources)}) >= hosts:
                 if hosts < wanted:
                     plural = "s" * (hosts > 1)
-                    self._warn(f"the roles of {node.name} run on {hosts} host{plural}, because no {wanted} suit them")
+                    self._warn(f"the {what} of {node.name} run on {hosts} host{plural}, because no {wanted} suit them")
                 return placed
         why = site.why_unsuitable(self._route(share_per_host(node, 1)).resources)
         where = "set of hosts" if max_hosts > 1 else "host"
         cause = f"its {rank_count(node)} processes fit on no {where}. As one: {why}"
         placed = share_per_host(node, wanted)
-        self._refuse_unless_accepted(placed, cause, "Lower the roles' counts or levels.", f"nodes.{node.name}.roles")
+        self._refuse_unless_accepted(placed, cause, f"Lower the {what}' counts or levels.", f"nodes.{node.name}.{key}")
         return placed
 
     def refuse_if_it_cannot_run(self, node: PlannedNode) -> None:
         route, place = self._route(node), f"nodes.{node.name}"
         remedy = "Change the node's levels or resources, or the site profile."
-        remedy += f" A pack of {node.pack} gets {node.pack} times the time." if node.pack > 1 else ""
+        kind, count = "batch" if node.program.batch else "pack", node.chunks_per_job
+        remedy += f" A {kind} of {count} gets {count} times the time." if count > 1 else ""
+        remedy += " With `checkpoint`, `time` is the limit for one start." if node.program.checkpoint else ""
         if self._site and (why := self._site.why_unsuitable(route.resources)):
             self._refuse_unless_accepted(node, why, remedy, place)
         elif route.max_time_s and (route.resources.time_s or 0) > route.max_time_s:
@@ -121,7 +132,8 @@ def _warn_of_short_follow_ups(time_s: int | None, grace_s: float | None, work: s
 
 def _warn_of_uneven_packs(plan: Plan, warn: Warn) -> None:
     for node in plan.nodes:
-        for partner in (plan.nodes[other] for other in node.needs_each):
+        is_by_item = node.rule or (node.chunks and node.chunks.links)
+        for partner in () if is_by_item else (plan.nodes[other] for other in node.needs_each):
             if partner.pack != node.pack:
                 warn(
                     f"{node.name} (pack {node.pack}) waits for whole jobs of {partner.name} (pack {partner.pack}), "
@@ -159,7 +171,8 @@ def _linked_groups(plan: Plan, automatic: list[int]) -> list[set[int]]:
 
     graph: nx.Graph[int] = nx.Graph()
     for position, node in enumerate(plan.nodes):
-        pairs = ((position, other) for other in node.needs_each)
+        links = (node.chunks and node.chunks.links) or {}
+        pairs = ((position, other) for other in node.needs_each if links.get(plan.nodes[other].name) is None)
         graph.add_edges_from(pair for pair in pairs if all(plan.nodes[end].pack != 1 for end in pair))
     return [group for group in nx.connected_components(graph) if group.intersection(automatic)]
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
-from ..store import files
+from ..store import fan_outs, files
 from ..store.closing import close, record_shared_files
 from ..store.lease import lease
 from ..store.ledger import (
@@ -26,6 +26,7 @@ from ..store.ledger import (
     NoteChanged,
     Verdict,
 )
+from ..store.leftovers import Leftovers
 from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from ..store.temporary import TemporaryFiles
@@ -85,6 +86,7 @@ class _Advance:
         self.judge = Judge(self.client)
         self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
         self.deadlines, self.temporary_files = Deadlines(), TemporaryFiles(state)
+        self.leftovers = Leftovers(state)
         self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
         # Other runs may have been filling the queue when the cap was learned, so try for a little more.
         self.client.requests.learned_cap = state.learned_cap and state.learned_cap + state.learned_cap // 2
@@ -154,17 +156,18 @@ class _Advance:
         """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
         state, grace_s = self.state, self.client.requests.grace_s
         while due := Readiness(state).fan_outs_due:
-            for position in due:
-                files.drop_cached(state.item_list_path(position))
-            missing = [position for position in due if not os.path.exists(state.item_list_path(position))]
-            if not all(self.deadlines.has_passed(("list", position), grace_s) for position in missing):
+            for path in (paths := fan_outs.files_to_read(state, due)):
+                files.drop_cached(path)
+            missing = [path for path in paths if not os.path.exists(path)]
+            if not all(self.deadlines.has_passed(("list", path), grace_s) for path in missing):
                 return False
-            state.read_item_lists(due)
+            fan_outs.expand(state, due)
         return True
 
     def _tidy_finished_nodes(self) -> None:
         """Record the shared files of the nodes that are done, and delete temporary files that are no longer needed."""
         if not self.state.original:
+            self.leftovers.set_aside()
             record_shared_files(self.state, range(len(self.state.nodes)))
             self.temporary_files.delete_unneeded()
 
@@ -217,7 +220,7 @@ class _Advance:
     def _handle_refusal(self, refusal: Refusal) -> None:
         """Learn the site's cap from a full queue. A refusal of what the user asked for fails the job's tasks."""
         job, error, state = refusal.job, refusal.error, self.state
-        planned, plain_nodes = state.plan.nodes[job.node], self.client.requests.plain_nodes
+        planned, plain_nodes = state.planned_for(job), self.client.requests.plain_nodes
         has_extras = job.node not in plain_nodes and (job.avoid or job.slots > planned.resources.slots[0])
         if isinstance(error, QueueFull) and not (isinstance(error, QueueFullOrRefused) and self._breaks_a_rule(job)):
             self._lower_cap(len(job.elements), error)

@@ -25,7 +25,7 @@ MAX_UNFINISHED_FOLLOW_UPS = 5
 """A follow-up that always dies must not queue guards for ever."""
 MAX_TRIES_ON_FULL_QUEUE = 240
 # The delay of a follow-up on a timer, as a multiple of `poll_s`.
-POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_OTHERWISE = 12, 120, 6
+POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_FOR_FIRST_READY, POLLS_OTHERWISE = 12, 120, 2, 6
 
 
 def guard_job(number: int) -> Job:
@@ -40,6 +40,8 @@ class FollowUpTrigger:
         self.live = [job for job in state.work_jobs() if state.open_elements(job)]
         self._state, self._style, self._is_capped = state, requests.capabilities.follow_ups, requests.cap is not None
         self._polls_for_parked = requests.capabilities.parks_silently and not state.paused and not self._is_capped
+        self.polls = choice.polls and not state.paused
+        """Whether chunks become ready while jobs run, which only a follow-up on a timer can find."""
         before_fan_outs = _before_fan_outs(readiness)
         last_of_node = {job.node: job.number for job in self.live}
         urgent = before_fan_outs | _last_users_of_temporary_files(state)
@@ -59,13 +61,15 @@ class FollowUpTrigger:
         """The links of each follow-up that is needed. One with no links is on a timer."""
         if not self.live:
             return [] if self._state.paused else [[]]
-        if self._style == "timer":
+        if self._style == "timer" or (self.polls and self._is_capped):
             return [[]]
         if self._style == "all":
-            return self._wanted_when_all_links_must_hold() + [[]] * self._polls_for_parked
+            return self._wanted_when_all_links_must_hold() + [[]] * (self._polls_for_parked or self.polls)
         # One serves the whole run. It also waits for the end of one job, so that it is sure to start.
         ends = self._act_at_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
-        return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]]
+        return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]] + [
+            []
+        ] * self.polls
 
     def _wanted_when_all_links_must_hold(self) -> list[list[Link]]:
         """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
@@ -97,7 +101,11 @@ def _last_users_of_temporary_files(state: RunState) -> set[int]:
 def _before_fan_outs(readiness: Readiness) -> set[int]:
     """The nodes whose end lets an item list be read, directly or through nodes that have no tasks."""
     nodes = readiness.state.nodes
-    fan_outs = [position for position, node in enumerate(nodes) if node.chunks is None and node.planned.source]
+    fan_outs = [
+        position
+        for position, node in enumerate(nodes)
+        if node.chunks is None and (node.planned.source or node.deferred)
+    ]
     if not fan_outs:
         return set()
     import networkx as nx
@@ -174,6 +182,8 @@ class FollowUps:
         if self.queue_full and not trigger.live and self._timers_since_work() >= MAX_TRIES_ON_FULL_QUEUE:
             raise self.queue_full
         needed: list[Job] = []
+        if trigger.polls:
+            usable = [job for job in usable if job.delay_s <= self._timer_delay_s(trigger)]
         for links in trigger.wanted():
             job = next((job for job in reversed(usable) if trigger.is_served(links, job)), None)
             while job is None and not self.refusal:
@@ -190,7 +200,13 @@ class FollowUps:
         return needed
 
     def _timer_delay_s(self, trigger: FollowUpTrigger) -> int:
-        polls = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
+        polls: float = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
+        if trigger.polls:
+            # Each is a little later than the last, so both their number and their delay grow as the root of the time.
+            timers = sum(
+                job.kind == "follow-up" and not job.links and not job.is_void for job in self._state.jobs.values()
+            )
+            polls = min(POLLS_FOR_PARKED_JOBS, POLLS_FOR_FIRST_READY + timers / 2)
         return max(1, round((POLLS_ON_FULL_QUEUE if self.queue_full else polls) * self._client.engine.options.poll_s))
 
     def _timers_since_work(self) -> int:

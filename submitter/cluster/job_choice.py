@@ -2,6 +2,9 @@
 
 A chunk is *covered* if a live job is expected to finish it. A chunk is submitted once each of its prerequisites
 is done or covered. A pending element is *stale* once it covers none of its chunks.
+
+Two kinds of prerequisite must be done, and not only covered: one that the run may go on without, and one to which
+the scheduler cannot link the chunk exactly. Follow-up jobs submit such chunks as they become ready.
 """
 
 from __future__ import annotations
@@ -10,13 +13,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..planning.program import split_into_packs
-from ..ranges import format_ranges
+from ..planning.chunks import format_elements, in_preview_order, split_into_packs
+from ..planning.resources import Resources
+from ..ranges import format_ranges, parse_ranges
 from ..runner.element import Awaited
 from ..store.ledger import Condition, Elements, Job, Link
 from ..store.readiness import Readiness, done_chunks, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
+from ..store.task_values import batches
 from .bad_hosts import HostRecord, hosts_that_failed
 from .job_requests import JobRequests, NewJob, hides_failures
 from .scheduler_client import Queue
@@ -35,6 +40,8 @@ class JobChoice:
     """More could be submitted, but for the cap."""
     unlinkable: set[int] = field(default_factory=set)
     """Jobs that more work waits for, but that this scheduler cannot make a new job depend on."""
+    polls: bool = False
+    """Chunks will become ready while the jobs that they wait for still run, so a follow-up must look now and then."""
     suspects: Sequence[str] = ()
     """Hosts that will count as bad if the retries that avoid them succeed."""
 
@@ -45,6 +52,7 @@ class _Request(NamedTuple):
     partners: frozenset[int]
     memory_mb: int | None
     time_s: int | None
+    of_items: Resources
 
 
 class JobChooser:
@@ -80,7 +88,20 @@ class JobChooser:
                 if chunks and self._can_link(needed):
                     self._add_jobs(position, chunks, needed)
             self.completed_by.append(self._completing_jobs(position, needed))
+            if node.planned.may_leave_out and self.state.plan.dependents[position]:
+                jobs = set(self.cover[position].values())
+                self._wait_for(jobs, by_chunk=position in self.readiness.needed_by_chunk)
         return self.result
+
+    def _wait_for(self, numbers: Iterable[int], *, by_chunk: bool) -> None:
+        """Have a follow-up run when these jobs end and, if single chunks of them are awaited, while they run."""
+        for job in map(self.jobs.__getitem__, numbers):
+            self.result.unlinkable.add(job.number)
+            if by_chunk and len(job.elements) > 1:
+                whole = (self.jobs[link.job] for link in job.links if link.condition != "each")
+                earlier = {other.number for other in whole if other.id is None or self.state.open_elements(other)}
+                self.result.unlinkable |= earlier
+                self.result.polls |= not earlier
 
     def _needed_jobs(self, position: int) -> dict[int, str] | None:
         """The jobs, with their chunks, that the whole node waits for. None if it cannot be submitted yet."""
@@ -94,7 +115,7 @@ class JobChooser:
         node, cover = self.state.nodes[position], self.cover[position]
         if not node.total or needed is None:
             return needed
-        if len(done_chunks(node)) + len(cover) < node.total:
+        if len(done_chunks(node)) + len(cover) < node.total or (cover and node.planned.may_leave_out):
             return None
         by_job: dict[int, list[int]] = {}
         for chunk, number in cover.items():
@@ -105,7 +126,8 @@ class JobChooser:
         """The jobs that cover the single chunks which this one waits for. None if one of those is not covered."""
         unmet = self.readiness.unmet_chunks(position, chunk)
         numbers = [self.cover[other][awaited] for other, awaited in unmet if awaited in self.cover[other]]
-        return numbers if len(numbers) == len(unmet) else None
+        is_certain = not any(self.state.plan.nodes[other].may_leave_out for other, _ in unmet)
+        return numbers if len(numbers) == len(unmet) and is_certain else None
 
     def _check_live_jobs(self, position: int, needed: dict[int, str] | None) -> set[int]:
         """Note what the node's jobs cover, and which elements are stale. Returns the chunks that they still hold."""
@@ -118,7 +140,9 @@ class JobChooser:
             if job.settled or job.fenced:
                 self.will_fail.add(job.number)
             for index in self.state.open_elements(job):
-                chunks = [chunk for chunk in job.elements[index] if chunk not in node.results]
+                chunks = [
+                    chunk for chunk in job.elements[index] if chunk not in node.results and chunk not in node.left_out
+                ]
                 in_open_elements.update(chunks)
                 may_run = reachable and index in live and index not in job.fenced and live[index].phase != "never"
                 may_run = may_run and not (is_outdated and live[index].phase in ("waiting", "queued"))
@@ -134,7 +158,7 @@ class JobChooser:
         """Whether the job would keep off a further bad host if it were submitted now."""
         if job.number > self.state.jobs_before_bad_host:
             return False
-        usable = self.requests.usable_hosts(job.node, job.memory_mb, job.time_s)
+        usable = self.requests.usable_hosts(job.node, job.elements[0][0], job.memory_mb, job.time_s)
         avoid = self.hosts.to_avoid(usable, needed=self.state.plan.nodes[job.node].resources.hosts)
         return any(host in self.state.bad_hosts and host not in job.avoid for host in avoid)
 
@@ -149,19 +173,62 @@ class JobChooser:
         """Group chunks into arrays whose elements wait for the same jobs and ask for the same resources."""
         node = self.state.nodes[position]
         groups: dict[_Request, list[list[int]]] = {}
-        for pack in split_into_packs(chunks, node.planned.pack):
-            memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
+        for pack in self._packs(position, chunks):
+            planned = node.planned_for(pack[0])
+            memory_mb, time_s = planned.resources.memory_mb, planned.resources.time_s
             for chunk in filter(node.running_or_failed.__contains__, pack):
-                retry = next_request(node, chunk, *self.requests.ceilings(position))
+                retry = next_request(node, chunk, *self.requests.ceilings(planned))
                 memory_mb, time_s = _highest(memory_mb, retry.memory_mb), _highest(time_s, retry.time_s)
             partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
             if self._can_link(partners) and self._max_parallel_allows(position, sum(map(len, groups.values()))):
-                groups.setdefault(_Request(partners, memory_mb, time_s), []).append(pack)
-        for request, alike in groups.items():
-            for avoid, packs in self._by_hosts_to_avoid(position, alike, request):
+                groups.setdefault(_Request(partners, memory_mb, time_s, planned.resources), []).append(pack)
+        for request, candidates in groups.items():
+            alike = self._linkable_packs(position, candidates, request.partners)
+            for avoid, packs in self._by_hosts_to_avoid(position, alike, request) if alike else ():
                 while packs and (size := self._room_for(len(packs))):
                     self._add_job(position, packs[:size], needed, request, avoid)
                     packs = packs[size:]
+
+    def _packs(self, position: int, chunks: list[int]) -> list[list[int]]:
+        """Divide chunks into array elements, in the order in which they are to start."""
+        node, packs = self.state.nodes[position], list[list[int]]()
+        planned, by_resources = node.planned, dict[int, list[int]]()
+        for chunk in chunks:
+            by_resources.setdefault(id(node.planned_for(chunk)), []).append(chunk)
+        for alike in by_resources.values():
+            if not planned.program.batch:
+                packs += split_into_packs(alike, planned.pack)
+                continue
+            processes, count = (
+                list(batches(self.state, position, alike)),
+                planned.chunks_per_job // planned.program.batch[0],
+            )
+            packs += [[c for batch in processes[i : i + count] for c in batch] for i in range(0, len(processes), count)]
+        return in_preview_order(sorted(packs)) if planned.in_preview_order else packs
+
+    def _linkable_packs(self, position: int, packs: list[list[int]], partners: frozenset[int]) -> list[list[int]]:
+        """Return the packs that can wait in the queue for these jobs, and no longer than they must.
+
+        Those wait either for all that is left of an array, or element by element. They then get that array's order.
+        """
+        if not partners:
+            return packs
+        index_of = {n: {c: index for index, pack in enumerate(self.jobs[n].elements) for c in pack} for n in partners}
+        awaited: list[set[tuple[int, int]]] = []
+        for pack in packs:
+            unmet = (task for chunk in pack for task in self.readiness.unmet_chunks(position, chunk))
+            awaited.append({(n := self.cover[other][c], index_of[n][c]) for other, c in unmet})
+        indices = [{index for _, index in elements} for elements in awaited]
+        is_whole = all(len(self.jobs[number].elements) == len(packs) for number in partners)
+        if is_whole and all(len(own) == 1 for own in indices) and len(set().union(*indices)) == len(packs):
+            return [pack for _, pack in sorted(zip(map(min, indices), packs, strict=True))]
+        chunks = self.state.nodes[position].chunks
+        if not (chunks and chunks.links):
+            return packs  # `needs_each` waits for whole jobs then, and needs no follow-up.
+        left = sum(len(self.state.open_elements(self.jobs[number])) for number in partners)
+        linkable = [pack for pack, elements in zip(packs, awaited, strict=True) if len(elements) >= left]
+        self._wait_for(partners if len(linkable) < len(packs) else (), by_chunk=True)
+        return linkable
 
     def _by_hosts_to_avoid(
         self, position: int, packs: list[list[int]], request: _Request
@@ -170,7 +237,7 @@ class JobChooser:
         node = self.state.nodes[position]
         if not (node.running_or_failed or self.hosts.bad or self.hosts.suspects):
             return [([], packs)]
-        usable = self.requests.usable_hosts(position, request.memory_mb, request.time_s)
+        usable = self.requests.usable_hosts(position, packs[0][0], request.memory_mb, request.time_s)
         by_failures: dict[tuple[str, ...], list[list[int]]] = {}
         for pack in packs:
             by_failures.setdefault(tuple(hosts_that_failed(node, pack)), []).append(pack)
@@ -185,7 +252,8 @@ class JobChooser:
                     break
             else:
                 groups.append((avoid, members))
-        return [(sorted(hosts), sorted(members)) for hosts, members in groups]
+        rank = {pack[0]: index for index, pack in enumerate(packs)}
+        return [(sorted(hosts), sorted(members, key=lambda pack: rank[pack[0]])) for hosts, members in groups]
 
     def _can_link(self, numbers: Iterable[int]) -> bool:
         """Whether a new job can depend on these jobs. Notes those that it cannot depend on."""
@@ -228,10 +296,10 @@ class JobChooser:
             self.next_number,
             "work",
             node=position,
-            chunks=format_ranges(chunks),
+            chunks=format_elements(packs, node.planned.pack),
             pack=node.planned.pack,
             attempts={str(chunk): last.number + 1 for chunk in chunks if (last := node.latest(chunk))},
-            slots=node.planned.resources.slots[0],
+            slots=request.of_items.slots[0],
             memory_mb=request.memory_mb,
             time_s=request.time_s,
             held=self.state.paused,
@@ -263,8 +331,7 @@ class JobChooser:
         # In reverse, so that waiting for a whole job overrides waiting for some of its chunks.
         for entry in reversed(awaited):
             if entry.each:
-                is_pairwise = entry.partners is None and _line_up(job, self.jobs[entry.job])
-                conditions[entry.job] = "each" if is_pairwise else "ended"
+                conditions[entry.job] = "each" if _line_up(job, self.jobs[entry.job], entry) else "ended"
             else:
                 conditions[entry.job] = "ended" if entry.job in self.will_fail else "succeeded"
         return [Link(condition, number) for number, condition in sorted(conditions.items())]
@@ -274,8 +341,12 @@ def _highest(first: int | None, second: int | None) -> int | None:
     return max(first or 0, second or 0) or None
 
 
-def _line_up(job: Job, other: Job) -> bool:
-    """Whether two arrays hold the same packs of chunks at the same indices."""
-    if job.pack != other.pack or len(job.elements) != len(other.elements):
+def _line_up(job: Job, other: Job, awaited: Awaited) -> bool:
+    """Whether each element of an array waits only for the element of the other that has the same index."""
+    if len(job.elements) != len(other.elements):
         return False
-    return all(a[0] // job.pack == b[0] // job.pack for a, b in zip(job.elements, other.elements, strict=True))
+    waiting = set(parse_ranges(awaited.chunks))
+    pairs = zip(job.elements, other.elements, strict=True)
+    return all(
+        {p for c in waiting.intersection(own) for p in awaited.partners_of(c)} <= set(theirs) for own, theirs in pairs
+    )

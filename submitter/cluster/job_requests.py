@@ -13,6 +13,8 @@ from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MAX_ELEMENTS, Site
 from ..interpreter import isolated_command, module_command, runner_command
 from ..names import slug
+from ..planning.plan import PlannedNode
+from ..planning.program import Checkpoint, Mpi, NodeManifest
 from ..planning.queues import Route
 from ..planning.resources import Resources, lowest
 from ..runner.element import Awaited, JobManifest
@@ -22,6 +24,7 @@ from ..store.layout import FORMAT
 from ..store.ledger import Job
 from ..store.readiness import Readiness, dependencies, is_done
 from ..store.run_state import RunState
+from ..store.task_values import linked_values
 from .bad_hosts import HostRecord, hosts_used
 from .routing import FollowUpPlacement, Router
 
@@ -39,13 +42,15 @@ class NewJob(NamedTuple):
 
 def hides_failures(readiness: Readiness, job: Job) -> bool:
     """Whether the job's packs exit 0 when only some chunks succeed, so that the dependents of those can start."""
-    return job.pack > 1 and job.node in readiness.needed_by_chunk
+    return readiness.state.plan.nodes[job.node].chunks_per_job > 1 and job.node in readiness.needed_by_chunk
 
 
 def is_elastic(state: RunState, position: int) -> bool:
     """Whether a node's jobs are worth growing above their minimum slots."""
     node = state.nodes[position]
-    elements = -(-(node.total - len(node.results)) // node.planned.pack)
+    if node.chunks and any("slots" in entry for entry in node.chunks.resources or ()):
+        return False
+    elements = -(-(node.total - len(node.results)) // node.planned.chunks_per_job)
     # Elements behind a throttle start long after they were sized.
     fits_at_once = 0 < elements <= min(MAX_ELEMENTS_GROWN, node.planned.max_parallel or elements)
     return fits_at_once and node.planned.resources.slots[0] < node.planned.resources.slots[1]
@@ -60,7 +65,7 @@ class JobRequests:
         self.learned_cap: int | None = None
         self.plain_nodes: set[int] = set()
         """Nodes whose job was refused when it was grown or kept off hosts. Their next ones are neither."""
-        self._ceilings: dict[int, tuple[int | None, int | None]] = {}
+        self._ceilings: dict[tuple[str, Resources], tuple[int | None, int | None]] = {}
 
     @cached_property
     def site(self) -> Site | None:
@@ -89,27 +94,26 @@ class JobRequests:
         """How many jobs may be queued, counting each array element."""
         return lowest(self._engine.options.max_queued, self.learned_cap)
 
-    def ceilings(self, position: int) -> tuple[int | None, int | None]:
+    def ceilings(self, node: PlannedNode) -> tuple[int | None, int | None]:
         """The most memory and time that a retry of the node may ask for."""
         plan = self._state.plan
-        if position not in self._ceilings:
-            memory_mb, time_s = self.router.limits(plan.nodes[position])
-            self._ceilings[position] = lowest(memory_mb, plan.ceiling_memory_mb), lowest(time_s, plan.ceiling_time_s)
-        return self._ceilings[position]
+        if (key := (node.name, node.resources)) not in self._ceilings:
+            memory_mb, time_s = self.router.limits(node)
+            self._ceilings[key] = lowest(memory_mb, plan.ceiling_memory_mb), lowest(time_s, plan.ceiling_time_s)
+        return self._ceilings[key]
 
     def route(self, job: Job) -> Route:
         """Where a work job goes and what it asks for, with the whole range of its slots."""
-        route = self.router.route(self._state.plan.nodes[job.node], self._asked_by(job))
+        route = self.router.route(self._state.planned_for(job), self._asked_by(job))
         return route._replace(resources=_avoiding(route.resources, job.avoid))
 
     def has_other_queue(self, refused: Job) -> bool:
-        return self.router.has_other_queue(self._state.plan.nodes[refused.node], self._asked_by(refused))
+        return self.router.has_other_queue(self._state.planned_for(refused), self._asked_by(refused))
 
     def _asked_by(self, job: Job) -> Resources:
-        return self._asked(job.node, job.memory_mb, job.time_s, max(map(len, job.elements)))
+        return self._asked(self._state.planned_for(job), job.memory_mb, job.time_s, max(map(len, job.elements)))
 
-    def _asked(self, position: int, memory_mb: int | None, time_s: int | None, chunks: int) -> Resources:
-        node = self._state.plan.nodes[position]
+    def _asked(self, node: PlannedNode, memory_mb: int | None, time_s: int | None, chunks: int) -> Resources:
         if time_s and time_s != node.resources.time_s:
             # A retry's raised time is cut to what the site allows. What the user asked for never is.
             time_s = max(
@@ -119,12 +123,12 @@ class JobRequests:
             time_s *= chunks
         return replace(node.resources, memory_mb=memory_mb, time_s=time_s)
 
-    def usable_hosts(self, position: int, memory_mb: int | None, time_s: int | None) -> set[str] | None:
-        """The hosts that are known to be able to run a job of this node. None if only the scheduler can tell."""
+    def usable_hosts(self, position: int, chunk: int, memory_mb: int | None, time_s: int | None) -> set[str] | None:
+        """The hosts that are known to be able to run a job with this chunk. None if only the scheduler can tell."""
         if position in self.plain_nodes or "exclude_hosts" in self.capabilities.ignores:
             return set()
-        node = self._state.nodes[position]
-        route = self.router.route(node.planned, self._asked(position, memory_mb, time_s, node.planned.pack))
+        planned = (node := self._state.nodes[position]).planned_for(chunk)
+        route = self.router.route(planned, self._asked(planned, memory_mb, time_s, planned.chunks_per_job))
         hosts, is_limited = self.router.hosts(route.resources), self._engine.presets(route.options).limits_hosts
         if not hosts:
             return None if self.capabilities.verifies and not is_limited else hosts_used(node)
@@ -197,17 +201,22 @@ class JobRequests:
             max_parallel=node.max_parallel,
             niceness=self._top_priority - node.priority,
             options=self._engine.NodeOptions(**route.options),
+            mpi=node.program.mpi and Mpi(*node.program.mpi),
+            notice_s=node.program.checkpoint and Checkpoint(*node.program.checkpoint).before_s,
         )
 
     def write_manifests(self, new: NewJob) -> None:
         state, job = self._state, new.job
         if not os.path.exists(state.folder.node_manifest(job.node)):
-            files.replace(state.folder.node_manifest(job.node), files.encode(state.node_manifest(job.node)))
+            files.replace(
+                state.folder.node_manifest(job.node), files.encode(_for_runner(state.node_manifest(job.node)))
+            )
         can_resize = self.capabilities.slot_ranges == "resize" and self._engine.options.elastic
         resizes = can_resize and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
         chunks = [chunk for element in job.elements for chunk in element]
         checks = {str(c): task_checks.checks_for(state, job.node, c, is_first=c == chunks[0]) for c in chunks}
         partners = {str(chunk): task_checks.expected_of_chunks(state, job.node, chunk) for chunk in chunks}
+        values = {"" if c is None else str(c): linked_values(state, job.node, c) for c in (None, *chunks)}
         manifest = JobManifest(
             format=FORMAT,
             run_id=state.header.id,
@@ -218,7 +227,7 @@ class JobRequests:
             attempts=job.attempts,
             awaited=new.awaited,
             slots=job.slots,
-            gpus=state.plan.nodes[job.node].resources.gpus[0],
+            gpus=state.planned_for(job).resources.gpus[0],
             memory_mb=job.memory_mb,
             time_s=job.time_s,
             grace_s=self._engine.options.grace_s,
@@ -229,6 +238,7 @@ class JobRequests:
             partners={chunk: expected for chunk, expected in partners.items() if expected},
             folders=self._write_needs(new),
             resize_command=self._follow_up_command if resizes else (),
+            values={chunk: linked for chunk, linked in values.items() if linked},
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
 
@@ -243,6 +253,13 @@ class JobRequests:
             known = task_checks.expected_of_nodes(state, job.node)
             files.replace(state.folder.job_needs(job.number), files.encode([known, unfinished]))
         return {str(other): (state.plan.nodes[other].name, state.out(other)) for other in others}
+
+
+def _for_runner(node: NodeManifest) -> NodeManifest:
+    """Leave out what no task reads, since each one loads this file."""
+    fields, program = node.chunks.fields or {}, node.program
+    used = {n: fields[n] for n in fields if program.call or n == "frame" or f"item.{n}" in program.uses}
+    return node._replace(chunks=node.chunks._replace(fields=used, links=None, resources=None))
 
 
 def _placement_of(job: Job) -> FollowUpPlacement:

@@ -122,7 +122,7 @@ class _EndedElement:
         self.cut_short: dict[int, Attempt] = {}
         self.failed: dict[int, Attempt] = {}
         for chunk in job.elements[index]:
-            if chunk in node.results:
+            if chunk in node.results or node.was_told_to_skip(chunk):
                 continue
             attempt = node.attempt(chunk, job.attempt(chunk))
             if attempt is None:

@@ -57,7 +57,7 @@ def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[
     chosen = _choose_slots(demands, client.requests.site, _slots_soon_free(client))
     grown = False
     for job in elastic:
-        minimum, slots = state.plan.nodes[job.node].resources.slots[0], chosen[job.number]
+        minimum, slots = state.planned_for(job).resources.slots[0], chosen[job.number]
         if slots > minimum and (job.node in client.requests.plain_nodes or not ensure_guard()):
             slots = minimum
         if job.id is None:

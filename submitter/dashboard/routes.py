@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..store.status import NodeStatus, Status, StatusJson, SummaryJson
 from ..views.explain import describe_failure
 from ..views.rendering import render
-from .run_cache import RunCache
+from .run_cache import CachedRun, RunCache
 
 RUNS_PER_PAGE, TASKS_PER_PAGE = 50, 100
 MAX_TASKS_IN_FIRST_PAINT = 5000
@@ -28,8 +28,13 @@ def _query_number(name: str) -> int | None:
     return int(text) if text else None
 
 
-def _query_task(status: Status) -> tuple[NodeStatus, int]:
-    node, chunk = _query_node(status, "node"), _query_number("chunk") or 0
+def _query_task(cached: CachedRun) -> tuple[NodeStatus, int]:
+    """Find the task that `node` and `chunk` name, or `node` alone as `NODE@ITEM`."""
+    if "@" in (text := request.args.get("node", "")) and text not in cached.status.nodes:
+        name, chunks = cached.run.select(text)
+        node, chunk = cached.status.nodes[name], min(chunks or [0])
+    else:
+        node, chunk = _query_node(cached.status, "node"), _query_number("chunk") or 0
     if chunk >= len(node.states):
         raise InputError(f"{node.name!r} has no chunk {chunk}")
     return node, chunk
@@ -79,7 +84,7 @@ def page_routes(cache: RunCache) -> Blueprint:
     def task(run_id: str) -> Response:
         with cache.open(run_id) as cached:
             status, role = cached.status, request.args.get("role", "")
-            node, chunk = _query_task(status)
+            node, chunk = _query_task(cached)
             attempt = _query_number("attempt") or node.task(chunk).attempts
             log = cached.log(node.name, chunk, attempt or None, role)
             return html_page(
@@ -87,7 +92,7 @@ def page_routes(cache: RunCache) -> Blueprint:
                 status=status,
                 node=node,
                 task=node.task(chunk),
-                requested=status.plan.nodes[status.plan.positions[node.name]].resources,
+                requested=node.requested(chunk),
                 explanation=cached.run.explain(node.name, chunk).partition("\n  attempt ")[0],
                 attempt=attempt,
                 role=role,
@@ -134,21 +139,21 @@ def api_routes(cache: RunCache) -> Blueprint:
     @routes.get("/<run_id>/task")
     def task(run_id: str) -> dict[str, Any]:
         with cache.open(run_id) as cached:
-            node, chunk = _query_task(cached.status)
+            node, chunk = _query_task(cached)
             history = [attempt._asdict() for attempt in node.attempts(chunk)]
             return {**node.task(chunk)._asdict(), "history": history, "explain": cached.run.explain(node.name, chunk)}
 
     @routes.get("/<run_id>/log")
     def log(run_id: str) -> dict[str, Any]:
         with cache.open(run_id) as cached:
-            node, chunk = _query_task(cached.status)
+            node, chunk = _query_task(cached)
             role = request.args.get("role", "")
             return cached.log(node.name, chunk, _query_number("attempt"), role, _query_number("offset"))._asdict()
 
     @routes.post("/<run_id>/<any(pause, resume, cancel, redo):action>")
     def act(run_id: str, action: str) -> SummaryJson:
         with cache.open(run_id) as cached:
-            node = _query_node(cached.status, "node").name if action == "redo" else ""
+            node = request.args.get("node", "")
         if action == "redo":
             run = start_again(cached.folder, node, _query_number("chunk"))
         else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ..planning.plan import PlannedNode
+from ..planning.program import Mpi
 from ..planning.resources import Resources
 from ..ranges import parse_spans
 from ..store import files
@@ -82,6 +83,7 @@ class SchedulerOptions(SchedulerNodeOptions):
     timeout_s: float = 60.0
     follow_up: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """Settings for follow-up jobs, which the core applies to their requests. Times are in seconds and memory in MB."""
+    mpi_launcher: Sequence[str] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,6 +118,10 @@ class JobRequest:
     """None in a dry run without the scheduler."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """The profile's options that differ for this job. `SchedulerEngine.options_for` applies them."""
+    mpi: Mpi | None = None
+    """For a node with `mpi`: its `ranks`, and the `slots` of each. The script may pass `mpi_launcher` to the runner."""
+    notice_s: int | None = None
+    """For a node with `checkpoint`: how long before the job is ended the runner would like SIGUSR1 or SIGUSR2."""
 
     @property
     def script(self) -> str:
@@ -211,6 +217,8 @@ class SchedulerEngine(Engine, ABC):
         requested = {**vars(resources), "priority": node.priority, "gpus": resources.gpus[1]}
         if node.program.roles and not self.capabilities.spans_hosts:
             yield "runs all of a node's roles on one host"
+        if node.program.mpi and resources.hosts > 1 and not self.capabilities.spans_hosts:
+            yield "runs all of a node's MPI ranks on one host"
         for key in filter(requested.get, self.capabilities.ignores):
             yield f"cannot honour {key.removesuffix('_mb').removesuffix('_s')}"
         if self.capabilities.slot_ranges == "none" and "slots" in resources.outright and len(set(resources.slots)) > 1:

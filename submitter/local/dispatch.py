@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from ..engine.base import Machine
-from ..planning.resources import lowest
+from ..planning.chunks import in_preview_order
+from ..planning.resources import Resources, lowest
 from ..runner.task import Grant
 from ..store.journal import Attempt
 from ..store.readiness import Readiness, Task, done_chunks, is_done, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
+from ..store.task_values import batches
 
 MAX_LOOKAHEAD = 64
 """How many nodes at the head of the queue are tried, to find a task that fits."""
@@ -29,7 +33,7 @@ class Assignment(NamedTuple):
     reserved_mb: int
     devices: list[str]
     next_tasks: Sequence[Task] = ()
-    """Short tasks that the worker may run after this one, with the same grant."""
+    """The rest of its batch, or short tasks that the worker may run after this one with the same grant."""
 
     @property
     def tasks(self) -> list[Task]:
@@ -48,23 +52,41 @@ class Dispatcher:
         self.newly_done: list[int] = []
         """The nodes whose last chunk has ended since the caller last emptied this list."""
         self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
+        self._done = {position for position, node in enumerate(state.nodes) if is_done(node)}
         self.rebuild()
 
     def rebuild(self) -> None:
         """Queue every ready task anew. Call this when anything but a task's end has changed the state."""
-        self.readiness = Readiness(self._state)
+        began, state = time.monotonic(), self._state
+        state.update_left_out()
+        self.readiness, self.is_outdated = Readiness(state), False
+        """Whether a task has ended that may let the run leave chunks out, or decide for a deferred node."""
+        self._has_deferred = any(node.deferred is not None for node in state.nodes)
         self._todo: dict[int, deque[int]] = {}
         self._order: list[tuple[int, int]] = []
         """The nodes in `_todo`, by falling priority and then by position."""
         for position, node in enumerate(self._state.nodes):
             self._enqueue(position, self.readiness.ready(position, range(node.total)))
+            if position not in self._done and is_done(node):
+                self._done.add(position)
+                self.newly_done.append(position)
+        self.next_rebuild = began + 10 * (time.monotonic() - began)
+        """When it can be rebuilt again, so that this takes no more than a tenth of the time."""
 
     def _enqueue(self, position: int, ready: Iterable[int]) -> None:
         node, running = self._state.nodes[position], self._running[position]
         if chunks := [
             c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._handed_out
         ]:
-            self._queue_of(position).extend(chunks)
+            self._queue_of(position).extend(self._in_order(position, chunks))
+
+    def _in_order(self, position: int, chunks: list[int]) -> list[int]:
+        planned = self._state.plan.nodes[position]
+        if not planned.in_preview_order:
+            return chunks
+        if not planned.program.batch:
+            return in_preview_order(chunks)
+        return [chunk for batch in in_preview_order(list(batches(self._state, position, chunks))) for chunk in batch]
 
     def _queue_of(self, position: int) -> deque[int]:
         if position not in self._todo:
@@ -100,10 +122,13 @@ class Dispatcher:
     def _record(self, position: int, chunk: int, attempt: Attempt) -> None:
         node = self._state.nodes[position]
         node.record(chunk, attempt)
+        if self._has_deferred or (node.running_or_failed and node.planned.may_leave_out):
+            self.is_outdated = True
         if must_run(node, chunk):
             self._enqueue(position, [chunk])
         elif chunk in done_chunks(node):
-            if is_done(node):
+            if position not in self._done and is_done(node):
+                self._done.add(position)
                 self.newly_done.append(position)
             for dependent, chunks in self.readiness.mark_done(position, chunk):
                 self._enqueue(dependent, chunks)
@@ -117,8 +142,10 @@ class Dispatcher:
             if waiting_priority is not None and priority != waiting_priority:
                 return
             if assignment := self._assign(position):
+                planned = self._state.plan.nodes[position]
+                assignment = self._with_batch(assignment) if planned.program.batch else assignment
                 self._drop_if_empty(index)
-                yield assignment if index else self._with_next_tasks(assignment)
+                yield assignment if index or planned.program.batch else self._with_next_tasks(assignment)
                 continue
             if self._min_slots(position) > self._free_slots and self._startable_count(position):
                 waiting_priority = priority
@@ -128,8 +155,12 @@ class Dispatcher:
         if not self._todo[position := self._order[index][1]]:
             del self._todo[position], self._order[index]
 
+    def _next_resources(self, position: int) -> Resources:
+        """What the first chunk in a node's queue asks for."""
+        return self._state.nodes[position].planned_for(self._todo[position][0]).resources
+
     def _min_slots(self, position: int) -> int:
-        return min(self._state.plan.nodes[position].resources.slots[0], self._machine.slots)
+        return min(self._next_resources(position).slots[0], self._machine.slots)
 
     def _startable_count(self, position: int) -> int:
         """How many of the node's ready chunks `max_parallel` allows to start."""
@@ -138,7 +169,7 @@ class Dispatcher:
 
     def _assign(self, position: int) -> Assignment | None:
         node, machine = self._state.nodes[position], self._machine
-        resources, chunk = node.planned.resources, self._todo[position][0]
+        resources, chunk = self._next_resources(position), self._todo[position][0]
         request = next_request(node, chunk, self._max_memory_mb, self._state.plan.ceiling_time_s)
         reserved_mb = min(request.memory_mb or 0, machine.memory_mb)
         min_slots, min_gpus = self._min_slots(position), min(resources.gpus[0], len(machine.gpus))
@@ -162,9 +193,23 @@ class Dispatcher:
         )
         return Assignment(position, chunk, grant, reserved_mb, devices)
 
+    def _with_batch(self, first: Assignment) -> Assignment:
+        """Attach the neighbours that wait behind this chunk and ask for the same."""
+        node, todo = self._state.nodes[first.node], self._todo[first.node]
+
+        def request(chunk: int) -> object:
+            return node.planned_for(chunk).resources, next_request(node, chunk, None, None)
+
+        own = request(first.chunk)
+        alike = takewhile(lambda chunk: request(chunk) == own, chain([first.chunk], todo))
+        rest = [(first.node, todo.popleft()) for _ in next(batches(self._state, first.node, alike))[1:]]
+        self._handed_out.update(rest)
+        return first._replace(next_tasks=rest)
+
     def _with_next_tasks(self, first: Assignment) -> Assignment:
         """Attach the next short tasks to this assignment, to save round trips."""
-        is_plain = first.grant.attempt == 1 and first.grant.slots == self._min_slots(first.node)
+        min_slots = min(self._state.plan.nodes[first.node].resources.slots[0], self._machine.slots)
+        is_plain = first.grant.attempt == 1 and first.grant.slots == min_slots
         if not (
             is_plain and self._order and self._short_node is not None and self._are_alike(self._short_node, first.node)
         ):
@@ -183,9 +228,11 @@ class Dispatcher:
 
     def _are_alike(self, one: int, other: int) -> bool:
         """Whether tasks of two nodes can share an assignment: they ask for the same, and release nothing urgent."""
+        first, second = self._state.nodes[one], self._state.nodes[other]
+        if any(node.planned.program.batch or (node.chunks and node.chunks.resources) for node in (first, second)):
+            return False
         if one == other:
             return one not in self.readiness.chunk_dependents
-        first, second = self._state.nodes[one], self._state.nodes[other]
         are_siblings = first.total == second.total == 1 and first.planned.needs == second.planned.needs
         return are_siblings and first.planned.resources == second.planned.resources and not self._has_priorities
 
@@ -194,7 +241,7 @@ class Dispatcher:
         spare, tasks = self._free_slots, 0
         for _, position in self._order[:MAX_LOOKAHEAD]:
             count = self._startable_count(position)
-            if self._machine.gpus and (gpus := self._state.plan.nodes[position].resources.gpus[0]):
+            if self._machine.gpus and (gpus := self._next_resources(position).gpus[0]):
                 count = min(count, len(self._free_gpus) // min(gpus, len(self._machine.gpus)))
             spare, tasks = spare - count * self._min_slots(position), tasks + count
             if spare <= 0:

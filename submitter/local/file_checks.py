@@ -12,6 +12,7 @@ from contextlib import suppress
 from ..store import task_checks
 from ..store.closing import record_shared_files
 from ..store.expected import Expected, TaskChecks, first_fault, only_folders
+from ..store.leftovers import Leftovers
 from ..store.publishing import publish_shared_files
 from ..store.run_state import RunState
 from ..store.temporary import TemporaryFiles
@@ -22,6 +23,7 @@ DELETION_INTERVAL_S = 1.0
 class FileChecks:
     def __init__(self, state: RunState) -> None:
         self._state, self._temporary_files = state, TemporaryFiles(state)
+        self._leftovers = Leftovers(state)
         self._later_checks: dict[int, list[Expected]] = {}
         self._next_deletion = 0.0
 
@@ -38,6 +40,7 @@ class FileChecks:
 
     def after(self, newly_done: Sequence[int]) -> None:
         """Call this between tasks, with the nodes that have been completed since the last call."""
+        self._leftovers.set_aside()
         record_shared_files(self._state, newly_done)
         for position in newly_done:
             publish_shared_files(self._state, position)

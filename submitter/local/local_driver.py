@@ -26,9 +26,10 @@ from ..store.closing import close
 from ..store.driver import RESUME_HINT, Activity, Driver, Warn
 from ..store.lease import is_held, lease
 from ..store.ledger import DriverChanged, DriverProcesses
-from ..store.readiness import Readiness
+from ..store.readiness import Readiness, must_run
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
+from ..store.task_values import batches, command_values
 from .loop import interruptions
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,10 @@ class LocalDriver(Driver):
     def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
         machine = self._engine.machine()
         if names := [node.name for node in plan.nodes if node.resources.hosts > 1]:
-            warn(f"all roles of {some_of(names)} run on this one machine")
-            plan = replace(plan, nodes=[share_per_host(n, 1) if n.program.roles else n for n in plan.nodes])
-        for node in plan.nodes:
+            what = "roles" if all(plan.nodes[plan.positions[name]].program.roles for name in names) else "processes"
+            warn(f"all {what} of {some_of(names)} run on this one machine")
+            plan = replace(plan, nodes=[share_per_host(n, 1) if n.resources.hosts > 1 else n for n in plan.nodes])
+        for node in plan.requests():
             asked = node.resources
             if "gpus" in asked.outright and asked.gpus[0] > len(machine.gpus):
                 raise _too_much(plan, node, "gpus", asked.gpus[0], len(machine.gpus), "use the gpu level instead")
@@ -64,12 +66,12 @@ class LocalDriver(Driver):
         for position, node in enumerate(state.nodes):
             manifest = state.node_manifest(position)
             grant = {name: f"<{name}>" for name in ("slots", "gpus", "memory_mb")} | {"attempt": "1"}
-            todo = [chunk for chunk in range(node.total) if chunk not in node.results]
+            todo = [chunk for chunk in range(node.total) if must_run(node, chunk)]
             count = f"{len(todo)} to run, {len(node.results)} reused" if node.chunks else "chunks known at run time"
             lines.append(f"\n# {node.planned.name}: {count}")
             programs = [(Program(*role[3]), f"  # {role[0]} x {role[1]}") for role in manifest.program.roles]
-            for chunk in todo:
-                values = manifest.chunk_values(chunk) | grant
+            for chunks in batches(state, position, todo) if manifest.program.batch else ([chunk] for chunk in todo):
+                values = command_values(state, position, chunks, 1) | grant
                 lines += [
                     shlex.join(command_line(one, values)) + note for one, note in programs or [(manifest.program, "")]
                 ]

@@ -15,8 +15,9 @@ from .. import processes
 from ..engine.base import Machine
 from ..errors import exit_on_error
 from ..interpreter import runner_command
-from ..planning.program import Chunks, NodeManifest
-from ..store import files, task_checks
+from ..planning.chunks import Chunks
+from ..planning.program import NodeManifest
+from ..store import fan_outs, files, task_checks
 from ..store.closing import close
 from ..store.journal import Attempt, JournalReader
 from ..store.layout import RunFolder
@@ -24,6 +25,7 @@ from ..store.ledger import AttemptsJudged, DriverChanged, Verdict
 from ..store.readiness import Readiness, Task
 from ..store.records import TaskFiles
 from ..store.run_state import Conflict, RunState
+from ..store.task_values import linked_values
 from .dispatch import Assignment, Dispatcher
 from .file_checks import FileChecks
 
@@ -37,6 +39,7 @@ class Worker:
         self._state = state
         self.assignment: Assignment | None = None
         self._manifest: NodeManifest | None = None
+        self._of_whole_nodes: dict[str, str] = {}
         self._knows_inputs_of: set[int] = set()
         self._unanswered: list[Task] = []
         self._unread = b""
@@ -63,10 +66,15 @@ class Worker:
             previous = self._manifest
             if self._manifest is None or self._manifest.number != position:
                 self._manifest = self._state.node_manifest(position)
+                self._of_whole_nodes = linked_values(self._state, position, None)
             # It is sent without the node's items, so that the worker stays small. None means the last one sent.
             sent = None if tasks and self._manifest is previous else self._manifest._replace(chunks=Chunks(0))
-            tasks.append((sent, chunk, self._manifest.chunk_values(chunk), *file_checks.before(position, chunk)))
-        message = (files.encode([tasks, assignment.grant, shared_inputs]) + "\n").encode()
+            values = self._manifest.chunk_values(chunk) | self._of_whole_nodes
+            if self._state.plan.nodes[position].needs_each:
+                values |= linked_values(self._state, position, chunk)
+            tasks.append((sent, chunk, values, *file_checks.before(position, chunk)))
+        is_batch = bool(self._state.plan.nodes[assignment.node].program.batch)
+        message = (files.encode([tasks, assignment.grant, shared_inputs, is_batch]) + "\n").encode()
         # If the worker has died, that shows when its replies end.
         with suppress(BrokenPipeError):
             files.write_all(self._tasks, message)
@@ -96,7 +104,7 @@ class Worker:
         """Read a dead worker's last attempts from its journal, since it may have ended them without answering."""
         tasks, number = assignment.tasks, assignment.grant.attempt
         reader = JournalReader(self._journal)
-        records = reader.read()[-len(tasks) :]
+        records = reader.read()
         for position, chunk, record in reader.take_files():
             self._state.records[position].add(chunk, record)
         attempts = {(node, chunk): attempt for node, chunk, attempt in records if attempt.number == number}
@@ -162,12 +170,10 @@ class WorkerPool:
         if state.cancelled:
             self._stop_workers()
             state.commit(interruptions(state))
-        self._file_checks.after(self._dispatcher.newly_done)
-        self._dispatcher.newly_done = []
-        self._rebuild_if_changed()
+        self._catch_up()
         while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due):
-            state.read_item_lists(due)
-            self._rebuild_if_changed()
+            fan_outs.expand(state, due)
+            self._catch_up()
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
@@ -181,10 +187,15 @@ class WorkerPool:
             state.commit(DriverChanged(None))
         return not self._attached
 
-    def _rebuild_if_changed(self) -> None:
-        if self._seen_entries != self._state.entries:
+    def _catch_up(self) -> None:
+        """Take in what has changed besides the end of a task, and see to the files of nodes that are done."""
+        dispatcher = self._dispatcher
+        is_due = dispatcher.is_outdated and (time.monotonic() >= dispatcher.next_rebuild or not self._is_busy())
+        if is_due or self._seen_entries != self._state.entries:
             self._seen_entries = self._state.entries
-            self._dispatcher.rebuild()
+            dispatcher.rebuild()
+        self._file_checks.after(dispatcher.newly_done)
+        dispatcher.newly_done = []
 
     def _is_busy(self) -> bool:
         return len(self._idle) < len(self._workers)
@@ -225,10 +236,9 @@ class WorkerPool:
             worker.assignment = None
             self._dispatcher.finish(assignment, attempt)
 
-    def _last_recorded(self, worker: Worker, assignment: Assignment) -> Attempt:
-        *ended, last = worker.recorded(assignment)
-        self._record_progress(worker, ended)
-        return last
+    def _finish_dead(self, worker: Worker, attempts: list[Attempt]) -> None:
+        self._record_progress(worker, attempts[:-1])
+        self._finish(worker, attempts[-1])
 
     def _remove(self, worker: Worker) -> None:
         self._poll.unregister(worker.replies)
@@ -241,12 +251,15 @@ class WorkerPool:
         self._remove(worker)
         if not worker.assignment:
             return
-        attempt = self._last_recorded(worker, worker.assignment)
-        if attempt.ended is None or attempt.reason == "interrupted":
-            node, chunk, *_ = worker.assignment
-            verdict = Verdict(node, chunk, attempt.number, "lost", "its runner was killed")
-            self._state.commit_regardless(AttemptsJudged([verdict]))
-        self._finish(worker, attempt)
+        attempts = worker.recorded(worker.assignment)
+        verdicts = [
+            Verdict(*task, attempt.number, "lost", "its runner was killed")
+            for task, attempt in zip(worker.assignment.tasks, attempts, strict=False)
+            if attempt.ended is None or attempt.reason == "interrupted"
+        ]
+        if verdicts:
+            self._state.commit_regardless(AttemptsJudged(verdicts))
+        self._finish_dead(worker, attempts)
 
     def _stop_workers(self) -> None:
         workers = list(self._workers.values())
@@ -255,7 +268,7 @@ class WorkerPool:
         for worker in workers:
             self._remove(worker)
             if worker.assignment:
-                self._finish(worker, self._last_recorded(worker, worker.assignment))
+                self._finish_dead(worker, worker.recorded(worker.assignment))
 
 
 def interruptions(state: RunState) -> AttemptsJudged:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import pairwise
 
 from . import paths
+from .chunks import chunk_values
 from .compiler import Compiler
 from .plan import PlannedNode, ancestors
-from .program import Template, is_in_own_folder, is_per_chunk
+from .program import Template, is_in_own_folder, is_per_chunk, placeholders_in
 
 
 def check_publish(node: PlannedNode, compiler: Compiler, destinations: Sequence[str], cwd: str, work: str) -> None:
@@ -70,7 +71,7 @@ def with_common_outputs(nodes: list[PlannedNode], cwd: str) -> list[PlannedNode]
             foreign = [*program.foreign_outputs, *(output for other, output in inside[path] if other != position)]
             nodes[position] = replace(nodes[position], program=program._replace(foreign_outputs=foreign))
         # Nodes that share a template, such as frames/{{ chunk.item }}, can have different items.
-        if len(positions) == 1 or ("{chunk.item}" in path and _have_different_items([nodes[p] for p in positions])):
+        if len(positions) == 1 or _have_different_items([(nodes[p], index) for p, index in dict(group).items()]):
             continue
         in_turn = all(first in ancestors(nodes, [second]) for first, second in pairwise(positions))
         for position, index in group:
@@ -85,6 +86,13 @@ def with_common_outputs(nodes: list[PlannedNode], cwd: str) -> list[PlannedNode]
     return nodes
 
 
-def _have_different_items(nodes: list[PlannedNode]) -> bool:
-    lists = [set(node.chunks.items or ()) for node in nodes if node.chunks]
-    return len(lists) == len(nodes) and sum(map(len, lists)) == len(set().union(*lists))
+def _have_different_items(outputs: list[tuple[PlannedNode, int]]) -> bool:
+    """Whether the items or fields in these nodes' outputs keep their paths apart."""
+    lists = []
+    for node, index in outputs:
+        names = [name for name in placeholders_in([node.program.outputs[index]]) if "item" in name]
+        if not names or not node.chunks:
+            return False
+        rows = (chunk_values(node.chunks, chunk, node.program.folder) for chunk in range(node.chunks.total))
+        lists.append({tuple(map(values.get, names)) for values in rows})
+    return sum(map(len, lists)) == len(set().union(*lists))

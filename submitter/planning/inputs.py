@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Protocol
 
+from ..errors import InputError
 from . import paths
-from .plan import InputFile
+from .chunks import Chunks, chunk_values
+from .plan import InputFile, PlannedNode, ancestors, digest
 from .program import Template
 
 Stamp = tuple[str, int, int]
@@ -31,18 +35,69 @@ def entry_name(template: Template, values: Mapping[str, str]) -> str:
     return "".join([part if isinstance(part, str) else paths.escape(values[part[0]]) for part in template])
 
 
+def is_shared(template: Template) -> bool:
+    """Whether an entry of `inputs` is the same for all chunks."""
+    return all(isinstance(part, str) for part in template)
+
+
 class InputLister:
-    """Lists each input once, however many nodes declare it."""
+    """Lists each input once, however many nodes declare it. `nodes` are those that have been planned so far."""
 
-    def __init__(self, cwd: str, work: str, known: KnownFiles) -> None:
-        self._cwd, self._work, self._known = cwd, work, known
-        self.files: dict[str, list[InputFile]] = {}
+    def __init__(self, cwd: str, work: str, known: KnownFiles, nodes: Sequence[PlannedNode]) -> None:
+        self._cwd, self._work, self._known, self._nodes = cwd, work, known, nodes
+        self._files: dict[str, list[InputFile]] = {}
 
-    def of(self, template: Template, values: Mapping[str, str]) -> list[InputFile]:
-        """Return the files of a file, folder or glob. Raises FileNotFoundError if nothing matches."""
-        if (name := entry_name(template, values)) not in self.files:
-            self.files[name] = self._known.identify(list_stamps(template, values, self._cwd, self._work))
-        return self.files[name]
+    def stamps(self, node: PlannedNode, chunks: Chunks | None) -> tuple[list[Stamp], list[str]]:
+        """Return the stamps of the inputs that all chunks share, and a digest of each chunk's own."""
+
+        @cache
+        def declared() -> re.Pattern[str]:
+            others = (self._nodes[other] for other in ancestors(self._nodes, [*node.needs, *node.needs_each]))
+            return paths.matcher((output for other in (node, *others) for output in other.program.outputs), self._cwd)
+
+        def is_made_upstream(path: str) -> bool:
+            return self._known.was_created_by_a_task(path) and bool(declared().match(self._absolute(path)))
+
+        def stamps(template: Template, values: Mapping[str, str]) -> list[Stamp]:
+            files = self._list(template, values)
+            return [(file.path, file.size, file.first_mtime_ns) for file in files if not is_made_upstream(file.path)]
+
+        shared = [stamp for template in filter(is_shared, node.inputs) for stamp in stamps(template, {})]
+        own = [template for template in node.inputs if not is_shared(template)]
+        rows = (chunk_values(chunks, i, node.program.folder) for i in range(chunks.total)) if own and chunks else ()
+        return shared, [digest([stamps(template, values) for template in own]) for values in rows]
+
+    def _list(self, template: Template, values: Mapping[str, str]) -> list[InputFile]:
+        """Return the files of a file, folder or glob. An empty field, as for a single-end sample, names none."""
+        if (name := entry_name(template, values)) and name not in self._files:
+            try:
+                self._files[name] = self._known.identify(list_stamps(template, values, self._cwd, self._work))
+            except OSError as error:
+                of_item = f" of the item {values['chunk.item']!r}" if "chunk.item" in values else ""
+                cause = f"cannot read the input {error.filename!r}{of_item}: {error.strerror}"
+                raise InputError(cause, "Correct the path, which starts from the pipeline file's folder.") from None
+        return self._files.get(name, [])
+
+    def files(self) -> dict[str, list[InputFile]]:
+        """The files of all inputs, with those marked that the run itself may write."""
+        if not self._files:
+            return {}
+        declared = written_paths(self._nodes, self._cwd)
+
+        def marked(file: InputFile) -> InputFile:
+            is_written = self._known.appeared_during_a_run(file.path) or declared.match(self._absolute(file.path))
+            return file._replace(is_written=True) if is_written else file
+
+        return {name: list(map(marked, files)) for name, files in self._files.items()}
+
+    def _absolute(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._cwd, path))
+
+
+def written_paths(nodes: Sequence[PlannedNode], cwd: str) -> re.Pattern[str]:
+    """Make an expression for the absolute paths that these nodes declare as outputs, or publish."""
+    targets = [output for node in nodes for output in node.program.outputs]
+    return paths.matcher([*targets, *(target for node in nodes for target, _ in node.program.publish)], cwd)
 
 
 def list_stamps(template: Template, values: Mapping[str, str], cwd: str, work: str) -> list[Stamp]:

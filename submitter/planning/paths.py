@@ -78,6 +78,11 @@ def find(template: Template, values: Mapping[str, str], cwd: str) -> dict[str, l
     return found
 
 
+def table_file(template: Template, values: Mapping[str, str], folder: str) -> str:
+    """The absolute path of a table, with `~` and variables expanded."""
+    return os.path.normpath(os.path.join(folder, expand(template, values)[0].name))
+
+
 def leaves_folder(value: str) -> bool:
     """Whether a value in a path could lead out of the folder that the path starts with."""
     return value.startswith("/") or (".." in value and ".." in value.split("/"))

@@ -9,9 +9,12 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from .program import Chunks, Program, Template
+from .chunks import Chunks
+from .program import Mpi, Program, Template
 from .queues import QueueRules, Route
 from .resources import Resources
+
+_NOT_IN_JSON = ("input_files", "pickles", "warnings")
 
 
 class InputFile(NamedTuple):
@@ -36,8 +39,9 @@ class PlannedNode:
     needs: Sequence[int]
     """Positions in the plan, like `needs_each`."""
     needs_each: Sequence[int]
+    """The nodes that it waits for chunk by chunk: by number, or as `Chunks.links` says."""
     chunks: Chunks | None
-    """None if they are known only at run time, from the item list `source` or else the first of `needs_each`."""
+    """None if they are known only at run time: from `rule`, the item list `source`, or the first of `needs_each`."""
     resources: Resources
     source: Template | None = None
     has_own_chunks: bool = True
@@ -61,11 +65,43 @@ class PlannedNode:
     """The later nodes that declare one of its outputs too, and so change that file in place."""
     preset_time_s: int | None = None
     """The time of its jobs, if it gives none and a directive or one of the user's variables does."""
+    rule: Any = None
+    """If its chunks are made from a table that the run writes, or from such chunks: a row of `ItemRule`."""
+    table_needs: Sequence[int] = ()
+    """Those of `needs` that only write its table. Its results do not depend on which run did that."""
+    needs_together: Sequence[Sequence[int]] = ()
+    """If it needs an included pipeline: `needs` in groups. It is skipped only if all of a group are."""
+    is_group: bool = False
+    """Whether its chunks are groups of those of the first of `needs_each`."""
+    in_preview_order: bool = False
+    allow_failures: str = "0"
+    is_skipped: bool = False
+    wanted: str | None = None
+    """The chunks that `--to NODE@ITEMS` needs, as ranges. The others are skipped."""
+
+    @property
+    def may_leave_out(self) -> bool:
+        """Whether how a task ends can let its dependents go on without it."""
+        return bool(self.program.when) or self.allow_failures != "0"
+
+    @property
+    def chunks_per_job(self) -> int:
+        """A job holds whole batches: as many as fit its pack, and at least one."""
+        batch = self.program.batch[0] if self.program.batch else 1
+        return max(1, self.pack // batch) * int(batch)
+
+    def with_item_resources(self, overrides: Mapping[str, Any]) -> PlannedNode:
+        return replace(self, resources=self.resources.with_overrides(overrides)) if overrides else self
+
+    def variants(self) -> list[PlannedNode]:
+        """The node once for each distinct set of resources that its items ask for."""
+        distinct = {id(entry): entry for entry in (self.chunks and self.chunks.resources) or [{}]}
+        return list(map(self.with_item_resources, distinct.values()))
 
     @property
     def job_resources(self) -> Resources:
         """What a job with one full pack of its chunks asks for."""
-        chunks = max(1, min(self.pack, self.chunks.total) if self.chunks else self.pack)
+        chunks = max(1, min(self.chunks_per_job, self.chunks.total)) if self.chunks else self.chunks_per_job
         return replace(self.resources, time_s=self.resources.time_s and self.resources.time_s * chunks)
 
     def to_json(self) -> dict[str, Any]:
@@ -107,6 +143,11 @@ class Plan:
     queue_rules: QueueRules = field(default_factory=QueueRules)
     python_path: Sequence[str] | None = None
     """Where `python` finds packages besides its own folders. None if the profile names it, or in format 1."""
+    pickles: Mapping[str, str] = field(default_factory=dict)
+    """Python functions and their arguments, by digest, in base64. A run stores each as a file."""
+    includes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By name of an `include`: the nodes that it stands for."""
+    warnings: Sequence[str] = ()
 
     def routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
         """The ways to submit a job of this node that asks for these resources, best first."""
@@ -116,6 +157,15 @@ class Plan:
     @cached_property
     def publishes(self) -> bool:
         return any(node.program.publish for node in self.nodes)
+
+    @cached_property
+    def may_leave_out(self) -> bool:
+        """Whether the run can succeed with tasks that are skipped or have failed."""
+        return any(node.may_leave_out or node.is_skipped or node.wanted is not None for node in self.nodes)
+
+    def requests(self) -> list[PlannedNode]:
+        """The nodes that may run, each once for each distinct set of resources that its items ask for."""
+        return [variant for node in self.nodes if not node.is_skipped for variant in node.variants()]
 
     def ancestors(self, position: int) -> set[int]:
         """The nodes that this one needs, directly or not."""
@@ -139,7 +189,7 @@ class Plan:
         return dependents
 
     def to_json(self) -> dict[str, Any]:
-        data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "input_files"}
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in _NOT_IN_JSON}
         nodes = [node.to_json() for node in self.nodes]
         return {**data, "nodes": nodes, "follow_up": vars(self.follow_up), "queue_rules": vars(self.queue_rules)}
 
@@ -162,6 +212,8 @@ class Plan:
         }
 
     def _summarise(self, node: PlannedNode) -> dict[str, Any]:
+        if node.chunks and node.chunks.resources:
+            node = max(node.variants(), key=lambda one: _size(one.resources))
         resources = {
             key: list(value) if isinstance(value, tuple) else value
             for key, value in vars(node.resources).items()
@@ -177,10 +229,16 @@ class Plan:
             "tasks": node.chunks.total if node.chunks else None,
             **resources,
             **({"roles": self._roles(node)} if node.program.roles else {}),
+            **({"mpi": Mpi(*node.program.mpi).ranks} if node.program.mpi else {}),
+            **({"batch": node.program.batch[0]} if node.program.batch else {}),
             "pack": node.pack or "auto",
             "retries": node.retries,
             "key": node.key,
         }
+
+
+def _size(resources: Resources) -> tuple[int, ...]:
+    return resources.memory_mb or 0, resources.slots[0], resources.gpus[0], resources.time_s or 0
 
 
 def ancestors(nodes: Sequence[PlannedNode], prerequisites: Iterable[int]) -> set[int]:

@@ -1,4 +1,4 @@
-"""A node's compiled command, chunks and roles, and how a task fills in the command. The runner imports this."""
+"""A node's compiled command and roles, and how a task fills in the command. The runner imports this."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..names import slug
+from .chunks import FROM_FOLDER, Chunks, chunk_values, frame_of, step_between
 
 if TYPE_CHECKING:
     from ..store.journal import Attempt
@@ -18,6 +18,9 @@ Template = Sequence[Any]
 
 TEMPLATE_KEY = "\0"
 """In a stage's arguments, `{TEMPLATE_KEY: template}` stands for text that is known at run time."""
+
+PICKLE_KEY, RESULT_KEY = "\0pickle", "\0result"
+"""In a function's arguments, these stand for a pickled value by its digest, and for a node's value by its name."""
 
 PYTHON = "python"
 """Names the interpreter that runs stages. As a value, it stays out of a node's key."""
@@ -44,50 +47,50 @@ VARIABLES = {
     "memory_mb": "SUBMIT_MEMORY_MB",
     "attempt": "SUBMIT_ATTEMPT",
 }
-_CHUNK_NAMES = ("chunk.out", "chunk.index", "chunk.start", "chunk.stop", "chunk.item")
+_CHUNK_NAMES = ("chunk.out", "chunk.index", "chunk.start", "chunk.stop", "chunk.item", "item.", FROM_FOLDER)
+BASH_OPTIONS = ("-e", "-o", "pipefail", "-c")
+RESULT_PICKLE, RESULT_JSON = "result.pickle", "result.json"
+"""The files in which a function's task leaves its return value."""
+
+# With a node's name, these stand for `nodes.X.chunk.out`, `.outs` and `.outs_file`. Node names can hold dots.
+PARTNER, OUTS, OUTS_FILE = "partner:", "outs:", "outs_file:"
+LAUNCHER = "mpi.launcher"
 
 
-class Chunks(NamedTuple):
-    """How a node's work is divided: by count, into blocks of a size, or by item."""
-
-    total: int
-    size: int | None = None
-    block: int = 1
-    items: Sequence[str] | None = None
-    repeats: Mapping[str, int] | None = None
-    """For an item that is listed more than once: which occurrence this index is."""
-
-    @classmethod
-    def of_items(cls, items: Sequence[str]) -> Chunks:
-        seen: dict[str, int] = {}
-        repeats = {}
-        for index, item in enumerate(items):
-            seen[item] = seen.get(item, 0) + 1
-            if seen[item] > 1:
-                repeats[str(index)] = seen[item]
-        return cls(len(items), items=items, repeats=repeats)
-
-    def span(self, index: int) -> tuple[int, int]:
-        start = index * self.block
-        return start, start + 1 if self.size is None else min(start + self.block, self.size)
-
-    def identity(self, index: int) -> str:
-        """Name the chunk and its folder. An item has the same name in every run, wherever it is in the list."""
-        if self.items is None:
-            return str(index)
-        from hashlib import sha256
-
-        item, repeat = self.items[index], (self.repeats or {}).get(str(index))
-        name = f"{slug(item)}-{sha256(item.encode(errors='surrogateescape')).hexdigest()[:12]}"
-        return f"{name}-{repeat}" if repeat else name
+def is_word_list(name: str) -> bool:
+    """Whether a placeholder stands for several words. Its value is made by `join_words`."""
+    return name.startswith(OUTS) or name in ("batch.items", LAUNCHER)
 
 
-def split_into_packs(chunks: Sequence[int], pack: int) -> list[list[int]]:
-    """Group chunks into array elements. Boundaries are multiples of `pack`, so equally packed nodes line up."""
-    packs: dict[int, list[int]] = {}
-    for chunk in chunks:
-        packs.setdefault(chunk // pack, []).append(chunk)
-    return list(packs.values())
+def join_words(words: Iterable[str]) -> str:
+    return "".join([f"{word}\0" for word in words])
+
+
+def split_words(value: str) -> list[str]:
+    return value.split("\0")[:-1]
+
+
+class Batch(NamedTuple):
+    size: int
+    shared: Sequence[str]
+    """The placeholders on which the chunks of one batch must agree."""
+
+
+class Checkpoint(NamedTuple):
+    signal: str
+    before_s: int
+    max_restarts: int
+
+
+class Mpi(NamedTuple):
+    """The amounts are for each rank."""
+
+    ranks: int
+    slots: int = 1
+    gpus: int = 0
+    memory_mb: int = 0
+    launcher: Sequence[str] = ()
+    """The profile's, which replaces the engine's."""
 
 
 class Program(NamedTuple):
@@ -111,6 +114,17 @@ class Program(NamedTuple):
     """Positions of those that other nodes write too. They only have to exist."""
     foreign_outputs: Sequence[Template] = ()
     """Other nodes' outputs that lie in one of this node's output folders."""
+    fields: Sequence[str] = ()
+    """The fields that the work reads, and so the ones that its result depends on."""
+    folder: str = ""
+    """For a node of an included pipeline: where it runs, from the main pipeline's folder."""
+    when: Sequence[Template] = ()
+    batch: Any = None
+    """A row of `Batch`, as the next two are of `Checkpoint` and `Mpi`."""
+    checkpoint: Any = None
+    mpi: Any = None
+    call: Any = None
+    """For a Python function: what `submitter.calls` needs to call it."""
 
 
 class NodeManifest(NamedTuple):
@@ -128,7 +142,9 @@ class NodeManifest(NamedTuple):
         return cls(row[0], row[1], Program(*row[2]), Chunks(*row[3]), row[4])
 
     def chunk_values(self, index: int) -> dict[str, str]:
-        values = {**self.paths, **chunk_values(self.chunks, index)}
+        values = {**self.paths, **chunk_values(self.chunks, index, self.program.folder)}
+        if self.program.call:
+            values["fields"] = json.dumps(self.chunks.fields_of(index))
         if "chunk.out" in self.program.uses:
             values["chunk.out"] = f"{values['out']}/{self.chunks.identity(index)}"
         return values
@@ -139,17 +155,16 @@ class NodeManifest(NamedTuple):
         return self.chunk_values(index) | {n: str(value) for n, value in (*grant.items(), ("attempt", attempt.number))}
 
 
-def chunk_values(chunks: Chunks, index: int) -> dict[str, str]:
-    start, stop = chunks.span(index)
-    values = {
-        "chunk.index": str(index),
-        "chunk.count": str(chunks.total),
-        "chunk.start": str(start),
-        "chunk.stop": str(stop),
-    }
-    if chunks.items is not None:
-        values["chunk.item"] = chunks.items[index]
-    return values
+def batch_values(members: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """The `batch` placeholders for one process, from the values of its chunks."""
+    frames = list(map(frame_of, members))
+    step = step_between(*frames[:2]) if frames[1:] else None
+    ends = {"batch.first": frames[0], "batch.last": frames[-1]}
+    return {**ends, "batch.step": str(step or 1), "batch.items": join_words(frames)}
+
+
+def placeholders_in(templates: Iterable[Template]) -> list[str]:
+    return [part[0] for template in templates for part in template if not isinstance(part, str)]
 
 
 def nodes_named(placeholders: Iterable[str]) -> list[str]:
@@ -163,7 +178,7 @@ def render(template: Template, values: Mapping[str, str]) -> str:
 
 def is_per_chunk(template: Template) -> bool:
     """Whether the template gives each chunk a text of its own."""
-    return any(not isinstance(part, str) and part[0] in _CHUNK_NAMES for part in template)
+    return any(not isinstance(part, str) and part[0].startswith(_CHUNK_NAMES) for part in template)
 
 
 def is_in_own_folder(template: Template) -> bool:
@@ -176,12 +191,39 @@ def render_args(args: Any, values: Mapping[str, str]) -> Any:
     if not isinstance(args, dict):
         return args
     if TEMPLATE_KEY in args:
-        return render(args[TEMPLATE_KEY], values)
+        words = render_words(args[TEMPLATE_KEY], values)
+        return words if any(map(is_word_list, placeholders_in([args[TEMPLATE_KEY]]))) else words[0]
     return {key: render_args(entry, values) for key, entry in args.items()}
 
 
+def render_words(template: Template, values: Mapping[str, str]) -> list[str]:
+    """Fill in one argument. It is repeated for each entry of a word list, or within it if it is a shell script.
+
+    In a script, a list is the part `[name, before, after]`, with the shell text that is joined to it.
+    """
+    pieces: list[str] = []
+    for index, part in enumerate(template):
+        if isinstance(part, str) or not is_word_list(part[0]):
+            pieces.append(part if isinstance(part, str) else values[part[0]])
+        elif len(part) == 1:
+            before, after = "".join(pieces), render(template[index + 1 :], values)
+            return [before + word + after for word in split_words(values[part[0]])]
+        else:
+            quoted = (word.replace("'", "'\\''") for word in split_words(values[part[0]]))
+            pieces.append(" ".join([f"{part[1]}'{word}'{part[2]}" for word in quoted]))
+    return ["".join(pieces)]
+
+
+def render_command(argv: Sequence[Template], values: Mapping[str, str]) -> list[str]:
+    return [word for template in argv for word in render_words(template, values)]
+
+
 def command_line(program: Program, values: Mapping[str, str]) -> list[str]:
-    argv = [render(word, values) for word in program.argv]
+    argv = render_command(program.argv, values)
+    if program.checkpoint:
+        # Our shells outlive the signal and wait. A trap, because programs would inherit an ignored signal.
+        trap, options = f"trap : {Checkpoint(*program.checkpoint).signal}; ", list(BASH_OPTIONS)
+        argv = [trap + word if argv[max(0, index - 4) : index] == options else word for index, word in enumerate(argv)]
     if program.stage_args is not None:
         argv.append(json.dumps(render_args(program.stage_args, values)))
     return argv

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+_PLAN_FIELDS = {"memory": "memory_mb", "time": "time_s", "min_host_memory": "min_host_memory_mb"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,20 @@ class Resources:
             key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
         }
         return cls(**fields)
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> Resources:
+        """Apply the fields that one chunk's item sets."""
+        keys = {field: key for key, field in _PLAN_FIELDS.items()}
+        outright = (*self.outright, *(keys.get(field, field) for field in overrides))
+        return self.from_json({**vars(self), **overrides, "outright": outright})
+
+
+def plan_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert validated keys of `resources` to fields of `Resources`."""
+    return {
+        _PLAN_FIELDS.get(key, key): tuple(sorted(set(value))) if isinstance(value, list) else value
+        for key, value in request.items()
+    }
 
 
 def lowest(*limits: int | None) -> int | None:

@@ -1,4 +1,4 @@
-"""Works out the resources that a node with roles needs on each host."""
+"""Works out the resources that a node with roles or MPI ranks needs on each host."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .plan import PlannedNode
-from .program import Role, spread
+from .program import Mpi, Role, spread
 from .resources import Resources
 
 # GPUs are enforced if any role sets them, and memory if all do. Slots never are, as roles may share cores.
@@ -35,17 +35,29 @@ def with_role_resources(node: PlannedNode, requests: Sequence[Resources], hosts:
     return share_per_host(replace(node, program=node.program._replace(roles=roles), resources=constraints), hosts)
 
 
+def with_mpi_resources(node: PlannedNode, ranks: int, hosts: int, launcher: Sequence[str]) -> PlannedNode:
+    """Give each rank the minimum of the node's request."""
+    each = node.resources
+    mpi = Mpi(ranks, each.slots[0], each.gpus[0], each.memory_mb or 0, launcher)
+    resources = replace(each, outright=tuple(key for key in each.outright if key != "slots"))
+    return share_per_host(replace(node, program=node.program._replace(mpi=mpi), resources=resources), hosts)
+
+
 def rank_count(node: PlannedNode) -> int:
-    return sum(Role(*row).ranks for row in node.program.roles)
+    """How many processes of the node run together, if it has roles or `mpi`. Otherwise 0."""
+    return Mpi(*node.program.mpi).ranks if node.program.mpi else sum(Role(*row).ranks for row in node.program.roles)
 
 
 def share_per_host(node: PlannedNode, hosts: int) -> PlannedNode:
     """Spread the node's ranks over `hosts` hosts, and request for each host what the busiest one needs."""
     hosts = min(hosts, rank_count(node))
-    shares = spread([Role(*row) for row in node.program.roles], hosts)
-    slots, gpus, memory_mb = (
-        max(sum(getattr(role, key) for role, _ in share) for share in shares) for key in ("slots", "gpus", "memory_mb")
-    )
+    if node.program.mpi:
+        ranks, *amounts, _ = node.program.mpi
+        slots, gpus, memory_mb = (-(-ranks // hosts) * amount for amount in amounts)
+    else:
+        shares = spread([Role(*row) for row in node.program.roles], hosts)
+        keys = ("slots", "gpus", "memory_mb")
+        slots, gpus, memory_mb = (max(sum(getattr(role, key) for role, _ in s) for s in shares) for key in keys)
     resources = replace(
         node.resources, slots=(slots, slots), gpus=(gpus, gpus), memory_mb=memory_mb or None, hosts=hosts
     )

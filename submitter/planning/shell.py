@@ -7,7 +7,9 @@ variable, quoted so that it expands to exactly the value. Node keys include the 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from .program import Template
 
 MARKER = "\0"
 """Marks a placeholder's position in a script. Validated text never holds this character."""
@@ -23,6 +25,10 @@ _BARE, _QUOTED = '"${V}"', "${V}"
 # Arithmetic evaluates its operands as code, so anything but a number is made a syntax error.
 _NUMBER = "${V//[!0-9+-]/@}"
 _OWN_DELIMITER = "_SUBMIT_END_OF_TEXT"
+_NOT_AS_WORDS = (
+    "a placeholder that stands for several words cannot be in quotes, in an assignment, after < or >, or joined to "
+    "another. Put it among a command's arguments, or use {{ nodes.X.outs_file }}."
+)
 
 _WORD = r"""(?:[\w@%+=:,./\0-]|'[^']*'|"[^"$`\\]*")+"""
 _SIMPLE_COMMAND = re.compile(rf"[ \t]*([\w+,./-]+)((?:[ \t]+{_WORD})*)[ \t\n]*")
@@ -49,14 +55,22 @@ def variable(number: int) -> str:
     return f"_submit_{number}"
 
 
-def reference_values(script: str, numbers: Sequence[int]) -> str:
-    """Replace the nth MARKER by a reference to the variable `numbers[n]`. Raises ValueError."""
+def reference_values(script: str, numbers: Sequence[int], word_lists: Mapping[int, str]) -> Template:
+    """Replace the nth MARKER by a reference to the variable `numbers[n]`. Raises ValueError.
+
+    A negative number stands for one of the `word_lists`, which is left for `program.render_words`.
+    """
     rewriter = _Rewriter(script, list(reversed(numbers)))
     try:
         rewriter.code("")
     except RecursionError:
         raise ValueError("the command is nested too deeply. Move it into a script.") from None
-    return "".join(rewriter.output)
+    first, *rest = "".join(rewriter.output).split(MARKER)
+    template: list[object] = [first]
+    for start in range(0, len(rest), 4):
+        before, number, after, text = rest[start : start + 4]
+        template += [[word_lists[int(number)], before, after], text]
+    return template
 
 
 class _Rewriter:
@@ -79,6 +93,8 @@ class _Rewriter:
         self.position += length
 
     def put_reference(self, form: str, length: int = 1) -> None:
+        if self.numbers[-1] < 0 and form != "V":
+            raise ValueError(_NOT_AS_WORDS)
         self.output.append(form.replace("V", variable(self.numbers.pop())))
         self.position += length
 
@@ -87,12 +103,15 @@ class _Rewriter:
         self.copy(len(run[0]) if run else 1)
 
     def code(self, terminator: str) -> None:
-        open_cases, starts_word = 0, True
+        open_cases, starts_word, word_start = 0, True, (0, 0)
         # Inside `case`, a closing parenthesis ends a pattern.
         while self.has_more("" if open_cases else terminator):
             ends_word = self.at((*_WORD_SEPARATORS, ")")) or (starts_word and self.at(("(", "\\\n")))
+            word_start = (self.position, len(self.output)) if starts_word else word_start
             if starts_word and self.at("#"):
                 self.comment()
+            elif self.at(MARKER) and self.numbers[-1] < 0:
+                self.word_list(*word_start)
             elif starts_word and (word := _CASE_WORD.match(self.text, self.position)) and self.starts_command():
                 open_cases = max(0, open_cases + (1 if word[1] == "case" else -1))
                 self.copy(4)
@@ -119,8 +138,28 @@ class _Rewriter:
         else:
             self.expansion(_BARE)
 
-    def starts_command(self) -> bool:
-        before = self.text[max(0, self.position - 200) : self.position].rstrip(" \t")
+    def word_list(self, word_start: int, output_start: int) -> None:
+        """Read a word list and the rest of its word. Markers set off the text before it, its number and the rest."""
+        word, earlier = self.text[word_start : self.position], self.text_before(word_start)
+        is_assigned = re.match(r"\w+\+?=", word) and (
+            self.starts_command(word_start) or earlier.endswith(("export", "local", "declare", "readonly"))
+        )
+        if is_assigned or earlier.endswith(("<", ">")) or re.match(r"[^'\"]*[<>]", word):
+            raise ValueError(_NOT_AS_WORDS)
+        self.output.insert(output_start, MARKER)
+        self.output.append(f"{MARKER}{self.numbers.pop()}{MARKER}")
+        self.position += 1
+        while self.has_more() and not self.at((*_WORD_SEPARATORS, *"<>()")):
+            self.word_part()
+        self.output.append(MARKER)
+        if "".join(self.output[output_start:]).count(MARKER) != 4:
+            raise ValueError(_NOT_AS_WORDS)
+
+    def text_before(self, position: int) -> str:
+        return self.text[max(0, position - 200) : position].rstrip(" \t")
+
+    def starts_command(self, position: int | None = None) -> bool:
+        before = self.text_before(self.position if position is None else position)
         return not before or before.endswith((*"\n;&|({)", "then", "do", "else", "if", "while", "until", "!"))
 
     def comment(self) -> None:
@@ -198,6 +237,8 @@ class _Rewriter:
             inner = _Rewriter(re.sub(rf"\\({escaped}|\$)", r"\1", body), self.numbers)
             inner.code("")
             body = re.sub(escaped, r"\\\g<0>", "".join(inner.output))
+            if MARKER in body:
+                raise ValueError(_NOT_AS_WORDS)
         self.output.append(body)
         self.copy()
 

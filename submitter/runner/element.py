@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..planning.program import NodeManifest, split_into_packs
+from ..planning.chunks import parse_elements
+from ..planning.program import NodeManifest
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.expected import Expected, TaskChecks, first_fault, only_folders, results_of
@@ -72,6 +73,8 @@ class JobManifest(NamedTuple):
     folders: Mapping[str, Sequence[str]] = {}
     """By position: the name and the output folder of each prerequisite that has tasks."""
     resize_command: Sequence[str] = ()
+    values: Mapping[str, Mapping[str, str]] = {}
+    """By chunk, and under "" for all: the placeholders that name the folders of prerequisites' chunks."""
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
@@ -115,7 +118,8 @@ class Element:
         self.folder, self.job, self.index, self._pause = folder, job, index, pause
         self.manifest = JobManifest(*files.read_json(folder.job_manifest(job)))
         self.node = NodeManifest.from_json(files.read_json(folder.node_manifest(self.manifest.node)))
-        self.chunks = split_into_packs(parse_ranges(self.manifest.chunks), self.manifest.pack)[index]
+        elements = parse_elements(self.manifest.chunks, self.manifest.pack)
+        self.chunks, self._is_only_element = elements[index], len(elements) == 1
         self.results: dict[int, Attempt] = {}
         self._grace_s = default_grace_s(folder.work) if self.manifest.grace_s is None else self.manifest.grace_s
         self._grace_left_s = self._grace_s
@@ -134,7 +138,7 @@ class Element:
         if bind(self.folder, self.job, scheduler_id) != scheduler_id:
             return None
         fence = self.folder.job_fenced(self.job)
-        if (restart != "0" or files.read_bytes(fence, fresh=True) is not None) and self._is_fenced():
+        if (restart != "0" or files.read_bytes(fence, fresh=True) is not None) and self.is_fenced():
             return None
         header = JournalHeader(restart=restart, stops_within_s=stops_within_s(self._grace_s))
         while restart not in (earlier := read_element(self.folder, self.job, self.index)).starts:
@@ -174,7 +178,7 @@ class Element:
             self._is_revoked = os.path.exists(self._revocation)
         return self._is_revoked
 
-    def _is_fenced(self) -> bool:
+    def is_fenced(self) -> bool:
         """Whether the ledger forbids this start: an element can start as it is cancelled, or be requeued too late."""
         # Imported here, because few runners need it and it is slow to load.
         from ..store.ledger import ElementsFenced, ElementsSettled, read_entry
@@ -256,9 +260,13 @@ class Element:
                 break
         if self._is_first_check and not fault:
             self._expected, self._is_first_check = self._folders(), False
-            if len(self.chunks) < len(parse_ranges(manifest.chunks)):
+            if not self._is_only_element:
                 files.create(self.folder.job_ready(self.job), "")
         return fault
+
+    def values(self, chunk: int) -> dict[str, str]:
+        linked = self.manifest.values
+        return {**self.node.chunk_values(chunk), **linked.get("", {}), **linked.get(str(chunk), {})}
 
     def checks(self, chunk: int) -> TaskChecks:
         checks = TaskChecks(*self.manifest.checks.get(str(chunk), ()))
@@ -267,7 +275,7 @@ class Element:
     def _unsucceeded(self, awaited: Awaited, chunks: set[int]) -> set[int]:
         """Those of the awaited job's `chunks` that its journals do not show as succeeded."""
         unsucceeded: set[int] = set()
-        for index, pack in enumerate(split_into_packs(parse_ranges(awaited.job_chunks), awaited.job_pack)):
+        for index, pack in enumerate(parse_elements(awaited.job_chunks, awaited.job_pack)):
             if wanted := chunks.intersection(pack):
                 attempts = self._read_with_grace(awaited.job, index, wanted)
                 unsucceeded.update(chunk for chunk in wanted if not (chunk in attempts and attempts[chunk].succeeded))
@@ -297,7 +305,7 @@ class Element:
         return self.manifest.attempts.get(str(chunk), 1)
 
     def exit_code(self) -> int:
-        succeeded = sum(attempt.succeeded for attempt in self.results.values())
+        succeeded = sum(attempt.succeeded or attempt.reason == "skipped" for attempt in self.results.values())
         return 0 if succeeded == len(self.chunks) or (succeeded and self.manifest.hides_failures) else 1
 
     def should_resize_dependents(self) -> bool:

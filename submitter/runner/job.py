@@ -4,6 +4,7 @@ Its arguments are `RUN_FOLDER JOB name=value ...`, where the values are facts th
 `enforce_memory=1` is for a scheduler that does not end a job which is over its memory, and `signals=group` for one
 that suspends and kills only the job script's process group. `revoked_wait_s` is how long the old runner of a
 requeued job waits to be killed. If it exited by itself, Grid Engine would think that the new start had ended.
+`mpi_launcher` starts MPI ranks in place of `mpiexec`.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from collections.abc import Iterable
 
 from .. import processes
 from ..interpreter import module_command
+from ..planning.chunks import split_into_batches
 from ..store import files
 from ..store.layout import FORMAT, RunFolder
 from .element import Element
-from .supervisor import LazyLog, Supervisor
-from .task import Grant, TaskRunner
+from .supervisor import LazyLog, Limits, Supervisor
+from .task import Grant, TaskOrder, TaskRunner
 
 RESIZE_TIMEOUT_S = 30
 
@@ -47,17 +50,25 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return supervisor.stopping
 
     supervisor.on_check, runner.is_revoked = must_stop, element.is_revoked
-    if "launcher" in facts:
+    runner.hosts, runner.is_cancelled = int(facts.get("hosts") or 1), element.is_fenced
+    if "launcher" in facts or "mpi_launcher" in facts:
         import shlex
 
-        runner.hosts, runner.launcher = int(facts["hosts"]), shlex.split(facts["launcher"])
+        runner.launcher, runner.mpi_launcher = (shlex.split(facts.get(key, "")) for key in ("launcher", "mpi_launcher"))
     enforce_memory = bool(manifest.memory_mb) and facts.get("enforce_memory") == "1"
-    for chunk in element.runnable():
+    for chunks in _processes(element):
         if must_stop():
             break
-        grant = Grant(element.attempt_number(chunk), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
-        values, fault = element.node.chunk_values(chunk), element.prerequisite_fault(chunk)
-        element.results[chunk], _ = runner.run(element.node, chunk, values, grant, element.checks(chunk), fault)
+        grant = Grant(element.attempt_number(chunks[0]), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
+        orders = [TaskOrder(c, element.values(c), element.checks(c), element.prerequisite_fault(c)) for c in chunks]
+        if element.node.program.batch:
+            from .batch import run_batch
+
+            ended = run_batch(runner, element.node, orders, grant)
+        else:
+            ended = [runner.run(element.node, orders[0], grant)]
+        element.results.update({chunk: attempt for chunk, (attempt, _) in zip(chunks, ended, strict=True)})
+    runner.end_interpreter()
     journal.close(stopped=must_stop())
     if element.is_revoked() and "revoked_wait_s" in facts:
         supervisor.stopping = False  # The revocation set it, and `pause` would return at once.
@@ -67,9 +78,20 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return 1
     if element.should_resize_dependents():
         resize = manifest.resize_command or module_command(sys.executable, "submitter.cluster.follow_up")
-        supervisor.run([*resize, folder.path], os.environ, LazyLog(folder.driver_log), RESIZE_TIMEOUT_S, None)
+        supervisor.run([*resize, folder.path], os.environ, LazyLog(folder.driver_log), Limits(RESIZE_TIMEOUT_S))
     files.remove_if_empty(facts.get("output", ""))
     return element.exit_code()
+
+
+def _processes(element: Element) -> Iterable[list[int]]:
+    """The chunks of each process that the element starts."""
+    if not (batch := element.node.program.batch):
+        return ([chunk] for chunk in element.runnable())
+
+    def values_of(chunk: int) -> dict[str, str]:
+        return {**element.values(chunk), "attempt": str(element.attempt_number(chunk))}
+
+    return split_into_batches(element.runnable(), values_of, batch[0], [*batch[1], "attempt"])
 
 
 def _memory_of_host_mb() -> int:
@@ -78,7 +100,7 @@ def _memory_of_host_mb() -> int:
 
 def _watch(runner: int) -> int:
     """Wait for the runner and, if it was killed, end the processes that it left. Not every scheduler does that."""
-    for number in processes.STOP_SIGNALS:
+    for number in (*processes.STOP_SIGNALS, *processes.WARNING_SIGNALS):
         signal.signal(number, lambda received, _: processes.send([runner], received))
     while True:
         status = os.waitpid(runner, os.WUNTRACED | os.WCONTINUED)[1]

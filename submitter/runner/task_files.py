@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..planning.program import NodeManifest
+from ..planning.program import NodeManifest, is_in_own_folder, is_per_chunk
 from ..store import files, recording
 from ..store.expected import TaskChecks
 from ..store.layout import RunFolder, read_history
 from ..store.outputs import Outputs, Written, drop_rewritten, put_back
-from ..store.records import FileRecord, Flaw, TaskFiles, shown
+from ..store.records import ANY_SIZE, FileRecord, Flaw, TaskFiles, shown
 from .inputs import InputWatcher
 from .supervisor import Outcome
 
@@ -66,8 +66,12 @@ class AttemptFiles:
         # No record says which chunk wrote what there, so the loss of the folder must be seen when it happens.
         self._shares_folder = not self._is_only_chunk and "out" in node.program.uses
         self._aside, self._outputs = keeper.folder.aside(node.number, chunk), None
+        self._marker = keeper.folder.begun_marker(node.number, node.name, chunk) if node.program.checkpoint else None
+        self.continues = self._marker is not None and files.read_bytes(self._marker, fresh=True) is not None
+        """Whether the task goes on from the files of its earlier attempts in this run."""
         if node.program.outputs and (indices := recording.own_outputs(node.program, self._is_only_chunk)):
-            self._outputs = Outputs(node.program, indices, values, self._cwd, self._work, self._aside)
+            program = node.program._replace(kept_outputs=indices) if self.continues else node.program
+            self._outputs = Outputs(program, indices, values, self._cwd, self._work, self._aside)
             self._outputs.real_folders = keeper.real_folders
         self._hashed: list[FileRecord] = []
         self._flaw: Flaw | None = None
@@ -87,6 +91,9 @@ class AttemptFiles:
             self._prepare_folders()
             if self._outputs:
                 self._outputs.prepare(self._history, self._checks.writer)
+            if self._marker and not self.continues:
+                os.makedirs(os.path.dirname(self._marker), exist_ok=True)
+                files.replace(self._marker, "")
         except OSError as error:
             return Outcome(
                 127 if isinstance(error, FileNotFoundError) else 126,
@@ -97,7 +104,6 @@ class AttemptFiles:
 
     def _prepare_folders(self) -> None:
         if self._node.number not in self._keeper.prepared_nodes:
-            os.chdir(self._cwd)
             if not os.path.isdir(self._out):
                 os.makedirs(self._out, exist_ok=True)
             self._keeper.prepared_nodes.add(self._node.number)
@@ -105,8 +111,30 @@ class AttemptFiles:
             try:
                 os.mkdir(own)
             except (FileExistsError, FileNotFoundError):
-                files.remove_tree(own)
-                os.makedirs(own)
+                if not self.continues:
+                    files.remove_tree(own)
+                os.makedirs(own, exist_ok=True)
+        program = self._node.program
+        # A renderer may pass over a frame whose file is there, though an earlier attempt only began it.
+        for index in self._of_this_chunk() if program.batch else ():
+            if is_in_own_folder(program.outputs[index]) and index not in program.kept_outputs:
+                for name, *_ in self._list_output(index):
+                    files.remove_tree(os.path.join(self._cwd, name))
+
+    def _of_this_chunk(self) -> list[int]:
+        return [index for index, output in enumerate(self._node.program.outputs) if is_per_chunk(output)]
+
+    def _list_output(self, index: int) -> list[FileRecord]:
+        return recording.list_outputs(self._node.program, [index], self._values, self._cwd, self._work)
+
+    def list_own_outputs(self) -> list[list[FileRecord]]:
+        """The files of each output that is this chunk's alone."""
+        return list(map(self._list_output, self._of_this_chunk()))
+
+    def has_written(self, before: Sequence[Sequence[FileRecord]]) -> bool:
+        """Whether each of the chunk's own outputs has a file that is new since `list_own_outputs` gave these."""
+        pairs = zip(self.list_own_outputs(), before, strict=True)
+        return bool(before) and all(any(file not in was and file[1] != ANY_SIZE for file in now) for now, was in pairs)
 
     def _history(self, path: str) -> Written | None:
         """What is known of an output that is there already. One that the task also reads is left alone."""
@@ -143,9 +171,9 @@ class AttemptFiles:
             elif outcome.reason is None:
                 outcome = self._judge_success(outcome, unwritten)
             if self._outputs and (self._outputs.has_earlier_files or self._checks.written):
-                if outcome.reason:
+                if outcome.reason and not self._marker:
                     put_back(self._aside)
-                else:
+                elif not outcome.reason:
                     self._outputs.keep_edited(self._keeper.folder.edited(self._keeper.run_id))
                     drop_rewritten(self._aside)
             record = TaskFiles() if outcome.reason else self._record(outputs)

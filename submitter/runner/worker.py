@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import sys
 import time
 from contextlib import suppress
@@ -20,9 +21,11 @@ from ..store.expected import TaskChecks
 from ..store.journal import JournalWriter
 from ..store.layout import RunFolder
 from .supervisor import Supervisor
-from .task import Grant, TaskRunner
+from .task import Grant, TaskOrder, TaskRunner
 
 NEXT_TASKS_START_WITHIN_S = 0.05
+IDLE_INTERPRETER_S = 1.0
+"""How long an interpreter may hold its memory and GPUs while no call comes."""
 
 
 def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
@@ -34,11 +37,17 @@ def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
     for line in sys.stdin.buffer:
         if supervisor.stopping or not line.endswith(b"\n"):
             break
-        tasks, grant, shared_inputs = json.loads(line)
+        tasks, grant, shared_inputs, is_batch = json.loads(line)
         runner.files.inputs.shared.update(shared_inputs)
-        _run_in_turn(runner, supervisor, tasks, Grant(*grant))
+        if is_batch:
+            _run_together(runner, tasks, Grant(*grant))
+        else:
+            _run_in_turn(runner, supervisor, tasks, Grant(*grant))
         if supervisor.stopping:
             break
+        if runner.interpreter and not select.select([0], [], [], IDLE_INTERPRETER_S)[0]:
+            runner.end_interpreter()
+    runner.end_interpreter()
     journal.close()
 
 
@@ -57,11 +66,20 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
         new_manifest, chunk, values, checks, fault = tasks.pop(0)
         if new_manifest:
             manifest = NodeManifest.from_json(new_manifest)
-        attempt, record = runner.run(manifest, chunk, values, grant, TaskChecks(*checks), fault)
+        attempt, record = runner.run(manifest, TaskOrder(chunk, values, TaskChecks(*checks), fault), grant)
         ended.append((attempt, record and record.row()))
         if attempt.reason or supervisor.stopping or time.monotonic() > until:
             break
+    supervisor.on_check = lambda: None
     _answer([ended, False])
+
+
+def _run_together(runner: TaskRunner, tasks: list[Any], grant: Grant) -> None:
+    from .batch import run_batch
+
+    orders = [TaskOrder(chunk, values, TaskChecks(*checks), fault) for _, chunk, values, checks, fault in tasks]
+    ended = run_batch(runner, NodeManifest.from_json(tasks[0][0]), orders, grant)
+    _answer([[(attempt, record and record.row()) for attempt, record in ended], False])
 
 
 def _answer(message: object) -> None:

@@ -8,13 +8,24 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    field_validator,
+)
 
 from ..names import suggest
 from .units import parse_memory, parse_time
+from .values import PerItem
 
 FORMAT_VERSION = 1
 LEVELS = ("none", "normal", "intensive", "extreme")
+TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _TEXT_ERRORS = ("string_type", "path_type")
 _LIST_ERRORS = ("list_type", "tuple_type", "set_type", "frozen_set_type", "sequence_str", "is_instance_of")
@@ -47,6 +58,13 @@ def as_text(value: Any) -> str:
     except UnicodeEncodeError:
         raise ValueError("text holds half of a surrogate pair. Write the whole character.") from None
     return text
+
+
+def as_boolean(value: Any) -> bool:
+    word = value.strip().lower() if isinstance(value, str) else str(value).lower()
+    if word not in (*TRUE_WORDS, *FALSE_WORDS):
+        raise ValueError(f"{value!r} is neither true nor false. Write one of those.")
+    return word in TRUE_WORDS
 
 
 def as_name(value: Any) -> str:
@@ -150,6 +168,11 @@ class ResourceRequest(Model):
     licenses: Words | None = None
     hosts: Positive | None = None
     """The minimum number of hosts to spread a node's roles over."""
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _unless_per_item(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        return value if isinstance(value, PerItem) else validate(value)
 
     def specified(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

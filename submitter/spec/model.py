@@ -3,61 +3,37 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+import signal
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from . import fields
-from .fields import Count, Level, Model, Name, Positive, Priority, ResourceRequest, Text, Texts, as_list, as_text
-from .text import MAX_CHUNKS, MAX_ITEMS, is_too_long
+from .chunk_rules import AnyChunks
+from .fields import (
+    Count,
+    Duration,
+    Level,
+    Model,
+    Name,
+    Positive,
+    Priority,
+    ResourceRequest,
+    Text,
+    Texts,
+    as_list,
+    as_text,
+)
+from .values import python_value
 
 MAX_RANKS = 10_000
-_FRAME_RANGE = re.compile(r"(-?\d{1,12})(?:\s*-\s*(-?\d{1,12})(?:\s*[xX]\s*(\d{1,12}))?)?", re.ASCII)
-_TOO_MANY_FRAMES = f"that is over the limit of {MAX_ITEMS:,} items. Use size and block."
-
-
-@dataclass(frozen=True)
-class Frames:
-    """Frame numbers such as `1001-1100x2,1200`. They are kept as ranges, so that they are cheap to count."""
-
-    spans: tuple[tuple[range, int], ...]
-    """Each range, and the number of digits that its frames are padded to."""
-
-    @classmethod
-    def parse(cls, text: str) -> Frames:
-        """Parse the text, or raise ValueError. Both ends are included, and `0001-0100` keeps its padding."""
-        if text.count(",") >= MAX_ITEMS:
-            raise ValueError(_TOO_MANY_FRAMES)
-        frames = cls(tuple(_parse_frame_range(part.strip()) for part in text.split(",")))
-        if frames.count() > MAX_ITEMS:
-            raise ValueError(_TOO_MANY_FRAMES)
-        return frames
-
-    def count(self) -> int:
-        """Count the frames. One that is in two ranges counts twice."""
-        return sum(len(span) for span, _ in self.spans)
-
-    def items(self) -> list[str]:
-        return list(dict.fromkeys(str(frame).zfill(width) for span, width in self.spans for frame in span))
-
-
-def _parse_frame_range(text: str) -> tuple[range, int]:
-    if not (match := _FRAME_RANGE.fullmatch(text)):
-        raise ValueError(f"{text!r} is not a frame range. Write it like 1001-1100, 1-99x2 or 5,7,20-30.")
-    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-    if last < first or step < 1:
-        raise ValueError(f"{text!r} holds no frames. Put the lower end first, with a step of 1 or more.")
-    return range(first, last + 1, step), len(match[1]) if match[1].startswith(("0", "-0")) else 0
-
-
-def _as_frames(value: Any) -> Frames:
-    return Frames.parse(",".join(map(as_text, as_list(value))))
+MAX_MPI_RANKS = 1_000_000
+_UNUSABLE_SIGNALS = ("KILL", "STOP", "CHLD")
 
 
 def _as_arguments(value: Any) -> Any:
     """Check that every key and string of a stage's arguments can be passed on a command line."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not python_value(value):
         return {as_text(key): _as_arguments(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_as_arguments(entry) for entry in value]
@@ -78,11 +54,38 @@ def _as_pack(value: Any) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def _as_condition(value: Any) -> bool | str | list[str]:
+    is_word = not isinstance(value, list) and str(value).strip().lower() in (*fields.TRUE_WORDS, *fields.FALSE_WORDS)
+    return fields.as_boolean(value) if is_word else _as_command(value)
+
+
+def _as_allowance(value: Any) -> str:
+    text = as_text(value).replace(" ", "")
+    if not re.fullmatch(r"[0-9]{1,9}|(100|[0-9]{1,2}(\.[0-9]{1,6})?)%", text):
+        raise ValueError(f'{value!r} is not a number of chunks. Give a whole number, or a share such as "20%".')
+    return text
+
+
+def _as_function(value: Any) -> str | dict[str, Any]:
+    if given := python_value(value):
+        return given
+    module, _, name = (text := as_text(value).strip()).partition(":")
+    if module.endswith(".py") or not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
+        raise ValueError(f"{text!r} does not name a function. Write it like model:fit, for fit in model.py.")
+    return text
+
+
+def _as_signal(value: Any) -> str:
+    name = as_text(value).upper().removeprefix("SIG")
+    if f"SIG{name}" not in signal.Signals.__members__ or name in _UNUSABLE_SIGNALS:
+        raise ValueError(f"{value!r} is not a signal that a program can act on. Name one such as USR1, USR2 or TERM.")
+    return name
+
+
 _ENV_KEY = fields.matching(r"[A-Za-z_]\w*", "cannot name an environment variable. Use letters, digits and underscores.")
 _ROLE = fields.matching(
     r"[A-Za-z][\w-]{0,39}", "cannot name a role. Use up to 40 letters, digits, hyphens and underscores."
 )
-FrameRanges = Annotated[Frames, PlainValidator(_as_frames, json_schema_input_type=Texts)]
 Command = Annotated[
     str | list[str],
     PlainValidator(_as_command),
@@ -95,52 +98,26 @@ Pack = Annotated[
 ]
 
 
-class ChunkRule(Model):
-    """How a node is divided into chunks."""
-
-    count: Count | None = None
-    size: Count | None = None
-    """The range from 0 to `size` is divided into chunks of `block`."""
-    block: Positive | None = None
-    items: Texts | None = None
-    frame_ranges: FrameRanges | None = Field(None, alias="frames")
-    """Frame ranges such as `1001-1100x2`. Both ends are included."""
-    source: Text | None = Field(None, alias="from")
-    """A file with one item on each line. It is read when the prerequisites have finished."""
-
-    @property
-    def frames(self) -> list[str] | None:
-        return self.frame_ranges.items() if self.frame_ranges else None
-
-    @property
-    def total(self) -> int:
-        """The number of chunks, or 1 if it is known only at run time. Overlapping frames count twice."""
-        if self.size is not None and self.block:
-            return -(-self.size // self.block)
-        if self.frame_ranges:
-            return self.frame_ranges.count()
-        if self.items is not None:
-            return len(self.items)
-        return 1 if self.count is None else self.count
-
-    @model_validator(mode="after")
-    def _check(self) -> ChunkRule:
-        forms = (self.count, self.size, self.items, self.frame_ranges, self.source)
-        if sum(form is not None for form in forms) != 1 or (self.size is None) != (self.block is None):
-            raise ValueError("chunks must have exactly one form. Give a count, size with block, items, frames or from.")
-        if len(self.items or ()) > MAX_ITEMS:
-            raise ValueError(f"that is over the limit of {MAX_ITEMS:,} items. Give each chunk several of them.")
-        if any(map(is_too_long, self.items or ())):
-            raise ValueError("an item is over the system's limit of 128 KB. Put it in a file, and use the file's name.")
-        if self.total > MAX_CHUNKS:
-            raise ValueError(f"that is over the limit of {MAX_CHUNKS:,} chunks. Use larger blocks.")
-        return self
+class CheckpointRule(Model):
+    signal: Annotated[str, BeforeValidator(_as_signal)] = "USR1"
+    before: Duration | None = None
+    """How long before its time limit the task gets the signal. The default is 2m, or half of a shorter limit."""
+    max: Count = 20
+    """How many times it may start again."""
 
 
-def _as_chunk_rule(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        return {"items": value}
-    return value if isinstance(value, dict) else {"count": value}
+class MpiRule(Model):
+    ranks: Annotated[Positive, Field(le=MAX_MPI_RANKS)]
+    hosts: Positive = 1
+    """The minimum number of hosts to spread the ranks over."""
+
+
+def _as_checkpoint_rule(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+def _as_mpi_rule(value: Any) -> Any:
+    return value if isinstance(value, dict) else {"ranks": value}
 
 
 class Work(Model):
@@ -151,7 +128,7 @@ class Work(Model):
     stage: Name | None = None
     """A registered Python stage to run instead of a command."""
     args: Annotated[dict[str, Any], AfterValidator(_as_arguments)] = Field(default_factory=dict)
-    """The stage's arguments."""
+    """The arguments of a stage or a function."""
     cpu: Level = "normal"
     ram: Level = "normal"
     gpu: Level = "none"
@@ -174,23 +151,43 @@ class RoleEntry(Work):
     def as_node(self, node: Node) -> Node:
         """Return this role as a node of its own, with the settings that it inherits from `node`."""
         own = Node.model_construct(**{key: getattr(self, key) for key in self.model_fields_set - {"count", "service"}})
-        return own.with_defaults(node.model_copy(update={"roles": {}, "outputs": []}))
+        return own.with_defaults(node.model_copy(update={"roles": {}, "outputs": [], "when": True}))
 
 
 class Node(Work):
     roles: dict[Annotated[str, _ROLE], RoleEntry] = Field(default_factory=dict)
     """Processes that run at the same time, instead of one command."""
+    function: Annotated[str | dict[str, Any], PlainValidator(_as_function, json_schema_input_type=str)] | None = None
+    """A Python function to call instead of a command, as `module:name`."""
+    include: Text | None = None
+    """Another pipeline file. Its nodes are added as NODE/NAME."""
+    params: dict[str, Any] = Field(default_factory=dict)
+    """Values for the included pipeline's parameters."""
     needs: Texts = Field(default_factory=list)
     """Wait for every task of these nodes."""
     needs_each: Texts = Field(default_factory=list)
     """Chunk i waits only for chunk i of these nodes."""
     type: Name | None = None
     """A kind of work, whose resources a profile's `node_types` can set."""
-    chunks: (
-        Annotated[ChunkRule, BeforeValidator(_as_chunk_rule, json_schema_input_type=ChunkRule | int | list[Any])] | None
-    ) = None
+    chunks: AnyChunks | None = None
     pack: Pack = 1
     """How many chunks run in each scheduler job."""
+    batch: Positive | None = None
+    """How many neighbouring chunks one process takes, from `{{ batch.first }}` to `{{ batch.last }}`."""
+    order: Annotated[Literal["preview", "sequence"], BeforeValidator(lambda value: as_text(value).lower())] = "sequence"
+    """With `preview`, the first, last and middle chunk start first."""
+    allow_failures: Annotated[str, PlainValidator(_as_allowance, json_schema_input_type=int | str)] = "0"
+    """How many chunks may fail for good, as a number or a share such as "20%". Dependents go on without them."""
+    when: Annotated[
+        bool | str | list[str], PlainValidator(_as_condition, json_schema_input_type=bool | str | list[Any])
+    ] = True
+    """A boolean, or a command that runs just before each task. False, or exit code 1, skips the task."""
+    checkpoint: Annotated[
+        CheckpointRule | None, BeforeValidator(_as_checkpoint_rule, json_schema_input_type=CheckpointRule | bool | None)
+    ] = None
+    """Signal the task before its time limit, and then start it again with its folders kept."""
+    mpi: Annotated[MpiRule, BeforeValidator(_as_mpi_rule, json_schema_input_type=MpiRule | int)] | None = None
+    """Run the command under MPI with this many ranks, each with the node's levels."""
     retries: Count = 0
     """How many times a failed task is tried again."""
     inputs: Texts = Field(default_factory=list)
@@ -212,11 +209,17 @@ class Node(Work):
     options: dict[str, Any] = Field(default_factory=dict)
     """Engine options for this node, such as an account."""
 
+    @property
+    def linked_nodes(self) -> list[str]:
+        """The nodes that it waits for chunk by chunk."""
+        linked = self.chunks.linked_node if self.chunks else None
+        return list(dict.fromkeys(self.needs_each if linked is None else [linked, *self.needs_each]))
+
     def with_defaults(self, defaults: Node) -> Node:
         """Return this node with the defaults filled in. Mappings are merged key by key."""
         missing = defaults.model_fields_set - self.model_fields_set
-        if self.command is not None or self.stage is not None or self.roles:
-            missing -= {"command", "stage", "roles"}
+        if self.command is not None or self.stage is not None or self.roles or self.function:
+            missing -= {"command", "stage", "roles", "function"}
         inherited = {key: getattr(defaults, key) for key in missing}
         if defaults.env:
             inherited["env"] = defaults.env | self.env

@@ -14,16 +14,19 @@ from ..errors import InputError
 from ..names import suggest
 from . import json_syntax
 from .documents import Document
-from .fields import as_text
-from .values import Place, check_size, plain_value
+from .fields import as_boolean, as_text
+from .values import PerItem, Place, ScopedText, check_size, plain_value, python_value
 
 SETTINGS = frozenset(
-    "cpu ram gpu resources chunks pack retries reuse temporary keep_outputs max_parallel priority options".split()  # noqa: SIM905
+    """cpu ram gpu resources chunks pack retries reuse temporary keep_outputs max_parallel priority options
+    batch order allow_failures checkpoint mpi include""".split()  # noqa: SIM905
 )
 """The node keys that are fixed before the run starts. They may hold parameters, but no other placeholder."""
 LITERAL_BRACES = "For literal braces, write {{ '{{' }}."
 _OPENING = re.compile(r"\{\{(?!\{)")
 _QUOTED = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)")\s*\}\}""")
+_USES_FIELD = re.compile(r"\{\{\s*item\.")
+_USES_PARAM = re.compile(r"\{\{\s*params\.")
 _WHOLE_PARAM = re.compile(r"\{\{\s*params\.([^{}]*)\}\}")
 
 
@@ -104,7 +107,8 @@ def set_params(document: Document, declared: Any, overrides: Mapping[str, Any]) 
         if name not in declared:
             cause = f"cannot set the unknown parameter {name!r}"
             raise InputError(cause, suggest(name, declared), file=document.name, place="params")
-        params[name] = _parse_override(declared[name], value, f"--set {name}") if isinstance(value, str) else value
+        is_typed_in = isinstance(value, str) and not isinstance(value, ScopedText)
+        params[name] = _parse_override(declared[name], value, f"--set {name}") if is_typed_in else value
     return params
 
 
@@ -156,6 +160,10 @@ def fill_settings(document: Document, node: Any, params: Mapping[str, Any], plac
             continue
         if key == "chunks":
             value = _fill_chunks(document, value, params, [*place, key])
+        elif key == "resources" and isinstance(value, dict):
+            value = {name: _fill_unless_per_item(document, v, params, [*place, key, name]) for name, v in value.items()}
+        elif key == "when" and whole_param(value):
+            value = document.convert([*place, key], as_boolean, fill_values(document, value, params, [*place, key]))
         elif key in SETTINGS or key == "count":
             value = fill_values(document, value, params, [*place, key])
         elif key == "roles" and isinstance(value, dict):
@@ -164,14 +172,31 @@ def fill_settings(document: Document, node: Any, params: Mapping[str, Any], plac
     return filled
 
 
+def _fill_unless_per_item(document: Document, value: Any, params: Mapping[str, Any], place: Place) -> Any:
+    return PerItem(value) if _USES_FIELD.search(str(value)) else fill_values(document, value, params, place)
+
+
 def _fill_chunks(document: Document, rule: Any, params: Mapping[str, Any], place: Place) -> Any:
+    def fill_data(value: Any, place: Place) -> Any:
+        """Fill in the values of a matrix or table. Text without a parameter is data, whatever braces it has."""
+        if isinstance(value, dict) and not python_value(value):
+            return {key: fill_data(entry, [*place, key]) for key, entry in value.items()}
+        if isinstance(value, list):
+            return [fill_data(entry, [*place, index]) for index, entry in enumerate(value)]
+        uses_param = isinstance(value, str) and _USES_PARAM.search(value)
+        return fill_values(document, value, params, place) if uses_param else value
+
     def fill(key: str, value: Any, place: Place) -> Any:
-        # An item is data, unless it is one whole parameter. The file name in `from` is filled in at run time.
+        # An item is data, unless it is one whole parameter. A file's name is filled in when it is compiled.
         if key == "items" and isinstance(value, list):
             return [fill_values(document, item, params, place) if whole_param(item) else item for item in value]
-        if key == "from" or (key == "items" and not whole_param(value)):
+        names_rows = key == "table" and isinstance(as_list_if_due(params.get(whole_param(value) or "")), list)
+        is_file = key == "from" or (key == "table" and isinstance(value, str) and not names_rows)
+        if is_file or (key == "items" and not whole_param(value)):
             return value
-        return fill_values(document, value, params, place)
+        if key in ("table", "matrix"):
+            return fill_data(value, place)
+        return (_fill_unless_per_item if key == "frames" else fill_values)(document, value, params, place)
 
     if isinstance(rule, dict):
         return {key: fill(key, value, [*place, key]) for key, value in rule.items()}

@@ -8,23 +8,24 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
+from .chunk_rules import ChunkRule
 from .fields import Model, ResourceRequest
-from .model import ChunkRule, Node, PipelineFile, RoleEntry
+from .model import CheckpointRule, MpiRule, Node, PipelineFile, RoleEntry
 from .placeholders import SETTINGS
 
-_PARAMETER = {"type": "string", "pattern": r"\{\{\s*params\."}
+_PARAMETER = {"type": "string", "pattern": r"\{\{\s*(params|item)\."}
 
 
 def pipeline_schema() -> dict[str, Any]:
     schema = PipelineFile.model_json_schema(by_alias=True)
     definitions = schema["$defs"]
     _add_descriptions(schema["properties"], PipelineFile)
-    for model in (Node, RoleEntry, ChunkRule, ResourceRequest):
+    for model in (Node, RoleEntry, ChunkRule, ResourceRequest, CheckpointRule, MpiRule):
         _add_descriptions(definitions[model.__name__]["properties"], model)
     node = definitions["Node"]
     _allow_parameters(node["properties"], SETTINGS)
     _allow_parameters(definitions["RoleEntry"]["properties"], ("cpu", "ram", "gpu", "resources", "count"))
-    for name in ("ResourceRequest", "ChunkRule"):
+    for name in ("ResourceRequest", "ChunkRule", "CheckpointRule", "MpiRule"):
         _allow_parameters(definitions[name]["properties"], tuple(definitions[name]["properties"]))
     named = {**node, "properties": {"name": {"type": "string"}, **node["properties"]}, "required": ["name"]}
     schema["properties"]["nodes"] = {"anyOf": [schema["properties"]["nodes"], {"type": "array", "items": named}]}

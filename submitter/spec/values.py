@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 
 Place = Sequence[str | int]
 """The path to a value in a document, such as `["nodes", "a", "command"]`."""
 
+PYTHON_KEY = "$python"
 MAX_DEPTH = 64
 MAX_KEYS = 200_000
 MAX_VALUES = 2_000_000
@@ -24,6 +25,24 @@ class NumberText(str):
     """An unquoted number that is kept as typed, because it would print differently: `0.10` or `1e-3`."""
 
     __slots__ = ()
+
+
+class PerItem(NamedTuple):
+    """A setting with `{{ item.FIELD }}` in it. It is validated for each chunk, once the items are known."""
+
+    written: Any
+
+
+class ScopedText(str):
+    """A parameter of an included pipeline that holds placeholders, such as a node's folder, of the including one."""
+
+    scope: str
+    """The prefix of that pipeline's node names."""
+
+
+def python_value(value: Any) -> dict[str, Any] | None:
+    """Unwrap a value that was given in Python: its `text`, and either its `value` or its `pickle` and `digest`."""
+    return value.get(PYTHON_KEY) if isinstance(value, dict) and len(value) == 1 else None
 
 
 def with_numbers(value: Any) -> Any:

@@ -42,7 +42,7 @@ def keep_records(state: RunState, reuses: Sequence[NodeReuse], earlier: EarlierR
     for position, (node, reuse) in enumerate(zip(state.nodes, reuses, strict=True)):
         if not node.reused:
             continue
-        is_new = _record_what_has_no_record(state, position, reuse, hasher)
+        is_new = record_reused_files(state, position, reuse, hasher)
         # Later submissions read the last run that changed the node, and must not have to hash its files again.
         if is_new or reuse.has_new_times:
             owner = earlier.owners[node.planned.key]
@@ -55,12 +55,12 @@ def keep_records(state: RunState, reuses: Sequence[NodeReuse], earlier: EarlierR
             owner.records.save(positions)
 
 
-def _record_what_has_no_record(state: RunState, position: int, reuse: NodeReuse, hasher: Hasher) -> bool:
+def record_reused_files(state: RunState, position: int, reuse: NodeReuse, hasher: Hasher | None = None) -> bool:
     """Record reused files as they are found. Returns whether there were any without a record."""
     node, records, cwd, work = state.nodes[position], state.records[position], state.plan.cwd, state.folder.work
-    if records.shared and not reuse.unrecorded:
+    if not node.reused or (records.shared and not reuse.unrecorded):
         return False
-    manifest = state.node_manifest(position)
+    manifest, hasher = state.node_manifest(position), hasher or hasher_for(cwd, work)
     indices = own_outputs(manifest.program, node.total == 1)
     for chunk in reuse.unrecorded:
         values, before = manifest.result_values(chunk, node.results[chunk]), records.tasks.get(chunk)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..names import some_of
+from ..planning.chunks import field_json, field_key
 from .earlier_runs import EarlierRuns
 from .node_state import NodeState
 from .readiness import is_done
@@ -49,8 +50,16 @@ def why_new_key(state: RunState, position: int, earlier: EarlierRuns) -> str | N
     ):
         is_env = json.dumps(node.program.env) != json.dumps(old.program.env)
         causes.append("its `env` changed" if is_env else "its command or arguments changed")
+    elif not changed and len({json.dumps((one.program.call or {}).get("key")) for one in (node, old)}) > 1:
+        causes.append("its function or arguments changed")
+    if (
+        json.dumps([node.program.when, node.is_skipped]) != json.dumps([old.program.when, old.is_skipped])
+        and not changed
+    ):
+        causes.append("its `when` changed")
     old_keys = {before.plan.nodes[other].key for other in (*old.needs, *old.needs_each)}
-    if others := [plan.nodes[o].name for o in (*node.needs, *node.needs_each) if plan.nodes[o].key not in old_keys]:
+    sources = (other for other in (*node.needs, *node.needs_each) if other not in node.table_needs)
+    if others := [plan.nodes[o].name for o in sources if plan.nodes[o].key not in old_keys]:
         causes.append(new_results_of(others))
     return "; ".join(causes) or "its inputs, prerequisites, roles or chunks changed"
 
@@ -99,7 +108,9 @@ class ChunkCauses:
         self._counts[kind] = self._counts.get(kind, 0) + 1
 
     def add_unfinished(self, chunk: int, identity: str) -> None:
-        if identity in self.old_chunks:
+        if self._old_node.left_out.get(self.old_chunks.get(identity, -1)) == "skipped":
+            self.add("skipped", chunk, f"it was skipped in run {self._before.header.number}")
+        elif identity in self.old_chunks:
             self.add("unfinished", chunk, f"it did not finish in run {self._before.header.number}")
         else:
             self.add("new", chunk, "it is new")
@@ -108,18 +119,29 @@ class ChunkCauses:
         self.add("changed", chunk, lambda: self._why_changed(chunk, self.old_chunks.get(identity)))
 
     def _why_changed(self, chunk: int, old_chunk: int | None) -> str:
-        planned, old = self._node.planned, self._old_node.planned
-        if old_chunk is None:
+        node, old, planned = self._node, self._old_node, self._node.planned
+        if old_chunk is None or not node.chunks or not old.chunks:
             return "it has changed since an earlier run had it"
-        if list(planned.input_stamps[chunk : chunk + 1]) != list(old.input_stamps[old_chunk : old_chunk + 1]):
+        now, then = node.chunks.fields_of(chunk), old.chunks.fields_of(old_chunk)
+        for name in {**now, **then} if planned.program.call else planned.program.fields:
+            if repr(field_key(now.get(name))) != repr(field_key(then.get(name))):
+                before, after = (_value(field_json(fields.get(name))) for fields in (then, now))
+                return f"the field {name} changed from {before} to {after}"
+        if list(node.input_stamps[chunk : chunk + 1]) != list(old.input_stamps[old_chunk : old_chunk + 1]):
             inputs = _input_changes(self._state, self._position, chunk, self._before, self._old_position, old_chunk)
             return inputs if inputs and self._before.header.format > 1 else "one of its inputs changed"
         if "chunk.count" in planned.program.uses and self._node.total != self._old_node.total:
             return f"the number of chunks changed from {self._old_node.total} to {self._node.total}"
         if planned.needs_each:
             partners = [self._state.nodes[other] for other in planned.needs_each]
-            redone = [partner for partner in partners if chunk not in partner.reused]
-            return new_results_of([partner.planned.name for partner in redone or partners])
+            awaited = ((one, node.chunks.partners(one.planned.name, chunk)) for one in partners)
+            if redone := [
+                one for one, chunks in awaited if not all(c in one.reused or c in one.left_out for c in chunks)
+            ]:
+                return new_results_of([partner.planned.name for partner in redone])
+            if planned.is_group:
+                return f"its members in {partners[0].planned.name}, or their order, changed"
+            return new_results_of([partner.planned.name for partner in partners])
         return "its range or position changed"
 
     def summary(self) -> str | None:

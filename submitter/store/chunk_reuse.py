@@ -69,6 +69,13 @@ class ChunkReuse:
         candidates = self.old.results(self.old_position)
         self._match_chunks(candidates, redone)
         node.not_reused_because = self.causes.summary()
+        # Waiting for these would make the temporary files of every prerequisite count as needed.
+        if self.old_node.chunks and self.old_node.left_out and not any(n.temporary for n in self.state.plan.nodes):
+            left_out, identity = (
+                set(map(self.old_node.chunks.identity, self.old_node.left_out)),
+                self.manifest.chunks.identity,
+            )
+            node.asked_again = [chunk for chunk in range(node.total) if identity(chunk) in left_out]
         # Files that are named by position may have been written over since.
         by_position = self.manifest.chunks.items is None or bool(POSITION_PLACEHOLDERS & {*self.manifest.program.uses})
         if candidates and by_position and not self.has_folders and not node.results:

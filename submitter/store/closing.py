@@ -15,6 +15,7 @@ from . import files
 from .common_outputs import conclude_outputs
 from .driver import Activity
 from .ledger import Event, FinalState, PublishingFailed, RunClosed
+from .leftovers import Leftovers
 from .lookup import run_numbers
 from .node_state import span_of
 from .publishing import publish
@@ -34,6 +35,7 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
     if not state.original:
         # Without these records, the next submission makes them from what it finds.
         with suppress(OSError):
+            Leftovers(state).set_aside()
             record_shared_files(state, range(len(state.nodes)), also_unfinished=True)
             _note_added_inputs(state)
         with suppress(OSError):

@@ -5,6 +5,7 @@ No single task can do that, so it happens when the run is submitted or resumed, 
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
 
 from . import files
@@ -16,12 +17,13 @@ from .run_state import RunState
 from .task_checks import input_files, writer_name
 
 
-def set_aside_common_outputs(state: RunState, history: WrittenLookup) -> None:
+def set_aside_common_outputs(state: RunState, history: WrittenLookup, only: Container[int] | None = None) -> None:
     """Set aside what earlier versions wrote, for each node that has no result yet, and note the files that stay."""
     folder, cwd = state.folder, state.plan.cwd
     found = files.read_json(folder.outputs_found) or {}
     for position, node in enumerate(state.nodes):
-        if not node.planned.program.outputs or node.total == 1 or is_done(node):
+        is_chosen = node.deferred is None and (only is None or position in only)
+        if not node.planned.program.outputs or node.total == 1 or is_done(node) or not is_chosen:
             continue
         manifest = state.node_manifest(position)
         if indices := common_outputs(manifest.program, manifest.paths):
@@ -58,6 +60,7 @@ def conclude_outputs(state: RunState, *, is_latest: bool) -> None:
         node, aside = state.nodes[int(position)], f"{state.folder.replaced}/{name}"
         if int(chunk) in node.results if chunk.isdecimal() else node.results:
             drop_rewritten(aside)
-        else:
+        # A task with `checkpoint` goes on from its own files if the run is resumed.
+        elif not node.planned.program.checkpoint:
             # A later run may have written the file since.
             put_back(aside, overwrite=is_latest)

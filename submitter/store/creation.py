@@ -6,7 +6,7 @@ import errno
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ from .ledger import RunClosed
 from .lookup import Header, run_numbers
 from .readiness import is_done
 from .repeats import find_repeated_run
-from .reuse import Redo, decide_reuse, inherited_json
+from .reuse import Redo, decide_reuse, inherited_json, is_read_as_a_whole
 from .run_state import Conflict, RunState
 from .temporary import remove_own_files
 
@@ -48,8 +48,7 @@ class Draft:
         """Earlier runs that use a folder which this one changes, each with the name of one such node."""
         overlapping: dict[str, tuple[RunFolder, str]] = {}
         for node, reuse in zip(self.state.plan.nodes, self.reuses, strict=True):
-            holders = self.earlier.holders.get(node.key, [])
-            for folder in holders if reuse.changes_folder else ():
+            for folder in (self.earlier.holders if reuse.changes_folder else self.earlier.undecided).get(node.key, []):
                 overlapping.setdefault(folder.path, (folder, node.name))
         return overlapping
 
@@ -132,11 +131,7 @@ def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = T
 
 def _first_with_leftovers_in_use(plan: Plan, reuses: list[NodeReuse]) -> int | None:
     """Find a node in whose folder a dependent would read the files of chunks that are gone."""
-    for position, reuse in enumerate(reuses):
-        readers = plan.dependents[position] if reuse.has_leftovers else ()
-        if any(f"nodes.{plan.nodes[position].name}.out" in plan.nodes[other].program.uses for other in readers):
-            return position
-    return None
+    return next((p for p, reuse in enumerate(reuses) if reuse.has_leftovers and is_read_as_a_whole(plan, p)), None)
 
 
 def _with_next_key(plan: Plan, position: int) -> Plan:
@@ -172,25 +167,17 @@ def write_run(draft: Draft) -> RunState:
     """Write the run's folder, and then prepare its nodes' folders. Raises Conflict if another run came first."""
     state = draft.state
     _claim_number(draft)
-    trash = files.temporary_name(f"{state.folder.work}/trash")
+    following = RunFolder.numbered(state.folder.work, state.header.number + 1)
     try:
-        for position, reuse in enumerate(draft.reuses):
-            _prepare_out(state, position, reuse, f"{trash}/{position}")
+        # If this process was suspended until its lease ran out, a later run may be using the folders by now.
+        prepare_folders(state, dict(enumerate(draft.reuses)), draft.earlier, lambda: os.path.exists(following.path))
         keep_records(state, draft.reuses, draft.earlier)
-        for position, node in enumerate(state.plan.nodes):
-            os.makedirs(out := state.out(position), exist_ok=True)
-            owner = draft.earlier.owners.get(node.key)
-            if owner and owner.header.format < 2 and draft.reuses[position].changes_folder:
-                files.replace(superseded_marker(out), "")
         if state.header.repeats:
             state.commit(RunClosed("succeeded", None, [None] * len(state.nodes)))
         os.rmdir(state.folder.unprepared)
     except Conflict:
         files.remove_tree(state.folder.path)
         raise
-    finally:
-        with suppress(OSError):
-            files.remove_tree(trash)
     link_latest(state)
     return state
 
@@ -209,6 +196,9 @@ def _claim_number(draft: Draft) -> None:
             staging.inputs: inputs_with_digests(state),
             staging.environment: draft.has_work and environment.fingerprint(state.plan.secret_variables),
         }
+        for name, data in state.plan.pickles.items():
+            os.makedirs(staging.pickles, exist_ok=True)
+            files.replace(f"{staging.pickles}/{name}", data)
         for path, content in contents.items():
             if content:
                 files.replace(path, files.encode(content))
@@ -222,13 +212,31 @@ def _claim_number(draft: Draft) -> None:
         files.remove_tree(staging.path)
 
 
-def _prepare_out(state: RunState, position: int, reuse: NodeReuse, trash: str) -> None:
-    out = state.out(position)
+def prepare_folders(
+    state: RunState, reuses: Mapping[int, NodeReuse], earlier: EarlierRuns, is_overtaken: Callable[[], bool]
+) -> None:
+    """Make the nodes' folders hold what is reused and no more. Raises Conflict once `is_overtaken` is true."""
+    trash = files.temporary_name(f"{state.folder.work}/trash")
+    try:
+        for position, reuse in reuses.items():
+            _prepare_out(out := state.out(position), reuse, f"{trash}/{position}", is_overtaken)
+            os.makedirs(out, exist_ok=True)
+            owner, is_decided = (
+                earlier.owners.get(state.plan.nodes[position].key),
+                state.nodes[position].deferred is None,
+            )
+            if owner and owner.header.format < 2 and reuse.changes_folder and is_decided:
+                files.replace(superseded_marker(out), "")
+    finally:
+        with suppress(OSError):
+            files.remove_tree(trash)
+
+
+def _prepare_out(out: str, reuse: NodeReuse, trash: str, is_overtaken: Callable[[], bool]) -> None:
     starts_anew = reuse.start_empty and os.path.exists(os.path.dirname(out))
     if not (starts_anew or reuse.to_remove or reuse.to_set_aside or reuse.to_restore):
         return None
-    # If this process was suspended until its lease ran out, a later run may be using the folder by now.
-    if os.path.exists(RunFolder.numbered(state.folder.work, state.header.number + 1).path):
+    if is_overtaken():
         raise Conflict
     if reuse.start_empty:
         return files.move(os.path.dirname(out), trash) if starts_anew else None

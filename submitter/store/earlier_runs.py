@@ -7,12 +7,14 @@ of work that is still to do are known too, and all reuse is decided before a run
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from ..errors import StorageError
+from ..planning.chunks import field_key, field_text
 from ..planning.plan import digest
 from . import files
 from .journal import Attempt
@@ -48,8 +50,8 @@ class EarlierResult(NamedTuple):
 class EarlierRuns:
     """A work folder's runs, newest first. Each is read at most once, and one that is damaged is passed over."""
 
-    def __init__(self, work: str) -> None:
-        self._unread = newest_first(work)
+    def __init__(self, work: str, before: float = math.inf) -> None:
+        self._unread = (run for run in newest_first(work) if run[1].number < before)
         self._headers: list[tuple[RunFolder, Header]] = []
         self._states: dict[str, RunState | None] = {}
         self._with_results: set[str] = set()
@@ -57,6 +59,8 @@ class EarlierRuns:
         """By key: the last run that changed its results."""
         self.holders: dict[str, list[RunFolder]] = {}
         """By key: the owner, and the later runs that only read its results."""
+        self.undecided: dict[str, list[RunFolder]] = {}
+        """By key: those of the holders in which the node is still deferred. If one goes on, it changes the results."""
 
     def __iter__(self) -> Iterator[tuple[RunFolder, Header]]:
         index = 0
@@ -86,11 +90,15 @@ class EarlierRuns:
     def find_owners(self, keys: Iterable[str]) -> None:
         sought = set(keys) - self.holders.keys()
         for folder, header in self if sought else ():
+            deferred: set[str] | None = None
             for key in sought & header.keys.keys():
                 if not header.keys[key]:
                     self.holders.setdefault(key, []).append(folder)
                 elif state := self.load(folder):
                     self.holders.setdefault(key, []).append(folder)
+                    if key in (deferred := _deferred_keys(state) if deferred is None else deferred):
+                        self.undecided.setdefault(key, []).append(folder)
+                        continue
                     self.owners[key] = state
                     sought.remove(key)
             if not sought:
@@ -101,6 +109,10 @@ class EarlierRuns:
         folders = islice((folder for folder, header in self if header.pipeline == pipeline), MAX_RUNS_COMPARED)
         states = (self.load(folder, results=False) for folder in folders)
         return next((state for state in states if state and name in state.plan.positions), None)
+
+
+def _deferred_keys(state: RunState) -> set[str]:
+    return {node.planned.key for node in state.nodes if node.deferred is not None}
 
 
 class ResultIds:
@@ -115,6 +127,9 @@ class ResultIds:
         run = node.remade.get(chunk) or (node.reused[chunk].run if chunk in node.reused else self.state.header.number)
         return f"{run}:{node.chunks.identity(chunk) if node.chunks else ''}"
 
+    def _of_chunks(self, node: NodeState, chunks: Iterable[int]) -> list[str]:
+        return [self.of_chunk(node, chunk) for chunk in chunks if chunk not in node.left_out]
+
     def of_node(self, position: int) -> str:
         # An empty node stands for its prerequisites. A long chain of them would overflow a recursion.
         todo = [position]
@@ -123,7 +138,7 @@ class ResultIds:
             if todo[-1] in self._of_nodes:
                 todo.pop()
             elif node.total:
-                self._of_nodes[todo.pop()] = digest([self.of_chunk(node, chunk) for chunk in range(node.total)])
+                self._of_nodes[todo.pop()] = digest(self._of_chunks(node, range(node.total)))
             elif unknown := [other for other in dependencies(node).on_nodes if other not in self._of_nodes]:
                 todo += unknown
             else:
@@ -132,8 +147,9 @@ class ResultIds:
         return self._of_nodes[position]
 
     def of_needs(self, position: int) -> dict[str, str]:
-        plan = self.state.plan
-        return {plan.nodes[other].key: self.of_node(other) for other in plan.nodes[position].needs}
+        nodes = self.state.plan.nodes
+        needs = (other for other in nodes[position].needs if other not in nodes[position].table_needs)
+        return {nodes[other].key: self.of_node(other) for other in needs}
 
     def fingerprints(self, position: int) -> list[str]:
         """For each chunk, all that its result depends on besides the node's key and `needs`."""
@@ -148,17 +164,18 @@ class ResultIds:
             columns.append(indices)
         if "chunk.count" in uses:
             columns.append([chunks.total] * chunks.total)
-        if node.planned.input_stamps:
-            columns.append(node.planned.input_stamps)
+        if node.input_stamps:
+            columns.append(node.input_stamps)
+        for name in sorted(chunks.fields or ()) if node.planned.program.call else node.planned.program.fields:
+            value_of = field_key if node.planned.program.call else field_text
+            columns.append([(name, value_of(value)) for value in chunks.column(name)])
         for dependency in sorted(dependencies(node).on_chunks, key=lambda d: self.state.plan.nodes[d.node].key):
             other = self.state.nodes[dependency.node]
             if other.chunks is None or node.error is not None:
                 # What the chunks will be made from is not known, so they must match nothing.
                 columns.append([os.urandom(8).hex()] * chunks.total)
             else:
-                columns.append(
-                    [" ".join([self.of_chunk(other, c) for c in dependency.prerequisites(i)]) for i in indices]
-                )
+                columns.append([" ".join(self._of_chunks(other, dependency.prerequisites(i))) for i in indices])
         return [files.encode(row) for row in zip(*columns, strict=True)] if columns else [""] * chunks.total
 
     def results(self, position: int) -> dict[str, EarlierResult]:

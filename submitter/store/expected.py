@@ -21,6 +21,9 @@ class TaskChecks(NamedTuple):
     """What the task's earlier attempts wrote, as in `TaskFiles`."""
     writer: str = ""
     """Names the pipeline, node and chunk, for a task that has outputs."""
+    is_remade: bool = False
+    """Its deleted files are made again for finished work, so `when` is not asked."""
+    has_no_restart_left: bool = False
 
 
 class Expected(NamedTuple):

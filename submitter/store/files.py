@@ -200,3 +200,9 @@ def last_lines(path: str, count: int, max_bytes: int = 16384) -> str:
     except OSError:
         return ""
     return "\n".join(data.decode(errors="replace").splitlines()[-count:])
+
+
+def last_traceback(log: str) -> str:
+    """The Python traceback with which a log ends, with those that led to it. Empty if there is none."""
+    text, start = last_lines(log, 200), "Traceback (most recent call last):"
+    return text[text.index(start) :] if start in text else ""

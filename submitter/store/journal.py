@@ -29,6 +29,8 @@ Reason = Literal[
     "refused",
     "cancelled",
     "preempted",
+    "skipped",  # Its `when` said no.
+    "checkpointed",  # It was told to save its work, and starts again.
     "interrupted",  # The runner was told to stop. A verdict may give the cause later.
 ]
 """Why an attempt did not succeed."""
@@ -94,11 +96,13 @@ class JournalWriter:
         """Create the journal, which claims its work. Returns None if another runner was first."""
         return cls(path, sync=sync) if files.create(path, files.encode(header) + "\n") else None
 
-    def write(self, node: int, chunk: int, attempt: Attempt, record: TaskFiles | None = None) -> None:
-        # A start and a record are indented, so that a reader can pass over them unparsed.
+    def write(
+        self, node: int, chunk: int, attempt: Attempt, record: TaskFiles | None = None, *, in_batch: bool = False
+    ) -> None:
+        # A record and a start are indented, so that a reader can pass over them unparsed. A batch's starts overlap.
         lines = f"\t{files.encode([node, chunk, *record.row()])}\n" if record else ""
         row = files.encode([node, chunk, *(attempt if attempt.ended else attempt[:8])])
-        self._append(f"{lines}{row}\n" if attempt.ended else f"{lines} {row}\n")
+        self._append(f"{lines}{row}\n" if attempt.ended or in_batch else f"{lines} {row}\n")
         if self._sync and attempt.ended:
             os.fsync(self._descriptor)
 
@@ -134,7 +138,7 @@ class JournalReader:
             data = re.sub(rb"\0+", b"\n", data)
         lines = data.split(b"\n")[:-1]
         self._record_lines += [line for line in lines if line[:1] == b"\t"] if b"\t" in data else ()
-        # A runner runs one task at a time, so every start but the last is repeated by its end.
+        # A runner runs one task at a time, so every indented start but the last is repeated by its end.
         wanted = [line for line in lines[:-1] if line[:1] not in b" \t"] + lines[-1:]
         rows = _parse(wanted)
         self.is_damaged |= len(rows) < len(wanted) or (has_zeros and b'{"end"' in lines[-1])

@@ -33,6 +33,7 @@ class RunFolder:
         self.unprepared = f"{path}/unprepared"
         """A marker that the run has its number, but that its nodes' folders are not ready."""
         self.replaced = f"{path}/replaced"
+        self.pickles = f"{path}/pickles"
         self.ledger = f"{path}/ledger"
         self.journals = f"{path}/journals"
         self.jobs = f"{path}/jobs"
@@ -57,6 +58,10 @@ class RunFolder:
     def aside(self, node: int, chunk: int | None) -> str:
         """Holds the earlier files of a chunk's outputs or, with None, of those that the node's chunks share."""
         return f"{self.replaced}/{node}.{'all' if chunk is None else chunk}"
+
+    def leftovers(self, node: int, name: str) -> str:
+        """Holds what a node's chunks wrote before they failed, if the run has gone on without them."""
+        return f"{self.path}/leftovers/{node}-{slug(name)}"
 
     def edited(self, run_id: str) -> str:
         """Holds the files that the run has replaced, and that were not as any task had left them."""
@@ -98,9 +103,18 @@ class RunFolder:
     def log(self, node: int, name: str, chunk: int, attempt: int) -> str:
         return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.{attempt}.log"
 
+    def begun_marker(self, node: int, name: str, chunk: int) -> str:
+        """Says that the files of a chunk with `checkpoint` are this run's, and not left over from an earlier one."""
+        return f"{self.path}/logs/{node}-{slug(name)}/{chunk}.begun"
+
 
 def rank_log(task_log: str, rank_name: str) -> str:
     return f"{task_log.removesuffix('.log')}.{rank_name}.log"
+
+
+def outs_file(task_log: str, position_in_uses: int) -> str:
+    """The file that `nodes.X.outs_file` names."""
+    return f"{task_log.removesuffix('.log')}.outs-{position_in_uses}.txt"
 
 
 def history_file(work: str, cwd: str) -> str:

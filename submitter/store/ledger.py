@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from ..errors import report_damage
-from ..planning.program import split_into_packs
+from ..planning.chunks import parse_elements
 from ..processes import ProcessId
 from ..ranges import format_ranges, parse_ranges
 from . import files
@@ -89,7 +89,7 @@ class Job:
     @cached_property
     def elements(self) -> list[list[int]]:
         """The chunks of each array element."""
-        return split_into_packs(parse_ranges(self.chunks), self.pack)
+        return parse_elements(self.chunks, self.pack)
 
     @cached_property
     def linked(self) -> set[int]:
@@ -153,6 +153,11 @@ class RunResumed(NamedTuple):
 class ItemListsRead(NamedTuple):
     expanded: dict[int, list[str] | str]
     """By node: its items, or why they could not be read."""
+
+
+class ReuseDecided(NamedTuple):
+    decided: dict[int, dict[str, Any]]
+    """By deferred node: its entry as in `inherited.json` with its `records`, or an `error` in its place."""
 
 
 class ResumeTimeNoted(NamedTuple):
@@ -220,6 +225,7 @@ Event = (
     | AttemptsJudged
     | RunResumed
     | ItemListsRead
+    | ReuseDecided
     | ResumeTimeNoted
     | PauseChanged
     | RunCancelled
@@ -243,7 +249,7 @@ _FROM_JSON: dict[str, Callable[[Any], Any]] = {
     "jobs": lambda rows: [Job(**row) for row in rows],
     "verdicts": lambda rows: [Verdict(*row) for row in rows],
     **dict.fromkeys(("settled", "withdrawn"), lambda jobs: {int(n): set(parse_ranges(jobs[n])) for n in jobs}),
-    **dict.fromkeys(("held", "expanded"), lambda values: {int(key): values[key] for key in values}),
+    **dict.fromkeys(("held", "expanded", "decided"), lambda values: {int(key): values[key] for key in values}),
 }
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
+from ..planning.chunks import task_name
 from ..planning.plan import PlannedNode
 from .journal import Attempt
 from .ledger import Span, Verdict
@@ -19,9 +20,18 @@ class Origin(NamedTuple):
 
 
 class NodeState:
-    def __init__(self, planned: PlannedNode, *, is_repeat: bool = False) -> None:
+    def __init__(self, planned: PlannedNode, linked_names: Sequence[str] = (), *, is_repeat: bool = False) -> None:
         self.planned, self._is_repeat = planned, is_repeat
-        self.chunks = planned.chunks
+        self.linked_names = linked_names
+        """The names of the nodes in `planned.needs_each`."""
+        self.chunks, self.input_stamps = planned.chunks, planned.input_stamps
+        self.deferred: dict[str, Any] | None = None
+        """While the run has yet to decide what it reuses: what `--redo` said of it. See `fan_outs`."""
+        self.left_out: dict[int, Literal["skipped", "failed"]] = {}
+        """The chunks that dependents go on without. The module `left_out` keeps this and the next up to date."""
+        self.is_left_out = False
+        self.asked_again: list[int] = []
+        """The chunks that were left out last time."""
         self.error: str | None = None
         """Why its chunks could not be made."""
         self.not_reused_because: str | None = None
@@ -35,6 +45,7 @@ class NodeState:
         self.resumed_after: dict[int, int] = {}
         """By chunk: the last attempt before a resume. Retries count from there."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
+        self._variants: dict[str, PlannedNode] = {}
 
     @property
     def total(self) -> int:
@@ -45,14 +56,30 @@ class NodeState:
         """How many chunks are reused. In a run that repeats another, this is known before their results are read."""
         return self.total if self._is_repeat else len(self.reused)
 
+    def name_of(self, chunk: int) -> str:
+        return task_name(self.planned.name, self.chunks, chunk)
+
+    def planned_for(self, chunk: int) -> PlannedNode:
+        """The planned node with the resources that this chunk's item asks for."""
+        if not (self.chunks and self.chunks.resources):
+            return self.planned
+        if (key := repr(overrides := self.chunks.resources[chunk])) not in self._variants:
+            self._variants[key] = self.planned.with_item_resources(overrides)
+        return self._variants[key]
+
+    def was_told_to_skip(self, chunk: int) -> bool:
+        return any(attempt.reason == "skipped" for attempt in self.running_or_failed.get(chunk, {}).values())
+
     def record(self, chunk: int, attempt: Attempt) -> None:
         """Take in what a journal says of an attempt. A success always stands; otherwise a verdict gives the reason."""
         if attempt.reason is None and attempt.ended is not None:
             self.results[chunk] = attempt
+            if self.left_out:
+                self.left_out.pop(chunk, None)
             if (others := self.running_or_failed.get(chunk)) and others.pop(attempt.number, None) and not others:
                 del self.running_or_failed[chunk]
             return
-        if verdict := self._verdicts.get((chunk, attempt.number)):
+        if attempt.reason != "skipped" and (verdict := self._verdicts.get((chunk, attempt.number))):
             attempt = attempt._replace(
                 reason=verdict.reason, detail=verdict.detail, time_s=attempt.time_s or verdict.time_s
             )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..planning.plan import digest
 from ..planning.program import is_per_chunk
 from .placements import CannotPublish, Publisher, is_in_place, match
-from .readiness import is_done
+from .readiness import done_chunks, is_done
 from .recording import source_in_folder
 from .records import FileRecord
 from .run_state import RunState
@@ -57,7 +57,7 @@ def published_files(
                     yield Placement(destination, file, None if is_of_node else chunk, identity, name)
             except CannotPublish as error:
                 if errors is not None:
-                    errors.append(f"{node.planned.name}[{chunk}]: {error}")
+                    errors.append(f"{node.name_of(chunk)}: {error}")
 
 
 def unpublished_chunks(state: RunState, position: int, chunks: Iterable[int]) -> set[int]:
@@ -101,7 +101,8 @@ def _withdraw(state: RunState, publisher: Publisher, wanted: Container[str]) -> 
     for position, node in enumerate(state.nodes):
         if not node.planned.program.publish or node.chunks is None:
             continue
-        unfinished = {node.chunks.identity(chunk) for chunk in range(node.total) if chunk not in node.results}
+        done = done_chunks(node) if node.planned.wanted is None else node.results
+        unfinished = {node.chunks.identity(chunk) for chunk in range(node.total) if chunk not in done}
         for name in _entry_names(state, position):
             for destination, (identity, _) in publisher.history.get(name, {}).items():
                 is_due = identity not in unfinished if identity else not unfinished

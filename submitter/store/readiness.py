@@ -9,18 +9,19 @@ dependency, derive from `ChunkDependency` and return it from `dependencies`. To 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from .driver import Activity
 from .journal import Reason
 from .ledger import FinalState
+from .left_out import allowed_failures
 from .node_state import NodeState
 from .retries import has_failed_for_good
 from .run_state import RunState
 
-TaskState = Literal["running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded"]
+TaskState = Literal["running", "queued", "paused", "waiting", "failed", "cancelled", "blocked", "succeeded", "skipped"]
 """The order matters: a node's state is the first of these that any of its tasks is in."""
 UNFINISHED_STATES: tuple[TaskState, ...] = ("running", "queued", "paused", "waiting")
 Task = tuple[int, int]
@@ -52,6 +53,29 @@ class SameChunk(ChunkDependency):
         return (prerequisite,)
 
 
+class LinkedByItem(ChunkDependency):
+    """`each` with a matrix or frames, and `group`: each chunk waits for its entry in `Chunks.links`."""
+
+    def __init__(self, node: int, link: Sequence[Any]) -> None:
+        super().__init__(node)
+        self._link = link
+
+    def prerequisites(self, chunk: int) -> Sequence[int]:
+        entry = self._link[chunk]
+        return (entry,) if isinstance(entry, int) else entry
+
+    @cached_property
+    def _dependents(self) -> Mapping[int, list[int]]:
+        dependents: dict[int, list[int]] = {}
+        for chunk in range(len(self._link)):
+            for prerequisite in self.prerequisites(chunk):
+                dependents.setdefault(prerequisite, []).append(chunk)
+        return dependents
+
+    def dependents(self, prerequisite: int) -> Sequence[int]:
+        return self._dependents.get(prerequisite, ())
+
+
 class Dependencies(NamedTuple):
     on_nodes: Sequence[int]
     """The nodes that every chunk waits for as a whole."""
@@ -61,14 +85,30 @@ class Dependencies(NamedTuple):
 def dependencies(node: NodeState) -> Dependencies:
     """Say which chunks of which nodes this node's chunks wait for."""
     planned = node.planned
-    on_chunks = [SameChunk(other) for other in planned.needs_each]
+    links = (node.chunks and node.chunks.links) or {}
+    pairs = ((other, links.get(name)) for other, name in zip(planned.needs_each, node.linked_names, strict=True))
+    on_chunks = [SameChunk(other) if link is None else LinkedByItem(other, link) for other, link in pairs]
     # A node with no chunks to link still makes its own dependents wait for all of its prerequisites.
     return Dependencies(planned.needs if node.total else [*planned.needs, *planned.needs_each], on_chunks)
 
 
+class _SucceededOrLeftOut(Collection[int]):
+    def __init__(self, node: NodeState) -> None:
+        self._node = node
+
+    def __contains__(self, chunk: object) -> bool:
+        return chunk in self._node.results or chunk in self._node.left_out
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([*self._node.results, *self._node.left_out])
+
+    def __len__(self) -> int:
+        return len(self._node.results) + len(self._node.left_out)
+
+
 def done_chunks(node: NodeState) -> Collection[int]:
     """The chunks whose dependents may start."""
-    return node.results
+    return _SucceededOrLeftOut(node) if node.left_out else node.results
 
 
 def is_done(node: NodeState) -> bool:
@@ -78,7 +118,29 @@ def is_done(node: NodeState) -> bool:
 
 def must_run(node: NodeState, chunk: int) -> bool:
     """Whether the chunk still needs an attempt, now or once it is ready."""
-    return chunk not in done_chunks(node) and not has_failed_for_good(node, chunk)
+    if chunk in node.results or chunk in node.left_out:
+        return False
+    return chunk not in node.running_or_failed or not (has_failed_for_good(node, chunk) or node.was_told_to_skip(chunk))
+
+
+def undecided_prerequisites(nodes: Sequence[NodeState], position: int) -> list[int]:
+    """The prerequisites that keep us from deciding what a node reuses.
+
+    One is itself deferred, or has chunks that this node went on without last time and that may be left out again.
+    """
+    planned = nodes[position].planned
+    gathered = [*planned.needs, *planned.needs_each[: planned.is_group]]
+    deferred = [other for other in (*planned.needs, *planned.needs_each) if nodes[other].deferred is not None]
+    return deferred + [o for o in gathered if not all(c in done_chunks(nodes[o]) for c in nodes[o].asked_again)]
+
+
+def can_make_chunks(nodes: Sequence[NodeState], position: int, complete: Sequence[bool]) -> bool:
+    """Whether a node's table is written, and the chunks that its own are made from are known."""
+    planned = nodes[position].planned
+    if not planned.rule:
+        return True
+    has_table = not planned.source or all(complete[other] for other in planned.needs)
+    return has_table and all(nodes[other].chunks and nodes[other].error is None for other in planned.needs_each)
 
 
 class Failures(NamedTuple):
@@ -98,7 +160,7 @@ class Readiness:
         self.state, self._nodes = state, state.nodes
         self.dependencies = [dependencies(node) for node in state.nodes]
         self.fan_outs_due: list[int] = []
-        """The nodes whose item lists can be read now."""
+        """The nodes whose chunks `fan_outs` can make now."""
         # A run that has succeeded is complete, even if its journals have not been read.
         self.complete = [state.closed == "succeeded"] * len(state.nodes)
         """By node: it is done, and so is every node that it needs as a whole."""
@@ -112,6 +174,15 @@ class Readiness:
             for dependency in needs.on_chunks if node.total and node.error is None else ():
                 self.chunk_dependents.setdefault(dependency.node, []).append((position, dependency))
         self._propagate([position for position, count in enumerate(self._unmet_counts) if not count])
+        self.fan_outs_due += [p for p, node in enumerate(state.nodes) if node.deferred is not None and self._is_due(p)]
+
+    def _is_due(self, position: int) -> bool:
+        """Whether a deferred node can be decided. It does not wait for a prerequisite that has failed."""
+        nodes = self._nodes
+        if nodes[position].error is not None or not can_make_chunks(nodes, position, self.complete):
+            return False
+        undecided = undecided_prerequisites(nodes, position)
+        return all(nodes[other].deferred is None and self.failures[other].cannot_complete for other in undecided)
 
     @cached_property
     def needed_by_chunk(self) -> set[int]:
@@ -122,9 +193,11 @@ class Readiness:
         """Return those of the node's chunks that wait for nothing. This is the rule for "ready"."""
         if self._unmet_counts[position] or self._nodes[position].error is not None:
             return ()
-        if not self.dependencies[position].on_chunks:
-            return chunks
-        return [chunk for chunk in chunks if not self.unmet_chunks(position, chunk)]
+        for dependency in self.dependencies[position].on_chunks:
+            is_met = done_chunks(self._nodes[dependency.node]).__contains__
+            # From the end, because the last member of a large group is the likeliest to be missing.
+            chunks = [chunk for chunk in chunks if all(map(is_met, reversed(dependency.prerequisites(chunk))))]
+        return chunks
 
     def unmet_nodes(self, position: int) -> list[int]:
         """The whole nodes that all chunks of this node still wait for."""
@@ -154,7 +227,7 @@ class Readiness:
         """Extend a list of nodes that wait for no whole node, with those that their completion releases."""
         for position in positions:
             node = self._nodes[position]
-            if node.chunks is None and node.planned.source and node.error is None:
+            if node.chunks is None and node.planned.source and node.error is None and node.deferred is None:
                 self.fan_outs_due.append(position)
             if is_done(node):
                 self.complete[position] = True
@@ -183,6 +256,9 @@ class Readiness:
             for chunk in (*earlier[dependency.node].failed, *earlier[dependency.node].blocked):
                 blocked.update(dependency.dependents(chunk))
         blocked.difference_update(done_chunks(node))
+        # Failures that the node allows so far block nothing, but their dependents wait until that is certain.
+        if failed and not blocked:
+            failed.difference_update(allowed_failures(node))
         return Failures(failed, blocked, bool(failed or blocked))
 
     def final_state(self) -> FinalState | None:
@@ -191,6 +267,8 @@ class Readiness:
             return "succeeded"
         if self.state.cancelled:
             return "cancelled"
+        if any(self._nodes[position].deferred is not None for position in self.fan_outs_due):
+            return None
         reasons: set[Reason | None] = set()
         for node, (failed, blocked, cannot_complete) in zip(self._nodes, self.failures, strict=True):
             may_get_chunks = node.chunks is None and not cannot_complete
@@ -203,7 +281,7 @@ class Readiness:
 def task_states(readiness: Readiness, position: int, activity: Activity) -> list[TaskState]:
     """The state of each of a node's tasks. Each step overrides those before it."""
     run, node = readiness.state, readiness.state.nodes[position]
-    if readiness.complete[position]:
+    if readiness.complete[position] and not node.left_out:
         return ["succeeded"] * node.total
     idle: TaskState = "cancelled" if run.cancelled else "paused" if run.paused else "waiting"
     states = [idle] * node.total
@@ -214,18 +292,19 @@ def task_states(readiness: Readiness, position: int, activity: Activity) -> list
     for chunk, placement in placements.items():
         if placement.phase == "held" and not run.cancelled:
             states[chunk] = "paused"
-    failed, blocked, _ = readiness.failures[position]
-    for chunk in blocked:
+    for chunk in readiness.failures[position].blocked:
         states[chunk] = "blocked"
     for chunk, attempts in node.running_or_failed.items():
         reason = attempts[max(attempts)].reason
         requeued = chunk in placements and placements[chunk].phase != "running"
-        if chunk in failed:
+        if has_failed_for_good(node, chunk):
             states[chunk] = "cancelled" if reason == "cancelled" else "failed"
         elif reason is None and activity.driven and not requeued:
             states[chunk] = "running"
     for chunk in node.results:
         states[chunk] = "succeeded"
+    for chunk, state in node.left_out.items():
+        states[chunk] = state
     return states
 
 
@@ -233,10 +312,13 @@ def overall_node_state(readiness: Readiness, position: int, states: Iterable[Tas
     """Sum up the states of a node's tasks in one."""
     if readiness.state.nodes[position].error:
         return "failed"
-    if present := set(states):
-        return min(present, key=get_args(TaskState).index)
-    if readiness.complete[position]:
+    node, present = readiness.state.nodes[position], set(states)
+    if is_done(node) and node.results:
         return "succeeded"
+    if present:
+        return min(present, key=get_args(TaskState).index)
+    if readiness.complete[position] or node.is_left_out:
+        return "skipped" if node.is_left_out else "succeeded"
     if readiness.failures[position].cannot_complete:
         return "blocked"
     return "cancelled" if readiness.state.cancelled else "waiting"

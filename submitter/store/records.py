@@ -43,6 +43,8 @@ class TaskFiles(NamedTuple):
     """The project's folder at the time, and a file that has that path in it."""
     flaw: Flaw | None = None
     """Why the chunk, or with `folder_removed` the whole node, must not be reused."""
+    batch: Sequence[int] = ()
+    """The first and the last chunk of the process that made it, if that took several."""
 
     def row(self) -> Sequence[Any]:
         """The fields for JSON, without the empty ones at the end."""

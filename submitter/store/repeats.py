@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ..planning.chunks import Chunks, field_key
 from ..planning.plan import Plan, digest
 from . import files
 from .lookup import newest_first
@@ -23,11 +24,29 @@ from .run_state import RunState
 def _signature(plan: Plan, work: str) -> str | None:
     """A digest of all that reuse depends on. None for a plan that has something to do or to read in every run."""
     nodes = plan.nodes
-    if plan.final_argv or plan.publishes or any(node.source or node.temporary or not node.reuse for node in nodes):
+    if any(node.wanted is not None for node in nodes):
+        return None
+    if (
+        plan.final_argv
+        or plan.publishes
+        or any(node.source or node.rule or node.temporary or not node.reuse for node in nodes)
+    ):
         return None
     return digest(
-        [work, plan.cwd, [(n.key, n.chunks, n.input_stamps, n.program.outputs, n.program.uses) for n in nodes]]
+        [
+            work,
+            plan.cwd,
+            [
+                (n.key, n.chunks and _without_pickles(n.chunks), n.input_stamps, n.program.outputs, n.program.uses)
+                for n in nodes
+            ],
+        ]
     )
+
+
+def _without_pickles(chunks: Chunks) -> Chunks:
+    fields = {name: column and list(map(field_key, column)) for name, column in (chunks.fields or {}).items()}
+    return chunks._replace(fields=fields, resources=None)
 
 
 def write_listing(state: RunState) -> None:
@@ -35,6 +54,8 @@ def write_listing(state: RunState) -> None:
     folder, plan = state.folder, state.plan
     signature = _signature(plan, folder.work) if state.header.format > 1 else None
     if signature is None or os.path.exists(folder.added_inputs) or state.damage_notes():
+        return
+    if any(node.left_out for node in state.nodes):
         return
     # Its journals are listed too, so that damage to them is still reported.
     journals = {name: os.stat(f"{folder.journals}/{name}") for name in files.list_names(folder.journals)}

@@ -15,6 +15,7 @@ from .creation import link_latest
 from .driver import SUBMIT_AGAIN, Warn
 from .history import FileHistory
 from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
+from .left_out import allowed_failures
 from .lookup import newest_first
 from .readiness import is_done
 from .recording import missing_output
@@ -124,7 +125,8 @@ def resume_events(state: RunState) -> list[Event]:
     last_failures = [
         (position, chunk, max(attempt.number for attempt in failures))
         for position, node in enumerate(state.nodes)
-        for chunk in node.running_or_failed
+        # Dependents may have gone on without a failure that is allowed.
+        for chunk in sorted(node.running_or_failed.keys() - node.left_out.keys() - set(allowed_failures(node)))
         if (failures := counted_failures(node, chunk))
     ]
     return [RunResumed(last_failures), ResumeTimeNoted(time.time())]

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..planning.program import Checkpoint
 from .journal import Attempt, Reason
 from .node_state import NodeState
 
-UNCOUNTED_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted")
+UNCOUNTED_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted", "skipped", "checkpointed")
 """An attempt that ends for one of these does not count against `retries`. None is one that has not ended."""
 FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled", "changed_input")
 """These get no retry. `cancelled` is a job cancelled in the scheduler; `submit cancel` gives `interrupted`."""
@@ -38,9 +39,19 @@ def has_failed_for_good(node: NodeState, chunk: int) -> bool:
     return len(failures) > node.planned.retries or any(a.reason in FINAL_REASONS for a in failures)
 
 
+def has_no_restart_left(node: NodeState, chunk: int) -> bool:
+    """Whether a task with `checkpoint` has started again as often as it may. A resume starts the count again."""
+    if not node.planned.program.checkpoint:
+        return False
+    since, attempts = node.resumed_after.get(chunk, 0), node.running_or_failed.get(chunk, {}).values()
+    restarts = sum(attempt.number > since and attempt.reason == "checkpointed" for attempt in attempts)
+    return restarts >= Checkpoint(*node.planned.program.checkpoint).max_restarts
+
+
 def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_time_s: int | None) -> NextAttempt:
     """Double the memory or time each time that it ran out, up to the limits. A resume keeps the raised amounts."""
-    memory_mb, time_s = node.planned.resources.memory_mb, node.planned.resources.time_s
+    resources = node.planned_for(chunk).resources
+    memory_mb, time_s = resources.memory_mb, resources.time_s
     attempts = node.running_or_failed.get(chunk, {})
     for number in sorted(attempts):
         attempt = attempts[number]

@@ -1,7 +1,8 @@
-"""The records of a run's results, gathered from the three places that hold them.
+"""The records of a run's results, gathered from the places that hold them.
 
 A task's record is in its runner's journal. The shared record of a node with several chunks is a file of its own.
 `records.json` has the records of reused results, and those that a later submission has brought up to date.
+If reuse was decided during the run, the ledger has them until then.
 """
 
 from __future__ import annotations
@@ -49,18 +50,34 @@ def attempts_so_far(node: NodeState) -> int:
 
 class RunRecords:
     @collector_paused()
-    def __init__(self, folder: RunFolder, nodes: Sequence[NodeState], journals: Mapping[str, JournalReader]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        nodes: Sequence[NodeState],
+        journals: Mapping[str, JournalReader],
+        decided: Mapping[int, Any],
+    ) -> None:
+        self._decided, self._adopted = decided, set[int]()
         self._folder, self._nodes, self._journals = folder, nodes, journals
         self._of_nodes = [NodeRecords(node.planned.program.outputs) for node in nodes]
         self._saved: set[int] = set()
         self.hashed_inputs: list[FileRecord] = []
         with report_damage(folder.records):
             for position, entry in (files.read_json(folder.records) or {}).items():
-                records = self._of_nodes[int(position)]
-                records.tasks = {row[0]: TaskFiles(*row[1:]) for row in entry["tasks"]}
-                records.shared, records.outputs = entry["shared"] and TaskFiles(*entry["shared"]), entry["outputs"]
+                self._load(int(position), entry)
                 self._saved.add(int(position))
         self.refresh()
+
+    def _load(self, position: int, entry: Mapping[str, Any]) -> None:
+        records = self._of_nodes[position]
+        records.tasks.update({row[0]: TaskFiles(*row[1:]) for row in entry["tasks"]})
+        records.shared, records.outputs = entry["shared"] and TaskFiles(*entry["shared"]), entry["outputs"]
+
+    def entry(self, position: int) -> dict[str, Any]:
+        """One node's records, as they are stored."""
+        records = self._of_nodes[position]
+        tasks = [[chunk, *record.row()] for chunk, record in records.tasks.items()]
+        return {"tasks": tasks, "shared": records.shared and records.shared.row(), "outputs": records.outputs}
 
     def __getitem__(self, position: int) -> NodeRecords:
         return self._of_nodes[position]
@@ -68,6 +85,9 @@ class RunRecords:
     @collector_paused()
     def refresh(self) -> None:
         """Take in the records among the journals' lines that have been read."""
+        for position in self._decided.keys() - self._adopted - self._saved:
+            self._adopted.add(position)
+            self._load(position, self._decided[position])
         for reader in self._journals.values():
             with report_damage(reader.path):
                 for position, chunk, record in reader.take_files():
@@ -104,13 +124,5 @@ class RunRecords:
     def save(self, positions: Iterable[int]) -> None:
         """Write these nodes' records to `records.json`. The caller holds the work folder's lease."""
         self._saved.update(positions)
-        data = {
-            position: {
-                "tasks": [[chunk, *record.row()] for chunk, record in records.tasks.items()],
-                "shared": records.shared and records.shared.row(),
-                "outputs": records.outputs,
-            }
-            for position, records in ((position, self._of_nodes[position]) for position in sorted(self._saved))
-        }
-        if data:
+        if data := {position: self.entry(position) for position in sorted(self._saved)}:
             files.replace(self._folder.records, files.encode(data))

@@ -11,12 +11,16 @@ from typing import Any
 from ..collector import collector_paused
 from ..errors import InputError, report_damage
 from ..names import some_of, suggest
-from ..planning.plan import InputFile, Plan
-from ..planning.program import PYTHON, Chunks, NodeManifest, nodes_named, render
-from ..spec.text import read_items
+from ..planning.chunks import Chunks
+from ..planning.paths import table_file
+from ..planning.plan import InputFile, Plan, PlannedNode
+from ..planning.program import PYTHON, NodeManifest, nodes_named, placeholders_in, render
+from ..planning.selection import select, split_selector
+from ..ranges import parse_ranges
 from . import files, ledger
 from .journal import Attempt, JournalReader, TaskRecord
 from .layout import VOID, RunFolder, out_folder
+from .left_out import update_left_out
 from .lookup import Header, read_header
 from .node_state import NodeState, Origin
 from .run_records import RunRecords
@@ -31,13 +35,19 @@ class Conflict(Exception):
 class RunState:
     def __init__(self, folder: RunFolder, header: Header, plan: Plan) -> None:
         self.folder, self.header, self.plan = folder, header, plan
-        self.nodes = [NodeState(planned, is_repeat=bool(header.repeats)) for planned in plan.nodes]
+        self.nodes = [
+            NodeState(one, [plan.nodes[other].name for other in one.needs_each], is_repeat=bool(header.repeats))
+            for one in plan.nodes
+        ]
         self.journals: dict[str, JournalReader] = {}
         self.spare: dict[int, dict[str, Any]] = {}
         """By node and identity: the stored rows of results that this run only keeps for later ones."""
         self._has_read_repeated_run = not header.repeats
         self._early_records: list[TaskRecord] = []
         """Of chunks that are not known yet: a fan-out can start after we read the ledger and before the journals."""
+        self.later_inputs: dict[int, Mapping[str, Sequence[Any]]] = {}
+        """By node whose table was read after planning: its entries for `inputs`."""
+        self._decided_records: dict[int, Any] = {}
         self.entries = 0
         """How many ledger entries have been applied. Their events, in `ledger`, explain the attributes below."""
         self.jobs: dict[int, ledger.Job] = {}
@@ -70,22 +80,44 @@ class RunState:
         state.read_ledger()
         if journals:
             state.read_journals()
+        else:
+            state.update_left_out()
         return state
 
     def _load_reused(self, position: int, inherited: dict[str, Any]) -> None:
         node = self.nodes[position]
         node.not_reused_because = inherited.get("fresh_because")
         node.remade, self.spare[position] = dict(inherited.get("remade", ())), inherited.get("spare", {})
-        if "items" in inherited:
+        node.asked_again = parse_ranges(inherited.get("asked_again", ""))
+        was_deferred, node.deferred = node.deferred is not None, inherited.get("deferred")
+        if node.deferred is not None:
+            node.chunks = None
+        elif "items" in inherited:
             self.expand(position, inherited["items"])
+        elif "chunks" in inherited:
+            self.set_chunks(position, Chunks(*inherited["chunks"]))
+            node.input_stamps = inherited["input_stamps"]
+            self.add_inputs(position, inherited["inputs"])
+        elif was_deferred:
+            self.set_chunks(position, node.planned.chunks)
         for row in inherited["results"]:
             node.reused[row[0]] = Origin(*row[1:4])
             node.results[row[0]] = Attempt(*row[4:])
 
+    def update_left_out(self) -> None:
+        """Work out anew which chunks the run goes on without. Reading the ledger or the journals does so too."""
+        for position in range(len(self.nodes) if self.plan.may_leave_out else 0):
+            update_left_out(self.nodes, position)
+
+    @property
+    def all_succeeded(self) -> bool:
+        """Whether the ledger alone shows that every task has succeeded, so that no journal need be read."""
+        return self.closed == "succeeded" and not self.plan.may_leave_out
+
     @cached_property
     def records(self) -> RunRecords:
         """The files of the results whose journals have been read."""
-        return RunRecords(self.folder, self.nodes, self.journals)
+        return RunRecords(self.folder, self.nodes, self.journals, self._decided_records)
 
     def drop_records(self) -> None:
         """Forget `records` until they are next used, so that showing progress does not have to parse them."""
@@ -98,7 +130,13 @@ class RunState:
         """The files of each entry of `inputs`, as they were at submission."""
         with report_damage(self.folder.inputs):
             stored = {} if self.plan.input_files else files.read_json(self.folder.inputs) or {}
-            return self.plan.input_files or {name: [InputFile(*row) for row in rows] for name, rows in stored.items()}
+            for later in self.later_inputs.values():
+                stored.update(later)
+            return {**self.plan.input_files, **{name: [InputFile(*r) for r in rows] for name, rows in stored.items()}}
+
+    def add_inputs(self, position: int, entries: Mapping[str, Sequence[Any]]) -> None:
+        self.later_inputs[position] = entries
+        vars(self).pop("inputs", None)
 
     @cached_property
     def original(self) -> str | None:
@@ -132,6 +170,8 @@ class RunState:
         for job in self.jobs.values():
             if job.id is None:
                 job.id = files.read_json(self.folder.job_binding(job.number), fresh=True)
+        if self.entries > before:
+            self.update_left_out()
         return self.entries > before
 
     @collector_paused()
@@ -149,6 +189,7 @@ class RunState:
                 self._record(reader.read(), totals)
         if "records" in vars(self):
             self.records.refresh()
+        self.update_left_out()
 
     def _read_repeated_run(self) -> None:
         other = RunState.load(RunFolder.numbered(self.folder.work, self.header.repeats or 0))
@@ -183,6 +224,7 @@ class RunState:
         if not files.create(self.folder.entry(self.entries + 1), text):
             raise Conflict
         self._apply_entry(list(events))
+        self.update_left_out()
         logger.info("run %s, ledger entry %d: %.1000s", self.header.id, self.entries, text)
 
     def commit_regardless(self, *events: ledger.Event) -> None:
@@ -222,6 +264,8 @@ class RunState:
             case ledger.ItemListsRead(lists):
                 for position, items in lists.items():
                     self.expand(position, items)
+            case ledger.ReuseDecided(entries):
+                self._load_decided(entries)
             case ledger.ResumeTimeNoted(moment):
                 self.releases.append(moment)
             case ledger.PauseChanged():
@@ -247,6 +291,16 @@ class RunState:
             case ledger.NoteChanged():
                 self.note = event.note
 
+    def _load_decided(self, entries: Mapping[int, dict[str, Any]]) -> None:
+        for position, entry in entries.items():
+            if "error" in entry:
+                self.nodes[position].error = entry["error"]
+            else:
+                self._load_reused(position, entry)
+                self._decided_records[position] = entry["records"]
+        if "records" in vars(self):
+            self.records.refresh()
+
     def _resume(self, last_failures: list[tuple[int, int, int]]) -> None:
         for position, chunk, number in last_failures:
             self.nodes[position].resumed_after[chunk] = number
@@ -258,35 +312,34 @@ class RunState:
         self.unfinished_follow_ups = 0
 
     def item_list_path(self, position: int) -> str:
-        """The file that a fan-out's `chunks: {"from": FILE}` names."""
-        source = self.plan.nodes[position].source or ()
-        named = nodes_named(part[0] for part in source if not isinstance(part, str))
-        return os.path.join(self.plan.cwd, render(source, self.out_placeholders(named)))
-
-    def read_item_lists(self, positions: Iterable[int]) -> None:
-        """Read these fan-outs' items, and add them to the ledger. Raises Conflict."""
-        lists: dict[int, list[str] | str] = {}
-        for position in positions:
-            try:
-                lists[position] = read_items(self.item_list_path(position))
-            except InputError as error:
-                where = f"{error.file}, {error.place}" if error.place else error.file
-                lists[position] = f"its item list cannot be read: {where}: {error.cause}"
-        self.commit(ledger.ItemListsRead(lists))
+        """The file that a fan-out's `from` or `table` names."""
+        planned = self.plan.nodes[position]
+        source, folder = planned.source or (), os.path.join(self.plan.cwd, planned.program.folder)
+        values = self.out_placeholders(nodes_named(placeholders_in([source])))
+        return table_file(source, values, folder) if planned.rule else os.path.join(folder, render(source, values))
 
     def expand(self, position: int, items: list[str] | str) -> None:
-        """Give a fan-out its items, or the reason why it has none. Nodes that copy its chunks get them too."""
+        """Give a fan-out its items, or the reason why it has none."""
         if isinstance(items, str):
             self.nodes[position].error = items
-            return
-        self.nodes[position].chunks = Chunks.of_items(items)
-        for node in self.nodes[position:]:
-            partners = [self.nodes[other] for other in node.planned.needs_each]
-            if node.chunks is None and not node.planned.has_own_chunks:
-                node.chunks = partners[0].chunks
-            for partner in partners:
-                if node.chunks and partner.chunks and node.total != partner.total:
-                    node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
+        else:
+            self.set_chunks(position, Chunks.of_items(items))
+
+    def set_chunks(self, position: int, chunks: Chunks | None) -> None:
+        """Give a node its chunks. Nodes that copy them through `needs_each` get them too."""
+        self.nodes[position].chunks, changed = chunks, [position]
+        for one in changed:
+            for index in (one, *self.plan.dependents[one]):
+                node = self.nodes[index]
+                partners = [self.nodes[other] for other in node.planned.needs_each]
+                copies = not (node.planned.has_own_chunks or node.planned.rule or node.deferred is not None)
+                if node.chunks is None and copies and (copied := partners[0].chunks):
+                    node.chunks = copied._replace(links=None, resources=None)
+                    changed.append(index)
+                links = (node.chunks and node.chunks.links) or {}
+                for partner in (partner for partner in partners if links.get(partner.planned.name) is None):
+                    if node.chunks and partner.chunks and node.total != partner.total:
+                        node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
 
     def locate(self, node: str, chunk: int | None, place: str = "") -> int:
         """Return the position of a node that the user has named, and check that it has the chunk."""
@@ -297,6 +350,14 @@ class RunState:
         if chunk is not None and not 0 <= chunk < total:
             raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.", place=place)
         return positions[node]
+
+    def select(self, text: str, chunk: int | None = None) -> tuple[int, list[int] | None]:
+        """Find the node and the chunks that the user has named, as `NODE`, `NODE@ITEMS`, or a node and a number."""
+        node, items = split_selector(text, self.plan.positions)
+        if items is None:
+            return self.locate(node, chunk), None if chunk is None else [chunk]
+        position = self.locate(node, None)
+        return position, select(node, self.nodes[position].chunks, items)
 
     def out(self, position: int) -> str:
         planned = self.plan.nodes[position]
@@ -310,6 +371,8 @@ class RunState:
         node = self.nodes[position]
         paths = self.out_placeholders(nodes_named(node.planned.program.uses))
         paths.update({"out": self.out(position), PYTHON: self.plan.python})
+        if node.planned.program.call:
+            paths["pickles"] = self.folder.pickles
         return NodeManifest(position, node.planned.name, node.planned.program, node.chunks or Chunks(0), paths)
 
     def log_path(self, position: int, chunk: int, attempt: int) -> str:
@@ -319,15 +382,19 @@ class RunState:
             return folder.log(origin.node, node.planned.name, origin.chunk, attempt)
         return self.folder.log(position, node.planned.name, chunk, attempt)
 
+    def planned_for(self, job: ledger.Job) -> PlannedNode:
+        """A work job's node, with the resources that its chunks' items ask for. All of them ask for the same."""
+        return self.nodes[job.node].planned_for(job.elements[0][0])
+
     def work_jobs(self) -> list[ledger.Job]:
         """The jobs that run tasks, except those that were never submitted."""
         return [job for job in self.jobs.values() if job.kind == "work" and not job.is_void]
 
     def open_elements(self, job: ledger.Job) -> list[int]:
         """A work job's array elements that have not been judged, and have a chunk with no result."""
-        results = self.nodes[job.node].results
+        node = self.nodes[job.node]
         return [
             index
             for index, chunks in enumerate(job.elements)
-            if index not in job.settled and not all(chunk in results for chunk in chunks)
+            if index not in job.settled and not all(c in node.results or node.was_told_to_skip(c) for c in chunks)
         ]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from ..errors import RunFailed, storage_errors
+from ..planning.chunks import field_json
+from ..planning.resources import Resources
 from .driver import Activity
-from .files import list_names
+from .files import last_traceback, list_names
 from .journal import Attempt, Reason
 from .ledger import FinalState
 from .node_state import NodeState, span_of
@@ -40,6 +44,12 @@ class TaskStatus(NamedTuple):
     memory_mb: int | None
     peak_mb: float | None
     cpu_s: float | None
+    fields: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def name(self) -> str:
+        """Such as `render@1012` or, for a chunk without an item, `render[3]`."""
+        return f"{self.node}[{self.chunk}]" if self.item is None else f"{self.node}@{self.item}"
 
 
 class NodeJson(TypedDict):
@@ -73,7 +83,7 @@ class NodeStatus:
         self._run, self._position = run, position
         self._placements = (activity.placements or {}).get(position, {})
         # A run that has succeeded no longer changes, so its attempts can be read later, if anyone asks for them.
-        self._has_succeeded = run.closed == "succeeded"
+        self._has_succeeded = run.all_succeeded
         if not self._has_succeeded:
             self.latest_attempts = node.latest_attempts()
         self.name = node.planned.name
@@ -113,7 +123,7 @@ class NodeStatus:
         reason, detail = attempt.reason, attempt.detail
         if state == "cancelled" and reason in (None, "interrupted"):
             reason, detail = "cancelled", None
-        items = self._node.chunks.items if self._node.chunks else None
+        chunks = self._node.chunks
         return TaskStatus(
             self.name,
             chunk,
@@ -127,12 +137,27 @@ class NodeStatus:
             attempt.slots,
             attempt.started,
             attempt.ended,
-            items[chunk] if items else None,
+            chunks.items[chunk] if chunks and chunks.items else None,
             detail,
             attempt.memory_mb,
             attempt.peak_mb,
             attempt.cpu_s,
+            {name: field_json(value) for name, value in chunks.fields_of(chunk).items()}
+            if chunks and chunks.fields
+            else {},
         )
+
+    def name_of(self, chunk: int) -> str:
+        return self._run.nodes[self._position].name_of(chunk)
+
+    def requested(self, chunk: int) -> Resources:
+        return self._run.nodes[self._position].planned_for(chunk).resources
+
+    def traceback(self, chunk: int) -> str:
+        """The traceback with which a Python function has failed, or nothing."""
+        if not self._node.planned.program.call or not (attempt := self.latest_attempts.get(chunk)):
+            return ""
+        return last_traceback(self._run.log_path(self._position, chunk, attempt.number))
 
     def attempts(self, chunk: int) -> list[Attempt]:
         return self._node.history(chunk)
@@ -192,6 +217,11 @@ class Status:
                 )
             if any(name[0].isdigit() for name in list_names(run.folder.replaced)):
                 self.notes.append(f"Earlier outputs that were not written again are in {run.folder.replaced}")
+        if allowed := sum(list(node.left_out.values()).count("failed") for node in run.nodes if node.left_out):
+            self.notes.append(
+                f"The run goes on without {allowed:,} failed task{'s' * (allowed > 1)}, as `allow_failures` permits. "
+                "The next submission tries again."
+            )
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
 
@@ -228,10 +258,13 @@ class Status:
     def check(self) -> Status:
         """Return this status if the run has succeeded, and otherwise raise RunFailed."""
         if self.state != "succeeded":
-            failed = [f"{task.node}[{task.chunk}] ({task.detail or task.reason})" for task in self.failures()[:5]]
+            tasks = self.failures()[:5]
+            failed = [f"{task.name} ({task.detail or task.reason})" for task in tasks]
             failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
             failed += filter(None, [self._publish_error])
-            raise RunFailed(f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else ""))
+            summary = f"run {self.run} is {self.state}" + (f": {', '.join(failed)}" if failed else "")
+            tracebacks = (self.nodes[task.node].traceback(task.chunk) for task in tasks)
+            raise RunFailed("\n\n".join([summary, *islice(filter(None, tracebacks), 1)]))
         return self
 
     def summary(self) -> SummaryJson:

@@ -7,22 +7,23 @@ from contextlib import suppress
 from functools import lru_cache
 from zlib import crc32
 
-from ..planning.inputs import entry_name, list_stamps
+from ..planning.chunks import chunk_values
+from ..planning.inputs import entry_name, is_shared, list_stamps
 from ..planning.plan import InputFile
-from ..planning.program import Template, chunk_values
+from ..planning.program import Template
 from .expected import Expected, TaskChecks, results_of
 from .readiness import dependencies, is_done
 from .records import FileRecord, TaskFiles
+from .retries import has_no_restart_left
 from .run_state import RunState
 
 
 def input_entries(state: RunState, position: int, chunk: int | None) -> dict[str, tuple[Template, dict[str, str]]]:
     """The entries of `inputs` that one chunk alone has or, with None, that all share: by name, template and values."""
     node = state.nodes[position]
-    values = chunk_values(node.chunks, chunk) if node.chunks and chunk is not None else {}
-    own = chunk is not None
-    templates = (path for path in node.planned.inputs if own != all(isinstance(part, str) for part in path))
-    return {entry_name(template, values): (template, values) for template in templates}
+    values = chunk_values(node.chunks, chunk, node.planned.program.folder) if node.chunks and chunk is not None else {}
+    templates = (path for path in node.planned.inputs if (chunk is None) == is_shared(path))
+    return {name: (template, values) for template in templates if (name := entry_name(template, values))}
 
 
 def input_files(state: RunState, position: int, chunk: int | None) -> list[InputFile]:
@@ -61,7 +62,8 @@ def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) ->
     node = state.nodes[position]
     written = state.records[position].written.get(chunk) if chunk in node.running_or_failed else None
     writer = writer_name(state, position, chunk) if node.planned.program.outputs else ""
-    return TaskChecks(expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs), written, writer)
+    inputs, hashes_shared = expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs)
+    return TaskChecks(inputs, hashes_shared, written, writer, chunk in node.remade, has_no_restart_left(node, chunk))
 
 
 def writer_name(state: RunState, position: int, chunk: int | None) -> str:

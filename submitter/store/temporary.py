@@ -54,7 +54,9 @@ class TemporaryFiles:
                 continue
             deleted |= due
             records = [state.records[position].tasks.get(chunk) for chunk in due]
-            records += [state.records.current_shared(position)] if len(deleted) == node.total else []
+            records += (
+                [state.records.current_shared(position)] if len(deleted) + len(node.left_out) == node.total else []
+            )
             logger.info("deleting the temporary files of %d chunks of %s", len(due), node.planned.name)
             linked = self._link_targets(position)
             for record in (record for record in records if record and not self._has_any(position, record, linked)):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from ..names import some_of
-from ..ranges import format_ranges
+from ..planning.selection import name_tasks
 from ..spec.units import format_memory, format_time
 from ..store.driver import SUBMIT_AGAIN, Activity
 from ..store.journal import Attempt, Reason
-from ..store.readiness import Readiness, TaskState
+from ..store.left_out import allowed_failures
+from ..store.readiness import Readiness, SameChunk, TaskState, undecided_prerequisites
 from ..store.retries import UNCOUNTED_REASONS, next_request
 from ..store.run_state import RunState
 from ..store.status import Status
@@ -24,7 +27,7 @@ _REMEDIES: dict[Reason | None, str] = {
 
 
 def describe_failure(reason: Reason | None, exit_code: int | None, detail: str | None) -> str:
-    if reason == "exit" and not (detail or "").startswith("the role "):
+    if reason == "exit" and not (detail or "").startswith(("the role ", "it raised ")):
         return f"it exited with code {exit_code}" + (f", and {detail}" if detail else "")
     return detail or reason or ""
 
@@ -33,34 +36,33 @@ def remedy_for(reason: Reason | None) -> str:
     return _REMEDIES.get(reason, "")
 
 
-def _short_ranges(chunks: list[int]) -> str:
-    spans = format_ranges(chunks).split(",")
-    return ",".join(spans[:8] + ["..."] * (len(spans) > 8))
-
-
 class Explainer:
     def __init__(self, state: RunState, activity: Activity) -> None:
         self._state, self._activity = state, activity
         self._status, self._readiness = Status(state, activity), Readiness(state)
         self._nodes = list(self._status.nodes.values())
+        self._allowed_failures: dict[int, set[int]] = {}
 
     def run(self) -> str:
         status = self._status
-        positions = [p for p, node in enumerate(self._nodes) if node.state != "succeeded"] or range(len(self._nodes))
+        positions = [
+            p for p, node in enumerate(self._nodes) if node.state != "succeeded" or self._state.nodes[p].left_out
+        ] or range(len(self._nodes))
         lines = [f"Run {status.run}: {status.state}.", *status.notes, *(self.node(p, None) for p in positions[:50])]
         return "\n".join(lines + ([f"... and {len(positions) - 50} more nodes."] if len(positions) > 50 else []))
 
-    def node(self, position: int, chunk: int | None) -> str:
-        node = self._nodes[position]
-        if chunk is not None:
-            history = [f"  {self._attempt(attempt)}" for attempt in self._state.nodes[position].history(chunk)]
-            return "\n".join([f"{node.name}[{chunk}] {self._task(position, chunk)}", *history])
+    def node(self, position: int, chunks: list[int] | None) -> str:
+        node, known = self._nodes[position], self._state.nodes[position]
+        if chunks and len(chunks) == 1:
+            history = [f"  {self._attempt(attempt)}" for attempt in known.history(chunks[0])]
+            return "\n".join([f"{node.name_of(chunks[0])} {self._task(position, chunks[0], is_alone=True)}", *history])
         if node.error or not node.states:
             return f"{node.name} {self._without_chunks(position)}"
         groups: dict[str, list[int]] = {}
-        for index in range(len(node.states)):
+        for index in chunks or range(len(node.states)):
             groups.setdefault(self._task(position, index), []).append(index)
-        lines = [f"{node.name}[{_short_ranges(chunks)}] {text}" for text, chunks in groups.items()]
+        shown = islice(groups.items(), MAX_GROUPS + 1)
+        lines = [f"{name_tasks(node.name, known.chunks, members)} {text}" for text, members in shown]
         more = [f"... and more: name a chunk of {node.name} to see it."] if len(lines) > MAX_GROUPS else []
         return "\n".join(lines[:MAX_GROUPS] + more)
 
@@ -72,11 +74,16 @@ class Explainer:
             return "succeeded: it has no chunks, so there was nothing to do."
         if node.state == "blocked":
             return f"is blocked: {self._blocking_failure(position, None)}."
+        if node.state == "skipped":
+            return f"is skipped: {self._why_skipped(position, None)}."
         source = self._state.plan.nodes[position].source
+        if not source and self._state.plan.nodes[position].chunks:
+            names = some_of([self._nodes[o].name for o in undecided_prerequisites(self._state.nodes, position)])
+            return f"waits for {names or 'the next follow-up job'}. It runs again only if what it is made from changes."
         then = f" Its items are then read from {self._state.item_list_path(position)}." if source else ""
         return f"waits for {self._awaited(position, None) or 'its item list'}.{then}"
 
-    def _task(self, position: int, chunk: int) -> str:
+    def _task(self, position: int, chunk: int, *, is_alone: bool = False) -> str:
         state, node = self._nodes[position].states[chunk], self._state.nodes[position]
         latest = node.latest(chunk)
         if state == "succeeded":
@@ -85,6 +92,8 @@ class Explainer:
                     f"succeeded in run {node.reused[chunk].run} and is reused: nothing that it depends on has changed."
                 )
             return f"succeeded.{self._why_not_reused(position)}"
+        if state == "skipped":
+            return f"is skipped: {self._why_skipped(position, chunk)}."
         if state == "blocked":
             return f"is blocked: {self._blocking_failure(position, chunk)}."
         if state == "failed" and latest:
@@ -92,18 +101,39 @@ class Explainer:
             used = " Its retries are used up." if node.planned.retries else ""
             if latest.reason == "changed_input":
                 return f"failed ({latest.reason}): {cause}. {remedy_for(latest.reason)}"
-            advice = f"{remedy_for(latest.reason)} `submit resume` runs it again.".lstrip()
+            is_allowed = chunk in node.left_out or chunk in self._allowed(position)
+            again = "`allow_failures` permits that, and the next submission tries it again." if is_allowed else ""
+            advice = f"{remedy_for(latest.reason)} {again or '`submit resume` runs it again.'}".lstrip()
             return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":
             return "was cancelled. `submit resume` runs it."
         if state == "running" and latest:
             return f"is running on {latest.host} (attempt {latest.number})."
-        return f"{self._retry(position, chunk)}{self._wait(position, chunk, state)}"
+        return f"{self._retry(position, chunk)}{self._wait(position, chunk, state, is_alone)}"
+
+    def _allowed(self, position: int) -> set[int]:
+        if position not in self._allowed_failures:
+            self._allowed_failures[position] = set(allowed_failures(self._state.nodes[position]))
+        return self._allowed_failures[position]
+
+    def _why_skipped(self, position: int, chunk: int | None) -> str:
+        nodes = self._state.nodes
+        node, planned = nodes[position], nodes[position].planned
+        if planned.is_skipped or (chunk is not None and node.was_told_to_skip(chunk)):
+            return "its `when` is false" if planned.is_skipped else "its `when` command said no"
+        for other in (nodes[other] for other in (*planned.needs, *planned.needs_each)):
+            is_linked = chunk is not None and other.planned.name in node.linked_names
+            awaited = node.chunks.partners(other.planned.name, chunk or 0) if node.chunks and is_linked else ()
+            if other.is_left_out or (awaited and all(c in other.left_out for c in awaited)):
+                return f"all that it waits for from {other.planned.name} was skipped, or failed and was allowed to"
+        return "`--to` does not need it"
 
     def _retry(self, position: int, chunk: int) -> str:
         node, plan = self._state.nodes[position], self._state.plan
         if not (latest := node.latest(chunk)):
             return ""
+        if latest.reason == "checkpointed":
+            return "will go on from its checkpoint, which uses no retry. It "
         if latest.reason in UNCOUNTED_REASONS:
             return "will run again: it was interrupted, which uses no retry. It "
         request = next_request(node, chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)
@@ -115,15 +145,15 @@ class Explainer:
         cause = describe_failure(latest.reason, latest.exit_code, latest.detail).partition("\n")[0]
         return f"will run again{more}: attempt {latest.number} failed because {cause}. It "
 
-    def _wait(self, position: int, chunk: int, state: TaskState) -> str:
-        planned = self._state.plan.nodes[position]
+    def _wait(self, position: int, chunk: int, state: TaskState, is_alone: bool) -> str:
+        planned = self._state.nodes[position].planned_for(chunk)
         placement = (self._activity.placements or {}).get(position, {}).get(chunk)
         if state == "paused":
             by_us = self._state.paused
             return "is paused. `submit resume` releases it." if by_us else "is held in the scheduler, not by this run."
         if placement and placement.is_stuck:
             return f"cannot start as it is: {(placement.detail or '').removesuffix('.')}."
-        if awaited := self._awaited(position, chunk):
+        if awaited := self._awaited(position, chunk, is_alone):
             return f"waits for {awaited}."
         if not self._activity.driven:
             return "is ready, but nothing is carrying the run on. `submit resume` starts it."
@@ -140,14 +170,19 @@ class Explainer:
             return f"is ready, and waits for room: {', '.join(needs)}.{evidence}"
         return "is ready, and waits for the next follow-up job to submit it."
 
-    def _awaited(self, position: int, chunk: int | None) -> str:
+    def _awaited(self, position: int, chunk: int | None, is_alone: bool = False) -> str:
         parts = [
             f"{node.name} ({node.counts['succeeded']} of {'?' if node.total is None else node.total} done)"
             for node in (self._nodes[other] for other in self._readiness.unmet_nodes(position))
         ]
-        for other, awaited in () if chunk is None else self._readiness.unmet_chunks(position, chunk):
-            name = self._nodes[other].name
-            parts.append(f"the same chunk of {name}" if awaited == chunk else f"{name}[{awaited}]")
+        unmet = [] if chunk is None else self._readiness.unmet_chunks(position, chunk)
+        for link in self._readiness.dependencies[position].on_chunks:
+            other, awaited = self._state.nodes[link.node], [c for node, c in unmet if node == link.node]
+            # One text for all chunks lets them share a line.
+            if awaited and isinstance(link, SameChunk) and not (is_alone and other.chunks and other.chunks.items):
+                parts.append(f"the same chunk of {other.planned.name}")
+            elif awaited:
+                parts.append(name_tasks(other.planned.name, other.chunks, awaited))
         return some_of(parts)
 
     def _blocking_failure(self, position: int, chunk: int | None) -> str:
@@ -160,7 +195,7 @@ class Explainer:
             if chunk is None and failed:
                 chunk = min(failed)
             if chunk is not None and chunk in failed:
-                return f"{node.name}[{chunk}] failed"
+                return f"{node.name_of(chunk)} failed"
             if whole := [other for other in readiness.unmet_nodes(position) if failures[other].cannot_complete]:
                 position, chunk = whole[0], None
                 continue

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..names import some_of
+from ..planning.chunks import field_json
 from ..planning.plan import ancestors
 from ..planning.program import Program, command_line, is_in_own_folder, render
 from ..ranges import format_ranges
@@ -22,6 +23,7 @@ from ..store.publishing import published_files
 from ..store.records import Checker, FileRecord, shown
 from ..store.run_state import RunState
 from ..store.task_checks import input_files
+from ..store.task_values import command_values
 
 _QUOTING = re.compile(r"""['"`\\#]|<<|\$$""")
 """Shell text after which quotes around a value might mean something else."""
@@ -134,12 +136,15 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
     )
     attempt, run = node.results[sample], state.header.id
     if origin := node.reused.get(sample):
-        made_in = earlier.load(RunFolder.numbered(state.folder.work, origin.run), results=False)
+        made_in = earlier.load(RunFolder.numbered(state.folder.work, origin.run))
         run = made_in.header.id if made_in else str(origin.run)
         if made_in:
             state, position, sample = made_in, origin.node, origin.chunk
     manifest, plan = state.node_manifest(position), state.plan
-    values = manifest.result_values(sample, attempt)
+    record = state.records[position].tasks.get(sample)
+    is_in_batch = record and record.batch and sample not in state.nodes[position].reused
+    batch = range(record.batch[0], record.batch[1] + 1) if record and is_in_batch else [sample]
+    values = command_values(state, position, batch, attempt.number) | manifest.result_values(sample, attempt)
     programs = {role[0]: Program(*role[3]) for role in manifest.program.roles} or {"": manifest.program}
     used = {name for other in ancestors(plan.nodes, [position]) for name in plan.nodes[other].params}
     params = {name: plan.params[name] for name in sorted(used)}
@@ -150,6 +155,7 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
         "intact": is_intact,
         "node": manifest.name,
         "item": values.get("chunk.item") if chunk is not None else None,
+        "fields": {n: field_json(v) for n, v in manifest.chunks.fields_of(sample).items()} if chunk is not None else {},
         "chunk": sample if chunk is not None else None,
         "chunks": format_ranges(candidates),
         "run": run,
@@ -157,7 +163,7 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
         "job": attempt.job,
         "attempt": attempt.number,
         "ended": attempt.ended,
-        "cwd": plan.cwd,
+        "cwd": os.path.normpath(os.path.join(plan.cwd, manifest.program.folder)),
         "command": "\n".join(f"{role}: {line}" if role else line for role, line in commands.items()),
         "argv": command_line(manifest.program, values) or None,
         "env": {name: render(template, values) for name, template in manifest.program.env.items()},
@@ -169,6 +175,9 @@ def _describe(maker: Maker, earlier: EarlierRuns, path: str, *, is_intact: bool)
 
 def _command(program: Program, values: dict[str, str], params: dict[str, Any]) -> str:
     """A line that runs the same command. It is the user's own text, wherever values can safely be put into that."""
+    if program.call:
+        function = program.call["function"]
+        return f"the Python function {function}" if isinstance(function, str) else "a Python function"
     names = (part[0] for part in program.text if not isinstance(part, str))
     plain = {n: values[n] if n in values else param_text(n.removeprefix("params."), params) for n in names}
     quoted = {name: shlex.quote(value) for name, value in plain.items()}

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from ..store.readiness import TaskState
 
 # Spelt out, so that mypy fails wherever a state is shown that is not listed here.
-ShownState = Literal["succeeded", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled", "stalled"]
+ShownState = Literal[
+    "succeeded", "skipped", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled", "stalled"
+]
 
 
 class StateStyle(NamedTuple):
@@ -24,6 +26,7 @@ class StateStyle(NamedTuple):
 # States are listed in this order wherever they are counted.
 STATE_STYLES: dict[ShownState, StateStyle] = {
     "succeeded": StateStyle("✓", "green", "#23794b", "#5cc68c", strip_rank=7, live_rank=4),
+    "skipped": StateStyle("»", "dim", "#3d7470", "#83b8b3", strip_rank=8, live_rank=4),
     "running": StateStyle("▶", "cyan", "#1f66d1", "#6aa9ff", strip_rank=1, live_rank=0),
     "queued": StateStyle("◔", "", "#66728a", "#9aa8c2", strip_rank=4, live_rank=2),
     "waiting": StateStyle("○", "dim", "#6b7583", "#8d98a7", strip_rank=6, live_rank=3),
@@ -31,7 +34,7 @@ STATE_STYLES: dict[ShownState, StateStyle] = {
     "failed": StateStyle("✕", "bold red", "#c4312b", "#ff7d75", strip_rank=0, live_rank=1),
     "blocked": StateStyle("⊘", "yellow", "#96620f", "#dfae58", strip_rank=3, live_rank=4),
     "cancelled": StateStyle("■", "yellow", "#6f6a63", "#aca69c", strip_rank=2, live_rank=4),
-    "stalled": StateStyle("!", "bold yellow", "#a85a00", "#ffb057", strip_rank=8, live_rank=4),
+    "stalled": StateStyle("!", "bold yellow", "#a85a00", "#ffb057", strip_rank=9, live_rank=4),
 }
 TASK_STATES: list[TaskState] = [state for state in STATE_STYLES if state != "stalled"]  # only a run can be stalled
 

@@ -47,6 +47,7 @@ class Step(NamedTuple):
     ready: float
     start: float
     end: float
+    item: str | None = None
 
 
 class Timeline:
@@ -106,9 +107,13 @@ class Timeline:
         while link:
             position, chunk = link[1]
             times = (self.ready_at(position, chunk), *self._spans[position][chunk])
-            steps.append(Step(self._nodes[position].name, chunk, *(moment - self.origin for moment in times)))
+            node, (ready, start, end) = self._nodes[position], (moment - self.origin for moment in times)
+            steps.append(Step(node.name, chunk, ready, start, end, node.task(chunk).item))
             link = self._released_by(position, chunk)
         return steps[::-1]
+
+    def name_of(self, task: Step | Bar) -> str:
+        return self._status.nodes[task.node].name_of(task.chunk)
 
     @cached_property
     def hosts(self) -> list[HostLanes]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import csv
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import Any, NamedTuple, TextIO
 
 from ..planning.plan import Plan
+from ..planning.role_shares import rank_count
 from ..store.status import Status, TaskStatus
 from .timeline import Timeline
 
@@ -39,7 +41,11 @@ def usage_of(status: Status, timeline: Timeline) -> list[Usage]:
 def _node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
     planned = status.plan.nodes[position]
     node = status.nodes[planned.name]
-    ended = [(a, a.ended - a.started) for a in node.latest_attempts.values() if a.started and a.ended]
+    ended = [
+        (a, a.ended - a.started)
+        for a in node.latest_attempts.values()
+        if a.started and a.ended and a.reason != "skipped"
+    ]
     if not ended:
         return Usage(planned.name, 0, time_limit_s=planned.resources.time_s, memory_mb=planned.resources.memory_mb)
     queued, seconds = timeline.queued_s(position).values(), [elapsed for _, elapsed in ended]
@@ -50,7 +56,7 @@ def _node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
     # A failed task may have stopped early, so only successful ones show what is needed.
     succeeded = [(attempt, elapsed) for attempt, elapsed in ended if attempt.succeeded]
     cores = max(((attempt.cpu_s or 0) / max(elapsed, 0.05) for attempt, elapsed in succeeded), default=0)
-    can_advise = len(succeeded) == node.total and not planned.program.roles
+    can_advise = len(succeeded) + node.counts["skipped"] == node.total and not rank_count(planned)
     return Usage(
         planned.name,
         len(ended),
@@ -94,13 +100,20 @@ def _escape_formula(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def write_csv(status: Status, timeline: Timeline, file: TextIO) -> None:
+def write_rows(rows: Iterable[Iterable[object]], file: TextIO) -> None:
+    """Write CSV in which text stays text for a spreadsheet."""
     # Text is quoted, so that a semicolon starts no new cell in spreadsheets that split on semicolons.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*TaskStatus._fields, "elapsed_s", "queued_s"])
+    for row in rows:
+        cells = (json.dumps(cell, ensure_ascii=False) if isinstance(cell, (dict, list)) else cell for cell in row)
+        writer.writerow(map(_escape_formula, cells))
+
+
+def task_rows(status: Status, timeline: Timeline) -> Iterable[Iterable[object]]:
+    yield [*TaskStatus._fields[:-1], "elapsed_s", "queued_s", "fields"]
     for position, node in enumerate(status.nodes.values()):
         queued = timeline.queued_s(position)
         for task in node.tasks:
             elapsed = round(task.ended - task.started, 3) if task.started and task.ended else None
             queued_s = round(queued[task.chunk], 3) if task.chunk in queued else None
-            writer.writerow([*map(_escape_formula, task), elapsed, queued_s])
+            yield [*task[:-1], elapsed, queued_s, task.fields or None]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from submitter.errors import cause_and_remedy
 from submitter.names import suggest
 from submitter.ranges import format_ranges, parse_ranges, parse_spans
-from submitter.spec.model import Frames
+from submitter.spec.chunk_rules import Frames
 from submitter.spec.placeholders import Placeholder, fill_params, scan
 from submitter.spec.units import format_time, parse_memory, parse_time
 from submitter.spec.values import plain_value

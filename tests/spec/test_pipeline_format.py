@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from submitter import Pipeline
-from submitter.spec.model import Frames
+from submitter.spec.chunk_rules import Frames
 from submitter.spec.units import parse_memory, parse_time
 from tests.helpers import REPOSITORY
 

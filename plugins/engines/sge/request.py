@@ -69,6 +69,7 @@ def directives(
     return [
         *(f"-{flag} {value}" for flag, value in flags.items() if value and flag not in dropped),
         *(f"-l {name}={value}" for name, value in requested.items() if value and name not in dropped),
+        *(["-notify"] if request.notice_s and "notify" not in dropped else []),
         *(["-h"] if request.held else []),
     ]
 

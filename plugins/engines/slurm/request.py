@@ -11,6 +11,7 @@ from submitter.engine import UNKNOWN_MEMORY_MB, JobRequest, Resources
 from .directives import Flags, readable_flags
 from .options import TRACKING_FLAGS, SlurmOptions, flag_name
 
+MAX_SIGNAL_S = 65535
 _DEPENDENCIES = {"succeeded": "afterok", "each": "aftercorr", "ended": "afterany", "failed": "afternotok"}
 
 
@@ -67,6 +68,7 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
         options.memory_flag: memory_mb and f"{memory_mb}M",
         options.gpu_flag: gpus and (f"gpu:{typed_gpus}" if options.gpu_flag == "gres" else typed_gpus),
         "time": resources.time_s and math.ceil(resources.time_s / 60),
+        "signal": request.notice_s and f"B:USR1@{min(request.notice_s, MAX_SIGNAL_S)}",
         "constraint": "&".join(features),
         "exclude": request.site and ",".join(request.site.excluded(resources)),
         "partition": resources.queue,

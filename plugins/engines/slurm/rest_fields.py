@@ -40,8 +40,15 @@ def _split(text: str) -> list[str]:
     return re.split(r",(?![^\[]*\])", text)
 
 
+def _kill_warning(text: str) -> Fields:
+    if not (match := re.fullmatch(r"(B:)?(\w+)(?:@([0-9]+))?", text)):
+        raise ValueError(text)
+    flags = ["BATCH_JOB"] if match[1] else []
+    return {"kill_warning_flags": flags, "kill_warning_signal": match[2], "kill_warning_delay": int(match[3] or 60)}
+
+
 class _Field(NamedTuple):
-    """The job field that an sbatch flag becomes, and how its value is converted."""
+    """The job field that an sbatch flag becomes, and how its value is converted. With no name, it gives several."""
 
     name: str
     convert: Callable[[str], Any] = str
@@ -78,6 +85,7 @@ _SBATCH_STYLE_FIELDS = {
     "no-requeue": _Field("no_requeue", lambda _: True),
     "nodelist": _Field("nodelist"),
     "open-mode": _Field("open_mode"),
+    "signal": _Field("signal"),
 }
 
 
@@ -104,6 +112,7 @@ def _rpc_style_fields(api: Api) -> dict[str, _Field]:
         "no-requeue": _Field("requeue", lambda _: False),
         "nodelist": _Field("required_nodes", _split),
         "open-mode": _Field("open_mode", lambda mode: [mode.upper()]),
+        "signal": _Field("", _kill_warning),
     }
 
 
@@ -124,7 +133,10 @@ def to_fields(flags: Mapping[str, str | None], api: Api) -> Fields:
             value = convert(text or "")
         except (ValueError, KeyError):
             raise ValueError(f"the directive {written} cannot be {text!r} through slurmrestd.") from None
-        fields[name] = f"{fields[name]},{value}" if name == "tres_per_node" and name in fields else value
+        if name:
+            fields[name] = f"{fields[name]},{value}" if name == "tres_per_node" and name in fields else value
+        else:
+            fields.update(value)
     return fields
 
 
