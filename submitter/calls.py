@@ -12,6 +12,8 @@ import importlib
 import inspect
 import io
 import json
+import linecache
+import marshal
 import math
 import os
 import pickle
@@ -21,6 +23,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
+from types import CodeType
 from typing import Any
 
 from .errors import SubmitError
@@ -35,6 +38,14 @@ MAX_JSON_TEXT = 100_000
 def load_result(folder: str) -> Any:
     with open(f"{folder}/{RESULT_PICKLE}", "rb") as file:
         return pickle.load(file)
+
+
+def restore_code(data: bytes, source: list[str]) -> CodeType:
+    """Load a function's code, and the lines that tracebacks show for it. Stored pickles name this function."""
+    code: CodeType = marshal.loads(data)
+    if source:
+        linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
+    return code
 
 
 class _Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import io
+import linecache
 import marshal
 import pickle
 import re
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
+from ..calls import restore_code
 from ..errors import InputError, cause_and_remedy
 from ..planning.source_code import IMPORTERS, imported_modules, read_sources
 
@@ -76,6 +78,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return name
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            # cloudpickle would drop the file's name. With that and its lines, a remote traceback shows the code.
+            return restore_code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if type(value) is not _CACHED_FUNCTION or _is_importable(value):
             return super().reducer_override(value)
         # cloudpickle would refer to `__main__`, which the task does not have.

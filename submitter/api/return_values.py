@@ -19,6 +19,8 @@ def return_value(state: RunState, status: Status, position: int, chosen: Sequenc
     node, shown_node = state.nodes[position], status.nodes[state.plan.nodes[position].name]
     is_list = node.planned.program.call["is_mapped"] if chosen is None else len(chosen) > 1
     chunks = range(node.total) if chosen is None else chosen
+    if shown_node.state == "blocked":
+        status.check()
     if node.chunks is None or node.error:
         raise RunFailed(f"{node.planned.name} has no value: {node.error or f'it is {shown_node.state}'}")
     for chunk in (chunk for chunk in chunks if chunk not in node.results and not (is_list and chunk in node.left_out)):

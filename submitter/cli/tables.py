@@ -72,7 +72,10 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     hosts += [f"queue {node['queue']}"] if node["queue"] else []
     hosts += [f"{node['hosts']} hosts"] if node["hosts"] > 1 else []
     hosts += [f"{node['mpi']:,} ranks"] if "mpi" in node else []
-    after = [*node["needs"], *(f"{name} (each)" for name in node["needs_each"])]
+    after = [
+        *node["needs"],
+        *(f"{name} ({'group' if name == node.get('group') else 'each'})" for name in node["needs_each"]),
+    ]
     job_time = f"{format_time(node['job_time_s'])} a job" if node.get("job_time_s") else ""
     return [
         node["name"],

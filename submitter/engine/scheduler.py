@@ -118,9 +118,9 @@ class JobRequest:
     """None in a dry run without the scheduler."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
     """The profile's options that differ for this job. `SchedulerEngine.options_for` applies them."""
-    mpi: Mpi | None = None
+    mpi: Mpi | None = field(default=None, kw_only=True)
     """For a node with `mpi`: its `ranks`, and the `slots` of each. The script may pass `mpi_launcher` to the runner."""
-    notice_s: int | None = None
+    notice_s: int | None = field(default=None, kw_only=True)
     """For a node with `checkpoint`: how long before the job is ended the runner would like SIGUSR1 or SIGUSR2."""
 
     @property

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .chunks import Chunks
 from .program import Mpi, Program, Template
 from .queues import QueueRules, Route
-from .resources import Resources
+from .resources import Resources, with_overrides
 
 _NOT_IN_JSON = ("input_files", "pickles", "warnings")
 
@@ -91,7 +91,7 @@ class PlannedNode:
         return max(1, self.pack // batch) * int(batch)
 
     def with_item_resources(self, overrides: Mapping[str, Any]) -> PlannedNode:
-        return replace(self, resources=self.resources.with_overrides(overrides)) if overrides else self
+        return replace(self, resources=with_overrides(self.resources, overrides)) if overrides else self
 
     def variants(self) -> list[PlannedNode]:
         """The node once for each distinct set of resources that its items ask for."""
@@ -226,6 +226,7 @@ class Plan:
             "name": node.name,
             "needs": [self.nodes[position].name for position in node.needs],
             "needs_each": [self.nodes[position].name for position in node.needs_each],
+            **({"group": self.nodes[node.needs_each[0]].name} if node.is_group else {}),
             "tasks": node.chunks.total if node.chunks else None,
             **resources,
             **({"roles": self._roles(node)} if node.program.roles else {}),

@@ -32,11 +32,12 @@ class Resources:
         }
         return cls(**fields)
 
-    def with_overrides(self, overrides: Mapping[str, Any]) -> Resources:
-        """Apply the fields that one chunk's item sets."""
-        keys = {field: key for key, field in _PLAN_FIELDS.items()}
-        outright = (*self.outright, *(keys.get(field, field) for field in overrides))
-        return self.from_json({**vars(self), **overrides, "outright": outright})
+
+def with_overrides(resources: Resources, overrides: Mapping[str, Any]) -> Resources:
+    """Apply the fields that one chunk's item sets."""
+    keys = {field: key for key, field in _PLAN_FIELDS.items()}
+    outright = (*resources.outright, *(keys.get(field, field) for field in overrides))
+    return Resources.from_json({**vars(resources), **overrides, "outright": outright})
 
 
 def plan_fields(request: Mapping[str, Any]) -> dict[str, Any]:

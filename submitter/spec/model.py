@@ -24,7 +24,7 @@ from .fields import (
     as_list,
     as_text,
 )
-from .values import python_value
+from .values import NumberText, python_value
 
 MAX_RANKS = 10_000
 MAX_MPI_RANKS = 1_000_000
@@ -37,7 +37,7 @@ def _as_arguments(value: Any) -> Any:
         return {as_text(key): _as_arguments(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_as_arguments(entry) for entry in value]
-    return as_text(value) if isinstance(value, str) else value
+    return as_text(value) if isinstance(value, str) and not isinstance(value, NumberText) else value
 
 
 def _as_command(value: Any) -> str | list[str]:

@@ -217,9 +217,10 @@ class Status:
                 )
             if any(name[0].isdigit() for name in list_names(run.folder.replaced)):
                 self.notes.append(f"Earlier outputs that were not written again are in {run.folder.replaced}")
-        if allowed := sum(list(node.left_out.values()).count("failed") for node in run.nodes if node.left_out):
+        allowed = sum(list(node.left_out.values()).count("failed") for node in run.nodes if node.left_out)
+        if allowed and self.is_final:
             self.notes.append(
-                f"The run goes on without {allowed:,} failed task{'s' * (allowed > 1)}, as `allow_failures` permits. "
+                f"The run went on without {allowed:,} failed task{'s' * (allowed > 1)}, as `allow_failures` permits. "
                 "The next submission tries again."
             )
         if run.final_exit_code:
@@ -258,7 +259,7 @@ class Status:
     def check(self) -> Status:
         """Return this status if the run has succeeded, and otherwise raise RunFailed."""
         if self.state != "succeeded":
-            tasks = self.failures()[:5]
+            tasks = [task for task in self.failures() if self.nodes[task.node].state != "succeeded"][:5]
             failed = [f"{task.name} ({task.detail or task.reason})" for task in tasks]
             failed += [f"{node.name} ({node.error})" for node in self.nodes.values() if node.error]
             failed += filter(None, [self._publish_error])

@@ -16,6 +16,7 @@ from ..spec.profile import find_profile
 from .bench import TRACE, Bench, SiteUnderTest, after, eventually, states
 
 AWKWARD = """a b'c"d $HOME `id` \\ & ( %j ; * é {x} #"""
+OWN = "{{ chunk.out }}/f"
 
 
 class EngineConformance:
@@ -188,6 +189,80 @@ class EngineConformance:
         run = bench.submit(nodes)
         assert bench.finish(run).nodes["none"].tasks == []
         assert [[run.log(node, chunk) for chunk in range(3)] for node in ("some", "each")] == [items, items]
+
+    def test_chunks_that_are_linked_by_item_wait_only_for_their_own_partners(self, bench: Bench) -> None:
+        (bench.folder / "sheet.csv").write_text("sample,depth\nB,2\nA,1\n")
+        nodes = {
+            "map": {
+                "chunks": {"table": "sheet.csv"},
+                "command": f"[ {{{{ item.sample }}}} = A ] || {after('gate')}; echo {{{{ item.depth }}}} > {OWN}",
+            },
+            "call": {
+                "chunks": {"each": "map", "matrix": {"chrom": [2, 10]}},
+                "command": f"echo $(< {{{{ nodes.map.chunk.out }}}}/f).{{{{ item.chrom }}}} > {OWN}",
+            },
+            "join": {
+                "chunks": {"group": "call", "by": "sample"},
+                "command": f"cat {{{{ nodes.call.outs }}}}/f > {OWN}",
+                "publish": {"results/{{ item.sample }}": "f"},
+            },
+        }
+        run = bench.submit(nodes)
+        bench.until(run, lambda status: status.nodes["join"].states[1] == "succeeded")
+        bench.open()
+        bench.finish(run)
+        assert [bench.lines(f"results/{sample}") for sample in "AB"] == [["1.2", "1.10"], ["2.2", "2.10"]]
+
+    def test_a_table_that_a_task_writes_reuses_its_unchanged_rows(self, bench: Bench) -> None:
+        nodes = {
+            "sheet": {"command": "printf {{ params.rows }} > {{ out }}/sheet.csv"},
+            "row": {"chunks": {"table": "{{ nodes.sheet.out }}/sheet.csv"}, "command": "echo {{ item.id }} >> trace"},
+        }
+        for rows in (r"id\na\n", r"id\nb\na\n"):
+            bench.finish(bench.submit(nodes, {"params": {"rows": rows}}))
+        assert bench.lines() == ["a", "b"]
+
+    def test_dependents_go_on_without_skipped_chunks_and_allowed_failures(self, bench: Bench) -> None:
+        nodes = {
+            "a": {
+                "chunks": ["skip", "good", "bad"],
+                "when": "[ {{ chunk.item }} != skip ]",
+                "command": f"echo {{{{ chunk.item }}}} > {OWN}; [ {{{{ chunk.item }}}} != bad ]",
+                "allow_failures": 1,
+            },
+            "each": {"chunks": {"each": "a"}, "command": "true"},
+            "all": {"command": "cat {{ nodes.a.outs }}/f {{ nodes.a.out }}/*/f >> trace"},
+        }
+        assert states(bench.finish(bench.submit(nodes))) == {
+            "a": ["skipped", "succeeded", "failed"],
+            "each": ["skipped", "succeeded", "skipped"],
+            "all": ["succeeded"],
+        }
+        assert bench.lines() == ["good", "good"]
+
+    def test_a_batch_that_dies_keeps_only_its_finished_frames(self, bench: Bench) -> None:
+        frame = "echo half > $f.png; [ $f$SUBMIT_ATTEMPT != 31 ]; echo whole > $f.png"
+        note = "echo {{ batch.first }}-{{ batch.last }} >> trace"
+        node = {
+            "chunks": {"frames": "1-6"},
+            "batch": 4,
+            "retries": 1,
+            "command": f"{note}; for f in {{{{ batch.items }}}}; do {frame}; done",
+            "outputs": "{{ item.frame }}.png",
+        }
+        bench.finish(bench.submit({"render": node}))
+        assert sorted(bench.lines()) == ["1-4", "3-4", "5-6"]
+        assert [bench.lines(f"{number}.png") for number in range(1, 7)] == [["whole"]] * 6
+
+    def test_a_task_goes_on_from_its_checkpoint(self, bench: Bench) -> None:
+        save = """trap 'echo saved >> "$SUBMIT_CHUNK_OUT/f"; exit 0' USR2"""
+        node = {
+            "command": f"{save}; [ -e {OWN} ] || sleep 600; cat {OWN} > trace",
+            "checkpoint": {"signal": "USR2", "before": "57s"},
+            "resources": {"time": "1m"},
+        }
+        attempts = bench.finish(bench.submit({"long": node})).nodes["long"].attempts(0)
+        assert ([attempt.reason for attempt in attempts], bench.lines()) == (["checkpointed", None], ["saved"])
 
     def test_packing_keeps_chunks_apart(self, bench: Bench) -> None:
         nodes = {

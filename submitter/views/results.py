@@ -35,6 +35,8 @@ def result_rows(state: RunState, node: NodeStatus, chunks: Sequence[int] | None,
         )
         for value in _results(state, position, task.chunk, warn) if task.state == "succeeded" else ():
             for name, cell in _flattened(value, "", 0):
+                if name in task.fields and task.fields[name] == cell:
+                    continue
                 row[f"result.{name}" if name in task.fields or name in ("chunk", "item", "state") else name] = cell
         rows.append(row)
     columns = dict.fromkeys(name for row in rows for name in row)

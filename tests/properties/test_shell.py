@@ -65,7 +65,7 @@ def bash(script, value):
 
 
 def rewritten(script):
-    return reference_values(script.replace("@", MARKER), [1] * script.count("@"))
+    return reference_values(script.replace("@", MARKER), [1] * script.count("@"), {})[0]
 
 
 VALUES = st.text("'\"\\$`(){}[]*?!#~;&|<> \té-%", max_size=6).map(lambda signs: f"a  * {signs}&b")
@@ -93,7 +93,7 @@ PIECES = [MARKER, *"'\"\\$`(){}[]#\n; :a", "<<", "<<-", "$(", "${a", "$((", "))"
 def test_any_text_has_each_placeholder_replaced_once_or_is_refused(script):
     numbers = range(100, 100 + script.count(MARKER))
     try:
-        result = reference_values(script, numbers)
+        (result,) = reference_values(script, numbers, {})
     except ValueError as error:
         assert "here-document" in str(error)
     else:

@@ -186,7 +186,7 @@ def test_a_comma_in_a_set_list_is_ambiguous():
 
 def test_frames_may_be_a_list_and_slots_one_value():
     node = nodes_in(saved("p.yaml", "nodes: {a: {command: x, chunks: {frames: [1-2, 010]}, resources: {slots: [2]}}}"))
-    assert (node["a"].chunks.frames, node["a"].resources.slots) == (["1", "2", "010"], (2, 2))
+    assert (node["a"].chunks.frame_ranges.items(), node["a"].resources.slots) == (["1", "2", "010"], (2, 2))
 
 
 def test_anchors_merge_with_the_first_and_the_nodes_own_keys_winning():

@@ -19,6 +19,7 @@ STORED = [
     (ledger.AttemptsJudged([ledger.Verdict(0, 3, 1, "lost")]), {"verdicts": [[0, 3, 1, "lost", None, None]]}),
     (ledger.RunResumed([[0, 3, 1]]), {"resumed": [[0, 3, 1]]}),
     (ledger.ItemListsRead({1: ["x"], 2: "no such file"}), {"expanded": {"1": ["x"], "2": "no such file"}}),
+    (ledger.ReuseDecided({1: {"error": "no key"}}), {"decided": {"1": {"error": "no key"}}}),
     (ledger.ResumeTimeNoted(1.5), {"released_at": 1.5}),
     (ledger.PauseChanged(False), {"paused": False}),
     (ledger.RunCancelled(), {"cancelled": True}),

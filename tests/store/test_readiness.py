@@ -71,8 +71,10 @@ def test_status_and_explain_follow_the_dependency(tmp_path, awaited):
     assert {"blocked", "queued", "waiting"} == set(expected)
     status, explainer = Status(state, Activity(driven=True)), Explainer(state, Activity(driven=True))
     assert (status.nodes["b"].states, status.nodes["c"].states) == (expected, ["blocked"])
-    assert explainer.node(1, expected.index("blocked")).endswith("is blocked: a[2] failed.")
-    assert explainer.node(1, expected.index("waiting")).endswith(("waits for a[1].", "waits for the same chunk of a."))
+    assert explainer.node(1, [expected.index("blocked")]).endswith("is blocked: a[2] failed.")
+    assert explainer.node(1, [expected.index("waiting")]).endswith(
+        ("waits for a[1].", "waits for the same chunk of a.")
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -145,7 +145,11 @@ class SlurmRestEngine(SlurmBase):
     ) -> dict[str, Any]:
         """Build the request body from the script's `#SBATCH` lines, so that a profile's template works as in sbatch."""
         try:
-            job = to_fields(parse_directives(script_directives(script)) | flags, api)
+            directives = parse_directives(script_directives(script)) | flags
+            if request.notice_s and api.uses_sbatch_names:
+                # These versions refuse the `B:` that sends the signal to the runner. It times the limit by itself.
+                directives.pop("signal", None)
+            job = to_fields(directives, api)
         except ValueError as error:
             raise SchedulerError(f"{request.script}: {error}") from None
         job |= {

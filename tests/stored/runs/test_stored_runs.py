@@ -31,7 +31,7 @@ def test_runs_show_what_they_showed_then(stored):
     for status in statuses:
         assert holds(Run.open(status["run"], work=stored.folder / ".submit").status().to_json(), status)
     assert stored.cli("logs", 2, "shot", 0).stdout == "it's 1.10 a b\n"
-    assert "frame[1] failed" in stored.cli("explain", 2).stdout
+    assert "frame@0002 failed" in stored.cli("explain", 2).stdout
     assert [node["tasks"] for node in stored.json("report", 3)["nodes"]] == [3, 1]
 
 
@@ -98,3 +98,12 @@ def test_records_of_outputs_and_of_published_and_temporary_files_still_hold(pipe
     assert (stored.take_trace(), frame.read_text()) == ([], "16 2\n")
     stored.cli("files.yaml", "--set=samples=64")
     assert (stored.take_trace(), movie.read_text()) == (["cache", "cache", "movie", "render", "render"], "64 1\n64 2\n")
+
+
+def test_every_node_has_the_key_that_it_had_then(stored):
+    def keys(run):
+        plan = json.loads((stored.folder / f".submit/runs/{run}/plan.json").read_text())
+        return {node["name"]: node["key"] for node in plan["nodes"]}
+
+    stored.write("mended", "")
+    assert keys(stored.json("pipeline.yaml")["run"]) == keys(2)
