@@ -152,7 +152,7 @@ class _Kept:
         self.readable_keys.update(state.header.keys)
         for planned in () if state.plan.is_from_host else open_nodes:
             position, seen = state.plan.positions[planned.name], self._seen.setdefault((pipeline, planned.name), set())
-            if planned.key in seen or not is_done(state.nodes[position]):
+            if planned.key in seen or not is_done(node := state.nodes[position]) or node.is_left_out:
                 continue
             if is_whole := self._is_whole(planned.key):
                 self._has_whole_success.add((pipeline, planned.name))
@@ -171,7 +171,10 @@ class _Kept:
         cwd = os.path.normpath(f"{owner.folder.work}/{owner.header.cwd}") if owner.header.cwd else owner.plan.cwd
         records = [*owner.records[position].tasks.values(), owner.records.last_shared(position)]
         changes = (Checker().of_task(record, out, cwd) for record in records if record)
-        return is_done(node) and (node.planned.temporary or (os.path.isdir(out) and not any(changes)))
+        is_partial = node.planned.wanted is not None and len(node.results) < node.total
+        return (
+            is_done(node) and not is_partial and (node.planned.temporary or (os.path.isdir(out) and not any(changes)))
+        )
 
     def add_owners(self) -> None:
         self._earlier.find_owners(self.keys)

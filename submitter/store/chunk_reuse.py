@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..names import some_of
+from ..planning.plan import Plan
 from ..planning.program import is_in_own_folder, render
 from . import changes, files
 from .earlier_runs import POSITION_PLACEHOLDERS, EarlierResult, EarlierRuns, ResultIds
+from .journal import Attempt
 from .layout import spare_folder, superseded_marker
 from .output_overlap import written_outputs
 from .readiness import is_done
@@ -69,13 +71,7 @@ class ChunkReuse:
         candidates = self.old.results(self.old_position)
         self._match_chunks(candidates, redone)
         node.not_reused_because = self.causes.summary()
-        # Waiting for these would make the temporary files of every prerequisite count as needed.
-        if self.old_node.chunks and self.old_node.left_out and not any(n.temporary for n in self.state.plan.nodes):
-            left_out, identity = (
-                set(map(self.old_node.chunks.identity, self.old_node.left_out)),
-                self.manifest.chunks.identity,
-            )
-            node.asked_again = [chunk for chunk in range(node.total) if identity(chunk) in left_out]
+        node.asked_again = self._left_out_last_time()
         # Files that are named by position may have been written over since.
         by_position = self.manifest.chunks.items is None or bool(POSITION_PLACEHOLDERS & {*self.manifest.program.uses})
         if candidates and by_position and not self.has_folders and not node.results:
@@ -94,6 +90,15 @@ class ChunkReuse:
         elif reuse.shared_is_deleted:
             self.state.records[self.position].shared = shared and shared._replace(attempt=0)
         return reuse
+
+    def _left_out_last_time(self) -> list[int]:
+        """The chunks that dependents went on without, and that have had no result since."""
+        old, node = self.old_node, self.node
+        chunks = {*old.left_out, *old.asked_again} - old.results.keys()
+        if not old.chunks or not chunks or _waiting_needs_temporary_files(self.state.plan, self.position):
+            return []
+        identities, identity = set(map(old.chunks.identity, chunks)), self.manifest.chunks.identity
+        return [chunk for chunk in range(node.total) if identity(chunk) in identities]
 
     def _folder_fault(self, shared: TaskFiles | None) -> str | None:
         """Say why nothing in the node's folder can be reused."""
@@ -232,27 +237,55 @@ class ChunkReuse:
 
     def _plan_for_chunks_that_are_gone(self, gone: dict[str, EarlierResult], shared: TaskFiles | None) -> None:
         """Take the files of chunks that this run does not have out of the folder, where a dependent would find them."""
-        reuse, old_node, spare_before = self.reuse, self.old_node, self.old.state.spare.get(self.old_position, {})
-        failed = old_node.running_or_failed.keys() - old_node.results.keys()
-        if not gone and not failed:
-            return
-        old_manifest, records = self.old.state.node_manifest(self.old_position), self.state.records[self.position].tasks
-        current = set(map(self.manifest.chunks.identity, range(self.node.total))) if failed else set()
-        failed = {chunk for chunk in failed if old_manifest.chunks.identity(chunk) not in current}
-        for chunk in failed:
-            values = old_manifest.result_values(chunk, old_node.history(chunk)[-1])
-            if (left := record_task(old_manifest.program, values, 0, (), self.cwd, Hasher(max_bytes=0))).own:
-                reuse.to_remove.append(left)
-        in_use = {file[0] for record in records.values() for file in record.own}
+        reuse, spare_before = self.reuse, self.old.state.spare.get(self.old_position, {})
+        failed, records = self._remove_half_written(), self.state.records[self.position].tasks
+        in_use = {file[0] for record in records.values() for file in record.own} if gone else set()
         for identity, result in gone.items():
-            if identity not in spare_before or identity in self.causes.old_chunks:
-                paths = _own_paths(identity, result.record) if result.record else [identity] * self.has_folders
-                reuse.to_set_aside += [p for p in paths if p not in in_use and os.path.lexists(f"{self.out}/{p}")]
+            paths = _own_paths(identity, result.record) if result.record else [identity] * self.has_folders
+            paths = [path for path in paths if path not in in_use and os.path.lexists(f"{self.out}/{path}")]
+            # A run that was killed before it recorded its decision may have restored a spare result.
+            if identity in spare_before and identity not in self.causes.old_chunks:
+                paths = [path for path in paths if not os.path.lexists(f"{spare_folder(self.out)}/{path}")]
+            reuse.to_set_aside += paths
         may_have_files = shared.own if shared else not self.has_folders and "out" in self.manifest.program.uses
         reuse.has_leftovers = bool((gone or failed) and may_have_files) and not reuse.shared_is_deleted
 
+    def _remove_half_written(self) -> bool:
+        """Plan to remove what unfinished chunks wrote, if they are gone or are in a batch, which never goes on from it.
+
+        Returns whether the last run had started a chunk that is gone.
+        """
+        old, program = self.old_node, self.manifest.program
+        starts_over = bool(program.batch) and not (program.kept_outputs or program.checkpoint)
+        is_same_list = old.chunks == self.node.chunks
+        if len(old.results) == old.total or (is_same_list and not starts_over):
+            return False
+        manifest, started = self.old.state.node_manifest(self.old_position), old.running_or_failed.keys()
+        current = set(map(self.manifest.chunks.identity, range(self.node.total)))
+        # A run before the last may have started any chunk that has no result.
+        unfinished = (c for c in (range(old.total) if self.has_records else started) if c not in old.results)
+        gone = set() if is_same_list else {c for c in unfinished if manifest.chunks.identity(c) not in current}
+        for chunk in gone.union(started - old.results.keys() if starts_over else ()):
+            values = manifest.result_values(chunk, old.latest(chunk) or Attempt(0))
+            if (left := record_task(manifest.program, values, 0, (), self.cwd, Hasher(max_bytes=0))).own:
+                self.reuse.to_remove.append(left)
+        return not gone.isdisjoint(started)
+
     def _describe(self, change: Change) -> str:
         return f"{shown(change.path, self.cwd)} {change.what}"
+
+
+def _waiting_needs_temporary_files(plan: Plan, position: int) -> bool:
+    """Whether deferring the nodes that gather this one would have temporary files made again, just in case."""
+    deferred: set[int] = set()
+    for other in range(position + 1, len(plan.nodes)) if any(node.temporary for node in plan.nodes) else ():
+        node = plan.nodes[other]
+        prerequisites = {*node.needs, *node.needs_each}
+        if position in (*node.needs, *node.needs_each[: node.is_group]) or prerequisites & deferred:
+            if any(plan.nodes[one].temporary for one in prerequisites - deferred):
+                return True
+            deferred.add(other)
+    return False
 
 
 def _own_paths(identity: str, record: TaskFiles) -> list[str]:

@@ -69,6 +69,9 @@ def _decide(state: RunState, due: Sequence[int]) -> None:
         raise Conflict
     if state.header.names_files:
         set_aside_common_outputs(draft, FileHistory(state.folder.work, state.plan.cwd).written, decided)
-        if any(draft.nodes[position].reused and state.plan.nodes[position].program.publish for position in decided):
-            publish(draft)
+    # No task may find an old version of what is reused, even if this process is killed just after the commit.
+    if publishes := any(draft.nodes[p].reused and state.plan.nodes[p].program.publish for p in decided):
+        publish(draft, only_known=True)
     state.commit(ReuseDecided(dict(sorted(entries.items()))))
+    if publishes:
+        publish(draft)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from ..planning.plan import digest
 from ..planning.program import is_per_chunk
+from ..ranges import parse_ranges
+from .node_state import NodeState
 from .placements import CannotPublish, Publisher, is_in_place, match
 from .readiness import done_chunks, is_done
 from .recording import source_in_folder
@@ -77,12 +79,17 @@ def publish_shared_files(state: RunState, position: int) -> None:
         Publisher(state.folder, state.header.id, state.plan.cwd).try_now(manifest.program, manifest.paths, own)
 
 
-def publish(state: RunState) -> list[str]:
-    """Publish every finished task's files, and withdraw those of items that are gone. Returns what went wrong."""
+def publish(state: RunState, *, only_known: bool = False) -> list[str]:
+    """Publish every finished task's files, and withdraw those of items that are gone. Returns what went wrong.
+
+    `only_known` leaves out new destinations, which no later run could withdraw while this state is not on disk.
+    """
     errors: list[str] = []
     publisher, sources = Publisher(state.folder, state.header.id, state.plan.cwd), dict[str, tuple[str, FileRecord]]()
-    for position in range(len(state.nodes)):
-        for destination, file, *_ in published_files(state, position, errors=errors):
+    for position, node in enumerate(state.nodes):
+        for destination, file, _, _, entry in published_files(state, position, _asked_for(node), errors):
+            if only_known and destination not in publisher.history.get(entry, ()):
+                continue
             out, first = sources.setdefault(destination, (state.out(position), file))
             if (out, first[0]) != (state.out(position), file[0]):
                 errors.append(f"both {out}/{first[0]} and {state.out(position)}/{file[0]} would be {destination}")
@@ -96,12 +103,18 @@ def publish(state: RunState) -> list[str]:
     return errors
 
 
+def _asked_for(node: NodeState) -> Collection[int]:
+    """The chunks with results, without those that `--to NODE@ITEMS` passes over."""
+    wanted = node.planned.wanted
+    return node.results if wanted is None else node.results.keys() & parse_ranges(wanted)
+
+
 def _withdraw(state: RunState, publisher: Publisher, wanted: Container[str]) -> None:
     """Remove what the same `publish` entries put in place before, and no longer do, unless someone has changed it."""
     for position, node in enumerate(state.nodes):
         if not node.planned.program.publish or node.chunks is None:
             continue
-        done = done_chunks(node) if node.planned.wanted is None else node.results
+        done = done_chunks(node) if node.planned.wanted is None else _asked_for(node)
         unfinished = {node.chunks.identity(chunk) for chunk in range(node.total) if chunk not in done}
         for name in _entry_names(state, position):
             for destination, (identity, _) in publisher.history.get(name, {}).items():

@@ -38,11 +38,10 @@ def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
             break
         if state.closed and state.plan.is_from_host and later.file == state.header.file:
             yield f"the project has since been submitted as run {later.id}"
-        yield from (
-            f"run {later.id} has since taken over {node.name!r}"
-            for node in state.plan.nodes
-            if later.keys.get(node.key)
-        )
+        for node in state.nodes:
+            # Deciding for a deferred node could take away files that the later run has only reused.
+            if later.keys.get(key := node.planned.key) or (node.deferred is not None and key in later.keys):
+                yield f"run {later.id} has since taken over {node.planned.name!r}"
     yield from _changed_inputs(state)
     for position, node in enumerate(state.nodes):
         if (node.results and not os.path.isdir(state.out(position))) or state.records[position].lost_folder:

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..planning.chunks import Chunks
 from ..planning.plan import Plan
 from ..planning.selection import select
-from ..ranges import format_ranges
+from ..ranges import format_ranges, parse_ranges
 from ..spec.text import read_items
 from . import changes
 from .chunk_reuse import ChunkReuse, NodeReuse
@@ -64,7 +64,8 @@ def decide_deferred(state: RunState, earlier: EarlierRuns, due: Sequence[int]) -
             node.chunks, node.deferred, node.error = None, entry, " ".join(str(error).replace("\n", ".", 1).split())
             decider.reuses[position] = NodeReuse()
     decider.remake_what_is_needed()
-    return decider.reuses
+    # The run's header already says that it changes these nodes, so later runs look for their spare results here.
+    return {position: replace(reuse, changes_folder=True) for position, reuse in decider.reuses.items()}
 
 
 def is_read_as_a_whole(plan: Plan, position: int) -> bool:
@@ -213,6 +214,8 @@ def _remake_if_needed(state: RunState, position: int, reuse: NodeReuse) -> None:
     node, records = state.nodes[position], state.records[position]
     is_wanted_itself = not node.planned.temporary or not state.plan.dependents[position]
     chunks = set(reuse.deleted) if is_wanted_itself else still_needed(state, position, reuse.deleted)
+    if node.planned.wanted is not None:
+        chunks.intersection_update(parse_ranges(node.planned.wanted))
     if reuse.shared_is_deleted and (chunks or not is_done(node)):
         chunks, reuse.start_empty, reuse.spare, records.shared = set(reuse.deleted), True, {}, None
     for chunk in chunks:

@@ -14,8 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from submitter import InputError, Pipeline, Run, SubmitError
@@ -35,6 +37,12 @@ NEEDS = {
     "other": [],
 }
 HAVE_FOLDERS = ("split", "render", "fan")
+# The runner is the task's parent, and on one machine the driver is the runner's.
+DRIVER = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+
+
+def kill_command(is_local):
+    return f"kill -9 {DRIVER} $PPID" if is_local else "kill -9 $PPID"
 
 
 def command(target, text, kill):
@@ -49,8 +57,7 @@ def command(target, text, kill):
 
 
 def pipelines(temporary, publish, is_local, is_plain):
-    # The runner is the task's parent, and on one machine the driver is the runner's.
-    kill = "kill -9 $(cut -d' ' -f4 /proc/$PPID/stat) $PPID" if is_local else "kill -9 $PPID"
+    kill = kill_command(is_local)
     own, out, prep = "{{ chunk.out }}/f", "{{ out }}/f", "$(cat {{ nodes.prep.out }}/f)"
     part = "$(cat {{ nodes.split.out }}/{{ chunk.item }}-*/f)"
     gathered = "{{ nodes.render.out }}/*/f {{ nodes.tiles.out }}/* {{ nodes.fan.out }}/*/f model.txt"
@@ -139,33 +146,31 @@ class Submission:
     state: str
 
 
-class History:
-    def __init__(self, seed, folder, engine=None, old_keys=False):
-        self.rng = rng = random.Random(seed)
-        self.folder, self.engine, self.settings = folder / "project", engine, Settings()
-        self.temporary = [] if old_keys else [name for name in ("split", "list", "prep") if rng.random() < 0.35]
-        # A pipeline with no fan-out that publishes nothing can take the short cut for runs with nothing to do.
-        self.is_plain, self.publishes = False, not old_keys
-        if not old_keys and rng.random() < 0.3:
-            self.is_plain, self.publishes, self.temporary = True, False, []
-        self.steps, self.clock = [f"temporary: {self.temporary}, plain: {self.is_plain}"], 10**9
-        self.submissions = []
-        self.results = {}
-        """The finished work that must not run again: by node, key and item, its text and what it was made from."""
+class BaseHistory:
+    """The steps that are the same for any pipeline. A subclass adds submit, edit, damage, resume, clean and copy."""
+
+    def __init__(self, seed, folder, engine):
+        self.seed, self.rng = seed, random.Random(seed)
+        self.folder, self.engine = folder / "project", engine
+        self.steps, self.clock, self.submissions = [], 10**9, []
         self.outs = {}
         """By node and key: its folder, from the project's."""
-        self.unrecorded = set()
-        """Shared folders whose run was killed. Damage to them cannot be noticed until a later run has looked."""
-        self.unfinished = set()
-        """Tasks that started last time and did not succeed. One that is killed may have written all of its file."""
-        self.data_seen, self.has_lost_times = set(), False
         self.last_success = {}
+        """By node: the key that `clean` must keep."""
         self.is_undisturbed = False
-        for name, pipeline in pipelines(self.temporary, self.publishes, engine is None, self.is_plain).items():
-            self.write(name, json.dumps(pipeline))
-        for name in ("config", "data/1", *(f"in/{item}" for item in ITEMS)):
-            self.write(name, "0")
-        self.write("data/empty", "")
+
+    def play(self):
+        """Return the steps. A broken promise raises AssertionError, with the steps that led to it."""
+        weights = {self.submit: 9, self.edit: 6, self.damage: 3, self.resume: 3, self.clean: 1, self.copy: 1}
+        try:
+            self.submit()
+            for step in self.rng.choices(list(weights), list(weights.values()), k=STEPS):
+                step()
+                self.is_undisturbed = step == self.submit
+            self.submit(plainly=True)
+        except (AssertionError, SubmitError) as error:
+            raise AssertionError("\n  ".join([f"seed {self.seed}: {error}", *self.steps])) from error
+        return self.steps
 
     def write(self, name, text):
         path = self.folder / name
@@ -175,13 +180,100 @@ class History:
         self.clock += 1
         os.utime(path, (self.clock, self.clock + 0.5))
 
-    def play(self):
-        weights = {self.submit: 9, self.edit: 6, self.damage: 3, self.resume: 3, self.clean: 1, self.copy: 1}
-        self.submit()
-        for step in self.rng.choices(list(weights), list(weights.values()), k=STEPS):
-            step()
-            self.is_undisturbed = step == self.submit
-        self.submit(plainly=True)
+    def damage_one_of(self, paths):
+        if not paths:
+            return
+        path, how = self.rng.choice(paths), self.rng.choice(["delete", "delete", "overwrite", "touch", "purge"])
+        self.steps.append(f"{how} {path.relative_to(self.folder)}")
+        if how == "purge":
+            for path in paths:
+                path.unlink()
+        elif how == "delete":
+            path.unlink()
+        else:
+            self.write(path, path.read_text() if how == "touch" else "?" * len(path.read_text()))
+
+    def copy_or_move(self):
+        """Go on in another folder, and return the command that made it."""
+        how, target = self.rng.choice(["cp -a", "cp -r", "cp -rL", "mv"]), Path(f"{self.folder}+")
+        self.steps.append(how)
+        subprocess.run([*how.split(), self.folder, target], check=how != "cp -rL", capture_output=True)
+        self.folder = target
+        return how
+
+    def clean_up(self, arguments):
+        """Run `submit clean`, and return the nodes and keys whose folders it has removed."""
+        self.steps.append(f"clean {arguments}")
+        before = {entry for entry, out in self.outs.items() if (self.folder / out).is_dir()}
+        submit = Path(sys.executable).with_name("submit")
+        subprocess.run([submit, "clean", *arguments, "--yes"], cwd=self.folder, check=True, capture_output=True)
+        removed = {entry for entry in before if not (self.folder / self.outs[entry]).is_dir()}
+        assert not removed & self.last_success.items(), f"clean removed a node's last success: {removed}"
+        return removed
+
+    def choose_stopped(self):
+        stopped = [old for old in self.submissions if old.state != "succeeded" and self.exists(old)]
+        return self.rng.choice([stopped[-1], self.rng.choice(stopped)]) if stopped else None
+
+    def exists(self, submission):
+        header = self.folder / ".submit/runs" / submission.id.partition("-")[0] / "run.json"
+        return header.exists() and submission.id in header.read_text()
+
+    def try_to_resume(self, old, fault):
+        """Return the resumed run, or None if that is refused."""
+        self.steps.append(f"resume {old.id} {fault or ''}")
+        run = Run.open(old.id, work=self.folder / ".submit")
+        try:
+            run.resume(attach=True)
+        except InputError as error:
+            assert not (self.is_undisturbed and old is self.submissions[-1]), f"nothing had changed, but {error}"
+            self.steps[-1] += f" is refused: {error.cause}"
+            return self.remove_faults()
+        return run
+
+    def remove_faults(self):
+        for path in (*self.folder.glob("fail.*"), *self.folder.glob("kill.*"), *self.folder.glob("freeze.*")):
+            path.unlink()
+
+    def wait_for(self, run):
+        """Return the run's last status, and the tasks that it ran."""
+        status = run.wait()
+        if status.state == "stalled":
+            # A killed driver's other workers end their tasks and exit.
+            while processes_in(self.folder):
+                time.sleep(0.01)
+            status = run.status()
+        self.remove_faults()
+        trace = self.folder / "trace"
+        ran = Counter(tuple(line.split(".")) for line in (trace.read_text().split() if trace.exists() else ()))
+        trace.unlink(missing_ok=True)
+        self.steps[-1] += f" -> {run.id} {status.state}, ran {' '.join(map('.'.join, sorted(ran)))}"
+        assert max(ran.values(), default=1) == 1, f"a task ran twice: {ran}"
+        return status, ran
+
+
+class History(BaseHistory):
+    def __init__(self, seed, folder, engine=None, old_keys=False):
+        super().__init__(seed, folder, engine)
+        rng, self.settings = self.rng, Settings()
+        self.temporary = [] if old_keys else [name for name in ("split", "list", "prep") if rng.random() < 0.35]
+        # A pipeline with no fan-out that publishes nothing can take the short cut for runs with nothing to do.
+        self.is_plain, self.publishes = False, not old_keys
+        if not old_keys and rng.random() < 0.3:
+            self.is_plain, self.publishes, self.temporary = True, False, []
+        self.steps.append(f"temporary: {self.temporary}, plain: {self.is_plain}")
+        self.results = {}
+        """The finished work that must not run again: by node, key and item, its text and what it was made from."""
+        self.unrecorded = set()
+        """Shared folders whose run was killed. Damage to them cannot be noticed until a later run has looked."""
+        self.unfinished = set()
+        """Tasks that started last time and did not succeed. One that is killed may have written all of its file."""
+        self.data_seen, self.has_lost_times = set(), False
+        for name, pipeline in pipelines(self.temporary, self.publishes, engine is None, self.is_plain).items():
+            self.write(name, json.dumps(pipeline))
+        for name in ("config", "data/1", *(f"in/{item}" for item in ITEMS)):
+            self.write(name, "0")
+        self.write("data/empty", "")
 
     # Steps that change the project
 
@@ -211,34 +303,16 @@ class History:
             self.folder / "model.txt",
         ]
         paths = sorted(p for p in paths if p.is_file() and p.parent not in skipped and p.read_text() != "half")
-        if not paths:
-            return
-        path, how = self.rng.choice(paths), self.rng.choice(["delete", "delete", "overwrite", "touch", "purge"])
-        self.steps.append(f"{how} {path.relative_to(self.folder)}")
-        if how == "purge":
-            for path in paths:
-                path.unlink()
-        elif how == "delete":
-            path.unlink()
-        else:
-            self.write(path, path.read_text() if how == "touch" else "?" * len(path.read_text()))
+        self.damage_one_of(paths)
 
     def copy(self):
-        how, target = self.rng.choice(["cp -a", "cp -r", "cp -rL", "mv"]), Path(f"{self.folder}+")
-        self.steps.append(how)
-        subprocess.run([*how.split(), self.folder, target], check=how != "cp -rL", capture_output=True)
-        self.folder, self.has_lost_times = target, self.has_lost_times or how.startswith("cp -r")
+        self.has_lost_times |= self.copy_or_move().startswith("cp -r")
         for node, key in self.unrecorded:
             self.forget({entry for entry in self.results if entry[:2] == (node, key)})
 
     def clean(self):
         target = self.rng.choice([[], ["p.json"], ["q.json"]])
-        self.steps.append(f"clean {target}")
-        before = {entry for entry, out in self.outs.items() if (self.folder / out).is_dir()}
-        submit = Path(sys.executable).with_name("submit")
-        subprocess.run([submit, "clean", *target, "--yes"], cwd=self.folder, check=True, capture_output=True)
-        removed = {entry for entry in before if not (self.folder / self.outs[entry]).is_dir()}
-        assert not removed & self.last_success.items(), f"clean removed a node's last success: {removed}"
+        removed = self.clean_up(target)
         assert not target or all((node == "other") == (target == ["q.json"]) for node, _ in removed), removed
         self.forget({entry for entry in self.results if entry[:2] in removed})
 
@@ -285,26 +359,12 @@ class History:
         self.has_lost_times = False
 
     def resume(self):
-        stopped = [old for old in self.submissions if old.state != "succeeded"]
-        stopped = [old for old in stopped if self.exists(old)]
-        if not stopped:
-            return None
-        old = self.rng.choice([stopped[-1], self.rng.choice(stopped)])
+        if not (old := self.choose_stopped()):
+            return
         due = {(node, item) for node in old.nodes for item in old.settings.texts()[node]} - old.done
         fault = self.choose_fault(due)
-        self.steps.append(f"resume {old.id} {fault or ''}")
-        run = Run.open(old.id, work=self.folder / ".submit")
-        try:
-            run.resume(attach=True)
-        except InputError as error:
-            assert not (self.is_undisturbed and old is self.submissions[-1]), f"nothing had changed, but {error}"
-            self.steps[-1] += f" is refused: {error.cause}"
-            return self.remove_faults()
-        return self.finish(run, old, due, fault)
-
-    def exists(self, submission):
-        header = self.folder / ".submit/runs" / submission.id.partition("-")[0] / "run.json"
-        return header.exists() and submission.id in header.read_text()
+        if run := self.try_to_resume(old, fault):
+            self.finish(run, old, due, fault)
 
     def choose_fault(self, due):
         if not due or self.rng.random() > 0.35:
@@ -314,24 +374,9 @@ class History:
         self.write(fault, "")
         return fault
 
-    def remove_faults(self):
-        for path in (*self.folder.glob("fail.*"), *self.folder.glob("kill.*")):
-            path.unlink()
-
     def finish(self, run, submission, due, fault):
-        status, settings = run.wait(), submission.settings
-        if status.state == "stalled":
-            # A killed driver's other workers end their tasks and exit.
-            while processes_in(self.folder):
-                time.sleep(0.01)
-            status = run.status()
-        self.remove_faults()
-        trace = self.folder / "trace"
-        ran = Counter(tuple(line.split(".")) for line in (trace.read_text().split() if trace.exists() else ()))
-        trace.unlink(missing_ok=True)
-        self.steps[-1] += f" -> {run.id} {status.state}, ran {sorted(ran)}"
+        (status, ran), settings = self.wait_for(run), submission.settings
         assert ran.keys() <= due, f"these ran for no reason: {sorted(ran.keys() - due)}"
-        assert max(ran.values(), default=1) == 1, f"a task ran twice: {ran}"
         assert status.state == "succeeded" or (fault and tuple(fault.split(".")[1:]) in ran), run.explain()
         submission.state, texts = status.state, settings.texts()
         for name, node in status.nodes.items():
@@ -431,18 +476,11 @@ def with_prerequisites(node):
 
 
 def play(seed, folder, engine=None, old_keys=False):
-    """Returns the steps. A broken promise raises AssertionError, with the steps that led to it."""
-    history = History(seed, folder, engine, old_keys)
-    try:
-        history.play()
-    except (AssertionError, SubmitError) as error:
-        raise AssertionError("\n  ".join([f"seed {seed}: {error}", *history.steps])) from error
-    return history.steps
+    return History(seed, folder, engine, old_keys).play()
 
 
-if __name__ == "__main__":
-    import warnings
-
+def main(play_one):
+    """Play the seeds that the command line names, and print those that break the promise."""
     warnings.simplefilter("ignore")
     first, count = map(int, sys.argv[1:3])
     played, broken = Counter(), 0
@@ -450,10 +488,14 @@ if __name__ == "__main__":
         scratch = Path(tempfile.mkdtemp()).resolve()
         os.environ["XDG_STATE_HOME"] = str(scratch)
         try:
-            played.update(step.split()[0] for step in play(seed, scratch, old_keys="--old-keys" in sys.argv)[1:])
+            played.update(step.split()[0] for step in play_one(seed, scratch)[1:])
         except AssertionError as error:
             broken += 1
             print(error, flush=True)
         shutil.rmtree(scratch, ignore_errors=True)
     print(f"{count - broken} of {count} histories kept the promise. Their steps: {dict(played)}")
     sys.exit(bool(broken))
+
+
+if __name__ == "__main__":
+    main(partial(play, old_keys="--old-keys" in sys.argv))
