@@ -1,25 +1,20 @@
-"""Compiles a node's command, stage, environment and paths into templates that the runner fills in."""
+"""Compiles a pipeline's text, such as commands and paths, into templates that the runner fills in."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from ..interpreter import module_command
 from ..names import suggest
-from ..registry import load_stage
-from ..spec.fields import FALSE_WORDS, TRUE_WORDS, as_text
+from ..spec.fields import as_text
 from ..spec.model import Node
 from ..spec.placeholders import (
     LITERAL_BRACES,
     Placeholder,
     as_list_if_due,
-    map_strings,
     param_text,
     param_value,
     scan,
@@ -27,28 +22,21 @@ from ..spec.placeholders import (
 )
 from ..spec.reader import ValidPipeline
 from ..spec.text import is_too_long
-from ..spec.validation import validate
 from ..spec.values import Place, ScopedText
 from . import paths, shell
 from .chunks import FROM_FOLDER
 from .program import (
     BASH_OPTIONS,
-    LAUNCHER,
     OUTS,
     OUTS_FILE,
     PARTNER,
-    PYTHON,
-    RESULT_PICKLE,
     SHELL_VARIABLE,
     TEMPLATE_KEY,
     VARIABLES,
-    Program,
-    Role,
     Template,
     is_word_list,
     nodes_named,
     placeholders_in,
-    render_args,
 )
 
 BASH: Sequence[Template] = [[word] for word in ("bash", *BASH_OPTIONS)]
@@ -56,9 +44,6 @@ BATCH_PLACEHOLDERS = ("batch.first", "batch.last", "batch.step", "batch.items")
 _OF_NODES = {".chunk.out": PARTNER, ".outs": OUTS, ".outs_file": OUTS_FILE}
 _NAMES_BY_VARIABLE = {variable: name for name, variable in VARIABLES.items()}
 _VARIABLE = re.compile(r"\bSUBMIT_[A-Z_]+")
-_FIELD_AS_CONDITION = f"""shopt -s nocasematch
-case %s in {"|".join(TRUE_WORDS)}) ;; {"|".join(FALSE_WORDS)}|'') exit 1;;
-*) echo "when: %s is neither true nor false"; exit 2;; esac"""
 T = TypeVar("T")
 
 
@@ -77,11 +62,8 @@ class Compiler:
         self.placeholders: set[str] = set()
         self.params: set[str] = set()
         self._uses: set[str] = set()  # the placeholders, and values read through SUBMIT_ variables or by a stage
-        self.work_uses: set[str] = set()
-        """Those of the work itself, without those of `outputs` and `publish`."""
         self.in_paths: dict[str, bool] = {}
         """The item placeholders that follow a slash, each with whether that is in one of the task's own folders."""
-        self.stage_version: str | None = None
         self.pickles: dict[str, str] = {}
         self.missing_module: str | None = None
 
@@ -101,88 +83,6 @@ class Compiler:
         """The nodes whose folders it names."""
         linked = (name.partition(":")[2] for name in self.placeholders if name.startswith(tuple(_OF_NODES.values())))
         return [*nodes_named(self.placeholders), *sorted(linked)]
-
-    def program(self, node: Node) -> Program:
-        program = self._with_roles(node) if node.roles else self._work(node)
-        self.work_uses = set(self._uses)
-        if not isinstance(node.when, bool):
-            program = program._replace(when=self._condition(node.when, node.setup), uses=sorted(self._uses))
-        if self.scope.folder or self._uses:
-            fields = sorted(name.removeprefix("item.") for name in self._uses if name.startswith("item."))
-            program = program._replace(fields=fields, folder=self.scope.folder)
-        return self._with_files(program, node)
-
-    def _work(self, node: Node) -> Program:
-        stage_args = call = None
-        setup = [(["setup"], line) for line in node.setup]
-        # One shell runs both, so that the command can call functions that the setup lines define.
-        is_one_shell = isinstance(node.command, str) and not node.wrapper and not node.mpi
-        argv: list[Template]
-        if node.stage is not None:
-            stage_args, argv = self._stage_args(node.stage, node.args), [*_python("submitter.stage"), [node.stage]]
-        elif node.function:
-            from .functions import CallCompiler
-
-            call, argv = CallCompiler(self, node).call(), _python("submitter.calls")
-            call["is_shared"] = not (node.wrapper or node.checkpoint)
-            self._uses.add("chunk.out")
-        elif is_one_shell:
-            argv = self._bash([*setup, (["command"], str(node.command))])
-        else:
-            argv = self.command(node.command or [], ["command"])
-        if node.wrapper:
-            argv = [*self._wrapper(node.wrapper), *argv]
-        if node.mpi:
-            argv = [[[LAUNCHER]], *argv]
-        if node.setup and not is_one_shell:
-            argv = [*self._bash([*setup, (["setup"], 'exec "$@"')]), *argv]
-        env = {name: self._variable(name, text) for name, text in node.env.items()}
-        is_plain = is_one_shell and not any(map(is_word_list, self.placeholders))
-        shortcut = self._shortcut(str(node.command)) if is_plain and not node.setup else []
-        text = self._as_written([*node.setup, str(node.command)]) if is_plain and "{{" in str(node.command) else ()
-        return Program(argv, env, [], sorted(self._uses), stage_args, shortcut=shortcut, text=text, call=call)
-
-    def _condition(self, when: str | list[str], setup: Sequence[str]) -> list[Template]:
-        """Compile `when`. A setup line that fails must not be taken for a no."""
-        guarded = ["trap 'exit 125' EXIT", *setup, "trap - EXIT"] if setup else []
-        lines = [(["setup"], line) for line in guarded]
-        if isinstance(when, list):
-            return [*(self._bash([*lines, (["when"], 'exec "$@"')]) if lines else ()), *self.command(when, ["when"])]
-        if re.fullmatch(r"\s*\{\{\s*item\.[^{}]*\}\}\s*", when):
-            return self._bash([(["when"], _FIELD_AS_CONDITION % (when.strip(), when.strip()))])
-        return self._bash([*lines, (["when"], when)])
-
-    def _variable(self, name: str, text: str) -> Template:
-        template = self._passed_text(text, ["env", name], f"{name}=")
-        for used in filter(is_word_list, placeholders_in([template])):
-            remedy = "Use it in the command, or use {{ nodes.X.outs_file }}."
-            raise self.error(["env", name], f"{as_written(used)} is several words, and a variable holds one", remedy)
-        return template
-
-    def _as_written(self, lines: list[str]) -> Template:
-        template: list[Any] = []
-        for part in self._scan("\n".join(lines), ["command"]):
-            name = self._param_name(part.name) if isinstance(part, Placeholder) else None
-            if name is None or isinstance(self.pipeline.params[name], ScopedText):
-                template += self._value(part, ["command"]) if isinstance(part, Placeholder) else [part]
-            else:
-                template.append([f"params.{name}"])
-        return template
-
-    def _with_files(self, program: Program, node: Node) -> Program:
-        if not node.outputs and not node.publish and not node.function:
-            return program
-        outputs = self.paths(node.outputs, ["outputs"], node)
-        outputs += [[["chunk.out"], f"/{RESULT_PICKLE}"]] if node.function else []
-        publish = [
-            [
-                self._from_folder(self._path(target, ["publish", target], node)),
-                self._path(text, ["publish", target], node),
-            ]
-            for target, text in node.publish.items()
-        ]
-        kept = list(range(len(outputs))) if node.keep_outputs else []
-        return program._replace(outputs=outputs, publish=publish, kept_outputs=kept, uses=sorted(self._uses))
 
     def paths(self, texts: Sequence[str], key: Place, node: Node) -> list[Template]:
         """Compile a list of paths. A list parameter on its own becomes several."""
@@ -224,29 +124,6 @@ class Compiler:
                 )
                 raise self.error(key, f"{as_written(name)} has no value here", remedy)
         return template
-
-    def _shortcut(self, line: str) -> list[Template]:
-        """Compile a line into words that the runner can start without a shell, or return [] if it needs one."""
-        if "{{" not in line:
-            return [[word] for word in shell.split_simple_command(line)]
-        parts = self._scan(line, ["command"])
-        values = iter([self._value(part, ["command"]) for part in parts if isinstance(part, Placeholder)])
-        marked = "".join(shell.MARKER if isinstance(part, Placeholder) else part for part in parts)
-        pieces = (word.split(shell.MARKER) for word in shell.split_simple_command(marked))
-        return [[first, *(part for text in rest for part in (*next(values), text))] for first, *rest in pieces]
-
-    def _with_roles(self, node: Node) -> Program:
-        roles, versions = [], []
-        for name, entry in node.roles.items():
-            compiler = Compiler(self.pipeline, [*self._full_place, "roles", name])
-            roles.append(Role(name, entry.count, entry.service, compiler.program(entry.as_node(node))))
-            self.placeholders |= compiler.placeholders
-            self.params |= compiler.params
-            self._uses |= compiler._uses
-            self.in_paths |= compiler.in_paths
-            versions.append(compiler.stage_version or "")
-        self.stage_version = ",".join(versions)
-        return Program([], {}, [], sorted(self._uses), roles=roles)
 
     def command(self, command: str | list[str], key: Place) -> list[Template]:
         if isinstance(command, str):
@@ -370,45 +247,9 @@ class Compiler:
             first = f"{assignments}; shift {len(values)}; {first}"
         return [*BASH, [first, *rest], ["bash"], *[template for _, template in values.values()]]
 
-    def _wrapper(self, wrapper: str | list[str]) -> list[Template]:
-        if isinstance(wrapper, list):
-            return self.command(wrapper, ["wrapper"])
-        try:
-            shlex.split(wrapper)
-        except ValueError as error:
-            raise self.error(["wrapper"], str(error).lower(), "Write the wrapper as a list.") from None
-        return self._bash([(["wrapper"], f'exec {wrapper.strip()} "$@"')])
-
-    def _stage_args(self, name: str, args: dict[str, Any]) -> Any:
-        try:
-            stage = load_stage(name)
-        except InputError as error:
-            raise self.error(["stage"], error.cause, error.remedy) from None
-        if missing := stage.missing_modules():
-            raise self.error(["stage"], f"the stage {name!r} needs {', '.join(missing)}", stage.install_hint)
-        self.stage_version = stage.version
-        compiled = map_strings(self.argument, args, ["args"])
-        # Arguments with fields in them are checked once the items are known.
-        if not any(used.startswith("item.") for used in self.placeholders):
-            self.check_stage_args(name, compiled, {})
-        self._within_limit(json.dumps(compiled), ["args"])
-        self._uses.update(stage.uses)
-        return compiled
-
-    def check_stage_args(self, name: str, compiled: Any, values: Mapping[str, str]) -> None:
-        """Validate a stage's arguments, with samples for the values that are not given."""
-        samples = {used: "/folder" if re.search(r"out$|:", used) else "1" for used in self.placeholders}
-        samples = {used: f"{sample}\0" if is_word_list(used) else sample for used, sample in samples.items()}
-        arguments = render_args(compiled, {**samples, **values})
-        validate(load_stage(name).args, arguments, self.scope.document, [*self.place, "args"])
-
     def argument(self, text: str, place: Place) -> Any:
         """Compile text in `args` or `resources`. A parameter on its own keeps its type."""
         if (name := whole_param(text)) is not None and not isinstance(self._whole_param(text), ScopedText):
             return self.convert(place, param_value, name, self._local_params(self.scope.prefix))
         template = self.template(text, place)
         return "".join(template) if all(isinstance(part, str) for part in template) else {TEMPLATE_KEY: template}
-
-
-def _python(module: str) -> list[Template]:
-    return [[[PYTHON]], *([word] for word in module_command("", module)[1:])]

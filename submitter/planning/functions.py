@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..names import suggest
 from ..spec.model import Node
 from ..spec.values import Place, python_value, with_numbers
+from .compiler import Compiler
 from .program import OUTS, PARTNER, PICKLE_KEY, RESULT_KEY
 from .source_code import is_findable, read_sources
-
-if TYPE_CHECKING:
-    from .compiler import Compiler
 
 _RESULT = re.compile(r"\{\{\s*nodes\.(.+)\.result\s*\}\}")
 

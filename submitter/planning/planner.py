@@ -22,7 +22,8 @@ from ..spec.validation import validate, validate_options
 from .compiler import Compiler
 from .file_rules import with_common_outputs
 from .inputs import KnownFiles
-from .node_builder import NodeBuilder, compile_node, refuse_task_placeholders, resources_for
+from .node_builder import NodeBuilder, resources_for
+from .node_compiler import compile_node, refuse_task_placeholders
 from .plan import Plan, PlannedNode
 from .program import Template, nodes_named, placeholders_in
 from .queues import FOLLOW_UP_NODE_OPTIONS, Limits, QueueRules

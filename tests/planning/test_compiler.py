@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
-from submitter.planning.compiler import Compiler
+from submitter.planning.node_compiler import NodeCompiler
 from submitter.planning.program import command_line
 from submitter.spec.documents import Document
 from submitter.spec.reader import read_pipeline
@@ -35,7 +35,7 @@ SCRIPTS = {
 
 def run_script(script, value):
     pipeline = read_pipeline(Document({"params": {"v": value}, "nodes": {"a": {"command": script}}}, "p"), {})
-    program = Compiler(pipeline, []).program(pipeline.nodes["a"])
+    program = NodeCompiler(pipeline, []).program(pipeline.nodes["a"])
     return subprocess.run(command_line(program, {}), capture_output=True)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import Pipeline
-from submitter.planning.compiler import Compiler
+from submitter.planning.node_compiler import NodeCompiler
 from submitter.planning.program import command_line, render
 from submitter.planning.shell import BUILTINS_AND_KEYWORDS
 from submitter.spec.documents import Document
@@ -18,7 +18,7 @@ from tests.seeded import seeded
 def compiled(line, value="", **keys):
     document = Document({"params": {"v": value}, "nodes": {"a": {"command": line, **keys}}}, "p")
     pipeline = read_pipeline(document, {})
-    return Compiler(pipeline, []).program(pipeline.nodes["a"])
+    return NodeCompiler(pipeline, []).program(pipeline.nodes["a"])
 
 
 def test_the_list_of_builtins_and_keywords_matches_bash():

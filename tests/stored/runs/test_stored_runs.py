@@ -102,7 +102,7 @@ def test_records_of_outputs_and_of_published_and_temporary_files_still_hold(pipe
 
 def test_every_node_has_the_key_that_it_had_then(stored):
     def keys(run):
-        plan = json.loads((stored.folder / f".submit/runs/{run}/plan.json").read_text())
+        plan = json.loads((stored.folder / ".submit/runs" / str(run).partition("-")[0] / "plan.json").read_text())
         return {node["name"]: node["key"] for node in plan["nodes"]}
 
     stored.write("mended", "")
