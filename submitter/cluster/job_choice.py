@@ -173,6 +173,7 @@ class JobChooser:
         """Group chunks into arrays whose elements wait for the same jobs and ask for the same resources."""
         node = self.state.nodes[position]
         groups: dict[_Request, list[list[int]]] = {}
+        beyond_reach: set[int] = set()
         for pack in self._packs(position, chunks):
             planned = node.planned_for(pack[0])
             memory_mb, time_s = planned.resources.memory_mb, planned.resources.time_s
@@ -180,8 +181,12 @@ class JobChooser:
                 retry = next_request(node, chunk, *self.requests.ceilings(planned))
                 memory_mb, time_s = _highest(memory_mb, retry.memory_mb), _highest(time_s, retry.time_s)
             partners = frozenset(number for chunk in pack for number in self._partner_jobs(position, chunk) or ())
-            if self._can_link(partners) and self._max_parallel_allows(position, sum(map(len, groups.values()))):
+            if not self._can_link(partners):
+                beyond_reach |= partners
+            elif self._max_parallel_allows(position, sum(map(len, groups.values()))):
                 groups.setdefault(_Request(partners, memory_mb, time_s, planned.resources), []).append(pack)
+        if node.chunks and node.chunks.links:
+            self._wait_for(beyond_reach, by_chunk=True)
         for request, candidates in groups.items():
             alike = self._linkable_packs(position, candidates, request.partners)
             for avoid, packs in self._by_hosts_to_avoid(position, alike, request) if alike else ():

@@ -17,9 +17,13 @@ from .retries import FINAL_REASONS, has_failed_for_good
 def update_left_out(nodes: Sequence[NodeState], position: int) -> None:
     """Bring one node's `left_out` up to date. Its prerequisites' must be so already."""
     node = nodes[position]
-    if node.chunks is None or node.error is not None:
+    if node.chunks is None:
         return
     cut_off = is_cut_off(nodes, position)
+    if cut_off and all(not node.total or nodes[other].total in (0, node.total) for other in _paired_by_number(node)):
+        node.error = None  # A skipped fan-out has no chunks, so it cannot have as many as its partner.
+    if node.error is not None:
+        return
     skipped = range(node.total) if cut_off else _skipped_chunks(nodes, node)
     node.left_out = {chunk: "skipped" for chunk in skipped if chunk not in node.results}
     if node.total - len(node.results) - len(node.left_out) <= _allowance(node):
@@ -33,6 +37,12 @@ def is_cut_off(nodes: Sequence[NodeState], position: int) -> bool:
     groups = planned.needs_together or [[other] for other in planned.needs]
     groups = [*groups, *([other] for other in planned.needs_each)]
     return planned.is_skipped or any(all(nodes[other].is_left_out for other in group) for group in groups)
+
+
+def _paired_by_number(node: NodeState) -> list[int]:
+    links = (node.chunks and node.chunks.links) or {}
+    pairs = zip(node.planned.needs_each, node.linked_names, strict=True)
+    return [other for other, name in pairs if links.get(name) is None]
 
 
 def _skipped_chunks(nodes: Sequence[NodeState], node: NodeState) -> Iterator[int]:

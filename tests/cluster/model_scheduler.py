@@ -15,12 +15,12 @@ from submitter.engine import (
 )
 
 HOSTS = ("h1", "h2", "h3")
-KINDS = [
-    *[Capabilities(slot_ranges="resize")] * 3,
-    Capabilities(follow_ups="all"),
-    Capabilities(dependencies="batch"),
-    Capabilities(dependencies="none", follow_ups="timer", holds=False),
-]
+KINDS = {
+    "any link": Capabilities(slot_ranges="resize"),
+    "all links": Capabilities(follow_ups="all"),
+    "links within a batch": Capabilities(dependencies="batch"),
+    "no links": Capabilities(dependencies="none", follow_ups="timer", holds=False),
+}
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class Element:
 
 
 class ModelScheduler(SchedulerEngine):
-    def __init__(self, world, options):
+    def __init__(self, world, options, calm=None):
         super().__init__(options)
         self.world, rng = world, world.rng
         self.jobs = {}
@@ -53,9 +53,9 @@ class ModelScheduler(SchedulerEngine):
         self.hides_jobs = rng.random() < 0.7
         """Whether a user sees only their own jobs."""
         self.last_id, self.refusals = 100, 0
-        self.most_elements = rng.choice([2, 3, 1000])
-        self.cap = self.options.max_queued or rng.choice([None, None, 6, 9])
-        self.capabilities = rng.choice(KINDS)
+        self.most_elements = 1000 if calm else rng.choice([2, 3, 1000])
+        self.cap = None if calm else self.options.max_queued or rng.choice([None, None, 6, 9])
+        self.capabilities = calm or rng.choice([KINDS["any link"]] * 2 + list(KINDS.values()))
         releases = self.capabilities.follow_ups == "all"
         self.on_failed_dependency = "release" if releases else rng.choice(["kill", "pend", "release"])
 
@@ -183,8 +183,8 @@ class ModelScheduler(SchedulerEngine):
         return [e for e in pending if self.is_released(e) and not e.held and not self._throttled(e)]
 
     def _throttled(self, element):
-        running = sum(other.phase == "running" for other in self.jobs[element.id])
-        return running >= (element.request.max_parallel or 1 << 30)
+        limit = element.request.max_parallel
+        return limit and sum(other.phase == "running" for other in self.jobs[element.id]) >= limit
 
     def purge(self):
         """As in Slurm, a dependency that has already failed stays failed."""

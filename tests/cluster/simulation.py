@@ -1,6 +1,8 @@
 """Drives the real `advance` and the real runner's checks against the model scheduler, and holds them to the promises.
 
 python -m tests.cluster.simulation FIRST_SEED COUNT
+
+Each seed plays a plain pipeline and one with items.
 """
 
 import contextlib
@@ -8,7 +10,9 @@ import os
 import random
 import sys
 import tempfile
+import warnings
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,15 +24,20 @@ from submitter.api.run import Run
 from submitter.cluster import advance as advancing
 from submitter.cluster import cluster_driver as driving
 from submitter.cluster import outcomes
+from submitter.planning.program import OUTS, PARTNER, split_words
 from submitter.runner import element as elements
+from submitter.runner.job import _processes
 from submitter.store import files
 from submitter.store.creation import draft_run, prepare_work_folder, write_run
 from submitter.store.journal import Attempt, JournalReader
 from submitter.store.run_state import RunState
 
 from .model_scheduler import HOSTS, ModelScheduler
+from .pipelines import DONE, FILES, LEFT_OUT, Model, item_pipeline, plain_pipeline
 
 GRACE_S = 5
+STRAGGLER_S = 1000
+MAX_TICKS = 20_000
 FAULTS = (
     "lost reply",
     "late arrival",
@@ -44,58 +53,61 @@ FAULTS = (
     "hung host",
     "bad host",
 )
+FINAL_STATES = {
+    "succeeded": ["succeeded"],
+    "skipped": ["skipped"],
+    "allowed": ["failed"],
+    "ready": ["failed"],
+    "waiting": ["blocked", "failed"],
+}
+"""By a task's state in the model: those that it may have when the run has ended."""
 
 
 class Crash(BaseException):
     pass
 
 
-def random_nodes(rng):
-    nodes, counts = {}, {}
-    for name in (f"n{index}" for index in range(rng.randint(1, 6))):
-        count = counts[name] = rng.choice([0, 1, 1, 4, 4, 4])
-        parents = rng.sample(sorted(nodes), min(len(nodes), rng.randint(0, 2)))
-        each = [parent for parent in parents if counts[parent] == count and rng.random() < 0.7]
-        nodes[name] = {
-            "command": "x",
-            "chunks": {"from": f"list{count}"} if parents and not each and rng.random() < 0.3 else count,
-            "needs": [parent for parent in parents if parent not in each],
-            "needs_each": each,
-            "pack": rng.choice([1, 1, 2, 3]),
-            "retries": rng.choice([0, 1, 3]),
-            "max_parallel": rng.choice([None, None, None, 1, 2]),
-        }
-    return nodes, counts
-
-
 class World:
-    def __init__(self, seed, folder, patch):
+    """With `calm`, a kind of scheduler, nothing fails and nothing is capped."""
+
+    def __init__(self, seed, folder, patch, make_pipeline, calm=None):
         self.rng = rng = random.Random(seed)
-        self.now = 0.0
-        self.rates = {fault: rng.choice([0, 0, 0.01, 0.05]) for fault in FAULTS}
+        self.now, self.ticks = 0.0, 0
+        self.rates = {fault: 0 if calm else rng.choice([0, 0, 0.01, 0.05]) for fault in FAULTS}
         self.rates["late file"] *= 8
-        self.faults = Counter()
-        self.nodes, self.counts = random_nodes(rng)
+        self.faults, self.is_calm = Counter(), bool(calm)
+        self.nodes = make_pipeline(rng)
+        self.model = Model(self.nodes, self.partners)
         options = {"grace_s": GRACE_S, "poll_s": 0, "max_queued": rng.choice([None, None, None, 5, 8])}
-        self.scheduler = ModelScheduler(self, options)
+        self.scheduler = ModelScheduler(self, {"grace_s": GRACE_S, "poll_s": 10} if calm else options, calm)
         self.depth = 0
         """How many calls of the code under test are in progress."""
         self.in_runner = False
         self.may_stall = self.have_overlapped = False
         self.visible_at = {}
         self.running, self.succeeded, self.failures = set(), set(), Counter()
-        self.failure_rate = rng.choice([0, 0.1, 0.3])
+        self.skip_rate, self.told_to_skip, self.checkpoints = 0.3, set(), Counter()
+        self.gone_without = set()
+        """Tasks that the run has been seen to go on without."""
+        self.seen = Counter()
+        """How often the run reached each state that is worth testing."""
+        self.folders, self.ended_at = {}, {}
+        self.durations_s = {}
+        """By task. The others take one step."""
+        self.failure_rate = 0 if calm else rng.choice([0, 0.1, 0.3])
         self.cancelled = False
         self.user = "owner"
         """Whose process is acting."""
-        self.bad_host = rng.choice([None, None, HOSTS[0]])
+        self.bad_host = None if calm else rng.choice([None, None, HOSTS[0]])
         self.last_failed_on = {}
         self.hung = []
         """Runners that live on, although the scheduler has given their jobs up."""
         self._patch(patch)
-        for count in (0, 1, 4):
-            (folder / f"list{count}").write_text("".join(f"item {index}\n" for index in range(count)))
-        plan, work = Pipeline.from_dict({"nodes": self.nodes}, folder=folder)._plan({"engine": "slurm"})
+        for name, text in FILES.items():
+            (folder / name).write_text(text)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`needs_each` pairs chunks by position")
+            plan, work = Pipeline.from_dict({"nodes": self.nodes}, folder=folder)._plan({"engine": "slurm"})
         prepare_work_folder(work)
         self.folder = write_run(draft_run(plan, work, "simulated", {})).folder
 
@@ -128,6 +140,8 @@ class World:
 
     def tick(self):
         """Between any two writes or calls, the caller may die, and the world moves on."""
+        self.ticks += not self.in_runner
+        assert self.ticks < MAX_TICKS, "a call never returns"
         if self.depth and not self.in_runner:
             if self.rng.random() < 0.2 and self.fault("crash"):
                 raise Crash
@@ -181,16 +195,20 @@ class World:
             self.meddle(rng.choice(["cancel", "resume", "resume"]), rng.choice(["owner", "colleague"]))
         startable = scheduler.startable()
         # A follow-up may start while another caller acts, and then waits for its turn.
-        choices = [e for e in scheduler.live() if e.process and (e.is_work or not self.depth)]
-        choices += [e for e in startable if e.not_before <= self.now]
-        if choices:
-            self.move(rng.choice(choices))
-        elif startable and not self.depth:
-            self.now = min(element.not_before for element in startable)
-        return bool(choices or startable or scheduler.in_transit)
+        movable = [e for e in scheduler.live() if e.process and (e.is_work or not self.depth)] + startable
+        if choices := [e for e in movable if e.not_before <= self.now]:
+            # With nothing to go wrong, the order of simultaneous tasks does not matter, and large runs are quicker.
+            work = [e for e in choices if e.is_work and not e.request.max_parallel] if self.is_calm else []
+            for element in work or [rng.choice(choices)]:
+                self.move(element)
+        elif movable and not self.depth:
+            self.now = min(element.not_before for element in movable)
+        return bool(movable or scheduler.in_transit)
 
     def meddle(self, verb, user=None):
         self.cancelled |= verb == "cancel"
+        for node in RunState.load(self.folder).nodes:
+            self.gone_without.update((node.planned.name, chunk) for chunk in node.left_out)
         self.call(lambda state: getattr(Run(state, driving.ClusterDriver(self.scheduler)), verb)(), user)
 
     def move(self, element):
@@ -232,85 +250,151 @@ class World:
             return 1
         if not (journal := real.claim(element.id, str(element.restarts))):
             return 1
-        for chunk in real.runnable():
+        for chunks in _processes(real):
             if element.reason:
                 journal.close(stopped=True)
                 return 1
-            task, attempt = (name, chunk), Attempt(real.attempt_number(chunk), element.host, started=self.now)
-            self.check_start(task)
-            self.check_host(task, element)
-            self.running.add(task)
-            journal.write(real.node.number, chunk, attempt)
+            attempts = self.start_tasks(real, element, journal, chunks)
+            element.not_before = self.now + max((self.durations_s.get(task, 0) for task in attempts), default=0)
             self.delay(journal)
             yield
-            assert not real.is_revoked(), f"{task} was told to stop although its job lives"
+            assert not real.is_revoked(), f"{list(attempts)} was told to stop although its job lives"
             if not element.reason and self.fault("hung host"):
-                self.hung.append(self.hung_runner(real, journal, task, attempt))
+                self.hung.append(self.hung_runner(real, journal, attempts))
                 is_requeued = self.rng.random() < 0.5
                 element.restarts += is_requeued
-                self.failures[task] += not is_requeued
+                self.failures.update(() if is_requeued else list(attempts))
                 return "requeued" if is_requeued else 1
-            self.running.remove(task)
+            self.running.difference_update(attempts)
             if self.fault("killed runner"):
-                self.failures[task] += 1
+                self.failures.update(list(attempts))
                 os.close(journal._descriptor)
                 return 137
-            assert self.cancelled or not element.reason, f"{task} was stopped although nobody cancelled the run"
+            is_stopped = element.reason and attempts
+            assert self.cancelled or not is_stopped, f"{list(attempts)} was stopped although nobody cancelled the run"
             if element.reason or self.fault("preemption"):
-                journal.write(real.node.number, chunk, attempt._replace(ended=2, reason="interrupted"))
+                for task, attempt in attempts.items():
+                    self.end_task(real, journal, task, attempt, "interrupted")
                 journal.close(stopped=True)
                 self.visible_at.pop(journal._path, None)
                 element.restarts += 1
                 return 1 if element.reason else "requeued"
-            self.faults["bad host"] += element.host == self.bad_host
-            failed = element.host == self.bad_host or self.rng.random() < self.failure_rate
-            self.last_failed_on[task] = failed and (element.host, attempt.number)
-            self.failures[task] += failed
-            self.succeeded.update([] if failed else [task])
-            real.results[chunk] = attempt._replace(ended=2, exit_code=int(failed), reason="exit" if failed else None)
-            journal.write(real.node.number, chunk, real.results[chunk])
+            reason = None
+            for task, attempt in attempts.items():
+                # Once a batch's process has failed, so have all of its later chunks.
+                reason = reason or self.outcome(real, task, element.host)
+                is_failure = reason in ("exit", "timeout")
+                self.last_failed_on[task] = reason == "exit" and (element.host, attempt.number)
+                self.failures[task] += is_failure
+                self.end_task(real, journal, task, attempt, reason)
             self.delay(journal)
             yield
         journal.close()
         return 137 if self.fault("killed runner") else real.exit_code()
 
-    def hung_runner(self, real, journal, task, attempt):
-        """Its task runs until the runner sees that its claim is revoked, or now and then to its end."""
+    def start_tasks(self, real, element, journal, chunks):
+        """Starts the chunks of one process, and returns the attempts of those that `when` lets run."""
+        node, attempts = self.nodes[real.node.name], {}
+        assert len(chunks) <= node.get("batch", 1), f"a batch of {real.node.name} is too large"
+        self.seen["batch"] += len(chunks) > 1
+        for chunk in chunks:
+            task, attempt = (real.node.name, chunk), Attempt(real.attempt_number(chunk), element.host, started=self.now)
+            self.check_start(task)
+            self.check_values(task, real.values(chunk), element.request.resources)
+            if not self.is_calm:
+                self.check_host(task, element)
+            journal.write(real.node.number, chunk, attempt, in_batch="batch" in node)
+            if node.get("when") and self.rng.random() < self.skip_rate:
+                self.told_to_skip.add(task)
+                self.end_task(real, journal, task, attempt, "skipped")
+            else:
+                attempts[task] = attempt
+        self.running.update(attempts)
+        return attempts
+
+    def outcome(self, real, task, host):
+        """Chooses why a task that has run did not succeed, or None."""
+        self.faults["bad host"] += host == self.bad_host
+        if host == self.bad_host or self.rng.random() < self.failure_rate:
+            return "exit"
+        if not (rule := self.nodes[task[0]].get("checkpoint")) or self.rng.random() < 0.5:
+            return None
+        is_past_max = self.checkpoints[task] >= rule["max"]
+        if real.checks(task[1]).has_no_restart_left:
+            assert is_past_max, f"{task} had restarts left"
+            return "timeout"
+        assert not is_past_max or self.was_meddled_with, f"{task} got too many restarts"
+        self.checkpoints[task] += 1
+        return "checkpointed"
+
+    def end_task(self, real, journal, task, attempt, reason):
+        if reason is None:
+            self.succeeded.add(task)
+            self.folders[task] = real.values(task[1]).get("chunk.out")
+            for table in self.model.tables[task[0]]:
+                Path(real.node.paths["out"], table).write_text(FILES[table])
+        self.seen[reason or "succeeded"] += 1
+        self.ended_at[task] = self.now
+        real.results[task[1]] = attempt._replace(ended=2, exit_code=int(bool(reason)), reason=reason)
+        journal.write(real.node.number, task[1], real.results[task[1]])
+
+    def hung_runner(self, real, journal, attempts):
+        """Its tasks run until the runner sees that its claim is revoked, or now and then to their end."""
+        reason = "interrupted"
         while not real.is_revoked():
-            if self.rng.random() < 0.003 and attempt.host != self.bad_host:
-                self.succeeded.add(task)
-                journal.write(real.node.number, task[1], attempt._replace(ended=2, exit_code=0))
+            if self.rng.random() < 0.003 and all(attempt.host != self.bad_host for attempt in attempts.values()):
+                reason = None
                 break
             yield
-        else:
-            journal.write(real.node.number, task[1], attempt._replace(ended=2, reason="interrupted"))
-        self.running.remove(task)
+        for task, attempt in attempts.items():
+            self.end_task(real, journal, task, attempt, reason)
+        self.running.difference_update(attempts)
         journal.close(stopped=True)
 
     def delay(self, journal):
         if self.fault("late file"):
             self.visible_at[journal._path] = self.now + self.rng.uniform(0, GRACE_S - 0.5)
 
-    def prerequisites(self, name, chunk):
-        node = self.nodes[name]
-        for parent in node["needs"] + (node["needs_each"] if chunk is None else []):
-            yield from ((parent, index) for index in range(self.counts[parent]))
-            yield from () if self.counts[parent] else self.prerequisites(parent, None)
-        if chunk is not None:
-            yield from ((parent, other) for parent in node["needs_each"] for other in self.partners(chunk))
-
     @staticmethod
     def partners(chunk):
+        """The chunks that a chunk waits for under `needs_each`."""
         return [chunk]
 
+    @property
+    def was_meddled_with(self):
+        return self.faults["user"] or self.faults["colleague"]
+
+    def out_of_retries(self):
+        """The tasks that may have failed for good. A resume, or a launch that uses no retry, gives one more tries."""
+        return {task for task, count in self.failures.items() if count > self.nodes[task[0]].get("retries", 0)}
+
     def check_start(self, task):
-        assert self.succeeded.issuperset(self.prerequisites(*task)), f"{task} started before its prerequisites"
         assert task not in self.running, f"{task} runs twice at once"
         assert task not in self.succeeded, f"{task} was redone"
-        if not self.faults["user"] and not self.faults["colleague"]:
-            node = self.nodes[task[0]]
+        is_skipped = task in self.told_to_skip or self.nodes[task[0]].get("when") is False
+        awaited = self.model.partners(*task).values()
+        if is_skipped or not all(partners and self.succeeded.issuperset(partners) for partners in awaited):
+            failed = self.out_of_retries() - self.running - {task}
+            states = self.model.states(self.succeeded, self.told_to_skip, failed)
+            assert states[task] != "waiting", f"{task} started before its prerequisites"
+            assert states[task] != "skipped", f"{task} started although it is skipped"
+            self.gone_without.update(other for partners in awaited for other in partners if states[other] in LEFT_OUT)
+        assert task not in self.gone_without, f"{task} started after the run had gone on without it"
+        if not self.was_meddled_with:
             started_and_failed = self.failures[task] - self.faults["failed launch"]
-            assert started_and_failed <= node["retries"], f"{task} got too many attempts"
+            assert started_and_failed <= self.nodes[task[0]].get("retries", 0), f"{task} got too many attempts"
+
+    def check_values(self, task, values, resources):
+        node, item = self.nodes[task[0]], self.model.items[task[0]][task[1]]
+        for other, partners in self.model.partners(*task).items():
+            expected = [self.folders[partner] for partner in partners if partner in self.succeeded]
+            if f"nodes.{other}.outs" in node["command"]:
+                assert split_words(values[OUTS + other]) == expected, f"{task} got the wrong folders of {other}"
+                self.seen["shortened outs"] += len(expected) < len(partners)
+            if f"nodes.{other}.chunk.out" in node["command"]:
+                assert [values[PARTNER + other]] == expected, f"{task} got the wrong folder of {other}"
+        if "resources" in node:
+            assert f"{resources.memory_mb}M" == item["mem"], f"{task} got the memory of another item"
 
     def check_host(self, task, element):
         state = RunState.load(self.folder, journals=False)
@@ -357,37 +441,60 @@ class World:
         status = Run(state).status()
         tasks = {(name, chunk): word for name, node in status.nodes.items() for chunk, word in enumerate(node.states)}
         assert {task for task, word in tasks.items() if word == "succeeded"} == self.succeeded, "a result was lost"
-        everything = len(self.succeeded) == sum(self.counts.values())
         if status.state == "cancelled":
             assert self.cancelled
             return
+        out_of_retries = self.out_of_retries()
+        expected = self.model.states(self.succeeded, self.told_to_skip, out_of_retries)
+        everything = all(word in DONE for word in expected.values())
         assert (status.state == "succeeded") == everything, "the run's state is not that of its tasks"
-        for task, word in tasks.items():
-            is_reachable = self.succeeded.issuperset(self.prerequisites(*task))
-            assert word in (("succeeded", "failed") if is_reachable else ("blocked", "failed")), (task, word)
-            assert word != "failed" or self.failures[task] > self.nodes[task[0]]["retries"], f"{task} had retries left"
+        assert not any(node.error for node in status.nodes.values()), [node.error for node in status.nodes.values()]
+        for task, word in expected.items():
+            if task[0] in self.model.late and not status.nodes[task[0]].states:
+                assert word in ("waiting", "skipped"), f"{task} was never made"
+                continue
+            assert tasks.get(task) in FINAL_STATES[word], f"{task} is {tasks.get(task)}, and {word} in the model"
+            assert tasks[task] != "failed" or task in out_of_retries, f"{task} had retries left"
+        assert tasks.keys() <= expected.keys(), "the run has too many chunks"
+        self.seen["allowed"] += "allowed" in expected.values()
+        self.seen["written table"] += any(self.model.tables[name] for name, _ in self.succeeded)
+
+    def play_with_straggler(self, slow):
+        """Makes one task outlast all the others, and returns those that did not need it but waited for it."""
+        self.durations_s = {task: self.rng.uniform(1, 20) for task in self.model.tasks} | {slow: STRAGGLER_S}
+        self.play()
+        if slow not in self.succeeded:
+            return []
+        earlier = {task for task, ended in self.ended_at.items() if ended < self.ended_at[slow]}
+        states = self.model.states(self.succeeded & earlier, self.told_to_skip & earlier, ())
+        return [task for task, word in states.items() if word == "ready" and task != slow]
 
 
-def simulate(seed):
-    """Returns how often each fault was injected."""
+@contextlib.contextmanager
+def open_world(seed, make_pipeline, calm=None):
     memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, pytest.MonkeyPatch.context() as patch:
-        world = World(seed, Path(folder), patch)
         try:
-            world.play()
+            yield World(seed, Path(folder), patch, make_pipeline, calm)
         except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {error}") from error
-        return world.faults
+            raise AssertionError(f"seed {seed} of {make_pipeline.__name__}: {error}") from error
+
+
+def simulate(seed, make_pipeline=plain_pipeline):
+    """Returns how often each fault was injected and, with items, how often each state was reached."""
+    with open_world(seed, make_pipeline) as world:
+        world.play()
+        return world.faults + world.seen if make_pipeline is item_pipeline else world.faults
 
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    injected, broken = Counter(), 0
-    for seed in range(first, first + count):
+    injected, broken = Counter(), set()
+    for seed, make_pipeline in product(range(first, first + count), (plain_pipeline, item_pipeline)):
         try:
-            injected += simulate(seed)
+            injected += simulate(seed, make_pipeline)
         except AssertionError as error:
-            broken += 1
+            broken.add(seed)
             print(error, flush=True)
-    print(f"{count - broken} of {count} seeds kept the promises. Injected: {dict(injected)}")
+    print(f"{count - len(broken)} of {count} seeds kept the promises. Injected and seen: {dict(injected)}")
     sys.exit(bool(broken))

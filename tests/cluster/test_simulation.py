@@ -3,10 +3,16 @@ from collections import Counter
 import pytest
 
 from submitter.cluster import bad_hosts, outcomes, scheduler_client
+from submitter.planning.program import join_words
 from submitter.runner import element
+from submitter.store import left_out, retries, task_values
+from submitter.store.run_state import RunState
 
-from .model_scheduler import ModelScheduler
-from .simulation import FAULTS, simulate
+from .model_scheduler import KINDS, ModelScheduler
+from .pipelines import item_pipeline, unpacked_pipeline
+from .simulation import FAULTS, open_world, simulate
+
+on_each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 @pytest.mark.slow
@@ -55,3 +61,82 @@ def test_the_simulation_catches_a_planted_bug(monkeypatch, owner, name, bug, com
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(500):
             simulate(seed)
+
+
+@pytest.mark.slow
+def test_the_promises_hold_for_items_skips_and_allowed_failures():
+    seen = sum((simulate(seed, item_pipeline) for seed in range(100)), Counter())
+    states = ("skipped", "allowed", "checkpointed", "timeout", "batch", "written table", "shortened outs")
+    assert all(seen[name] > 5 for name in (*FAULTS, *states)), seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "complaint"),
+    [
+        (element.Awaited, "partners_of", lambda *_: [], "started before its prerequisites"),
+        (left_out, "_skipped_chunks", lambda _, node: filter(node.was_told_to_skip, range(node.total)), "is skipped"),
+        (left_out, "_allowance", lambda node: node.total, "before its prerequisites|not that of its tasks"),
+        (task_values, "join_words", lambda words: join_words(words[::-1]), "wrong folders"),
+        (retries, "UNCOUNTED_REASONS", (None, "interrupted", "preempted", "skipped"), "retries left|before its"),
+    ],
+    ids=["ignores partners", "does not pass a skip on", "allows too much", "reverses outs", "counts a checkpoint"],
+)
+def test_the_simulation_catches_a_planted_bug_with_items(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(100):
+            simulate(seed, item_pipeline)
+
+
+def variants(samples, **keys):
+    """Returns what makes a pipeline that maps each sample, calls it on three chromosomes, and joins those."""
+    nodes = {
+        "map": {"chunks": {"table": [{"sample": f"s{index}"} for index in range(samples)]}, **keys},
+        "call": {"chunks": {"each": "map", "matrix": {"chrom": ["1", "2", "3"]}}},
+        "filter": {"chunks": {"each": "call"}},
+        "join": {"chunks": {"group": "filter", "by": ["sample"]}},
+    }
+    return lambda _: {name: {"command": "x", **node} for name, node in nodes.items()}
+
+
+@on_each_kind
+@pytest.mark.parametrize("slow", ["map", "call", "filter"])
+@pytest.mark.parametrize("keys", [{}, {"when": "ask", "allow_failures": 1}], ids=["certain", "may be left out"])
+def test_a_ready_chunk_does_not_wait_for_an_unrelated_one(kind, slow, keys):
+    with open_world(0, variants(4, **keys), kind) as world:
+        world.skip_rate = 0
+        assert world.play_with_straggler((slow, 1)) == []
+        assert (slow, 1) in world.succeeded
+
+
+@pytest.mark.slow
+@on_each_kind
+def test_no_chunk_of_a_random_pipeline_waits_for_an_unrelated_one(kind):
+    for seed in range(8):
+        with open_world(seed, unpacked_pipeline, kind) as world:
+            assert not world.model.tasks or world.play_with_straggler(world.rng.choice(world.model.tasks)) == []
+
+
+@pytest.mark.slow
+@on_each_kind
+def test_the_number_of_jobs_does_not_grow_with_the_chunks(kind):
+    def count_jobs(samples):
+        with open_world(0, variants(samples), kind) as world:
+            world.durations_s = {task: world.rng.uniform(30, 120) for task in world.model.tasks}
+            world.play()
+            return len(RunState.load(world.folder).jobs)
+
+    assert count_jobs(200 if kind is KINDS["any link"] else 50) <= 1.5 * count_jobs(10)
+
+
+@pytest.mark.parametrize("chunks", [{"from": "list4"}, {"table": "{{ nodes.first.out }}/rows4.csv"}])
+def test_a_skipped_fan_out_needs_no_matching_count(chunks):
+    nodes = {
+        "first": {"command": "x", "chunks": 4},
+        "fan": {"command": "x", "chunks": chunks, "needs": ["first"], "when": False},
+        "last": {"command": "x", "chunks": 4, "needs_each": ["fan"]},
+    }
+    with open_world(0, lambda _: nodes, KINDS["any link"]) as world:
+        world.play()
+        assert RunState.load(world.folder).closed == "succeeded"
