@@ -24,7 +24,7 @@ from .readiness import is_done
 from .repeats import find_repeated_run
 from .reuse import Redo, decide_reuse, inherited_json, is_read_as_a_whole
 from .run_state import Conflict, RunState
-from .temporary import remove_own_files
+from .temporary import remove_empty_parents, remove_own_files
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"
 RESERVE_BYTES = 128 << 10
@@ -61,14 +61,14 @@ class Draft:
             name = node.planned.name
             if reuse.has_leftovers and state.plan.dependents[position]:
                 yield (
-                    f"the folder of {name} may still hold files of chunks that it no longer has. "
+                    f"the folder of {name} may still hold files of chunks that are gone or have changed. "
                     f"`--redo {name}` empties it."
                 )
             if name in self.moved_nodes and not node.reused:
                 yield (
                     f"{name} starts in an empty folder, as with `--redo {name}`, because its last one has files of "
-                    "chunks that are gone. That one is kept. Write to {{ chunk.out }}, or declare each chunk's "
-                    "`outputs`, to reuse the other chunks."
+                    "chunks that are gone or have changed. That one is kept. Write to {{ chunk.out }}, or declare "
+                    "each chunk's `outputs`, to reuse the other chunks."
                 )
             if reuse.holds_old_path:
                 yield f"{reuse.holds_old_path}. If that matters, `--redo {name}` makes it again."
@@ -242,8 +242,10 @@ def _prepare_out(out: str, reuse: NodeReuse, trash: str, is_overtaken: Callable[
         return files.move(os.path.dirname(out), trash) if starts_anew else None
     for record in reuse.to_remove:
         remove_own_files(out, record)
-    for name in reuse.to_set_aside:
+    # What a chunk half wrote while its temporary files were being made again has just been removed.
+    for name in (name for name in reuse.to_set_aside if os.path.lexists(f"{out}/{name}")):
         files.move(f"{out}/{name}", f"{spare_folder(out)}/{name}")
+        remove_empty_parents(out, name)
     for name in reuse.to_restore:
         files.move(f"{spare_folder(out)}/{name}", f"{out}/{name}")
     return None

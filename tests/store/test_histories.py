@@ -123,6 +123,13 @@ def test_what_a_removed_row_half_wrote_two_runs_ago_is_removed(ran, project):
     assert in_folder(ran.status, "a") == ["x"]
 
 
+def test_a_row_can_be_removed_after_making_its_temporary_files_again_has_failed(ran, project):
+    ran(nodes := gathered(temporary=True))
+    project.write("fail.first.y", "")
+    ran(nodes, "failed", redo=["a@y"])
+    assert ran(gathered(temporary=True, chunks=rows("x"))) == ["all."]
+
+
 def test_a_half_written_frame_does_not_become_a_file_of_the_whole_node(ran, project):
     loop = "for f in {{ batch.items }}; do echo $f >> trace; echo x > {{ out }}/$f; [ ! -e fail.$f ]; done"
 
