@@ -208,10 +208,14 @@ def main() -> None:
     # The function's own processes must not inherit the socket, and it may want that descriptor for itself.
     channel, folder, used_s = os.dup(CHANNEL), os.getcwd(), 0.0
     os.close(CHANNEL)
+    variables = dict(os.environ)
     with open(channel, "rb") as requests:
         for line in requests:
             request = json.loads(line)
-            os.environ.update(request["variables"])
+            # What an earlier call has set or removed must not depend on which calls share a process.
+            if (wanted := variables | request["variables"]).keys() != os.environ.keys():
+                os.environ.clear()
+            os.environ.update(wanted)
             os.chdir(folder)
             _call(request)
             peak_mb, total_s = _usage()

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 from ..errors import InputError
@@ -26,6 +27,14 @@ def name_of(function: Callable[..., Any] | str) -> str:
         return function.rpartition(":")[2]
     inner = getattr(function, "func", function)  # of a `functools.partial`
     return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
+
+
+def is_redefined(function: object) -> bool:
+    """Whether the script or notebook has since given the function's name to other code."""
+    if getattr(function, "__module__", None) != "__main__" or not isinstance(function, FunctionType):
+        return False
+    latest = function.__globals__.get(function.__qualname__)
+    return isinstance(latest, FunctionType) and latest.__code__ != function.__code__
 
 
 def function_keys(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -127,6 +127,7 @@ class Pipeline:
         self._document = Document(_plain(data), f"pipeline {name!r}")
         self._folder = os.path.abspath(folder)
         self._file: str | None = None
+        self._functions: dict[str, Function] = {}
 
     @classmethod
     def load(cls, file: PathLike) -> Pipeline:
@@ -166,8 +167,12 @@ class Pipeline:
         if isinstance(nodes, list):
             nodes.append({"name": name, **node})
         elif nodes.setdefault(name, node) is not node:
-            remedy = "Give one of them another with name=." if "function" in node else "Rename one of the nodes."
+            remedy = "Rename one of the nodes."
+            if "function" in node:
+                remedy = "Give one of them another with name=. To replace the first, make a new Pipeline."
             raise InputError(f"the name {name!r} is given twice", remedy, file=self._document.name)
+        if function is not None:
+            self._functions[name] = function
         return name
 
     def call(self, function: Function, *, name: str | None = None, **keys: Unpack[NodeKeys]) -> str:
@@ -243,9 +248,16 @@ class Pipeline:
             relative_cwd=os.path.relpath(self._folder, real_work),
             targets=targets,
         )
-        for message in shortcomings(plan):
+        for message in (*shortcomings(plan), *self._outdated_functions()):
             options.get("warn", warn_in_python)(message)
         return plan, work
+
+    def _outdated_functions(self) -> Iterator[str]:
+        for name, function in self._functions.items():
+            from .functions import is_redefined
+
+            if is_redefined(function):
+                yield f"{name} calls its function as it was before you defined it again. Make a new Pipeline."
 
     def _launch_arguments(self, options: RunOptions) -> tuple[Plan, str, str, Redo, Warn]:
         _check_names(options, RunOptions)

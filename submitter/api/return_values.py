@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from ..calls import load_result
 from ..errors import InputError, RunFailed
+from ..planning.selection import split_selector
 from ..store.records import Checker, shown
 from ..store.run_state import RunState
 from ..store.status import Status
 from ..views.explain import describe_failure
 
 
-def return_value(state: RunState, status: Status, position: int, chosen: Sequence[int] | None) -> Any:
-    """The value of a node or of its `chosen` chunks. Raises RunFailed if there is none."""
+def return_value(state: RunState, status: Status, position: int, selector: str) -> Any:
+    """The value of a node or of the chunks that `NODE@ITEMS` names. Raises RunFailed if there is none."""
     node, shown_node = state.nodes[position], status.nodes[state.plan.nodes[position].name]
+    chosen, items = state.select(selector)[1], split_selector(selector, state.plan.positions)[1]
     is_list = node.planned.program.call["is_mapped"] if chosen is None else len(chosen) > 1
+    # A field or a range gives a list, however many items it happens to match.
+    is_list = is_list or bool(items and node.chunks and items not in (node.chunks.items or ()))
     chunks = range(node.total) if chosen is None else chosen
     if shown_node.state == "blocked":
         status.check()

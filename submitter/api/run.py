@@ -366,7 +366,7 @@ class Run:
         with storage_errors():
             status = self.status()
             state.read_journals()
-            return return_value(state, status, position, state.select(node)[1])
+            return return_value(state, status, position, node)
 
     def results(self, node: str, chunk: int | None = None, *, warn: Warn = warn_in_python) -> list[dict[str, Any]]:
         """The rows of `submit results`: each chunk's fields, and its `metrics.json` or return value."""

@@ -98,7 +98,7 @@ def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
     known = [_task_count(node) for node in nodes if node["to_run"] is not None]
     tasks = f"{sum(known):,}{'+' * (len(known) < len(nodes))}"
-    title = Title(plan["name"], f"{len(nodes):,} nodes, {tasks} tasks, on {plan['engine']}")
+    title = Title(plan["name"], f"{len(nodes):,} node{'s' * (len(nodes) != 1)}, {tasks} tasks, on {plan['engine']}")
     headings = (
         "NODE",
         "TASKS",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from ..names import slug
@@ -50,10 +51,7 @@ class Chunks(NamedTuple):
         """Name the chunk and its folder. An item has the same name in every run, wherever it is in the list."""
         if self.items is None:
             return str(index)
-        from hashlib import sha256
-
-        item, repeat = self.items[index], (self.repeats or {}).get(str(index))
-        name = f"{slug(item)}-{sha256(item.encode(errors='surrogateescape')).hexdigest()[:12]}"
+        name, repeat = _folder_name(self.items[index]), self.repeats and self.repeats.get(str(index))
         return f"{name}-{repeat}" if repeat else name
 
     def column(self, field: str) -> Sequence[FieldValue]:
@@ -68,6 +66,14 @@ class Chunks(NamedTuple):
         link = (self.links or {}).get(node)
         entry = index if link is None else link[index]
         return (entry,) if isinstance(entry, int) else entry
+
+
+@lru_cache(maxsize=2**18)
+def _folder_name(item: str) -> str:
+    """Cached, because comparing a plan with an earlier run asks for each name several times."""
+    import hashlib
+
+    return f"{slug(item)}-{hashlib.sha256(item.encode(errors='surrogateescape')).hexdigest()[:12]}"
 
 
 def field_text(value: FieldValue) -> str:

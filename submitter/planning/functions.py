@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 from ..names import suggest
@@ -33,6 +35,7 @@ class CallCompiler:
         matrix = list((node.chunks and node.chunks.matrix) or ())
         for name in (name for name in matrix if name in args):
             raise self._compiler.error(["args", name], f"{name!r} is a field of the matrix too", "Remove one of them.")
+        self._check_modules()
         return {
             "key": [compiled, source, args, self._results],
             "function": compiled,
@@ -45,6 +48,18 @@ class CallCompiler:
             "path": list(dict.fromkeys(self._path)),
             "python": None if isinstance(function, str) else list(sys.version_info[:2]),
         }
+
+    def _check_modules(self) -> None:
+        """Refuse a function or a value whose modules have been edited since it was added to the pipeline."""
+        rule, files = self._node.chunks, dict(self._files)
+        for columns in (rule.matrix, rule.table) if rule else ():
+            for values in columns.values() if isinstance(columns, dict) else ():
+                files.update(pair for one in values if isinstance(one, dict) for pair in one.get("files", {}).items())
+        for path, digest in files.items():
+            with suppress(OSError), open(path, "rb") as file:
+                if hashlib.sha256(file.read()).hexdigest() != digest:
+                    cause = f"{path} has changed since this node was added"
+                    raise self._compiler.error(["function"], cause, "Make a new Pipeline, and add its nodes again.")
 
     def _source_digest(self, function: str) -> str:
         module, _, name = function.partition(":")

@@ -19,7 +19,7 @@ from ..spec.fields import ResourceRequest
 from ..spec.tables import find_column, read_table
 from ..spec.text import MAX_ITEMS
 from ..spec.validation import validate
-from .chunks import Chunks, FieldValue, chunk_values, field_key, field_text
+from .chunks import FROM_FOLDER, Chunks, FieldValue, chunk_values, field_key, field_text
 from .paths import leaves_folder
 from .program import Template, placeholders_in, render, render_args
 from .resources import plan_fields
@@ -48,6 +48,8 @@ class ItemRule(NamedTuple):
     """The placeholders that must not lead a path out of its folder, each with whether a path starts with it."""
     resources: Mapping[str, Any] = {}
     """The keys of `resources` that depend on the item, compiled as arguments are."""
+    own_paths: Sequence[Template] = ()
+    """Paths with fields in them that no two chunks may share."""
 
 
 def make_chunks(
@@ -71,6 +73,8 @@ def make_chunks(
         if (chunk := first_leaving_folder(chunks, name, starts_path)) is not None:
             cause = f"{describe_value(chunks, name, chunk)} would lead a path out of its folder"
             raise InputError(cause, "Correct the value, or name the file by another field.")
+    for path in rule.own_paths:
+        _check_distinct(chunks, path)
     links = {node: _linked_through(chunks, way, chunks_of) for node, way in rule.through.items()}
     resources = _resources(chunks, rule.resources) if rule.resources else None
     return chunks._replace(links={**(chunks.links or {}), **links} or None, resources=resources)
@@ -127,6 +131,9 @@ def _grouped(node: str, members: Chunks, by: Sequence[str]) -> Chunks:
     groups: dict[tuple[str, ...], list[int]] = {}
     for chunk, values in enumerate(zip(*(map(field_text, members.column(name)) for name in by), strict=True)):
         groups.setdefault(values, []).append(chunk)
+    if nameless := groups.get(("",) * len(by)):
+        cause = f"{_label(members, nameless[0])} of {node!r} has no value for {' or '.join(by)}"
+        raise InputError(cause, "Fill it in, or name other fields in `by`.")
     fields = {}
     for name in members.fields or ():
         column = members.column(name)
@@ -208,6 +215,20 @@ def describe_value(chunks: Chunks, placeholder: str, chunk: int) -> str:
     value = chunk_values(chunks, chunk)[placeholder]
     own = f"the value {value!r} of {{{{ {placeholder} }}}}, in " if placeholder != "chunk.item" else ""
     return f"{own}{_label(chunks, chunk)}{',' * bool(own)}"
+
+
+def _check_distinct(chunks: Chunks, path: Template) -> None:
+    """Refuse fields that give two chunks the same path, where one would replace the other's file."""
+    first: dict[tuple[str, ...], int] = {}
+    names = [name.removeprefix(FROM_FOLDER) for name in placeholders_in([path])]
+    names = list(dict.fromkeys(name for name in names if name.startswith("item.")))
+    for chunk, values in enumerate(zip(*(_texts(chunks, name) for name in names), strict=True)):
+        if (other := first.setdefault(values, chunk)) != chunk:
+            fields = " and ".join(f"{{{{ {name} }}}}" for name in names)
+            cause = (
+                f"{_label(chunks, other)} and {_label(chunks, chunk)} have the same {fields}, so they write one path"
+            )
+            raise InputError(cause, "Correct the value, or put a field that differs in `outputs` and `publish`.")
 
 
 def _linked_through(chunks: Chunks, way: Sequence[str], chunks_of: Callable[[str], Chunks]) -> list[int]:

@@ -26,7 +26,7 @@ from .items import describe_value, first_leaving_folder
 from .node_chunks import ChunkFinder
 from .node_compiler import Compiled, NodeCompiler
 from .plan import PlannedNode, digest
-from .program import OUTS, OUTS_FILE, PARTNER, Batch, Checkpoint, Program, Template, placeholders_in
+from .program import OUTS, OUTS_FILE, PARTNER, Batch, Checkpoint, Program, Template, is_per_chunk, placeholders_in
 from .resources import Resources, plan_fields
 from .role_shares import with_mpi_resources, with_role_resources
 
@@ -74,6 +74,8 @@ class NodeBuilder:
         self.positions: dict[str, int] = {}
         self.inputs = InputLister(cwd, work, known, self.nodes)
         self.warnings: list[str] = []
+        self._leaving_out: set[int] = set()
+        """The nodes of which the run may go on without some chunks."""
         self._chunk_finder = ChunkFinder(pipeline, cwd, self.nodes, self.positions, self.warnings)
 
     def add(self, name: str, compiled: Compiled) -> None:
@@ -108,6 +110,10 @@ class NodeBuilder:
         # Nothing else has seen it yet, and `replace` would add a third to the time for 10,000 nodes.
         vars(planned).update(changes, params=sorted(compiler.params))
         self._check_placeholders(node, planned, compiler)
+        if planned.may_leave_out or not self._leaving_out.isdisjoint(planned.needs_each):
+            self._leaving_out.add(len(self.nodes))
+        if self._leaving_out:
+            self._check_gathered_folders(planned, compiler)
         with _errors_at(compiler, ["inputs"]):
             shared_inputs, input_stamps = self.inputs.stamps(planned, planned.chunks) if inputs else ([], [])
         vars(planned).update(key=self._key(node, planned, compiler, shared_inputs), input_stamps=input_stamps)
@@ -157,9 +163,8 @@ class NodeBuilder:
 
     def _check_placeholder(self, name: str, node: Node, planned: PlannedNode, compiler: Compiler) -> None:
         if name in BATCH_PLACEHOLDERS and (not node.batch or name in placeholders_in(planned.program.when)):
-            raise compiler.error(
-                [], f"{as_written(name)} has a value only in the command of a batch", "Add `batch: N`."
-            )
+            remedy = "`when` is asked for each chunk, so use {{ chunk.item }}." if node.batch else "Add `batch: N`."
+            raise compiler.error([], f"{as_written(name)} has a value only in the command of a batch", remedy)
         if not name.startswith((PARTNER, OUTS, OUTS_FILE)):
             return
         other = self.nodes[position := self.positions[name.partition(":")[2]]]
@@ -174,6 +179,23 @@ class NodeBuilder:
         if is_on_command_line and count * (len(self._work) + 80) > os.sysconf("SC_ARG_MAX"):
             cause = f"the {count:,} folders of {other.name!r} do not fit on a command line"
             raise compiler.error([], cause, f"Use {as_written(OUTS_FILE + other.name)}.")
+
+    def _check_gathered_folders(self, planned: PlannedNode, compiler: Compiler) -> None:
+        """Refuse to read a folder in which a failed or skipped chunk may have left files that nothing tells apart."""
+        gathered = self._leaving_out.intersection([*planned.needs, *planned.needs_each[: planned.is_group]])
+        for other in (self.nodes[position] for position in sorted(gathered)):
+            program, name = other.program, f"nodes.{other.name}.out"
+            declared = [*program.outputs, *(source for _, source in program.publish)]
+            is_shared = "out" in program.uses and (other.chunks is None or other.chunks.total > 1)
+            if (
+                name in planned.program.uses
+                and is_shared
+                and "chunk.out" not in program.uses
+                and not any(map(is_per_chunk, declared))
+            ):
+                cause = f"it reads {as_written(name)}, where a chunk that is skipped or has failed may have left files"
+                remedy = f"Have {other.name} write to {{{{ chunk.out }}}}, or declare each of its chunks' `outputs`."
+                raise compiler.error([], cause, remedy)
 
     def _with_processes(self, node: Node, planned: PlannedNode, compiler: NodeCompiler) -> PlannedNode:
         """Apply the keys that change how the node's processes are started: roles, mpi, batch and checkpoint."""

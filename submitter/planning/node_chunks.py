@@ -131,6 +131,7 @@ class ChunkFinder:
             fields=sorted({name.removeprefix("item.") for name in names if name.startswith("item.")}),
             confined=_confined(program, compiler),
             resources=resources,
+            own_paths=_own_paths(program),
         )
 
     def _way_to(self, target: str, node: Node, compiler: Compiler) -> list[str]:
@@ -165,3 +166,14 @@ def _confined(program: Program, compiler: Compiler) -> dict[str, bool]:
     confined |= dict.fromkeys(placeholders_in(target[:1] for target, _ in program.publish), True)
     names = {name.removeprefix(FROM_FOLDER): starts for name, starts in confined.items()}
     return {name: starts for name, starts in names.items() if name.startswith(("item.", "chunk.item"))}
+
+
+def _own_paths(program: Program) -> list[Template]:
+    """The outputs and published files that only fields keep apart. With `when`, rows that share one may never meet."""
+    single = (
+        target for target, source in program.publish if paths.is_plain(source) and not str(target[-1]).endswith("/")
+    )
+    written = [*program.outputs, *(single if "chunk.out" in program.uses else ())]
+    kinds = ({name.removeprefix(FROM_FOLDER).partition(".")[0] for name in placeholders_in([path])} for path in written)
+    by_fields = [path for path, used in zip(written, kinds, strict=True) if "item" in used and "chunk" not in used]
+    return [] if program.when or program.kept_outputs else by_fields

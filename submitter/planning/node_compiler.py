@@ -210,8 +210,8 @@ def compile_node(pipeline: ValidPipeline, name: str, node: Node) -> Compiled:
     program, linked = compiler.program(node), node.linked_nodes
     # A node whose one chunk is named is linked by chunk, if only through other nodes.
     linked += [name.removeprefix(PARTNER) for name in program.uses if name.startswith(PARTNER)]
-    source_nodes = [other for other in source_nodes if other not in compiler.used_nodes]
     named = [*node.needs, *(other for other in compiler.used_nodes if other not in linked), *source_nodes]
+    source_nodes = [other for other in source_nodes if other not in compiler.used_nodes]
     groups = [pipeline.includes.get(other, [other]) for other in named]
     needs = list(dict.fromkeys(other for group in groups for other in group))
     together = groups if any(group[1:] for group in groups) else []

@@ -13,6 +13,8 @@ from ..store.records import TaskFiles
 from .supervisor import STOPPED, Outcome
 from .task import Grant, OpenAttempt, TaskOrder, TaskRunner
 
+_MAY_BE_UNFINISHED = "its process did not write the next chunk, so this one may be unfinished"
+
 
 def run_batch(
     runner: TaskRunner, node: NodeManifest, orders: Sequence[TaskOrder], grant: Grant
@@ -39,8 +41,10 @@ def _run_process(
         outcome = runner.execute(
             node, first.chunk, values, grant._replace(time_s=grant.time_s and grant.time_s * count)
         )
+    # Some programs exit with 0 after a crash, which then shows only in the missing files.
+    ended_early = outcome.reason or not all(members[-1].files.list_own_outputs())
     # A process goes through its chunks in order, so it had finished those before the last one that it wrote.
-    written = [one.files.has_written(was) for one, was in zip(members, before, strict=True)] if outcome.reason else []
+    written = [one.files.has_written(was) for one, was in zip(members, before, strict=True)] if ended_early else []
     last_written = max((index for index, is_written in enumerate(written) if is_written), default=0)
     share_s, cpu_s = (runner.now() - began) / count, outcome.cpu_s and round(outcome.cpu_s / count, 3)
     ended = []
@@ -48,6 +52,8 @@ def _run_process(
         own = outcome._replace(cpu_s=cpu_s)
         if index < last_written and written[index]:
             own = own._replace(exit_code=0, reason=None, detail=None)
+        elif ended_early and not outcome.reason and all(member.files.list_own_outputs()):
+            own = own._replace(reason="missing_output", detail=_MAY_BE_UNFINISHED)
         span = (round(began + index * share_s, 6), round(began + (index + 1) * share_s, 6))
         ended.append(runner.end(member, own, span, (first.chunk, members[-1].chunk)))
     return ended

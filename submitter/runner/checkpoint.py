@@ -59,6 +59,6 @@ class Notice:
         if self._is_for_stop or not self._before_s:
             return outcome._replace(reason=STOPPED[0], detail=STOPPED[1])
         if has_no_restart_left:
-            detail = f"it had not finished after the {self._rule.max_restarts} restarts that `checkpoint.max` allows"
+            detail = f"it had not finished after its last restart (`checkpoint.max` is {self._rule.max_restarts})"
             return outcome._replace(reason="timeout", detail=detail)
         return outcome._replace(reason="checkpointed", detail=f"it got SIG{self._rule.signal} to save its work")

@@ -12,7 +12,7 @@ from ..store import files, recording
 from ..store.expected import TaskChecks
 from ..store.layout import RunFolder, read_history
 from ..store.outputs import Outputs, Written, drop_rewritten, put_back
-from ..store.records import ANY_SIZE, FileRecord, Flaw, TaskFiles, shown
+from ..store.records import FileRecord, Flaw, TaskFiles, shown
 from .inputs import InputWatcher
 from .supervisor import Outcome
 
@@ -132,9 +132,12 @@ class AttemptFiles:
         return list(map(self._list_output, self._of_this_chunk()))
 
     def has_written(self, before: Sequence[Sequence[FileRecord]]) -> bool:
-        """Whether each of the chunk's own outputs has a file that is new since `list_own_outputs` gave these."""
+        """Whether each of the chunk's own outputs has a file that is new since `list_own_outputs` gave these.
+
+        An empty one does not count, because renderers make those to claim a frame.
+        """
         pairs = zip(self.list_own_outputs(), before, strict=True)
-        return bool(before) and all(any(file not in was and file[1] != ANY_SIZE for file in now) for now, was in pairs)
+        return bool(before) and all(any(file not in was and file[1] > 0 for file in now) for now, was in pairs)
 
     def _history(self, path: str) -> Written | None:
         """What is known of an output that is there already. One that the task also reads is left alone."""

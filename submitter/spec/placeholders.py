@@ -15,7 +15,7 @@ from ..names import suggest
 from . import json_syntax
 from .documents import Document
 from .fields import as_boolean, as_text
-from .values import PerItem, Place, ScopedText, check_size, plain_value, python_value
+from .values import NumberText, PerItem, Place, ScopedText, check_size, plain_value, python_value
 
 SETTINGS = frozenset(
     """cpu ram gpu resources chunks pack retries reuse temporary keep_outputs max_parallel priority options
@@ -129,6 +129,8 @@ def _parse_override(default: Any, text: str, flag: str) -> Any:
         raise InputError(f"{text!r} is not a mapping", """Write JSON: '{"a": 1}'.""", place=flag)
     if "," in text:
         raise InputError(f"{text!r} could be one value or several", """Write JSON: '["a", "b"]'.""", place=flag)
+    if default and all(type(entry) in (int, float, NumberText) for entry in default) and plain_value(text) is not None:
+        return [plain_value(text)]
     return [text] if text else []
 
 

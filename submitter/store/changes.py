@@ -118,15 +118,23 @@ class ChunkCauses:
     def add_changed(self, chunk: int, identity: str) -> None:
         self.add("changed", chunk, lambda: self._why_changed(chunk, self.old_chunks.get(identity)))
 
+    def changed_field(self, chunk: int, old_chunk: int) -> str | None:
+        """Describe a field that the node uses, and that has another value than in the earlier run."""
+        assert self._node.chunks and self._old_node.chunks
+        program = self._node.planned.program
+        now, then = self._node.chunks.fields_of(chunk), self._old_node.chunks.fields_of(old_chunk)
+        for name in {**now, **then} if program.call else program.fields:
+            if repr(field_key(now.get(name))) != repr(field_key(then.get(name))):
+                before, after = (_value(field_json(fields.get(name))) for fields in (then, now))
+                return f"the field {name} changed from {before} to {after}"
+        return None
+
     def _why_changed(self, chunk: int, old_chunk: int | None) -> str:
         node, old, planned = self._node, self._old_node, self._node.planned
         if old_chunk is None or not node.chunks or not old.chunks:
             return "it has changed since an earlier run had it"
-        now, then = node.chunks.fields_of(chunk), old.chunks.fields_of(old_chunk)
-        for name in {**now, **then} if planned.program.call else planned.program.fields:
-            if repr(field_key(now.get(name))) != repr(field_key(then.get(name))):
-                before, after = (_value(field_json(fields.get(name))) for fields in (then, now))
-                return f"the field {name} changed from {before} to {after}"
+        if cause := self.changed_field(chunk, old_chunk):
+            return cause
         if list(node.input_stamps[chunk : chunk + 1]) != list(old.input_stamps[old_chunk : old_chunk + 1]):
             inputs = _input_changes(self._state, self._position, chunk, self._before, self._old_position, old_chunk)
             return inputs if inputs and self._before.header.format > 1 else "one of its inputs changed"

@@ -34,7 +34,9 @@ class NodeReuse:
     """Paths to move to the spare folder, from which `to_restore` moves others back."""
     to_restore: list[str] = field(default_factory=list)
     has_leftovers: bool = False
-    """Chunks that are gone may have left files in `out`, and there is no telling which."""
+    """Chunks that are gone or have changed may have left files in `out`, and there is no telling which."""
+    outputs_left: list[str] = field(default_factory=list)
+    """Outputs outside the node's folder that chunks which are gone have written. They are the user's to remove."""
     deleted: dict[int, EarlierResult] = field(default_factory=dict)
     """By chunk: the results of a temporary node that count as reused, although their files are gone."""
     shared_is_deleted: bool = False
@@ -60,6 +62,7 @@ class ChunkReuse:
         self.may_be_deleted = self.node.planned.temporary or self.old_node.planned.temporary
         self.is_superseded = old.state.header.format < 2 and os.path.exists(superseded_marker(self.out))
         self.checker, self.reuse = Checker(), NodeReuse(start_empty=False)
+        self.has_unknown_old_files = False
         self.causes = changes.ChunkCauses(new.state, position, old.state, self.old_position)
 
     def decide(self, redone: set[int]) -> NodeReuse:
@@ -127,6 +130,9 @@ class ChunkReuse:
                 continue
             if kept.fingerprint != fingerprint:
                 self.causes.add_changed(chunk, identity)
+                # A field may be in a file's name, so the chunk need not write over what it wrote before.
+                if not self.has_records and (old_chunk := self.causes.old_chunks.get(identity)) is not None:
+                    self.has_unknown_old_files |= bool(self.causes.changed_field(chunk, old_chunk))
             elif chunk in redone:
                 self.causes.add("redo", chunk, "it was to be redone")
             elif cause := self._file_fault(chunk, identity, kept):
@@ -247,8 +253,12 @@ class ChunkReuse:
             if identity in spare_before and identity not in self.causes.old_chunks:
                 paths = [path for path in paths if not os.path.lexists(f"{spare_folder(self.out)}/{path}")]
             reuse.to_set_aside += paths
+        left = {file[0] for result in gone.values() if result.record for file in result.record.outputs}
+        left.difference_update(file[0] for record in (records.values() if left else ()) for file in record.outputs)
+        reuse.outputs_left = sorted(name for name in left if os.path.lexists(os.path.join(self.cwd, name)))
         may_have_files = shared.own if shared else not self.has_folders and "out" in self.manifest.program.uses
-        reuse.has_leftovers = bool((gone or failed) and may_have_files) and not reuse.shared_is_deleted
+        has_left = gone or failed or self.has_unknown_old_files
+        reuse.has_leftovers = bool(has_left and may_have_files) and not reuse.shared_is_deleted
 
     def _remove_half_written(self) -> bool:
         """Plan to remove what unfinished chunks wrote, if they are gone or are in a batch, which never goes on from it.

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..collector import collector_paused
+from ..names import some_of
 from ..planning.plan import Plan, digest
 from ..planning.program import is_in_own_folder
 from . import environment, files
@@ -63,6 +64,11 @@ class Draft:
                 yield (
                     f"the folder of {name} may still hold files of chunks that are gone or have changed. "
                     f"`--redo {name}` empties it."
+                )
+            if reuse.outputs_left and not all(is_done(state.nodes[other]) for other in state.plan.dependents[position]):
+                yield (
+                    f"{name} no longer has the chunks that wrote {some_of(reuse.outputs_left, 3)}. If its dependents "
+                    "must not find those files, remove them and redo the dependents, or use `publish`."
                 )
             if name in self.moved_nodes and not node.reused:
                 yield (

@@ -122,7 +122,7 @@ class _Decider:
         if in_run and reuse.has_leftovers and is_read_as_a_whole(state.plan, position):
             reuse, node.results, node.reused, node.remade = NodeReuse(), {}, {}, {}
             state.records[position].tasks, state.records[position].shared = {}, None
-            node.not_reused_because = "its folder held files of chunks that it no longer has"
+            node.not_reused_because = "its folder held files of chunks that are gone or have changed"
         logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
         self.reuses[position] = reuse
         if state.plan.may_leave_out:

@@ -226,6 +226,10 @@ class Status:
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
 
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count:,} {state}" for state, count in self.counts.items())
+        return f"<Status of run {self.run}: {self.state}; tasks: {counts}>"
+
     def _overall(self, run: RunState, outcome: FinalState | None, driven: bool) -> OverallState:
         if run.closed:
             return run.closed

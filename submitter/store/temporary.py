@@ -106,6 +106,11 @@ def remove_own_files(out: str, record: TaskFiles) -> None:
         except PermissionError:
             os.chmod(os.path.dirname(path), 0o700)
             files.remove_tree(path)
-        with suppress(OSError):
-            while (path := os.path.dirname(path)) != out:
-                os.rmdir(path)
+        remove_empty_parents(out, name)
+
+
+def remove_empty_parents(out: str, name: str) -> None:
+    """Remove the folders in `out` that held nothing but `name`, which is gone."""
+    with suppress(OSError):
+        while name := os.path.dirname(name):
+            os.rmdir(f"{out}/{name}")

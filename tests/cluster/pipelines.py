@@ -55,7 +55,7 @@ def item_pipeline(rng):
         node = nodes[name] = {"command": "x", "chunks": _random_chunks(rng, model), **_job_keys(rng)}
         items, links = model.chunks_of(node)
         others = [other for other in model.items if other not in links and rng.random() < 0.25]
-        alike = [o for o in others if len(model.items[o]) == len(items) and o not in node["chunks"].get("table", "")]
+        alike = [o for o in others if len(model.items[o]) == len(items)]
         node["needs_each"] = [other for other in alike if rng.random() < 0.7]
         node["needs"] = [other for other in others if other not in node["needs_each"]]
         optional = {

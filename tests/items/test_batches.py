@@ -45,7 +45,7 @@ def test_redoing_two_frames_runs_only_those(project):
 
 
 @pytest.mark.parametrize("folder", ["{{ out }}", "."])
-@pytest.mark.parametrize(("death", "finished"), [("exit 1", 2), ("kill -9 $$", 2), ("kill -9 $PPID", 0)])
+@pytest.mark.parametrize(("death", "finished"), [("exit 1", 2), ("kill -9 $$", 2), ("kill -9 $PPID", 0), ("exit 0", 2)])
 def test_a_half_written_frame_is_never_trusted(project, folder, death, finished):
     project.pipeline({"render": renderer("1-4", folder, f"[ $f != 3 -o -e mended ] || {{ {death}; exit 1; }}")})
     status = project.run(code=1)
@@ -55,6 +55,18 @@ def test_a_half_written_frame_is_never_trusted(project, folder, death, finished)
     assert project.lines() == ["1-4x1", f"{finished + 1}-4x1"]
     base = status["nodes"]["render"]["out"] if folder != "." else "."
     assert [project.lines(f"{base}/{frame}") for frame in range(1, 5)] == [["whole"]] * 4
+
+
+def test_an_empty_file_that_claims_a_frame_is_not_a_finished_frame(project):
+    command = "cd {{ out }}; touch {{ batch.items }}; echo whole > 1; echo half > 2; exit 1"
+    project.pipeline({"render": renderer("1-4") | {"command": command}})
+    assert task_states(project.run(code=1))["render"] == ["succeeded", "failed", "failed", "failed"]
+
+
+def test_frames_that_are_cut_from_the_range_and_stay_on_disk_get_a_warning(project):
+    for frames in ("1-4", "1-3"):
+        file = project.pipeline({"render": renderer(frames, "."), "movie": {"command": "true", "needs": "render"}})
+        assert ("render no longer has the chunks that wrote 4." in project.cli(file).stderr) == (frames == "1-3")
 
 
 def test_batches_do_not_cross_shots_and_part_at_a_skipped_frame(project):

@@ -172,3 +172,41 @@ def test_a_value_that_a_later_run_has_replaced_is_not_returned(pipeline):
     pipeline.run(force=True)
     with pytest.raises(InputError, match="a later run has replaced it"):
         first.result(node)
+
+
+def test_a_pipeline_does_not_pass_an_old_function_off_as_the_edited_one(project):
+    project.write("helper.py", "def one(): return 1")
+    script = """
+import helper, submitter
+def two(): return 2
+pipeline = submitter.Pipeline()
+pipeline.call(helper.one), pipeline.call(two)
+pipeline.plan(warn=print)
+def two(): return 22
+pipeline.plan(warn=print)
+open("helper.py", "w").write("def one(): return 11")
+pipeline.plan()
+"""
+    done = subprocess.run(
+        [sys.executable, project.write("s.py", script)], cwd=project.folder, capture_output=True, text=True
+    )
+    assert done.stdout.count("two calls its function as it was before you defined it again") == 1
+    assert "helper.py has changed since this node was added" in done.stderr
+
+
+def test_a_call_does_not_see_the_variables_of_the_one_before(project):
+    def swap(n):
+        seen, os.environ["SEEN"] = os.environ.get("SEEN"), "yes"
+        return seen, os.getpid()
+
+    pipeline = Pipeline(folder=project.folder)
+    pipeline.map(swap, matrix={"n": [1, 2]})
+    run = pipeline.submit(slots=1)
+    first = run.result("swap@1")
+    assert (first[0], run.result("swap"), run.result("swap@n=1")) == (None, [first, first], [first])
+
+
+def test_one_number_for_a_list_of_numbers_is_a_number(project):
+    pipeline = Pipeline(folder=project.folder, params={"rates": [0.1, 0.2]})
+    pipeline.map(lambda rate: rate, name="a", matrix={"rate": "{{ params.rates }}"})
+    assert pipeline.submit(params={"rates": "0.5"}).result("a") == [0.5]

@@ -97,3 +97,19 @@ def test_a_field_is_a_boolean_and_never_a_command(project):
 def test_only_the_commands_own_exit_code_1_is_a_no(project, keys):
     project.pipeline({"a": {"command": NOTE, **keys}})
     assert (task_states(project.run(code=1)), project.lines()) == ({"a": ["failed"]}, [])
+
+
+@pytest.mark.parametrize("keys", [{"when": "test {{ chunk.item }} = x"}, {"allow_failures": 1}])
+@pytest.mark.parametrize("gathered", ["a", "b"])
+def test_a_shared_folder_is_gathered_only_if_each_chunk_declares_its_files(project, keys, gathered):
+    write = "echo {{ chunk.item }} > {{ out }}/{{ chunk.item }}; test {{ chunk.item }} = x"
+    nodes = {
+        "a": {"chunks": list("xy"), "command": write, **keys},
+        "b": {"chunks": {"each": "a"}, "command": write},
+        "all": {"command": f"cat {{{{ nodes.{gathered}.out }}}}/* > all"},
+    }
+    assert "declare each of its chunks' `outputs`" in project.cli(project.pipeline(nodes), code=2).stderr
+    nodes[gathered]["outputs"] = "{{ out }}/{{ chunk.item }}"
+    project.pipeline(nodes)
+    project.run()
+    assert project.lines("all") == ["x"]

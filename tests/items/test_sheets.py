@@ -237,3 +237,52 @@ def test_bad_input_is_refused_with_its_cause(project, node, text, message):
     assert message in str(refusal.value)
     assert refusal.value.file
     assert refusal.value.remedy
+
+
+@pytest.mark.parametrize("keys", [{}, {"outputs": "{{ out }}/{{ item.name }}"}])
+def test_a_gather_does_not_find_the_file_that_a_row_wrote_under_its_old_name(project, keys):
+    write = {"chunks": {"table": "s.csv"}, "command": "echo {{ item.id }} > {{ out }}/{{ item.name }}", **keys}
+    project.pipeline({"write": write, "all": {"command": "cat {{ nodes.write.out }}/* > all"}})
+    for name in "bcd":
+        project.write("s.csv", f"id,name\nA,a\nB,{name}\n")
+        project.run()
+        assert project.lines("all") == ["A", "B"]
+
+
+def test_a_row_that_is_gone_leaves_no_empty_folder(project):
+    command = "echo {{ item.id }} >> trace; mkdir {{ out }}/{{ item.id }}; touch {{ out }}/{{ item.id }}/f"
+    write = {"chunks": {"table": "s.csv"}, "command": command, "outputs": "{{ out }}/{{ item.id }}/f"}
+    project.pipeline({"write": write, "all": {"command": "ls {{ nodes.write.out }} > all"}})
+    for rows, runs in (("AB", "AB"), ("AC", "C"), ("A", ""), ("AB", "")):
+        project.write("s.csv", "\n".join(["id", *rows]))
+        project.run()
+        assert (project.lines("all"), project.take_trace()) == (list(rows), list(runs))
+
+
+@pytest.mark.parametrize("keys", [{"outputs": "{{ out }}/{{ item.name }}"}, {"publish": {"r/{{ item.name }}": "f"}}])
+def test_two_rows_that_write_one_path_are_refused(project, keys):
+    rows = [{"id": "A", "name": "a"}, {"id": "B", "name": "a"}]
+    file = project.pipeline({"a": {"chunks": {"table": rows}, "command": "touch {{ chunk.out }}/f", **keys}})
+    assert "the item 'A' and the item 'B' have the same {{ item.name }}" in project.cli(file, code=2).stderr
+
+
+def test_a_group_without_a_name_is_refused(project):
+    nodes = {
+        "a": {"chunks": {"table": [{"id": "A", "family": ""}]}, "command": "true"},
+        "b": {"chunks": {"group": "a", "by": "family"}, "command": "true"},
+    }
+    assert "the item 'A' of 'a' has no value for family" in project.cli(project.pipeline(nodes), code=2).stderr
+
+
+def test_a_node_waits_for_all_of_the_partner_that_writes_its_table(project):
+    nodes = {
+        "a": {"chunks": 2, "command": "printf 'id\\nx\\ny\\n' > {{ out }}/{{ chunk.index }}.csv; : {{ chunk.out }}"},
+        "b": {
+            "chunks": {"table": "{{ nodes.a.out }}/1.csv"},
+            "needs_each": "a",
+            "command": "echo {{ item.id }} >> trace; : {{ nodes.a.outs }}",
+        },
+    }
+    project.pipeline(nodes)
+    project.run()
+    assert project.take_trace() == ["x", "y"]
