@@ -10,7 +10,19 @@ from pathlib import Path
 
 from .measuring import Comparison, Figure, Growth
 
-GROUPS = ("local", "planning", "results", "growth", "starting", "first_paint", "file_calls", "slurm", "stages")
+GROUPS = (
+    "local",
+    "planning",
+    "sheet",
+    "functions",
+    "results",
+    "growth",
+    "starting",
+    "first_paint",
+    "file_calls",
+    "slurm",
+    "stages",
+)
 """The modules that measure. Each has `measurements(scratch)`, which yields Comparison, Growth or Figure objects."""
 
 
