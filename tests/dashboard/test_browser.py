@@ -79,5 +79,5 @@ def test_the_report_stands_alone(project, failed_run, page):
     project.cli("report", "--html", "report.html")
     page.goto((project.folder / "report.html").as_uri())
     expect(page.locator("h1")).to_have_text(MARKUP)
-    expect(page.locator("#timeline")).to_contain_text(f"first[0] → {MARKUP}[")
+    expect(page.locator("#timeline")).to_contain_text(f"first[0] → {MARKUP}@")
     assert [image.get_attribute("alt") for image in page.locator("img").all()] == ["plot.svg"]
