@@ -12,6 +12,7 @@ from ..engine.scheduler import SchedulerEngine
 from ..engine.site import Site
 from ..errors import InputError, QueueFull
 from ..names import some_of
+from ..planning.chunks import link_to
 from ..planning.plan import Plan, PlannedNode
 from ..planning.queues import Route
 from ..planning.resources import Resources
@@ -171,8 +172,7 @@ def _linked_groups(plan: Plan, automatic: list[int]) -> list[set[int]]:
 
     graph: nx.Graph[int] = nx.Graph()
     for position, node in enumerate(plan.nodes):
-        links = (node.chunks and node.chunks.links) or {}
-        pairs = ((position, other) for other in node.needs_each if links.get(plan.nodes[other].name) is None)
+        pairs = ((position, other) for other in node.needs_each if link_to(node.chunks, plan.nodes[other].name) is None)
         graph.add_edges_from(pair for pair in pairs if all(plan.nodes[end].pack != 1 for end in pair))
     return [group for group in nx.connected_components(graph) if group.intersection(automatic)]
 

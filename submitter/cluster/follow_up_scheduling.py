@@ -67,9 +67,8 @@ class FollowUpTrigger:
             return self._wanted_when_all_links_must_hold() + [[]] * (self._polls_for_parked or self.polls)
         # One serves the whole run. It also waits for the end of one job, so that it is sure to start.
         ends = self._act_at_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
-        return [[Link("ended" if job.number in ends else "failed", job.number) for job in self.live]] + [
-            []
-        ] * self.polls
+        links = [Link("ended" if job.number in ends else "failed", job.number) for job in self.live]
+        return [links, []] if self.polls else [links]
 
     def _wanted_when_all_links_must_hold(self) -> list[list[Link]]:
         """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
@@ -202,7 +201,7 @@ class FollowUps:
     def _timer_delay_s(self, trigger: FollowUpTrigger) -> int:
         polls: float = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
         if trigger.polls:
-            # Each is a little later than the last, so both their number and their delay grow as the root of the time.
+            # Each waits a little longer than the last, so their number and their delay grow as the time's square root.
             timers = sum(
                 job.kind == "follow-up" and not job.links and not job.is_void for job in self._state.jobs.values()
             )

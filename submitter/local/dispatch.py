@@ -59,7 +59,8 @@ class Dispatcher:
         """Queue every ready task anew. Call this when anything but a task's end has changed the state."""
         began, state = time.monotonic(), self._state
         state.update_left_out()
-        self.readiness, self.is_outdated = Readiness(state), False
+        self.readiness = Readiness(state)
+        self.is_outdated = False
         """Whether a task has ended that may let the run leave chunks out, or decide for a deferred node."""
         self._has_deferred = any(node.deferred is not None for node in state.nodes)
         self._todo: dict[int, deque[int]] = {}

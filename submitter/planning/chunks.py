@@ -93,6 +93,11 @@ def field_key(value: FieldValue) -> Any:
     return value.get("digest", value) if isinstance(value, dict) else value
 
 
+def link_to(chunks: Chunks | None, node: str) -> Sequence[Any] | None:
+    """Each chunk's partners in a linked node. None if they are paired by number, or the chunks are not known yet."""
+    return chunks.links.get(node) if chunks and chunks.links else None
+
+
 def task_name(node: str, chunks: Chunks | None, chunk: int) -> str:
     """Name a task for people: `render@1012` if it has an item, and otherwise `render[3]`."""
     return f"{node}@{chunks.items[chunk]}" if chunks and chunks.items else f"{node}[{chunk}]"

@@ -182,7 +182,7 @@ class NodeBuilder:
 
     def _check_gathered_folders(self, planned: PlannedNode, compiler: Compiler) -> None:
         """Refuse to read a folder in which a failed or skipped chunk may have left files that nothing tells apart."""
-        gathered = self._leaving_out.intersection([*planned.needs, *planned.needs_each[: planned.is_group]])
+        gathered = self._leaving_out.intersection(planned.gathered)
         for other in (self.nodes[position] for position in sorted(gathered)):
             program, name = other.program, f"nodes.{other.name}.out"
             declared = [*program.outputs, *(source for _, source in program.publish)]

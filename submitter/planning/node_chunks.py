@@ -14,7 +14,7 @@ from ..spec.placeholders import map_strings
 from ..spec.reader import ValidPipeline
 from ..spec.values import PerItem
 from . import paths
-from .chunks import FROM_FOLDER, Chunks
+from .chunks import FROM_FOLDER, Chunks, link_to
 from .compiler import Compiler, as_written
 from .inputs import written_paths
 from .items import ItemRule, make_chunks
@@ -70,7 +70,7 @@ class ChunkFinder:
         return chunks
 
     def _check_pairs(self, name: str, chunks: Chunks | None, partner: PlannedNode, compiler: Compiler) -> None:
-        if not chunks or not (theirs := partner.chunks) or (chunks.links or {}).get(partner.name) is not None:
+        if not chunks or not (theirs := partner.chunks) or link_to(chunks, partner.name) is not None:
             return
         if theirs.total != chunks.total:
             cause = f"this node has {chunks.total} chunks, but {partner.name!r} has {theirs.total}"

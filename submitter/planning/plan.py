@@ -85,6 +85,11 @@ class PlannedNode:
         return bool(self.program.when) or self.allow_failures != "0"
 
     @property
+    def gathered(self) -> list[int]:
+        """The nodes of which one task waits for many chunks: `needs`, and the node that it groups."""
+        return [*self.needs, self.needs_each[0]] if self.is_group else list(self.needs)
+
+    @property
     def chunks_per_job(self) -> int:
         """A job holds whole batches: as many as fit its pack, and at least one."""
         batch = self.program.batch[0] if self.program.batch else 1

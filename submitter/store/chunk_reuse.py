@@ -291,7 +291,7 @@ def _waiting_needs_temporary_files(plan: Plan, position: int) -> bool:
     for other in range(position + 1, len(plan.nodes)) if any(node.temporary for node in plan.nodes) else ():
         node = plan.nodes[other]
         prerequisites = {*node.needs, *node.needs_each}
-        if position in (*node.needs, *node.needs_each[: node.is_group]) or prerequisites & deferred:
+        if position in node.gathered or prerequisites & deferred:
             if any(plan.nodes[one].temporary for one in prerequisites - deferred):
                 return True
             deferred.add(other)

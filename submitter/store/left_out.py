@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
+from ..planning.chunks import link_to
 from ..ranges import parse_ranges
 from .node_state import NodeState
 from .retries import FINAL_REASONS, has_failed_for_good
@@ -40,9 +41,8 @@ def is_cut_off(nodes: Sequence[NodeState], position: int) -> bool:
 
 
 def _paired_by_number(node: NodeState) -> list[int]:
-    links = (node.chunks and node.chunks.links) or {}
     pairs = zip(node.planned.needs_each, node.linked_names, strict=True)
-    return [other for other, name in pairs if links.get(name) is None]
+    return [other for other, name in pairs if link_to(node.chunks, name) is None]
 
 
 def _skipped_chunks(nodes: Sequence[NodeState], node: NodeState) -> Iterator[int]:

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
+from ..planning.chunks import link_to
 from .driver import Activity
 from .journal import Reason
 from .ledger import FinalState
@@ -85,8 +86,7 @@ class Dependencies(NamedTuple):
 def dependencies(node: NodeState) -> Dependencies:
     """Say which chunks of which nodes this node's chunks wait for."""
     planned = node.planned
-    links = (node.chunks and node.chunks.links) or {}
-    pairs = ((other, links.get(name)) for other, name in zip(planned.needs_each, node.linked_names, strict=True))
+    pairs = zip(planned.needs_each, (link_to(node.chunks, name) for name in node.linked_names), strict=True)
     on_chunks = [SameChunk(other) if link is None else LinkedByItem(other, link) for other, link in pairs]
     # A node with no chunks to link still makes its own dependents wait for all of its prerequisites.
     return Dependencies(planned.needs if node.total else [*planned.needs, *planned.needs_each], on_chunks)
@@ -129,9 +129,8 @@ def undecided_prerequisites(nodes: Sequence[NodeState], position: int) -> list[i
     One is itself deferred, or has chunks that this node went on without last time and that may be left out again.
     """
     planned = nodes[position].planned
-    gathered = [*planned.needs, *planned.needs_each[: planned.is_group]]
     deferred = [other for other in (*planned.needs, *planned.needs_each) if nodes[other].deferred is not None]
-    return deferred + [o for o in gathered if not all(c in done_chunks(nodes[o]) for c in nodes[o].asked_again)]
+    return deferred + [o for o in planned.gathered if not all(c in done_chunks(nodes[o]) for c in nodes[o].asked_again)]
 
 
 def can_make_chunks(nodes: Sequence[NodeState], position: int, complete: Sequence[bool]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from ..collector import collector_paused
 from ..errors import InputError, report_damage
 from ..names import some_of, suggest
-from ..planning.chunks import Chunks
+from ..planning.chunks import Chunks, link_to
 from ..planning.paths import table_file
 from ..planning.plan import InputFile, Plan, PlannedNode
 from ..planning.program import PYTHON, NodeManifest, nodes_named, placeholders_in, render
@@ -336,8 +336,7 @@ class RunState:
                 if node.chunks is None and copies and (copied := partners[0].chunks):
                     node.chunks = copied._replace(links=None, resources=None)
                     changed.append(index)
-                links = (node.chunks and node.chunks.links) or {}
-                for partner in (partner for partner in partners if links.get(partner.planned.name) is None):
+                for partner in (other for other in partners if link_to(node.chunks, other.planned.name) is None):
                     if node.chunks and partner.chunks and node.total != partner.total:
                         node.error = f"it has {node.total} chunks, but {partner.planned.name!r} has {partner.total}"
 
