@@ -15,7 +15,7 @@ from ..planning.resources import Resources
 from ..ranges import parse_spans
 from ..store import files
 from ..store.layout import RunFolder
-from ..store.ledger import Link, Owner
+from ..store.ledger import Condition, Link, Owner
 from .base import Engine, Presets
 from .site import MAX_ELEMENTS, Site
 
@@ -48,6 +48,10 @@ class Capabilities:
     """Whether `verify` works. The scheduler then has the last word on a request that seems to fit no host."""
     picks_queue: bool = False
     """Whether the scheduler itself finds a queue that fits a job. `init --profile` then lists no `queues`."""
+    relinks: Literal["none", "jobs", "elements"] = "none"
+    """Whether `relink` works, for whole jobs or for single array elements too. If not, dependents are resubmitted."""
+    workers_submit: bool = False
+    """Whether a work job can use this engine as a follow-up job does. That saves the follow-up's wait in the queue."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ class JobRequest:
     """For a node with `mpi`: its `ranks`, and the `slots` of each. The script may pass `mpi_launcher` to the runner."""
     notice_s: int | None = field(default=None, kw_only=True)
     """For a node with `checkpoint`: how long before the job is ended the runner would like SIGUSR1 or SIGUSR2."""
+    may_be_relinked: bool = field(default=False, kw_only=True)
+    """A job that it waits for may be retried, so the scheduler should keep it if that job fails. See `relink`."""
 
     @property
     def script(self) -> str:
@@ -167,6 +173,14 @@ class Target(NamedTuple):
 
     id: str
     elements: Sequence[int] | None = None
+
+
+class Prerequisite(NamedTuple):
+    """A job, or some of its array elements, that a pending job is to wait for."""
+
+    condition: Condition
+    """As in `Link`, and never `failed`. With `each`, `target` is a whole job."""
+    target: Target
 
 
 class Choice(NamedTuple):
@@ -309,6 +323,13 @@ class SchedulerEngine(Engine, ABC):
     def resize_to(self, target: Target, resources: Resources) -> None:
         """Do as `resize`. Override it if other amounts, such as memory, are counted per slot."""
         self.resize(target, resources.slots[0])
+
+    def relink(self, target: Target, prerequisites: Sequence[Prerequisite]) -> None:
+        """Replace all that a pending job waits for, even if one of its dependencies has failed. The list may be empty.
+
+        Raise SchedulerError if the scheduler refuses. The core then submits the job again.
+        """
+        raise NotImplementedError("an engine that states `relinks` implements this")
 
     def output_path(self, folder: RunFolder, job: int, element: int) -> str:
         return folder.job_output(job, element)
