@@ -66,7 +66,12 @@ def show_debug_log() -> None:
 
 def print_status(run: Run, status: Status, as_json: bool, *, failures_to_stdout: bool = False) -> None:
     """Print the status as a table or as JSON, and then the run's failures and notes."""
-    print_json(status.to_json()) if as_json else print_table(status_table(status))
+    if as_json:
+        for piece in status.json_pieces():
+            print(piece, end="")
+        print(flush=True)
+    else:
+        print_table(status_table(status))
     if not (as_json and failures_to_stdout):
         for paragraph in (*_describe_failures(run, status), *status.notes):
             click.echo(f"\n{printable(paragraph)}", err=not failures_to_stdout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from flask import Blueprint, Response, request
 from ..api.launch import start_again
 from ..api.run import open_folder
 from ..errors import InputError
-from ..store.status import NodeStatus, Status, StatusJson, SummaryJson
+from ..store.status import NodeStatus, Status, SummaryJson
 from ..views.explain import describe_failure
 from ..views.rendering import render
 from .run_cache import CachedRun, RunCache
@@ -119,9 +120,9 @@ def api_routes(cache: RunCache) -> Blueprint:
         return {"runs": cache.summaries(limit=_query_number("limit"))}
 
     @routes.get("/<run_id>")
-    def status(run_id: str) -> StatusJson:
+    def status(run_id: str) -> Response:
         with cache.open(run_id) as cached:
-            return cached.status.to_json()
+            return Response(chain(cached.status.json_pieces(compact=True), ["\n"]), mimetype="application/json")
 
     @routes.get("/<run_id>/nodes")
     def nodes(run_id: str) -> dict[str, Any]:

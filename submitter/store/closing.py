@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 from collections.abc import Callable, Iterable
@@ -105,11 +104,11 @@ def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[],
     argv = files.with_script_file(
         [render(word, paths) for word in state.plan.final_argv or ()], state.folder.finally_log
     )
-    report = json.dumps({**Status(state, Activity(driven=False)).to_json(), "state": outcome}).encode()
+    report = Status(state, Activity(driven=False)).json_pieces(state=outcome)
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
     with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile(dir=state.folder.path) as status:
-        status.write(report)
+        status.writelines(piece.encode() for piece in report)
         status.seek(0)
         try:
             process = subprocess.Popen(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain, islice
 from types import MappingProxyType
@@ -24,6 +25,7 @@ from .run_state import RunState
 OverallState = FinalState | Literal["queued", "running", "paused", "stalled"]
 """The state of a whole run."""
 _NO_ATTEMPT = Attempt(0)
+_TASKS_PER_PIECE = 500
 
 
 class TaskStatus(NamedTuple):
@@ -182,9 +184,22 @@ class NodeStatus:
         return span and (span[0], None if self.counts["running"] else span[1])
 
     def to_json(self) -> NodeJson:
+        return self._json_with(range(len(self.states)))
+
+    def _json_with(self, chunks: range) -> NodeJson:
         keys = TaskStatus._fields[1:]
-        tasks = [dict(zip(keys, self.task(chunk)[1:], strict=True)) for chunk in range(len(self.states))]
+        tasks = [dict(zip(keys, self.task(chunk)[1:], strict=True)) for chunk in chunks]
         return {"state": self.state, "out": self.out, "error": self.error, "tasks": tasks}
+
+    def json_pieces(self, encoder: json.JSONEncoder, before: str) -> Iterator[str]:
+        """`before` and the text of `to_json()`, a few tasks at a time."""
+        chunks = range(len(self.states))
+        text = before + encoder.encode(self._json_with(chunks[:_TASKS_PER_PIECE]))
+        for first in chunks[_TASKS_PER_PIECE::_TASKS_PER_PIECE]:
+            yield text.removesuffix("]}")
+            tasks = self._json_with(chunks[first : first + _TASKS_PER_PIECE])["tasks"]
+            text = f"{encoder.item_separator}{encoder.encode(tasks)[1:]}}}"
+        yield text
 
 
 class Status:
@@ -288,3 +303,18 @@ class Status:
 
     def to_json(self) -> StatusJson:
         return {**self.summary(), "nodes": {name: node.to_json() for name, node in self.nodes.items()}}
+
+    def json_pieces(self, *, state: OverallState | None = None, compact: bool = False) -> Iterator[str]:
+        """The text of `to_json()`, in pieces that stay small however many tasks there are.
+
+        The run folder is read before this returns, so an error in reading it never cuts the text short.
+        """
+        for node in self.nodes.values():
+            _ = node.latest_attempts
+        encoder = json.JSONEncoder(check_circular=False, separators=(",", ":") if compact else None)
+        start = encoder.encode({**self.summary(), "state": state or self.state, "nodes": {}}).removesuffix("}}")
+        nodes = (
+            node.json_pieces(encoder, encoder.item_separator * (at > 0) + encoder.encode(name) + encoder.key_separator)
+            for at, (name, node) in enumerate(self.nodes.items())
+        )
+        return chain([start], chain.from_iterable(nodes), ["}}"])
