@@ -19,6 +19,7 @@ from submitter.engine import (
     JobRequest,
     Owner,
     PlannedNode,
+    Prerequisite,
     Presets,
     Reply,
     RunFolder,
@@ -51,6 +52,8 @@ TARGETS_PER_CALL = 500
 MAX_GPUS_PER_HOST = 64
 OUT_OF_TIME = "The job has reached its time limit in Grid Engine."
 RATE_LIMIT_PAUSES_S = (1, 2, 4)
+NO_JOB = "dag-submitter-no-job"
+"""qalter ignores an empty list of jobs to wait for, but takes a name that matches none as a job that has ended."""
 _SHOWS_ALL_JOBS = re.compile(r"^(SGE|GE|OGS/GE) [0-9]", re.MULTILINE)
 """The versions, as `qstat -help` names them, that cannot hide other users' jobs."""
 _JOB_GONE = re.compile(r"does not exist|do not exist|already in deletion")
@@ -63,9 +66,15 @@ class GridEngine(SchedulerEngine):
     Options = GridOptions
     NodeOptions = GridNodeOptions
     capabilities = Capabilities(
-        follow_ups="all", slot_ranges="native", parks_silently=True, verifies=True, picks_queue=True
+        follow_ups="all",
+        slot_ranges="native",
+        parks_silently=True,
+        verifies=True,
+        picks_queue=True,
+        relinks="jobs",
+        workers_submit=True,
     )
-    programs = ("qsub", "qstat", "qdel", "qhold", "qrls", "qconf", "qselect")
+    programs = ("qsub", "qstat", "qdel", "qhold", "qrls", "qalter", "qconf", "qselect")
     options: GridOptions
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -244,10 +253,10 @@ class GridEngine(SchedulerEngine):
             for row in rows
         ]
 
-    def _apply(self, program: str, names: Sequence[str]) -> None:
+    def _apply(self, program: str, names: Sequence[str], *flags: str) -> None:
         """Run a command on the named jobs, in batches. Jobs that have already ended are no error."""
         for start in range(0, len(names), TARGETS_PER_CALL):
-            reply = self._run(program, *names[start : start + TARGETS_PER_CALL])
+            reply = self._run(program, *flags, *names[start : start + TARGETS_PER_CALL])
             if reply.code and not _JOB_GONE.search(reply.stdout + reply.stderr):
                 raise replies.to_error(reply)
 
@@ -264,6 +273,11 @@ class GridEngine(SchedulerEngine):
 
     def release(self, targets: Sequence[Target]) -> None:
         self._change_holds("qrls", targets)
+
+    def relink(self, target: Target, prerequisites: Sequence[Prerequisite]) -> None:
+        whole = ",".join(job.id for condition, job in prerequisites if condition != "each")
+        each = ",".join(job.id for condition, job in prerequisites if condition == "each")
+        self._apply("qalter", [target.id], "-hold_jid", whole or NO_JOB, "-hold_jid_ad", each or NO_JOB)
 
     def element_name(self, job_id: str, element: int) -> str:
         return f"{job_id}.{element + 1}"

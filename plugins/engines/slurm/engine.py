@@ -7,7 +7,8 @@ import os
 import pwd
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from submitter.engine import (
     Choice,
     JobRequest,
     Owner,
+    Prerequisite,
     Presets,
     Reply,
     Resources,
@@ -27,7 +29,6 @@ from submitter.engine import (
     Site,
     Submission,
     Target,
-    format_ranges,
     run_command,
 )
 
@@ -35,17 +36,23 @@ from . import accounting, replies
 from .directives import minutes, readable_flags, script_directives, without_task_flags
 from .environment import command_environment, job_environment
 from .options import SlurmNodeOptions, SlurmOptions
-from .request import job_flags, last_directives, memory_per_cpu_mb, output_pattern
+from .request import dependency, has_arrays, id_argument, job_flags, last_directives, memory_per_cpu_mb, output_pattern
 from .tokens import TOKEN_VARIABLE
 
 SCRIPT_TEMPLATE = "slurm/job.sh.j2"
 TARGETS_PER_CALL = 500
+SPLIT_BY_SLURM = 10
+"""How many pending elements of an array with `aftercorr` Slurm gives records of their own."""
+MAX_SPLIT = 1000
+"""The controller's work in each scheduling pass can grow with the square of an array's records."""
 
 
 class SlurmBase(SchedulerEngine):
     """What the `slurm` and `slurm-rest` engines share."""
 
-    capabilities = Capabilities(slot_ranges="resize", spans_hosts=True, verifies=True)
+    capabilities = Capabilities(
+        slot_ranges="resize", spans_hosts=True, verifies=True, relinks="elements", workers_submit=True
+    )
     secret_variables = (TOKEN_VARIABLE,)
     options: SlurmOptions
 
@@ -82,6 +89,19 @@ class SlurmBase(SchedulerEngine):
     @abstractmethod
     def _has_qos_for_long_jobs(self) -> bool:
         """Whether some QOS lets a job run for longer than its partition allows."""
+
+    def submit(self, requests: Sequence[JobRequest], ids: Mapping[int, str]) -> Iterator[tuple[int, str]]:
+        for request, (number, job_id) in zip(requests, super().submit(requests, ids), strict=True):
+            yield number, job_id
+            if (size := request.size or 0) > SPLIT_BY_SLURM and any(link.condition == "each" for link in request.links):
+                # Slurm tests `aftercorr` only for elements with their own records, and takes the whole other array in
+                # place of a partner that it has purged. The last element is left with the array's record.
+                with suppress(SchedulerError):
+                    self._split(Target(job_id, range(min(size - 1, MAX_SPLIT))), request.name)
+
+    @abstractmethod
+    def _split(self, target: Target, name: str) -> None:
+        """Set the name that the elements already have. An update of part of an array gives each element a record."""
 
     def query(self, run_id: str, folder: RunFolder) -> list[Seen]:
         return self.query_owners(run_id, folder, [Owner(str(os.stat(folder.path).st_uid))])
@@ -131,12 +151,15 @@ class SlurmEngine(SlurmBase):
     def _config(self) -> dict[str, str]:
         return replies.parse_config(self._config_text)
 
+    @property
+    def _limits(self) -> dict[str, str]:
+        return replies.parse_limits(self._config_text)
+
     def site(self) -> Site:
         reply = self._run("sinfo", "--noheader", "--all", "--Node", f"--format={replies.HOST_FORMAT}")
         # With PrivateData=nodes, only an operator may list the hosts.
         hosts = [] if reply.code and replies.is_denied(reply.stderr) else reply.read(replies.parse_hosts)
-        limits = replies.parse_limits(self._config_text)
-        return Site(hosts, replies.max_array_elements(limits), limits)
+        return Site(hosts, replies.max_array_elements(self._limits), self._limits)
 
     def choices(self) -> list[Choice]:
         user, cluster = user_name(), self._config.get("ClusterName")
@@ -234,10 +257,13 @@ class SlurmEngine(SlurmBase):
     def _apply(self, targets: Sequence[Target], *command: str) -> None:
         """Run a command on the targets, in batches."""
         for start in range(0, len(targets), TARGETS_PER_CALL):
-            reply = self._run(*command, *map(_id_argument, targets[start : start + TARGETS_PER_CALL]))
-            errors = [line for line in reply.stderr.splitlines() if line.strip()]
-            if reply.code and not replies.are_harmless(errors):
-                raise replies.to_error(reply.describe(), reply.stderr)
+            self._change(*command, *map(id_argument, targets[start : start + TARGETS_PER_CALL]))
+
+    def _change(self, *command: str) -> None:
+        """Run a command that changes jobs. Those that have started or ended meanwhile are no error."""
+        reply = self._run(*command)
+        if reply.code and not replies.are_harmless([line for line in reply.stderr.splitlines() if line.strip()]):
+            raise replies.to_error(reply.describe(), reply.stderr)
 
     def cancel(self, targets: Sequence[Target]) -> None:
         self._apply(targets, "scancel")
@@ -253,7 +279,15 @@ class SlurmEngine(SlurmBase):
         sizes = [f"{field}={resources.slots[0]}" for field in ("CPUsPerTask", "NumCPUs", "MinCPUsNode")]
         if memory_mb := memory_per_cpu_mb(resources, self.options):
             sizes.append(f"MinMemoryCPU={memory_mb}")
-        self._run("scontrol", "update", f"job={_id_argument(target)}", *sizes)
+        self._run("scontrol", "update", f"job={id_argument(target)}", *sizes)
+
+    def relink(self, target: Target, prerequisites: Sequence[Prerequisite]) -> None:
+        in_arrays = has_arrays(self.options, self._limits)
+        job = id_argument(target) if in_arrays else target.id
+        self._change("scontrol", "update", f"job={job}", f"dependency={dependency(prerequisites, in_arrays=in_arrays)}")
+
+    def _split(self, target: Target, name: str) -> None:
+        self._run("scontrol", "update", f"job={id_argument(target)}", f"JobName={name}")
 
 
 def _seconds(time: str | None) -> int | None:
@@ -274,7 +308,3 @@ def user_name() -> str:
 
 def is_this_user(user: str) -> bool:
     return user == str(os.getuid()) or user == user_name()
-
-
-def _id_argument(target: Target) -> str:
-    return target.id if target.elements is None else f"{target.id}_[{format_ranges(target.elements)}]"

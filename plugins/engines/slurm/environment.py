@@ -18,6 +18,7 @@ CARRIER_VARIABLE = "SUBMIT_SLURM_VARIABLES"
 """Holds the user's own variables as JSON, because inside a job they cannot be told from Slurm's."""
 _SET_IN_JOBS = re.compile(
     r"(SLURM|SLURMD|SRUN|PMI|PMIX)_.*|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    r"|SBATCH_(CPU|MEM)_BIND.*|CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 )
 _CONNECTION = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_.*)")
 """These say how to reach the controller."""

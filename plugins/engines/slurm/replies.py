@@ -55,8 +55,9 @@ _TEMPORARY = re.compile(
     re.IGNORECASE,
 )
 _HARMLESS = re.compile(
-    r"invalid job id|unknown job|already (finished|completing|completed)|no longer pending", re.IGNORECASE
+    r"invalid job id|unknown job|already (finished|completing|completed)|no longer pending|: no error$", re.IGNORECASE
 )
+"""If a command fails for some of an array's elements, Slurm 22.05 also lists the others, with `No error`."""
 _ID_LINE = re.compile(r"(?:Submitted batch job )?([0-9]{1,10})(?:(?:;| on cluster )([\w.-]+))?")
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?:([0-9]+)(?=$|[,(])")
 _DURATION = re.compile(r"(?:([0-9]{1,5})-)?(?:([0-9]{1,2}):)?([0-9]{1,2}):([0-9]{2})")

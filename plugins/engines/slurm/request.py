@@ -4,21 +4,36 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from submitter.engine import UNKNOWN_MEMORY_MB, JobRequest, Resources
+from submitter.engine import UNKNOWN_MEMORY_MB, JobRequest, Prerequisite, Resources, Target, format_ranges
 
 from .directives import Flags, readable_flags
 from .options import TRACKING_FLAGS, SlurmOptions, flag_name
 
 MAX_SIGNAL_S = 65535
 _DEPENDENCIES = {"succeeded": "afterok", "each": "aftercorr", "ended": "afterany", "failed": "afternotok"}
+_WITHOUT_ARRAYS = {**_DEPENDENCIES, "each": "afterok"}
+
+
+def has_arrays(options: SlurmOptions, limits: Mapping[str, str]) -> bool:
+    return options.max_array != 1 and limits.get("MaxArraySize") != "0"
 
 
 def is_array(request: JobRequest, options: SlurmOptions) -> bool:
     """Work is an array, even of one element, unless the site has arrays turned off."""
-    is_allowed = options.max_array != 1 and not (request.site and request.site.limits.get("MaxArraySize") == "0")
-    return request.size is not None and is_allowed
+    return request.size is not None and has_arrays(options, request.site.limits if request.site else {})
+
+
+def id_argument(target: Target) -> str:
+    return target.id if target.elements is None else f"{target.id}_[{format_ranges(target.elements)}]"
+
+
+def dependency(prerequisites: Sequence[Prerequisite], *, in_arrays: bool) -> str:
+    """Return the value that makes a pending job wait for all of these. Slurm reads `0` as no dependency."""
+    conditions = _DEPENDENCIES if in_arrays else _WITHOUT_ARRAYS
+    terms = (f"{conditions[kind]}:{id_argument(job) if in_arrays else job.id}" for kind, job in prerequisites)
+    return ",".join(terms) or "0"
 
 
 def memory_per_cpu_mb(resources: Resources, options: SlurmOptions) -> int | None:
@@ -51,7 +66,8 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
     # Hosts that have no memory configured refuse any request for it.
     if request.site and {host.memory_mb for host in request.site.hosts} == {UNKNOWN_MEMORY_MB}:
         memory_mb = None
-    conditions = _DEPENDENCIES if is_array(request, options) else {**_DEPENDENCIES, "each": "afterok"}
+    conditions = _DEPENDENCIES if is_array(request, options) else _WITHOUT_ARRAYS
+    ends_if_blocked = options.kill_on_invalid_dep and not request.may_be_relinked
     features = (
         f"({feature})" if "|" in feature and len(resources.features) > 1 else feature for feature in resources.features
     )
@@ -60,7 +76,7 @@ def job_flags(request: JobRequest, ids: Mapping[int, str], options: SlurmOptions
         "comment": request.comment,
         "array": is_array(request, options) and f"0-{(request.size or 1) - 1}{throttle}",
         "dependency": joiner.join(f"{conditions[link.condition]}:{ids[link.job]}" for link in request.links),
-        "kill-on-invalid-dep": "yes" if options.kill_on_invalid_dep and request.size and request.links else None,
+        "kill-on-invalid-dep": "yes" if ends_if_blocked and request.size and request.links else None,
         "begin": request.delay_s and f"now+{request.delay_s}",
         "nodes": resources.hosts,
         "ntasks": resources.hosts,

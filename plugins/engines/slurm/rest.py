@@ -18,6 +18,7 @@ from submitter.engine import (
     JobRequest,
     Owner,
     PlannedNode,
+    Prerequisite,
     QueueFull,
     QueueFullOrRefused,
     Resources,
@@ -35,7 +36,7 @@ from . import accounting, replies, rest_replies
 from .directives import parse_directives, script_directives
 from .engine import SlurmBase, SlurmEngine, is_this_user, user_name
 from .environment import CARRIER_VARIABLE, command_environment
-from .request import memory_per_cpu_mb, output_pattern
+from .request import dependency, has_arrays, memory_per_cpu_mb, output_pattern
 from .rest_client import Client, RestReply
 from .rest_control import JobControl
 from .rest_fields import to_fields
@@ -72,7 +73,12 @@ class SlurmRestEngine(SlurmBase):
         Holds stay off until we know that the version can release a job.
         """
         self._assumed_api = api or Api.assumed(NEWEST)
-        self.capabilities = replace(SlurmBase.capabilities, holds=bool(api and api.can_release))  # type: ignore[misc]
+        self.capabilities = replace(  # type: ignore[misc]
+            SlurmBase.capabilities,
+            holds=bool(api and api.can_release),
+            relinks="elements" if self._assumed_api.accepts_element_ids else "jobs",
+            workers_submit=bool(self.options.token_file),
+        )
 
     @cached_property
     def _api(self) -> Api:
@@ -253,6 +259,20 @@ class SlurmRestEngine(SlurmBase):
             self._control.resize_to(target, resources)
         else:
             self._control.resize(target, resources.slots[0], memory_per_cpu_mb(resources, self.options))
+
+    def relink(self, target: Target, prerequisites: Sequence[Prerequisite]) -> None:
+        if isinstance(self._control, WorkerCommands):
+            self._control.relink(target, prerequisites)
+        else:
+            in_arrays = has_arrays(self.options, self._limits)
+            job = target if in_arrays else Target(target.id)
+            self._control.relink(job, dependency(prerequisites, in_arrays=in_arrays))
+
+    def _split(self, target: Target, name: str) -> None:
+        if isinstance(self._control, WorkerCommands):
+            self._control._split(target, name)
+        else:
+            self._control.split(target, name)
 
 
 def _job_environment(token: Token, version: int, url: str) -> dict[str, str]:

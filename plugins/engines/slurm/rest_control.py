@@ -1,8 +1,8 @@
-"""Cancels, holds, releases and resizes jobs through slurmrestd."""
+"""Cancels, holds, releases, resizes and relinks jobs through slurmrestd."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -44,6 +44,18 @@ class JobControl:
         with suppress(SchedulerError):
             self._update([target], resize_fields(slots, memory_per_cpu_mb, self._api))
 
+    def relink(self, target: Target, dependency: str) -> None:
+        fields = {"dependency": dependency}
+        if self._api.accepts_element_ids:
+            self._update([target], fields)
+        else:
+            # An element that Slurm splits off after the first listing still has the old dependency.
+            self._update_records(target, fields, skip=self._update_records(target, fields))
+
+    def split(self, target: Target, name: str) -> None:
+        if self._api.accepts_element_ids:
+            self._update([target], {"name": name})
+
     def _update(self, targets: Sequence[Target], fields: Mapping[str, Any]) -> None:
         for target in targets:
             if self._api.accepts_element_ids:
@@ -52,12 +64,13 @@ class JobControl:
             else:
                 self._update_records(target, fields)
 
-    def _update_records(self, target: Target, fields: Mapping[str, Any]) -> None:
-        """Update the target's pending job records one by one, because in an update an id names a single record."""
-        for record in self._live_records(target)[0]:
-            if record.is_pending:
-                name = {"name": record.name} if self._api.renames_on_update else {}
-                self._call("POST", f"job/{record.id}", {**fields, **name})
+    def _update_records(self, target: Target, fields: Mapping[str, Any], skip: Container[str] = ()) -> set[str]:
+        """Update the target's pending records, and return their ids. In an update, an id names a single record."""
+        records = [record for record in self._live_records(target)[0] if record.is_pending and record.id not in skip]
+        for record in records:
+            name = {"name": record.name} if self._api.renames_on_update else {}
+            self._call("POST", f"job/{record.id}", {**fields, **name})
+        return {record.id for record in records}
 
     def _ids_to_cancel(self, target: Target) -> list[str]:
         """Return the ids that cancel the target and nothing else.
