@@ -53,6 +53,7 @@ class NodeKeys(TypedDict, total=False):
     resources: Mapping[str, Any]
     chunks: int | str | Mapping[str, Any]
     pack: int | Literal["auto"]
+    bundle: bool
     batch: int
     order: Literal["preview", "sequence"]
     allow_failures: int | str
@@ -95,6 +96,7 @@ class PlanOptions(TypedDict, total=False):
 
     engine: PathLike | None
     slots: int | None
+    bundle: bool | None
     params: Mapping[str, Any]
     to: Sequence[str]
     force: bool
@@ -236,6 +238,8 @@ class Pipeline:
             raise InputError("this is a file, not a folder", "Name a folder with --work.", file=work)
         if (slots := options.get("slots")) is not None:
             profile = profile.with_slots(slots)
+        if (bundle := options.get("bundle")) is not None:
+            profile = profile.with_bundles(bundle)
         targets = as_list(options.get("to"))
         plan = make_plan(
             pipeline,

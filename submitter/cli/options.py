@@ -38,6 +38,7 @@ redo = click.option(
     "--redo", metavar="NODE[@ITEMS|:3,7-9]", multiple=True, help="Rerun these, and what depends on them."
 )
 slots = click.option("--slots", type=click.IntRange(min=1), metavar="N", help="Slots to use on this machine.")
+bundle = click.option("--bundle/--no-bundle", default=None, help="On a cluster, let many tasks share a few jobs.")
 wait = click.option("--wait", is_flag=True, help="On a cluster, wait until the run ends.")
 detach = click.option("--detach", is_flag=True, help="On this machine, run in the background.")
 
@@ -47,6 +48,7 @@ def run_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     flags = (
         engine,
         slots,
+        bundle,
         params,
         targets,
         force,

@@ -29,6 +29,7 @@ def run(pipeline: str, **flags: Any) -> int:
 @click.argument("pipeline")
 @options.engine
 @options.slots
+@options.bundle
 @options.params
 @options.targets
 @options.force

@@ -77,12 +77,14 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
         *(f"{name} ({'group' if name == node.get('group') else 'each'})" for name in node["needs_each"]),
     ]
     job_time = f"{format_time(node['job_time_s'])} a job" if node.get("job_time_s") else ""
+    has_no_packs = node["pack"] == 1 or node.get("bundled")
     return [
         node["name"],
         "at run time" if node["to_run"] is None else f"{_task_count(node):,}",
         "" if node["to_run"] is None else f"{node['to_run']:,}",
         f"{node['reused']:,}" if node["reused"] else "",
-        f"batch {node['batch']}" if "batch" in node else "" if node["pack"] == 1 else str(node["pack"]),
+        f"batch {node['batch']}" if "batch" in node else "" if has_no_packs else str(node["pack"]),
+        ", ".join(["bundle"] * node.get("bundled", 0) + [f"own ({node.get('own_job')})"] * bool(node.get("own_job"))),
         _format_range(node["slots"]),
         _format_range(node["gpus"]),
         format_memory(node["memory_mb"]) if node["memory_mb"] else "",
@@ -94,17 +96,24 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
     ]
 
 
+def _bundle_limits(kind: dict[str, Any]) -> str:
+    size = f"{kind['gpus']} GPU{'s' * (kind['gpus'] > 1)}" if kind["gpus"] else f"{kind['slots']} slots"
+    return f"up to {kind['max_jobs']} bundle{'s' * (kind['max_jobs'] > 1)} of {size} for {format_time(kind['time_s'])}"
+
+
 def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
     known = [_task_count(node) for node in nodes if node["to_run"] is not None]
     tasks = f"{sum(known):,}{'+' * (len(known) < len(nodes))}"
-    title = Title(plan["name"], f"{len(nodes):,} node{'s' * (len(nodes) != 1)}, {tasks} tasks, on {plan['engine']}")
+    facts = [f"{len(nodes):,} node{'s' * (len(nodes) != 1)}", f"{tasks} tasks", f"on {plan['engine']}"]
+    title = Title(plan["name"], ", ".join([*facts, *map(_bundle_limits, plan.get("bundles", ()))]))
     headings = (
         "NODE",
         "TASKS",
         "TO RUN",
         "REUSED",
         "PACK",
+        "JOB",
         "SLOTS",
         "GPUS",
         "MEMORY",

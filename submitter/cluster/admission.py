@@ -12,6 +12,7 @@ from ..engine.scheduler import SchedulerEngine
 from ..engine.site import Site
 from ..errors import InputError, QueueFull
 from ..names import some_of
+from ..planning.bundles import BundleKind, largest
 from ..planning.chunks import link_to
 from ..planning.plan import Plan, PlannedNode
 from ..planning.queues import Route
@@ -41,11 +42,23 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     for node in plan.requests():
         if distinct.setdefault((node.job_resources, repr(node.options)), node) is node:
             check.refuse_if_it_cannot_run(node)
+    plan = replace(plan, bundles=[_fit_bundles(plan, kind, router) for kind in range(len(plan.bundles))])
     _warn_of_uneven_packs(plan, warn)
     _warn_of_short_follow_ups(router.follow_up_placements()[0].time_s, engine.options.grace_s, work, warn)
     if site and not site.hosts and (nodes := [node.name for node in plan.nodes if _needs_host_list(node.resources)]):
         warn(f"the scheduler lists no hosts, so host patterns and min_host_memory may be ignored: {some_of(nodes)}")
     return plan
+
+
+def _fit_bundles(plan: Plan, index: int, router: Router) -> BundleKind:
+    """Cut a kind of bundle down to the largest that some host can run."""
+    kind = plan.bundles[index]
+    options = [
+        kind.on_route(route, plan.queue_rules).within(host.slots, host.gpus, host.memory_mb, host.most_time_s)
+        for route in router.routes(plan.bundle_node(index), kind.smallest)
+        for host in router.hosts(replace(route.resources, time_s=None))
+    ]
+    return largest(options) if options else kind
 
 
 def _with_time_limit(node: PlannedNode, router: Router) -> PlannedNode:
@@ -134,7 +147,9 @@ def _warn_of_short_follow_ups(time_s: int | None, grace_s: float | None, work: s
 def _warn_of_uneven_packs(plan: Plan, warn: Warn) -> None:
     for node in plan.nodes:
         is_by_item = node.rule or (node.chunks and node.chunks.links)
-        for partner in () if is_by_item else (plan.nodes[other] for other in node.needs_each):
+        for partner in (
+            () if is_by_item or plan.bundle_for(node) is not None else (plan.nodes[other] for other in node.needs_each)
+        ):
             if partner.pack != node.pack:
                 warn(
                     f"{node.name} (pack {node.pack}) waits for whole jobs of {partner.name} (pack {partner.pack}), "

@@ -1,20 +1,20 @@
 """`advance` makes every decision about a run on a cluster: submission, retry, fan-out, pause, cancel and the end.
 
-The user's commands and the run's follow-up jobs all call it. It may be called at any time, and killed at any point.
+The user's commands, follow-up jobs and some runners call it. It may be called at any time, and killed at any point.
 """
 
 from __future__ import annotations
 
 import logging
 import math
-import os
 import time
 from dataclasses import replace
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
-from ..store import fan_outs, files
+from ..store import fan_outs
 from ..store.closing import close, record_shared_files
+from ..store.grace import Deadlines
 from ..store.lease import lease
 from ..store.ledger import (
     AttemptsJudged,
@@ -22,6 +22,7 @@ from ..store.ledger import (
     CapLearned,
     Elements,
     FollowUpsCounted,
+    IdleGuardsCounted,
     Job,
     NoteChanged,
     Verdict,
@@ -31,9 +32,11 @@ from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from ..store.temporary import TemporaryFiles
 from .bad_hosts import HostRecord
+from .bundle_outcomes import BundleJudge, unbundle_all
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
-from .outcomes import Deadlines, Judge, element_keys
+from .job_requests import is_elastic
+from .outcomes import Judge, element_keys
 from .routing import DOCTOR_HINT
 from .scheduler_client import Refusal, SchedulerClient, fence
 from .sizing import resize
@@ -44,6 +47,7 @@ FOLLOW_UP_RETRY_S, USER_RETRY_S = 600.0, 20.0
 """How long a follow-up job, and a user's command, keep trying a scheduler that cannot be reached."""
 CANCEL_TIMEOUT_S = 45.0
 """How long to wait for cancelled jobs to leave the queue."""
+BUNDLE_REMEDY = "Ask for less in the profile, as in `bundle: {slots: 4, time: 30m}`, or add --no-bundle."
 CANNOT_SUBMIT_NOTE = (
     "Workers cannot submit jobs here, so retries, fan-outs and further waves need "
     "`submit wait` or `submit resume` on a login host."
@@ -55,18 +59,21 @@ def advance(
     engine: SchedulerEngine,
     *,
     follow_up: int | None = None,
+    runner: int | None = None,
     raise_refusal: bool = False,
     judge_only: bool = False,
     stop_at: float = math.inf,
 ) -> None:
     """Do whatever the run needs now.
 
-    `follow_up` is the number of the calling job, if a job calls. With `raise_refusal`, a scheduler's refusal is raised
-    instead of failing the task. With `judge_only`, it stops once it has recorded how the ended jobs went.
+    `follow_up` or `runner` is the number of the calling job, if a follow-up job or one that runs tasks calls. A runner
+    only saves the follow-up's wait in the queue, so it raises SchedulerError if it cannot do all that is needed.
+    With `raise_refusal`, a scheduler's refusal is raised instead of failing the task. With `judge_only`, it stops once
+    it has recorded how the ended jobs went.
     At `stop_at`, a time on the monotonic clock, it gives up on an unreachable scheduler and on the `finally` command.
     """
     with lease(state.folder.lease):
-        _Advance(state, engine, follow_up, raise_refusal, judge_only, stop_at).run()
+        _Advance(state, engine, follow_up, runner, raise_refusal, judge_only, stop_at).run()
 
 
 class _Advance:
@@ -75,16 +82,18 @@ class _Advance:
         state: RunState,
         engine: SchedulerEngine,
         follow_up: int | None,
+        runner: int | None,
         raise_refusal: bool,
         judge_only: bool,
         stop_at: float,
     ) -> None:
         self.state, self.follow_up, self.raise_refusal, self.judge_only = state, follow_up, raise_refusal, judge_only
-        self.stop_at = stop_at
+        self.runner, self.stop_at = runner, stop_at
+        self.has_counted_guard = False
         self.first_refusals: dict[int, SchedulerError] = {}
         self.client = SchedulerClient(state, engine)
-        self.judge = Judge(self.client)
-        self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None)
+        self.judge, self.bundle_judge = Judge(self.client), BundleJudge(self.client)
+        self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None, runner=runner)
         self.deadlines, self.temporary_files = Deadlines(), TemporaryFiles(state)
         self.leftovers = Leftovers(state)
         self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
@@ -105,6 +114,8 @@ class _Advance:
                 if self.deadlines.has_passed("scheduler", self.retry_s) or self._is_out_of_time():
                     raise
                 logger.info("the scheduler cannot be reached, so trying again")
+            if self.runner is not None and self._is_out_of_time():
+                raise SchedulerError("The run's next step needs a longer wait, so it is left to a follow-up job.")
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, max(1.0, self.client.requests.grace_s / 6))
 
@@ -118,22 +129,25 @@ class _Advance:
         # 1. Read the ledger, the scheduler's queue and the journals.
         read_at = time.monotonic()
         listing = client.read()
-        if self.follow_up is not None and not state.closed and all(row.job != self.follow_up for row in listing):
+        caller = self.follow_up or self.runner
+        if caller and not state.closed and all(row.job != caller for row in listing):
             raise SchedulerError("The scheduler's listing lacks the job that asked for it, so it may lack others too.")
 
         # 2. Compare the jobs in the ledger with those in the queue.
         client.compare(listing)
         if self.judge_only:
-            return self.judge.judge_ended(read_at)
+            return self._judge_ended(read_at)
         if state.closed:
             client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
         self.follow_ups.guard_this_follow_up()
+        if state.cancelled and self.runner is not None:
+            raise SchedulerError("The run is cancelled.")
         if state.cancelled:
             return self._cancel()
 
         # 3. Judge the array elements that have ended. `store.retries` says which of their failures are final.
-        if not self.judge.judge_ended(read_at) or not self._read_item_lists():
+        if not self._judge_ended(read_at) or not self._read_item_lists():
             return False
         self._tidy_finished_nodes()
         if newly_bad := HostRecord(state).newly_bad:
@@ -145,20 +159,24 @@ class _Advance:
         if choice.stale and not self._remove_stale(choice.stale):
             return False
 
-        # 5. Record the new jobs in the ledger, and 6. submit them. Ready jobs with a slot range are resized too.
+        # 5. Record the new jobs in the ledger, and 6. submit them. Pending jobs are resized, or pointed at retries.
+        choice = self._behind_guard(choice)
         any_grown = self._record_and_submit(choice)
+        client.relink(choice.relinks)
         client.apply_pause()
 
         # Then close the run, or queue the follow-up job that calls `advance` again.
         return self._close_or_follow_up(choice, any_grown)
 
+    def _judge_ended(self, read_at: float) -> bool:
+        # A list, so that the waits for both run side by side.
+        return all([self.judge.judge_ended(read_at), self.bundle_judge.judge_ended(read_at)])
+
     def _read_item_lists(self) -> bool:
         """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
         state, grace_s = self.state, self.client.requests.grace_s
         while due := Readiness(state).fan_outs_due:
-            for path in (paths := fan_outs.files_to_read(state, due)):
-                files.drop_cached(path)
-            missing = [path for path in paths if not os.path.exists(path)]
+            missing = fan_outs.missing_lists(state, due)
             if not all(self.deadlines.has_passed(("list", path), grace_s) for path in missing):
                 return False
             fan_outs.expand(state, due)
@@ -190,25 +208,37 @@ class _Advance:
         timed_out = [self.deadlines.has_passed(("cancel", key), CANCEL_TIMEOUT_S) for key in element_keys(elements)]
         return all(timed_out)
 
-    def _record_and_submit(self, choice: JobChoice) -> bool:
-        """Submit the chosen jobs behind a guard job. Returns whether any job waits at more than its minimum slots."""
+    def _behind_guard(self, choice: JobChoice) -> JobChoice:
+        """Queue a guard job ahead of the new jobs, and return the choice as it can then be carried out."""
         client, follow_ups = self.client, self.follow_ups
         if choice.new and follow_ups.needs_guard():
             follow_ups.queue_guard()
+        elif client.requests.resizes and any(
+            j.kind == "work" and is_elastic(self.state, j.node) for j, *_ in choice.new
+        ):
+            follow_ups.queue_sizing_guard()
         if choice.new and choice.new[0].job.number != client.next_number:
-            # No guard was queued after all, so the jobs need other numbers.
-            choice.new = self._choose(client.next_number).new
-        if follow_ups.refusal or (follow_ups.queue_full and not follow_ups.has_guard()):
-            choice.held_back |= bool(choice.new)
-            choice.new = []
-        jobs = [entry.job for entry in choice.new]
-        in_guard = self.follow_up is not None and self.state.jobs[self.follow_up].kind == "guard"
+            choice = self._choose(client.next_number)
+        if choice.new and (follow_ups.refusal or (follow_ups.queue_full and not follow_ups.has_guard())):
+            return replace(choice, new=[], relinks={}, held_back=True)
+        return choice
+
+    def _record_and_submit(self, choice: JobChoice) -> bool:
+        """Submit the chosen jobs. Returns whether any job waits at more than its minimum slots."""
+        state, client, jobs = self.state, self.client, [entry.job for entry in choice.new]
+        in_guard = self.follow_up is not None and state.jobs[self.follow_up].kind == "guard"
 
         def ensure_guard() -> bool:
             # Once the new jobs have their numbers, no guard can be queued ahead of them.
-            return follow_ups.has_guard() or (not jobs and follow_ups.queue_guard())
+            return bool(client.pending("guard")) or (not jobs and self.follow_ups.queue_sizing_guard())
 
-        any_grown = resize(client, jobs, ensure_guard, overdue=in_guard)
+        if in_guard and client.requests.resizes and not self.has_counted_guard:
+            state.commit(IdleGuardsCounted(state.idle_guards + 1))
+            self.has_counted_guard = True
+        work = [job for job in jobs if job.kind == "work"]
+        any_grown, any_shrunk = resize(client, work, ensure_guard, overdue=in_guard)
+        if in_guard and any_shrunk:
+            state.commit(IdleGuardsCounted(0))
         if jobs:
             try:
                 client.record_and_submit(choice.new, *([NoteChanged(None)] if self.state.note else []))
@@ -221,9 +251,10 @@ class _Advance:
         """Learn the site's cap from a full queue. A refusal of what the user asked for fails the job's tasks."""
         job, error, state = refusal.job, refusal.error, self.state
         planned, plain_nodes = state.planned_for(job), self.client.requests.plain_nodes
-        has_extras = job.node not in plain_nodes and (job.avoid or job.slots > planned.resources.slots[0])
+        is_grown = job.kind == "work" and job.slots > planned.resources.slots[0]
+        has_extras = job.node not in plain_nodes and (job.avoid or is_grown)
         if isinstance(error, QueueFull) and not (isinstance(error, QueueFullOrRefused) and self._breaks_a_rule(job)):
-            self._lower_cap(len(job.elements), error)
+            self._lower_cap(max(1, len(job.elements)), error)
         elif has_extras:
             plain_nodes.add(job.node)
         else:
@@ -233,10 +264,19 @@ class _Advance:
                 self._fail(job, self.first_refusals.pop(job.node))
 
     def _fail(self, job: Job, error: SchedulerError) -> None:
-        state, planned = self.state, self.state.plan.nodes[job.node]
-        if self.raise_refusal:
+        state, planned = self.state, self.state.planned_for(job)
+        if self.raise_refusal and job.kind == "bundle":
+            raise SchedulerError(f"The scheduler refused a bundle of {job.slots} slots. {error}\n  {BUNDLE_REMEDY}")
+        if job.kind == "bundle" and any(other.bundle == job.bundle for other in state.open_bundles()):
+            self.client.requests.refused_bundles.add(job.bundle)
+            return
+        if self.raise_refusal or self.runner is not None:
             raise SchedulerError(f"The scheduler refused the node {planned.name!r}. {error}\n  {DOCTOR_HINT}")
-        if self.follow_ups.host_can_submit():
+        if not self.follow_ups.host_can_submit():
+            return
+        if job.kind == "bundle":
+            state.commit(unbundle_all(state, job.bundle, f"The scheduler refused a bundle. {error}"))
+        else:
             chunks = (chunk for element in job.elements for chunk in element)
             state.commit(AttemptsJudged([Verdict(job.node, c, job.attempt(c), "refused", str(error)) for c in chunks]))
 
@@ -254,7 +294,7 @@ class _Advance:
         return is_refused() and requests.router.try_follow_up(placement, work) is None and is_refused()
 
     def _lower_cap(self, refused_size: int, error: QueueFull) -> None:
-        live = sum(len(self.client.queue.live(job)) for job in self.state.work_jobs())
+        live = sum(len(self.client.queue.live(job)) for job in (*self.state.work_jobs(), *self.state.open_bundles()))
         # With 10 elements queued and 8 refused, assume room for 14. With none queued, assume room for 7.
         cap = FOLLOW_UP_ROOM + live + (refused_size // 2 if live else refused_size - 1)
         self.client.requests.learned_cap = cap
@@ -265,14 +305,14 @@ class _Advance:
 
     def _cancel(self) -> bool:
         """Cancel all of the run's work, and close the run once none is left in the queue."""
-        queue, work = self.client.queue, self.state.work_jobs()
+        queue, work = self.client.queue, [*self.state.work_jobs(), *self.state.open_bundles()]
         if live := {job.number: set(queue.live(job)) for job in work if queue.live(job)}:
             self.judge.note_never_started({job.number: set(queue.pending(job)) for job in work})
             if timed_out := self._cancel_elements(live):
                 self.follow_ups.queue_guard()
             return timed_out
         # An element whose journal may be late stays open, and is judged if the run is resumed.
-        self.judge.judge_ended(time.monotonic())
+        self._judge_ended(time.monotonic())
         return self._close_or_follow_up(JobChoice(), any_grown=False)
 
     def _close_or_follow_up(self, choice: JobChoice, any_grown: bool) -> bool:
@@ -280,11 +320,13 @@ class _Advance:
         readiness = Readiness(state)
         trigger = FollowUpTrigger(readiness, choice, client.requests)
         outcome = readiness.final_state()
-        if outcome and (state.cancelled or not trigger.live):
+        # The `finally` command runs in a follow-up job, which has the time and the hosts that the profile gives it.
+        may_close = self.runner is None or not state.plan.final_argv
+        if outcome and may_close and (state.cancelled or not trigger.live):
             close(state, outcome, should_stop=self._is_out_of_time)
             client.cancel_follow_ups(client.pending("follow-up", "guard"))
             return True
-        if self.raise_refusal and follow_ups.queue_full and not state.work_jobs():
+        if self.raise_refusal and follow_ups.queue_full and not state.work_jobs() and not state.open_bundles():
             raise QueueFull(
                 f"{follow_ups.queue_full}\n  Your other jobs fill the site's limit. Submit again once some have ended."
             )

@@ -6,15 +6,11 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from ..store.journal import Reason
 from ..store.node_state import NodeState
-from ..store.retries import counted_failures, has_failed_for_good
+from ..store.retries import HOST_REASONS, MIN_FAILED_TASKS, counted_failures, has_failed_for_good
 from ..store.run_state import RunState
 
-MIN_FAILED_TASKS = 3
 MAX_SUSPECTS = 10
-_BLAMING_REASONS: tuple[Reason, ...] = ("exit", "signal", "missing_output", "cannot_start", "lost")
-"""A retry after `timeout` or `out_of_memory` gets more, so its success says nothing of the first host."""
 
 
 class HostRecord:
@@ -51,7 +47,7 @@ class HostRecord:
                 attempt.host
                 for attempt in counted_failures(node, chunk)
                 if attempt.host
-                and attempt.reason in _BLAMING_REASONS
+                and attempt.reason in HOST_REASONS
                 and last_success.get(attempt.host, -math.inf) <= (attempt.started or math.inf)
             }
             for chunk in node.running_or_failed
@@ -80,7 +76,7 @@ class HostRecord:
 def hosts_that_failed(node: NodeState, chunks: Iterable[int]) -> list[str]:
     """The hosts on which these chunks have failed in a way that another host might not, the latest first."""
     attempts = [attempt for chunk in chunks for attempt in node.running_or_failed.get(chunk, {}).values()]
-    failures = (a for a in sorted(attempts, key=lambda a: -a.number) if a.reason in (*_BLAMING_REASONS, "timeout"))
+    failures = (a for a in sorted(attempts, key=lambda a: -a.number) if a.reason in (*HOST_REASONS, "timeout"))
     return list(dict.fromkeys(attempt.host for attempt in failures if attempt.host))
 
 

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from ..bundle.demand import Demand, is_between_attempts
 from ..engine.scheduler import SchedulerEngine, Seen, Target
 from ..errors import JobsHidden, SchedulerError, SchedulerUnreachable
 from ..names import slug, some_of
@@ -68,11 +69,12 @@ class ClusterDriver(Driver):
         for submission in self._engine.preview([requests.request(job) for job in jobs]):
             parts += [f"# ---- {path}\n{text.rstrip()}" for path, text in submission.files.items()]
             parts.append(f"# ---- command\n{shlex.join(submission.command)}\n")
-        later = [
-            node.planned.name
-            for position, node in enumerate(state.nodes)
-            if position not in submitted and not is_done(node)
+        left = [
+            node.planned for position, node in enumerate(state.nodes) if position not in submitted and not is_done(node)
         ]
+        if bundled := [node.name for node in left if state.plan.bundle_for(node) is not None]:
+            parts.append(f"# These run in bundles: {', '.join(bundled)}")
+        later = [node.name for node in left if state.plan.bundle_for(node) is None]
         if later or choice.held_back:
             parts.append(f"# The follow-up submits the rest{': ' * bool(later)}{', '.join(later)}")
         return "\n".join(parts)
@@ -93,7 +95,8 @@ class ClusterDriver(Driver):
         while not state.closed:
             state.refresh()
             with suppress(Conflict):
-                fence(state, {job.number: set(state.open_elements(job)) for job in state.work_jobs()})
+                bundles = {job.number: {0} for job in state.open_bundles()}
+                fence(state, bundles | {job.number: set(state.open_elements(job)) for job in state.work_jobs()})
                 state.commit(RunCancelled(), HiddenJobsGivenUp())
                 return self.judge(state)
         return None
@@ -106,7 +109,7 @@ class ClusterDriver(Driver):
             return Activity(driven=True, notes=[f"{hidden} What is shown comes from the run's folder alone."])
         queue, error = _queue_in(snapshot, state)
         notes = [f"The scheduler could not be asked, so this may be out of date. {error}"] if error else []
-        follow_ups = [job for job in state.jobs.values() if job.kind != "work" and job.id]
+        follow_ups = [job for job in state.jobs.values() if not job.runs_tasks and job.id]
         activity = Activity(any(queue.live(job) for job in follow_ups), {}, notes)
         parked = any(seen.phase == "parked" for job in state.jobs.values() for seen in queue.live(job).values())
         is_stuck = any(_is_stuck(state, job, seen) for job in follow_ups for seen in queue.live(job).values())
@@ -114,6 +117,7 @@ class ClusterDriver(Driver):
         self._has_follow_up = activity.driven and not parked and not is_stuck and not state.note
         for job in state.work_jobs():
             self._add_placements(state, job, queue, activity)
+        self._add_bundles(state, queue, activity)
         activity.notes += _stuck_jobs(state, queue)
         is_unattended = activity.driven and not any(queue.live(job) for job in follow_ups) and not state.note
         # The ledger is read again because whoever held the lease may have finished meanwhile.
@@ -132,15 +136,28 @@ class ClusterDriver(Driver):
             return
         for index, seen in queue.live(job).items():
             activity.driven |= seen.phase != "never"
-            phase = seen.phase if seen.phase in ("running", "held") else "pending"
-            name = seen.name or self._engine.element_name(job.id, index)
-            detail = seen.detail
-            if job.avoid and seen.phase == "queued":
-                detail = ". ".join(
-                    filter(None, [detail, f"It keeps off {some_of(job.avoid)}, where tasks have failed"])
-                )
-            placement = Placement(name, phase, detail, _is_stuck(state, job, seen))
+            placement = self._placement(state, job, index, seen)
             activity.placements.setdefault(job.node, {}).update(dict.fromkeys(job.elements[index], placement))
+
+    def _placement(self, state: RunState, job: Job, index: int, seen: Seen) -> Placement:
+        phase = seen.phase if seen.phase in ("running", "held") else "pending"
+        name, detail = seen.name or self._engine.element_name(str(job.id), index), seen.detail
+        if job.avoid and seen.phase == "queued":
+            detail = ". ".join(filter(None, [detail, f"It keeps off {some_of(job.avoid)}, where tasks have failed"]))
+        return Placement(name, phase, detail, _is_stuck(state, job, seen))
+
+    def _add_bundles(self, state: RunState, queue: Queue, activity: Activity) -> None:
+        """Place each task that waits for a bundle in the one that is likeliest to start it."""
+        live = [(job, seen) for job in state.open_bundles() if job.id and (seen := queue.live(job).get(0))]
+        live.sort(key=lambda entry: (not entry[0].is_retiring, entry[1].phase == "running"))
+        by_kind: dict[int | None, Placement] = {job.bundle: self._placement(state, job, 0, seen) for job, seen in live}
+        if not live or activity.placements is None:
+            return
+        activity.driven = True
+        for position, (node, left) in enumerate(zip(state.nodes, Demand(Readiness(state)).left, strict=True)):
+            for kind in left.keys() & by_kind.keys():
+                waiting = (chunk for chunk in left[kind] if is_between_attempts(node, chunk))
+                activity.placements.setdefault(position, {}).update(dict.fromkeys(waiting, by_kind[kind]))
 
     def wait(self, state: RunState, status: Status, seconds: float) -> bool:
         if state.closed:
@@ -202,12 +219,14 @@ def _stuck_jobs(state: RunState, queue: Queue) -> list[str]:
             detail = (seen.detail or "").removesuffix(".")
             if seen.phase == "parked":
                 text = f"is set aside: {detail}. `submit resume` takes it out of the queue."
-            elif job.kind == "work":
+            elif job.runs_tasks:
                 text = f"can never start: {detail}."
             else:
                 text = f"can never start: {detail.partition('. ')[0]}. `submit wait` does its work. {FOLLOW_UP_REMEDY}"
             if job.kind == "work":
                 nodes.setdefault(text, {})[state.plan.nodes[job.node].name] = None
+            elif job.kind == "bundle":
+                notes[f"A bundle {text}"] = None
             else:
                 notes[f"The follow-up job {text}"] = None
     return [*(f"The job for {some_of(list(names))} {text}" for text, names in nodes.items()), *notes]

@@ -1,7 +1,7 @@
 """The program of a follow-up job. Stored job scripts name this module.
 
-With the arguments `RUN_FOLDER JOB` it calls `advance`. A runner that is about to exit leaves out `JOB`, to have
-the jobs that its exit releases resized.
+With the arguments `RUN_FOLDER JOB` it calls `advance`. A work job or a bundle that does so itself adds `runner`.
+A runner that only wants the jobs resized that its exit releases leaves out `JOB`.
 """
 
 from __future__ import annotations
@@ -24,12 +24,14 @@ from ..store.lease import lease
 from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
 from .advance import advance
-from .follow_up_scheduling import guard_job
+from .follow_up_scheduling import sizing_guard
 from .routing import working_time_s
 from .scheduler_client import Refusal, SchedulerClient
 from .sizing import has_ready_elastic_job, resize
 
 MAX_LOG_BYTES = 10 << 20
+RUNNER_PATIENCE_S = 20
+"""A runner holds its slots while it waits, so it soon leaves the run to a follow-up job."""
 
 
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
@@ -54,7 +56,7 @@ def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
 
     def ensure_guard() -> bool:
         if not client.pending("guard"):
-            client.submit_follow_up(guard_job(client.next_number))
+            client.submit_follow_up(sizing_guard(state, client.next_number))
         return True
 
     with lease(state.folder.lease), suppress(Conflict, Refusal):
@@ -86,13 +88,16 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its time is nearly up. `options.follow_up.time` gives it more."))
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
+    is_runner = sys.argv[3:] == ["runner"]
     _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
     with exit_on_error():
         state = RunState.load(folder)
         if job is None and not has_ready_elastic_job(state):
             return
         engine = load_plugin("engine", state.plan.engine)(state.plan.options)
-        if job is not None:
+        if is_runner:
+            advance(state, engine, runner=job, stop_at=time.monotonic() + RUNNER_PATIENCE_S)
+        elif job is not None:
             _follow_up(state, engine, job)
         else:
             _resize_released_jobs(state, engine)

@@ -20,6 +20,8 @@ from .scheduler_client import Refusal, SchedulerClient, fence
 logger = logging.getLogger(__name__)
 
 GUARD_DELAY_S = 15
+SIZING_DELAYS_S = (GUARD_DELAY_S, 240, 3600)
+"""A guard for grown jobs waits longer after each one that had nothing to shrink, so a healthy run needs few."""
 MAX_EARLY_FOLLOW_UPS = 8
 MAX_UNFINISHED_FOLLOW_UPS = 5
 """A follow-up that always dies must not queue guards for ever."""
@@ -32,48 +34,60 @@ def guard_job(number: int) -> Job:
     return Job(number, "guard", delay_s=GUARD_DELAY_S)
 
 
+def sizing_guard(state: RunState, number: int) -> Job:
+    """A guard that is only there to shrink grown jobs which do not start."""
+    return Job(number, "guard", delay_s=SIZING_DELAYS_S[min(state.idle_guards, len(SIZING_DELAYS_S) - 1)])
+
+
 class FollowUpTrigger:
     """Decides which follow-ups a run needs, and what starts each."""
 
     def __init__(self, readiness: Readiness, choice: JobChoice, requests: JobRequests) -> None:
         state = readiness.state
-        self.live = [job for job in state.work_jobs() if state.open_elements(job)]
+        work, bundles = [job for job in state.work_jobs() if state.open_elements(job)], state.open_bundles()
+        self.live = [*work, *bundles]
+        self.is_over = not self.live and readiness.final_state() is not None
+        self._self_advancing = {job.number for job in bundles if job.calls_advance}
+        """The jobs that fail unless they have called `advance` as they ended."""
         self._state, self._style, self._is_capped = state, requests.capabilities.follow_ups, requests.cap is not None
         self._polls_for_parked = requests.capabilities.parks_silently and not state.paused and not self._is_capped
         self.polls = choice.polls and not state.paused
         """Whether chunks become ready while jobs run, which only a follow-up on a timer can find."""
-        before_fan_outs = _before_fan_outs(readiness)
-        last_of_node = {job.node: job.number for job in self.live}
-        urgent = before_fan_outs | _last_users_of_temporary_files(state)
+        last_of_node = {job.node: job.number for job in work}
+        urgent = choice.before_fan_outs | _last_users_of_temporary_files(state)
         self._act_at_end = {number for node, number in last_of_node.items() if node in urgent}
         """The jobs after which there is something to do, even if they succeed."""
         self._act_at_end.update(
             job.number
-            for job in self.live
+            for job in work
             if job.number in choice.unlinkable
             or (job.attempts and any(host in choice.suspects for host in job.avoid))
             or (state.plan.nodes[job.node].retries and hides_failures(readiness, job))
         )
+        self._act_at_end.update(job.number for job in bundles if not job.calls_advance)
         if choice.held_back and self.live:
             self._act_at_end.add(self.live[0].number)
 
     def wanted(self) -> list[list[Link]]:
         """The links of each follow-up that is needed. One with no links is on a timer."""
         if not self.live:
-            return [] if self._state.paused else [[]]
+            return [] if self._state.paused and not self.is_over else [[]]
         if self._style == "timer" or (self.polls and self._is_capped):
             return [[]]
         if self._style == "all":
             return self._wanted_when_all_links_must_hold() + [[]] * (self._polls_for_parked or self.polls)
         # One serves the whole run. It also waits for the end of one job, so that it is sure to start.
-        ends = self._act_at_end or {max(self.live, key=lambda job: (job.node, job.number)).number}
+        ends = self._act_at_end
+        if not ends and not self._self_advancing:
+            ends = {max(self.live, key=lambda job: (job.node, job.number)).number}
         links = [Link("ended" if job.number in ends else "failed", job.number) for job in self.live]
         return [links, []] if self.polls else [links]
 
     def _wanted_when_all_links_must_hold(self) -> list[list[Link]]:
         """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
         nodes = self._state.plan.nodes
-        urgent = [job for job in self.live if job.number in self._act_at_end or nodes[job.node].retries]
+        at_end = self._act_at_end | self._self_advancing
+        urgent = [job for job in self.live if job.number in at_end or nodes[job.node].retries]
         early = [[Link("ended", job.number)] for job in urgent[:MAX_EARLY_FOLLOW_UPS]]
         wanted = [*early, *([[Link("ended", job.number) for job in self.live]] if len(self.live) > len(early) else [])]
         return wanted[:1] if self._is_capped else wanted
@@ -85,7 +99,8 @@ class FollowUpTrigger:
         if self._style == "all":
             return follow_up.linked.intersection(job.number for job in self.live) == {link.job for link in links}
         ends = {link.job for link in follow_up.links if link.condition == "ended"}
-        return self._act_at_end <= ends and all(link.job in follow_up.linked for link in links)
+        is_sure_to_start = bool(ends or self._self_advancing)
+        return is_sure_to_start and self._act_at_end <= ends and all(link.job in follow_up.linked for link in links)
 
 
 def _last_users_of_temporary_files(state: RunState) -> set[int]:
@@ -97,46 +112,38 @@ def _last_users_of_temporary_files(state: RunState) -> set[int]:
     return {position for position in users if plan.dependents[position]}
 
 
-def _before_fan_outs(readiness: Readiness) -> set[int]:
-    """The nodes whose end lets an item list be read, directly or through nodes that have no tasks."""
-    nodes = readiness.state.nodes
-    fan_outs = [
-        position
-        for position, node in enumerate(nodes)
-        if node.chunks is None and (node.planned.source or node.deferred)
-    ]
-    if not fan_outs:
-        return set()
-    import networkx as nx
-
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    for position, node in enumerate(nodes):
-        if not node.total:
-            graph.add_node(position)
-            graph.add_edges_from((position, other) for other in readiness.dependencies[position].on_nodes)
-    return {position for layer in nx.bfs_layers(graph, fan_outs) for position in layer}
-
-
 class FollowUps:
     """Queues one call's guards and follow-ups, and remembers why the scheduler refused them."""
 
-    def __init__(self, client: SchedulerClient, *, in_follow_up: bool) -> None:
-        self._client, self._state, self._in_follow_up = client, client.state, in_follow_up
+    def __init__(self, client: SchedulerClient, *, in_follow_up: bool, runner: int | None = None) -> None:
+        self._client, self._state, self._in_follow_up, self._runner = client, client.state, in_follow_up, runner
         self._start_not_recorded = in_follow_up
         self.refusal: SchedulerError | None = None
         """Why this worker cannot submit any job."""
         self.queue_full: QueueFull | None = None
 
     def has_guard(self) -> bool:
-        return bool(self._client.pending("guard"))
+        """Whether some job will soon take over if this process dies."""
+        if any(job.delay_s <= GUARD_DELAY_S for job in self._client.pending("guard")):
+            return True
+        return any(self._runner in job.linked for job in self._startable_follow_ups())
+
+    def _startable_follow_ups(self) -> list[Job]:
+        return [job for job in self._client.pending("follow-up") if self._client.queue.startable(job)]
 
     def needs_guard(self) -> bool:
         return not self.has_guard() and not self.queue_full
 
     def guard_this_follow_up(self) -> None:
-        """If the caller is a follow-up job, queue a guard before it first acts."""
-        if self._start_not_recorded:
+        """If the caller is a follow-up job and the run's only one, queue a guard before it first acts."""
+        if self._start_not_recorded and not self._startable_follow_ups():
             self.queue_guard()
+
+    def queue_sizing_guard(self) -> bool:
+        """Make sure that a guard will shrink a grown job which does not start. Returns whether one is pending."""
+        if not (self._client.pending("guard") or self.refusal or self.queue_full):
+            self._submit(sizing_guard(self._state, self._client.next_number))
+        return bool(self._client.pending("guard"))
 
     def queue_guard(self) -> bool:
         """Queue a timer job that takes over if this process dies. Returns whether one is now pending."""
@@ -177,11 +184,11 @@ class FollowUps:
 
     def _find_or_queue(self, trigger: FollowUpTrigger) -> list[Job]:
         client = self._client
-        usable = [job for job in client.pending("follow-up") if client.queue.startable(job)]
+        usable = self._startable_follow_ups()
         if self.queue_full and not trigger.live and self._timers_since_work() >= MAX_TRIES_ON_FULL_QUEUE:
             raise self.queue_full
         needed: list[Job] = []
-        if trigger.polls:
+        if trigger.polls or trigger.is_over:
             usable = [job for job in usable if job.delay_s <= self._timer_delay_s(trigger)]
         for links in trigger.wanted():
             job = next((job for job in reversed(usable) if trigger.is_served(links, job)), None)
@@ -199,6 +206,8 @@ class FollowUps:
         return needed
 
     def _timer_delay_s(self, trigger: FollowUpTrigger) -> int:
+        if trigger.is_over:
+            return 1
         polls: float = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
         if trigger.polls:
             # Each waits a little longer than the last, so their number and their delay grow as the time's square root.
@@ -212,7 +221,7 @@ class FollowUps:
         timers = 0
         for job in self._state.jobs.values():
             if not job.is_void:
-                timers = 0 if job.kind == "work" else timers + (job.kind == "follow-up" and not job.links)
+                timers = 0 if job.runs_tasks else timers + (job.kind == "follow-up" and not job.links)
         return timers
 
     def make_room(self) -> bool:

@@ -5,14 +5,22 @@ is done or covered. A pending element is *stale* once it covers none of its chun
 
 Two kinds of prerequisite must be done, and not only covered: one that the run may go on without, and one to which
 the scheduler cannot link the chunk exactly. Follow-up jobs submit such chunks as they become ready.
+
+A chunk that is left for bundles is never covered, because no one job is known to finish it.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
+from ..bundle.demand import Demand
+from ..engine.scheduler import Seen
+from ..planning.bundles import CHUNKS_PER_MB
 from ..planning.chunks import format_elements, in_preview_order, split_into_packs
 from ..planning.resources import Resources
 from ..ranges import format_ranges, parse_ranges
@@ -23,13 +31,19 @@ from ..store.retries import next_request
 from ..store.run_state import RunState
 from ..store.task_values import batches
 from .bad_hosts import HostRecord, hosts_that_failed
-from .job_requests import JobRequests, NewJob, hides_failures
+from .job_requests import JobRequests, NewJob, Relinks, hides_failures, is_elastic
+from .relinking import Relinker
 from .scheduler_client import Queue
 
 FOLLOW_UP_ROOM = 3
 """Places kept free under a cap on queued jobs: for the running follow-up, its guard and the next follow-up."""
 MAX_LIVE_JOBS = 2000
 """Keeps a dependency list well within what schedulers accept."""
+MIN_QUEUED_UNDER_LIMIT, QUEUED_PER_PARALLEL = 100, 8
+"""How many elements a node with `max_parallel` may have in the queue: the first, or the second for each that runs."""
+MAX_RESIZE_CHECKS = 16
+ADVANCE_MEMORY_MB = 100
+"""A runner with less memory than this leaves `advance` to a follow-up job."""
 
 
 @dataclass
@@ -44,6 +58,9 @@ class JobChoice:
     """Chunks will become ready while the jobs that they wait for still run, so a follow-up must look now and then."""
     suspects: Sequence[str] = ()
     """Hosts that will count as bad if the retries that avoid them succeed."""
+    relinks: Relinks = field(default_factory=dict)
+    before_fan_outs: set[int] = field(default_factory=set)
+    """The nodes whose end lets an item list be read."""
 
 
 class _Request(NamedTuple):
@@ -70,28 +87,101 @@ class JobChooser:
         """By node: the jobs, with their chunks, that complete it. None if some chunk is not covered."""
         self.will_fail: set[int] = set()
         """Jobs that the scheduler will not see succeed as a whole."""
+        self.needed: list[dict[int, str] | None] = []
+        """By node: what `_needed_jobs` has found."""
+        self.throttled: set[int] = set()
+        """The nodes of which more would be queued, but for `max_parallel`."""
+        self.relinker = Relinker(queue, requests, self.jobs, self.will_fail)
+        self.demand = Demand(self.readiness) if state.plan.bundles else None
         self.by_node: dict[int, list[Job]] = {}
-        self.live_jobs = self.live_elements = 0
+        self.live_jobs = self.live_elements = len(state.open_bundles())
         for job in state.work_jobs():
             self.by_node.setdefault(job.node, []).append(job)
             self.live_elements += (live := len(queue.live(job)))
             self.live_jobs += bool(live)
 
     def choose(self) -> JobChoice:
+        for kind in range(len(self.state.plan.bundles)):
+            self._choose_bundles(kind)
         for position, node in enumerate(self.state.nodes):
-            needed = self._needed_jobs(position)
+            self.needed.append(needed := self._needed_jobs(position))
             self.cover.append({})
             in_open_elements = self._check_live_jobs(position, needed)
             if needed is not None and not self.cancels_pending:
-                waiting = (c for c in range(node.total) if c not in in_open_elements and must_run(node, c))
-                chunks = [c for c in waiting if self._partner_jobs(position, c) is not None]
-                if chunks and self._can_link(needed):
+                own = self.demand.own_job_chunks(position) if self.demand else range(node.total)
+                waiting = (c for c in own if c not in in_open_elements and must_run(node, c))
+                linkable = (c for c in waiting if self._partner_jobs(position, c) is not None)
+                if (chunks := list(islice(linkable, self._most_chunks(position)))) and self._can_link(needed):
                     self._add_jobs(position, chunks, needed)
             self.completed_by.append(self._completing_jobs(position, needed))
-            if node.planned.may_leave_out and self.state.plan.dependents[position]:
-                jobs = set(self.cover[position].values())
-                self._wait_for(jobs, by_chunk=position in self.readiness.needed_by_chunk)
+        for position, cover in enumerate(self.cover):
+            if cover and self._holds_others_back(position):
+                self._wait_for(set(cover.values()), by_chunk=position in self.readiness.needed_by_chunk)
+        for job in (job for position in self.throttled for job in self.by_node.get(position, ())):
+            self.result.unlinkable.add(job.number)
+        self.result.relinks, self.result.before_fan_outs = self.relinker.relinks, _before_fan_outs(self.readiness)
+        self.result.new = [self._with_duties(new) if new.job.kind == "work" else new for new in self.result.new]
         return self.result
+
+    def _choose_bundles(self, kind: int) -> None:
+        state, demand, requests = self.state, self.demand, self.requests
+        assert demand
+        live = [job for job in state.open_bundles() if job.bundle == kind]
+        for job in live:
+            # A bundle that has started ends by itself.
+            is_outdated = job.number <= state.jobs_before_bad_host and set(self._to_avoid(job)) - set(job.avoid)
+            is_unwanted = state.paused or job.fenced or is_outdated or not demand.has_work(kind)
+            if is_unwanted and self.queue.pending(job):
+                self.result.stale[job.number] = {0}
+        for size in demand.new_bundles(kind, live) if kind not in requests.refused_bundles else ():
+            if self._room_for(1):
+                job = Job(self.next_number, "bundle", bundle=kind, calls_advance=requests.capabilities.workers_submit)
+                job.slots, job.memory_mb, job.gpus = size
+                job.avoid = self._to_avoid(job)
+                self._add(NewJob(job))
+                live.append(job)
+        self.result.polls |= any(not job.calls_advance for job in live)
+
+    def _to_avoid(self, bundle: Job) -> list[str]:
+        if not (self.hosts.bad or self.hosts.suspects):
+            return []
+        usable = self.requests.usable_hosts_for(replace(bundle, avoid=[]))
+        return self.hosts.to_avoid(usable, self.hosts.suspects)
+
+    def _add(self, new: NewJob) -> None:
+        self.next_number += 1
+        self.jobs[new.job.number] = new.job
+        self.result.new.append(new)
+
+    def _holds_others_back(self, position: int) -> bool:
+        """Whether dependents wait for this node's jobs, and cannot do so in the queue."""
+        planned, dependents = self.state.plan.nodes[position], self.state.plan.dependents[position]
+        if planned.may_leave_out or not self.demand:
+            return planned.may_leave_out and bool(dependents)
+        left = (sum(map(len, self.demand.left[other].values())) - len(self.cover[other]) for other in dependents)
+        return any(count > 0 for count in left) or not all(self.state.nodes[other].total for other in dependents)
+
+    def _with_duties(self, new: NewJob) -> NewJob:
+        """Say what a work job's runner does for the run as it exits, which saves a follow-up's wait in the queue."""
+        job, plan = new.job, self.state.plan
+        if self.requests.capabilities.workers_submit and (job.memory_mb or math.inf) >= self._advance_memory_mb:
+            if job.number in self.result.unlinkable or job.node in self.result.before_fan_outs:
+                new = new._replace(advances="always")
+            elif plan.nodes[job.node].may_run_again:
+                new = new._replace(advances="on_failure")
+        released = [other for other in plan.dependents[job.node] if self.requests.resizes and self.cover[other]]
+        others = {self._last_needed(other, job) for other in released if is_elastic(self.state, other)}
+        return new._replace(resize_after=sorted(others) if len(others) <= MAX_RESIZE_CHECKS else [()])
+
+    def _last_needed(self, position: int, job: Job) -> tuple[tuple[int, int], ...]:
+        """Some of the jobs that a node waits for as a whole, and their sizes. They include this one, if it is such."""
+        needed = self.needed[position] or {}
+        numbers = dict.fromkeys([*islice(reversed(needed), MAX_RESIZE_CHECKS), *needed.keys() & {job.number}])
+        return tuple((number, len(self.jobs[number].elements)) for number in numbers)
+
+    @cached_property
+    def _advance_memory_mb(self) -> int:
+        return ADVANCE_MEMORY_MB + sum(node.total for node in self.state.nodes) // CHUNKS_PER_MB
 
     def _wait_for(self, numbers: Iterable[int], *, by_chunk: bool) -> None:
         """Have a follow-up run when these jobs end and, if single chunks of them are awaited, while they run."""
@@ -134,7 +224,6 @@ class JobChooser:
         node, in_open_elements = self.state.nodes[position], set()
         for job in self.by_node.get(position, ()):
             live = self.queue.live(job)
-            reachable = needed is not None and job.linked.issuperset(needed)
             # A pending job that could land on a bad host is submitted again. One that has begun is left to finish.
             is_outdated = bool(live) and self._predates_bad_host(job)
             if job.settled or job.fenced:
@@ -144,13 +233,14 @@ class JobChooser:
                     chunk for chunk in job.elements[index] if chunk not in node.results and chunk not in node.left_out
                 ]
                 in_open_elements.update(chunks)
-                may_run = reachable and index in live and index not in job.fenced and live[index].phase != "never"
-                may_run = may_run and not (is_outdated and live[index].phase in ("waiting", "queued"))
-                covered = [chunk for chunk in chunks if self._can_finish(job, chunk)] if may_run else []
+                row = live.get(index) if index not in job.fenced else None
+                row = None if row and is_outdated and row.phase in ("waiting", "queued") else row
+                covered = self._covered(job, index, row, chunks, needed) if row and needed is not None else []
                 self.cover[position].update(dict.fromkeys(covered, job.number))
                 if len(covered) < len(chunks):
                     self.will_fail.add(job.number)
-                if (not covered or self.cancels_pending) and index in live and live[index].phase != "running":
+                is_kept = covered or (row and self._awaits_retry(job, row, chunks))
+                if (not is_kept or self.cancels_pending) and index in live and live[index].phase != "running":
                     self.result.stale.setdefault(job.number, set()).add(index)
         return in_open_elements
 
@@ -162,12 +252,31 @@ class JobChooser:
         avoid = self.hosts.to_avoid(usable, needed=self.state.plan.nodes[job.node].resources.hosts)
         return any(host in self.state.bad_hosts and host not in job.avoid for host in avoid)
 
-    def _can_finish(self, job: Job, chunk: int) -> bool:
-        attempt = self.state.nodes[job.node].attempt(chunk, job.attempt(chunk))
-        if attempt and attempt.reason not in (None, "interrupted"):
+    def _covered(self, job: Job, index: int, row: Seen, chunks: list[int], needed: dict[int, str]) -> list[int]:
+        """Those of a live element's chunks that it will finish. It is relinked if it waits for the wrong jobs."""
+        node, linked = self.state.nodes[job.node], job.waits_for(index)
+        possible, covered = [], []
+        for chunk in chunks:
+            attempt, partners = node.attempt(chunk, job.attempt(chunk)), self._partner_jobs(job.node, chunk)
+            if partners is not None and not (attempt and attempt.reason not in (None, "interrupted")):
+                possible.append(chunk)
+                if row.phase != "never" and linked.issuperset(partners) and needed.keys() <= linked:
+                    covered.append(chunk)
+        if len(covered) == len(possible) or self.cancels_pending or not self.relinker.may_relink(job, row):
+            return covered
+        awaited: dict[int, set[int]] = {}
+        for other, partner in (task for chunk in possible for task in self.readiness.unmet_chunks(job.node, chunk)):
+            awaited.setdefault(self.cover[other][partner], set()).add(partner)
+        return possible if self.relinker.relink(job, index, row, needed, awaited) else covered
+
+    def _awaits_retry(self, job: Job, row: Seen, chunks: list[int]) -> bool:
+        """Whether an element that covers nothing may stay, to be relinked once its prerequisite is submitted again."""
+        # Under a cap, it could take up the room that the retry needs.
+        has_room = self.requests.cap is None and self.live_jobs < MAX_LIVE_JOBS // 2
+        if not (has_room and row.phase != "queued" and self.relinker.may_relink(job, row)):
             return False
-        partners = self._partner_jobs(job.node, chunk)
-        return partners is not None and job.linked.issuperset(partners)
+        blocked, is_uncovered = self.readiness.failures[job.node].blocked, self.needed[job.node] is None
+        return any(c not in blocked and (is_uncovered or self._partner_jobs(job.node, c) is None) for c in chunks)
 
     def _add_jobs(self, position: int, chunks: list[int], needed: dict[int, str]) -> None:
         """Group chunks into arrays whose elements wait for the same jobs and ask for the same resources."""
@@ -190,7 +299,9 @@ class JobChooser:
         for request, candidates in groups.items():
             alike = self._linkable_packs(position, candidates, request.partners)
             for avoid, packs in self._by_hosts_to_avoid(position, alike, request) if alike else ():
-                while packs and (size := self._room_for(len(packs))):
+                # Two arrays of a throttled node take turns, so that one is running while the next is submitted.
+                most = (self._window(position) or 0) // 2 if position in self.throttled else len(packs)
+                while packs and (size := self._room_for(min(len(packs), most))):
                     self._add_job(position, packs[:size], needed, request, avoid)
                     packs = packs[size:]
 
@@ -228,7 +339,7 @@ class JobChooser:
         if is_whole and all(len(own) == 1 for own in indices) and len(set().union(*indices)) == len(packs):
             return [pack for _, pack in sorted(zip(map(min, indices), packs, strict=True))]
         chunks = self.state.nodes[position].chunks
-        if not (chunks and chunks.links):
+        if not (chunks and chunks.links) and position not in self.throttled:
             return packs  # `needs_each` waits for whole jobs then, and needs no follow-up.
         left = sum(len(self.state.open_elements(self.jobs[number])) for number in partners)
         linkable = [pack for pack, elements in zip(packs, awaited, strict=True) if len(elements) >= left]
@@ -270,12 +381,29 @@ class JobChooser:
         return not beyond
 
     def _max_parallel_allows(self, position: int, chosen: int) -> bool:
-        """Whether `max_parallel` allows another element, where dependencies cannot make arrays take turns."""
+        """Whether `max_parallel` allows another element in the queue."""
         limit, linkable = self.state.plan.nodes[position].max_parallel, self.requests.capabilities.dependencies
-        if not limit or linkable == "full":
+        if not limit:
             return True
         live = {job.number: len(self.queue.live(job)) for job in self.by_node.get(position, ()) if self.queue.live(job)}
+        if window := self._window(position):
+            queued = sum(len(self.state.open_elements(self.jobs[number])) for number in live)
+            if is_full := queued + chosen >= window:
+                self.throttled.add(position)
+            return not is_full
         return self._can_link(live) if linkable == "batch" else sum(live.values()) + chosen < limit
+
+    def _window(self, position: int) -> int | None:
+        """How many of a node's elements may be queued, if dependencies make its arrays take turns."""
+        limit = self.state.plan.nodes[position].max_parallel
+        if limit is None or self.requests.capabilities.dependencies != "full":
+            return None
+        return max(MIN_QUEUED_UNDER_LIMIT, QUEUED_PER_PARALLEL * limit)
+
+    def _most_chunks(self, position: int) -> int | None:
+        """How many waiting chunks are worth looking at: enough to fill the window, and to show that it is full."""
+        planned, window = self.state.plan.nodes[position], self._window(position)
+        return None if window is None or planned.in_preview_order else (window + 2) * planned.chunks_per_job
 
     def _room_for(self, wanted: int) -> int:
         """Reserve room in the queue for an array of up to `wanted` elements, and return its size."""
@@ -319,11 +447,9 @@ class JobChooser:
         ]
         awaited += [Awaited.by_chunk(n, self.jobs[n].chunks, self.jobs[n].pack, pairs) for n, pairs in paired.items()]
         job.links = self._links(job, awaited)
-        self.next_number += 1
-        self.jobs[job.number] = job
         self.by_node.setdefault(position, []).append(job)
         self.cover[position].update(dict.fromkeys(chunks, job.number))
-        self.result.new.append(NewJob(job, awaited, hides_failures(self.readiness, job)))
+        self._add(NewJob(job, awaited, hides_failures(self.readiness, job)))
 
     def _links(self, job: Job, awaited: list[Awaited]) -> list[Link]:
         """Choose the scheduler's dependencies. The runner checks its prerequisites too, so `ended` is always safe."""
@@ -340,6 +466,26 @@ class JobChooser:
             else:
                 conditions[entry.job] = "ended" if entry.job in self.will_fail else "succeeded"
         return [Link(condition, number) for number, condition in sorted(conditions.items())]
+
+
+def _before_fan_outs(readiness: Readiness) -> set[int]:
+    """The nodes whose end lets an item list be read, directly or through nodes that have no tasks."""
+    nodes = readiness.state.nodes
+    fan_outs = [
+        position
+        for position, node in enumerate(nodes)
+        if node.chunks is None and (node.planned.source or node.deferred)
+    ]
+    if not fan_outs:
+        return set()
+    import networkx as nx
+
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    for position, node in enumerate(nodes):
+        if not node.total:
+            graph.add_node(position)
+            graph.add_edges_from((position, other) for other in readiness.dependencies[position].on_nodes)
+    return {position for layer in nx.bfs_layers(graph, fan_outs) for position in layer}
 
 
 def _highest(first: int | None, second: int | None) -> int | None:

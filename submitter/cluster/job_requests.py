@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from ..engine.scheduler import JobRequest, SchedulerEngine
 from ..engine.site import MAX_ELEMENTS, Site
-from ..interpreter import isolated_command, module_command, runner_command
+from ..interpreter import module_command, runner_command
 from ..names import slug
 from ..planning.plan import PlannedNode
 from ..planning.program import Checkpoint, Mpi, NodeManifest
 from ..planning.queues import Route
 from ..planning.resources import Resources, lowest
-from ..runner.element import Awaited, JobManifest
+from ..runner.element import Advances, Awaited, JobManifest
 from ..store import files, task_checks
 from ..store.grace import default_grace_s
 from ..store.layout import FORMAT
-from ..store.ledger import Job
+from ..store.ledger import Condition, Job
+from ..store.node_state import NodeState
 from ..store.readiness import Readiness, dependencies, is_done
 from ..store.run_state import RunState
 from ..store.task_values import linked_values
@@ -38,6 +39,21 @@ class NewJob(NamedTuple):
     job: Job
     awaited: Sequence[Awaited] = ()
     hides_failures: bool = False
+    resize_after: Sequence[Sequence[tuple[int, int]]] = ()
+    advances: Advances = "never"
+    """This and the one before are as in `JobManifest`."""
+
+
+class Awaits(NamedTuple):
+    """A dependency on a job or, if `elements` has any, on those of its array elements."""
+
+    condition: Condition
+    job: int
+    elements: tuple[int, ...] = ()
+
+
+Relinks = dict[int, dict[tuple[Awaits, ...], list[int]]]
+"""By job, and by all that they are to wait for: pending array elements."""
 
 
 def hides_failures(readiness: Readiness, job: Job) -> bool:
@@ -65,6 +81,10 @@ class JobRequests:
         self.learned_cap: int | None = None
         self.plain_nodes: set[int] = set()
         """Nodes whose job was refused when it was grown or kept off hosts. Their next ones are neither."""
+        self.not_relinked: set[int] = set()
+        """Jobs whose dependencies the scheduler has refused to change."""
+        self.refused_bundles: set[int] = set()
+        """The kinds of bundle of which the scheduler has refused one more."""
         self._ceilings: dict[tuple[str, Resources], tuple[int | None, int | None]] = {}
 
     @cached_property
@@ -90,6 +110,10 @@ class JobRequests:
         return min(allowed or 1000, MAX_ELEMENTS)
 
     @property
+    def resizes(self) -> bool:
+        return self.capabilities.slot_ranges == "resize" and self._engine.options.elastic
+
+    @property
     def cap(self) -> int | None:
         """How many jobs may be queued, counting each array element."""
         return lowest(self._engine.options.max_queued, self.learned_cap)
@@ -111,6 +135,9 @@ class JobRequests:
         return self.router.has_other_queue(self._state.planned_for(refused), self._asked_by(refused))
 
     def _asked_by(self, job: Job) -> Resources:
+        if job.kind == "bundle":
+            most = self._state.plan.bundles[job.bundle].resources
+            return replace(most, slots=(job.slots, job.slots), gpus=(job.gpus, job.gpus), memory_mb=job.memory_mb)
         return self._asked(self._state.planned_for(job), job.memory_mb, job.time_s, max(map(len, job.elements)))
 
     def _asked(self, node: PlannedNode, memory_mb: int | None, time_s: int | None, chunks: int) -> Resources:
@@ -125,15 +152,23 @@ class JobRequests:
 
     def usable_hosts(self, position: int, chunk: int, memory_mb: int | None, time_s: int | None) -> set[str] | None:
         """The hosts that are known to be able to run a job with this chunk. None if only the scheduler can tell."""
-        if position in self.plain_nodes or "exclude_hosts" in self.capabilities.ignores:
-            return set()
         planned = (node := self._state.nodes[position]).planned_for(chunk)
         route = self.router.route(planned, self._asked(planned, memory_mb, time_s, planned.chunks_per_job))
+        return self._usable_hosts(position, route, [node])
+
+    def usable_hosts_for(self, bundle: Job) -> set[str] | None:
+        return self._usable_hosts(bundle.node, self.route(bundle), self._state.nodes)
+
+    def _usable_hosts(self, position: int, route: Route, nodes: Sequence[NodeState]) -> set[str] | None:
+        if position in self.plain_nodes or "exclude_hosts" in self.capabilities.ignores:
+            return set()
         hosts, is_limited = self.router.hosts(route.resources), self._engine.presets(route.options).limits_hosts
-        if not hosts:
-            return None if self.capabilities.verifies and not is_limited else hosts_used(node)
+        if not hosts and self.capabilities.verifies and not is_limited:
+            return None
         usable = {host.name for host in hosts if host.is_up}
-        return usable & hosts_used(node) if is_limited else usable
+        if hosts and not is_limited:
+            return usable
+        return {host for node in nodes for host in hosts_used(node) if host in usable or not hosts}
 
     def follow_ups(self, job: Job) -> Iterator[Job]:
         """Yield a follow-up job in each form to try, starting with the one that the scheduler last accepted."""
@@ -148,12 +183,12 @@ class JobRequests:
             yield replace(job, **placement._asdict())
 
     def last_follow_up_placement(self) -> FollowUpPlacement | None:
-        accepted = (job for job in reversed(self._state.jobs.values()) if job.kind != "work" and job.id and job.owner)
+        accepted = (job for job in reversed(self._state.jobs.values()) if not job.runs_tasks and job.id and job.owner)
         return next(map(_placement_of, accepted), None)
 
     def request(self, job: Job) -> JobRequest:
         state = self._state
-        subject = state.plan.nodes[job.node].name if job.kind == "work" else job.kind
+        subject = state.planned_for(job).name if job.runs_tasks else job.kind
         unique_name = f"{state.header.id}.{job.number}"
         request = JobRequest(
             number=job.number,
@@ -166,7 +201,13 @@ class JobRequests:
             delay_s=job.delay_s,
             site=self.site,
         )
-        return self._as_work(request, job) if job.kind == "work" else self._as_follow_up(request, job)
+        build = {"work": self._as_work, "bundle": self._as_bundle}.get(job.kind, self._as_follow_up)
+        return build(request, job)
+
+    def _as_bundle(self, request: JobRequest, job: Job) -> JobRequest:
+        route, command = self.route(job), [*self._state.plan.command_for("submitter.bundle.job"), *request.command]
+        options = self._engine.NodeOptions(**route.options)
+        return replace(request, command=command, resources=route.resources, size=1, options=options)
 
     def _as_follow_up(self, request: JobRequest, job: Job) -> JobRequest:
         placement, chunks = _placement_of(job), sum(node.total for node in self._state.nodes)
@@ -180,11 +221,7 @@ class JobRequests:
 
     @property
     def _follow_up_command(self) -> list[str]:
-        plan, module = self._state.plan, "submitter.cluster.follow_up"
-        # An interpreter that the profile names may find this package only through the variables that `setup` sets.
-        if plan.python_path is None:
-            return module_command(plan.python, module)
-        return isolated_command(plan.python, module, plan.python_path)
+        return self._state.plan.command_for("submitter.cluster.follow_up")
 
     def _as_work(self, request: JobRequest, job: Job) -> JobRequest:
         plan, node, route = self._state.plan, self._state.plan.nodes[job.node], self.route(job)
@@ -203,6 +240,8 @@ class JobRequests:
             options=self._engine.NodeOptions(**route.options),
             mpi=node.program.mpi and Mpi(*node.program.mpi),
             notice_s=node.program.checkpoint and Checkpoint(*node.program.checkpoint).before_s,
+            may_be_relinked=self.capabilities.relinks != "none"
+            and any(plan.nodes[other].may_run_again for other in (*node.needs, *node.needs_each)),
         )
 
     def write_manifests(self, new: NewJob) -> None:
@@ -211,8 +250,6 @@ class JobRequests:
             files.replace(
                 state.folder.node_manifest(job.node), files.encode(_for_runner(state.node_manifest(job.node)))
             )
-        can_resize = self.capabilities.slot_ranges == "resize" and self._engine.options.elastic
-        resizes = can_resize and any(is_elastic(state, other) for other in state.plan.dependents[job.node])
         chunks = [chunk for element in job.elements for chunk in element]
         checks = {str(c): task_checks.checks_for(state, job.node, c, is_first=c == chunks[0]) for c in chunks}
         partners = {str(chunk): task_checks.expected_of_chunks(state, job.node, chunk) for chunk in chunks}
@@ -232,13 +269,15 @@ class JobRequests:
             time_s=job.time_s,
             grace_s=self._engine.options.grace_s,
             hides_failures=new.hides_failures,
-            resize_from=max(0, len(job.elements) - RESIZING_ELEMENTS) if resizes else None,
+            resize_from=max(0, len(job.elements) - RESIZING_ELEMENTS) if new.resize_after else None,
             inputs=task_checks.expected_inputs(state, job.node, None),
             checks={chunk: entry for chunk, entry in checks.items() if any(entry)},
             partners={chunk: expected for chunk, expected in partners.items() if expected},
             folders=self._write_needs(new),
-            resize_command=self._follow_up_command if resizes else (),
+            resize_command=self._follow_up_command if new.resize_after or new.advances != "never" else (),
             values={chunk: linked for chunk, linked in values.items() if linked},
+            resize_after=new.resize_after,
+            advances=new.advances,
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
 

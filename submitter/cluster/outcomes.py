@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Hashable
 from typing import cast
 
 from ..store import files
 from ..store.journal import Attempt, Reason
 from ..store.ledger import AttemptsJudged, Elements, ElementsFenced, ElementsSettled, Job, Verdict
 from ..store.readiness import Readiness, is_done
-from .scheduler_client import SchedulerClient
+from .scheduler_client import SchedulerClient, has_finished
 
 logger = logging.getLogger(__name__)
 
@@ -33,19 +32,6 @@ _CAUSES: dict[Reason, str] = {
 
 def element_keys(elements: Elements) -> list[ElementKey]:
     return [(number, index) for number, indices in elements.items() for index in indices]
-
-
-class Deadlines:
-    """Timeouts on this process's own clock. Each starts when it is first asked about."""
-
-    def __init__(self) -> None:
-        self._started: dict[Hashable, float] = {}
-
-    def has_passed(self, name: Hashable, seconds: float) -> bool:
-        return time.monotonic() - self._started.setdefault(name, time.monotonic()) >= seconds
-
-    def reset(self, name: Hashable) -> None:
-        self._started.pop(name, None)
 
 
 class Judge:
@@ -78,7 +64,7 @@ class Judge:
                     # It is judged now, and fenced so that it is then removed from the queue.
                     parked.setdefault(job.number, set()).add(index)
                     verdicts += _EndedElement(client, job, index).verdicts()
-                if seen and seen.phase != "ended":
+                if seen and seen.phase != "ended" and not (seen.phase == "running" and self._is_exiting(job, index)):
                     continue
                 element = _EndedElement(client, job, index)
                 is_known = element.is_fully_known(readiness, uncertain_nodes)
@@ -98,6 +84,15 @@ class Judge:
         if uncertain:
             logger.info("waiting for the journals of %d array elements that have ended", len(uncertain))
         return not uncertain
+
+    def _is_exiting(self, job: Job, index: int) -> bool:
+        """Whether a runner has recorded the end of all its tasks, and the scheduler can have nothing to add."""
+        if not has_finished(self._client.state, job, index):
+            return False
+        element = _EndedElement(self._client, job, index)
+        # Only the scheduler may know that a kill was for lack of memory.
+        was_killed = any(a.reason in ("exit", "signal") and (a.exit_code or 0) > 128 for a in element.failed.values())
+        return not (element.unstarted or element.cut_short or was_killed)
 
     def _revoke_claim(self, element: _EndedElement) -> bool:
         """Tell a runner that may have outlived its job to stop, and start the wait for that. Returns False if done."""

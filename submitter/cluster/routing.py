@@ -53,21 +53,21 @@ class Router:
             self._suitable[resources] = self.site.suitable(resources) if self.site else []
         return self._suitable[resources]
 
-    def _routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
+    def routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
         return self._plan.routes(node, replace(resources, queue=resources.queue or self._engine.options.queue))
 
     def route(self, node: PlannedNode, resources: Resources) -> Route:
         """Choose the first of the profile's queues that fits a job, has a host for it, and has not refused the node."""
-        routes = self._open_routes(node, resources) or self._routes(node, resources)
+        routes = self._open_routes(node, resources) or self.routes(node, resources)
         return next((route for route in routes if self.hosts(route.resources)), routes[0])
 
     def _open_routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
-        routes = self._routes(node, resources)
+        routes = self.routes(node, resources)
         if not (refused := self._refused_queues.get(node.name)):
             return routes
         if not (resources.queue or self._engine.options.queue):
             # A directive or a variable may ask for a GPU that the node itself does not.
-            with_gpu = self._routes(node, replace(resources, gpus=(1, 1))) if not resources.gpus[0] else []
+            with_gpu = self.routes(node, replace(resources, gpus=(1, 1))) if not resources.gpus[0] else []
             routes += [route._replace(resources=replace(route.resources, gpus=resources.gpus)) for route in with_gpu]
         return [route for route in routes if route.resources.queue not in refused]
 
@@ -79,7 +79,7 @@ class Router:
     def limits(self, node: PlannedNode) -> tuple[int | None, int | None]:
         """The most memory and time that a job of this node can have, in any queue that it may go to."""
         memory_mb, times_s = 0, []
-        for route in self._routes(node, node.resources):
+        for route in self.routes(node, node.resources):
             hosts = self.hosts(route.resources)
             memory_mb = max([memory_mb, *(host.memory_mb for host in hosts)])
             times_s.append(lowest(route.max_time_s, _max_time_s(hosts)))

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from ..engine.scheduler import JobRequest, SchedulerEngine, Seen, Target
+from ..engine.scheduler import JobRequest, Prerequisite, SchedulerEngine, Seen, Target
 from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
+from ..ranges import format_ranges
 from ..runner.element import bind
 from ..store import files
 from ..store.layout import VOID
 from ..store.ledger import (
     Elements,
     ElementsFenced,
+    ElementsRelinked,
     Event,
     HoldsChanged,
     Job,
@@ -24,7 +26,7 @@ from ..store.ledger import (
     Owner,
 )
 from ..store.run_state import Conflict, RunState
-from .job_requests import JobRequests, NewJob
+from .job_requests import JobRequests, NewJob, Relinks
 from .visibility import list_jobs, user_name
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,12 @@ class Refusal(Exception):
 
     def __init__(self, job: Job, error: SchedulerError) -> None:
         self.job, self.error = job, error
+
+
+def has_finished(state: RunState, job: Job, index: int) -> bool:
+    """Whether an array element's latest runner has come to the end of its work."""
+    journals = state.element_journals(job.number, index)
+    return bool(journals) and journals[-1].end == "finished"
 
 
 class Queue:
@@ -55,7 +63,10 @@ class Queue:
             if row.phase != "ended" and row.id != job.id:
                 self.strays.append(Target(row.id))
             elif row.phase != "ended" and (requeued := job.settled.intersection(row.elements)):
-                self.strays.append(Target(row.id, sorted(requeued)))
+                # A runner that calls `advance` as it exits has been judged, and is still running.
+                exiting = (index for index in requeued if job.kind == "bundle" or has_finished(state, job, index))
+                if requeued := requeued.difference(list(exiting) if row.phase == "running" else ()):
+                    self.strays.append(Target(row.id, sorted(requeued)))
 
     def seen(self, job: Job, element: int = 0) -> Seen | None:
         return self._by_job.get(job.number, {}).get(element)
@@ -76,6 +87,11 @@ class Queue:
         elements = range(max(1, len(job.elements)))
         row = Seen(job.number, job_id, elements, "held" if job.held else "waiting", slots=job.slots)
         self._by_job[job.number] = dict.fromkeys(elements, row)
+
+    def assume_waiting(self, job: Job, elements: Iterable[int]) -> None:
+        """Take in that these pending elements have new dependencies."""
+        rows = self._by_job[job.number]
+        rows.update({index: rows[index]._replace(phase="waiting") for index in elements if rows[index].phase != "held"})
 
     def assume_gone(self, job: Job) -> None:
         self._by_job.pop(job.number, None)
@@ -190,6 +206,25 @@ class SchedulerClient:
                 raise
             self._bind(jobs[failed], VOID)
             raise Refusal(jobs[failed], error) from None
+
+    def relink(self, relinks: Relinks) -> None:
+        """Give pending elements new dependencies, and then record them. Raises Conflict if the scheduler refuses."""
+        jobs, done = self.state.jobs, []
+        for job, awaits, elements in ((jobs[n], *group) for n, groups in relinks.items() for group in groups.items()):
+            is_whole = self.engine.capabilities.relinks == "jobs" or len(elements) == len(self.queue.live(job))
+            prerequisites = [Prerequisite(a.condition, Target(str(jobs[a.job].id), a.elements or None)) for a in awaits]
+            try:
+                self.engine.relink(Target(str(job.id), None if is_whole else elements), prerequisites)
+            except SchedulerUnreachable:
+                raise
+            except SchedulerError as error:
+                logger.info("job %d is to be submitted again, because it cannot be relinked: %s", job.number, error)
+                self.requests.not_relinked.add(job.number)
+                raise Conflict from None
+            self.queue.assume_waiting(job, elements)
+            done.append((job.number, format_ranges(elements), [link.job for link in awaits]))
+        if done:
+            self.state.commit(ElementsRelinked(done))
 
     def cancel(self, elements: Elements) -> None:
         fence(self.state, elements)

@@ -22,6 +22,12 @@ class Demand(NamedTuple):
     tasks: int
 
 
+class Resized(NamedTuple):
+    any_grown: bool = False
+    """Whether some job now waits at more than its minimum."""
+    any_shrunk: bool = False
+
+
 def has_ready_elastic_job(state: RunState) -> bool:
     """Whether `resize` may have anything to do. This does not ask the scheduler."""
     readiness = Readiness(state)
@@ -33,39 +39,40 @@ def _ready_elements(readiness: Readiness, job: Job, elements: Iterable[int]) -> 
     return [index for index in elements if list(readiness.ready(job.node, job.elements[index])) == job.elements[index]]
 
 
-def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[], bool], *, overdue: bool) -> bool:
-    """Set the slots of new jobs, and of pending ones in the scheduler. Returns whether any is above its minimum.
+def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[], bool], *, overdue: bool) -> Resized:
+    """Set the slots of new jobs, and of pending ones in the scheduler.
 
     A job grows only if `ensure_guard` says that a guard job is pending. That guard calls with `overdue`, which
     shrinks a grown job again if the scheduler has considered it and left it waiting.
     """
     state, engine = client.state, client.engine
-    if engine.capabilities.slot_ranges != "resize" or not engine.options.elastic or state.paused:
-        return False
+    if not client.requests.resizes or state.paused:
+        return Resized()
     jobs = {job.number: job for job in (*client.pending("work"), *new)}
     if not any(is_elastic(state, job.node) for job in jobs.values()):
-        return False
+        return Resized()
     readiness = Readiness(state)
     pending = {job.number: set(client.queue.pending(job)) - job.fenced for job in client.pending("work")}
     pending.update({job.number: set(range(len(job.elements))) for job in new})
     ready = {number: _ready_elements(readiness, job, sorted(pending[number])) for number, job in jobs.items()}
     elastic = [job for job in jobs.values() if ready[job.number] and is_elastic(state, job.node)]
     if not elastic or client.requests.site is None:
-        return False
+        return Resized()
     asked = {number: client.requests.route(job).resources for number, job in jobs.items() if ready[number]}
     demands = [Demand(number, resources, len(pending[number])) for number, resources in asked.items()]
     chosen = _choose_slots(demands, client.requests.site, _slots_soon_free(client))
-    grown = False
+    grown = shrunk = False
     for job in elastic:
         minimum, slots = state.planned_for(job).resources.slots[0], chosen[job.number]
-        if slots > minimum and (job.node in client.requests.plain_nodes or not ensure_guard()):
+        rows = client.queue.pending(job)
+        may_grow = any(index not in rows or rows[index].phase != "queued" for index in ready[job.number])
+        if may_grow and slots > minimum and (job.node in client.requests.plain_nodes or not ensure_guard()):
             slots = minimum
         if job.id is None:
             job.slots = slots if len(ready[job.number]) == len(job.elements) else minimum
             grown |= job.slots > minimum
             continue
         changes: dict[int, list[int]] = {}
-        rows = client.queue.pending(job)
         for index in ready[job.number]:
             seen = rows[index]
             size = now = seen.slots or minimum
@@ -75,11 +82,11 @@ def resize(client: SchedulerClient, new: Sequence[Job], ensure_guard: Callable[[
                 size = minimum
             if size != now:
                 changes.setdefault(size, []).append(index)
-            grown |= size > minimum
+            grown, shrunk = grown or size > minimum, shrunk or size < now
         for size, indices in changes.items():
             target = Target(job.id, indices if len(indices) < len(job.elements) else None)
             engine.resize_to(target, replace(asked[job.number], slots=(size, size)))
-    return grown
+    return Resized(grown, shrunk)
 
 
 def _slots_soon_free(client: SchedulerClient) -> dict[str, int]:

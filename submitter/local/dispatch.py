@@ -75,11 +75,13 @@ class Dispatcher:
         """When it can be rebuilt again, so that this takes no more than a tenth of the time."""
 
     def _enqueue(self, position: int, ready: Iterable[int]) -> None:
-        node, running = self._state.nodes[position], self._running[position]
-        if chunks := [
-            c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._handed_out
-        ]:
+        if chunks := self._to_start(position, ready):
             self._queue_of(position).extend(self._in_order(position, chunks))
+
+    def _to_start(self, position: int, ready: Iterable[int]) -> list[int]:
+        """Those of a node's ready chunks that are this dispatcher's to start."""
+        node, running = self._state.nodes[position], self._running[position]
+        return [c for c in ready if must_run(node, c) and c not in running and (position, c) not in self._handed_out]
 
     def _in_order(self, position: int, chunks: list[int]) -> list[int]:
         planned = self._state.plan.nodes[position]
@@ -112,13 +114,16 @@ class Dispatcher:
 
     def finish(self, assignment: Assignment, attempt: Attempt) -> None:
         """Record the last attempt of an assignment, and free its resources."""
+        self._release(assignment)
+        is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_TASK_S
+        self._short_node = assignment.node if is_short else None
+        self._record(assignment.node, assignment.chunk, attempt)
+
+    def _release(self, assignment: Assignment) -> None:
         self._free_slots += assignment.grant.slots
         self._free_mb += assignment.reserved_mb
         self._free_gpus += assignment.devices
         self._running[assignment.node].remove(assignment.chunk)
-        is_short = attempt.succeeded and (attempt.ended or 0) - (attempt.started or 0) < SHORT_TASK_S
-        self._short_node = assignment.node if is_short else None
-        self._record(assignment.node, assignment.chunk, attempt)
 
     def _record(self, position: int, chunk: int, attempt: Attempt) -> None:
         node = self._state.nodes[position]

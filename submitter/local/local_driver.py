@@ -213,6 +213,7 @@ def _end_leftovers(state: RunState) -> None:
         alive = [supervisor["pid"] for supervisor in supervisors if processes.is_alive(supervisor)]
         strays = [] if alive else processes.with_variable(f"SUBMIT_RUN={state.header.id}")
         if not alive and (not strays or time.monotonic() > deadline):
-            return state.read_journals()
+            state.read_journals()
+            return
         processes.send(alive if time.monotonic() > deadline else strays, signal.SIGKILL)
         time.sleep(0.01)

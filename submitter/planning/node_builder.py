@@ -104,6 +104,7 @@ class NodeBuilder:
             in_preview_order=node.order == "preview",
             allow_failures=node.allow_failures,
             is_skipped=node.when is False,
+            bundle=node.bundle,
         )
         with _errors_at(compiler, ["chunks"]):
             changes = self._chunk_finder.find(node, planned, compiled)

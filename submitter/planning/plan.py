@@ -9,6 +9,8 @@ from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from ..interpreter import isolated_command, module_command
+from .bundles import BundleKind, why_alone
 from .chunks import Chunks
 from .program import Mpi, Program, Template
 from .queues import QueueRules, Route
@@ -78,11 +80,18 @@ class PlannedNode:
     is_skipped: bool = False
     wanted: str | None = None
     """The chunks that `--to NODE@ITEMS` needs, as ranges. The others are skipped."""
+    bundle: bool = True
+    """Whether its tasks may share a bundle."""
 
     @property
     def may_leave_out(self) -> bool:
         """Whether how a task ends can let its dependents go on without it."""
         return bool(self.program.when) or self.allow_failures != "0"
+
+    @property
+    def may_run_again(self) -> bool:
+        """Whether a task that does not succeed may get another attempt."""
+        return bool(self.retries or self.program.checkpoint)
 
     @property
     def gathered(self) -> list[int]:
@@ -153,6 +162,32 @@ class Plan:
     includes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By name of an `include`: the nodes that it stands for."""
     warnings: Sequence[str] = ()
+    bundles: Sequence[BundleKind] = ()
+    """Empty if every task is in a job of its own node."""
+
+    def bundle_for(self, node: PlannedNode, memory_mb: int | None = None, time_s: int | None = None) -> int | None:
+        """The kind of bundle that takes a task of this node, or None. A retry gives its raised memory and time."""
+        asked = (memory_mb or node.resources.memory_mb, time_s or node.resources.time_s)
+        if (kind := self._kind_by_gpus(node)) is None or why_alone(node) or self.bundles[kind].why_not(node, *asked):
+            return None
+        return kind
+
+    def _kind_by_gpus(self, node: PlannedNode) -> int | None:
+        has_gpus = [bool(kind.resources.gpus[0]) for kind in self.bundles]
+        return has_gpus.index(wanted) if (wanted := bool(node.resources.gpus[0])) in has_gpus else None
+
+    def bundle_node(self, kind: int) -> PlannedNode:
+        """A stand-in for a kind of bundle, by which its jobs are sent to a queue as a node's are."""
+        resources, options = self.bundles[kind][:2]
+        name = "gpu-bundle" if resources.gpus[0] else "bundle"
+        return PlannedNode(name, "", Program([], {}, (), ()), (), (), None, resources, options=dict(options))
+
+    def command_for(self, module: str) -> list[str]:
+        """The command that starts one of our modules in a job, with all the packages that `submit` had."""
+        # An interpreter that the profile names may find this package only through the variables that `setup` sets.
+        if self.python_path is None:
+            return module_command(self.python, module)
+        return isolated_command(self.python, module, self.python_path)
 
     def routes(self, node: PlannedNode, resources: Resources) -> list[Route]:
         """The ways to submit a job of this node that asks for these resources, best first."""
@@ -196,17 +231,34 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in _NOT_IN_JSON}
         nodes = [node.to_json() for node in self.nodes]
+        data["bundles"] = [kind.to_json() for kind in self.bundles]
         return {**data, "nodes": nodes, "follow_up": vars(self.follow_up), "queue_rules": vars(self.queue_rules)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Plan:
         nodes = [PlannedNode.from_json(node) for node in data["nodes"]]
         follow_up, rules = Resources.from_json(data["follow_up"]), QueueRules.from_json(data.get("queue_rules", {}))
-        return cls(**{**data, "nodes": nodes, "follow_up": follow_up, "queue_rules": rules})
+        bundles = list(map(BundleKind.from_json, data.get("bundles", ())))
+        return cls(**{**data, "nodes": nodes, "follow_up": follow_up, "queue_rules": rules, "bundles": bundles})
 
     def summary(self) -> dict[str, Any]:
         """What `submit plan --json` prints."""
-        return {"name": self.name, "engine": self.engine, "nodes": [self._summarise(node) for node in self.nodes]}
+        summary = {"name": self.name, "engine": self.engine, "nodes": [self._summarise(node) for node in self.nodes]}
+        bundles = [
+            {"slots": most.slots[1], "gpus": most.gpus[1], "memory_mb": most.memory_mb, "time_s": most.time_s}
+            | {"max_jobs": max_jobs}
+            for most, _, max_jobs, _ in self.bundles
+        ]
+        return {**summary, "bundles": bundles} if bundles else summary
+
+    def _why_not_bundled(self, node: PlannedNode) -> str | None:
+        if (kind := self._kind_by_gpus(node)) is None or why_alone(node):
+            return why_alone(node) or "skipped"
+        return self.bundles[kind].why_not(node, node.resources.memory_mb, node.resources.time_s)
+
+    def _bundling(self, node: PlannedNode) -> dict[str, Any]:
+        obstacles = [self._why_not_bundled(variant) for variant in node.variants()]
+        return {"bundled": None in obstacles, "own_job": next(filter(None, obstacles), None)}
 
     @staticmethod
     def _roles(node: PlannedNode) -> dict[str, Any]:
@@ -217,6 +269,7 @@ class Plan:
         }
 
     def _summarise(self, node: PlannedNode) -> dict[str, Any]:
+        bundling = self._bundling(node) if self.bundles else {}
         if node.chunks and node.chunks.resources:
             node = max(node.variants(), key=lambda one: _size(one.resources))
         resources = {
@@ -238,6 +291,7 @@ class Plan:
             **({"mpi": Mpi(*node.program.mpi).ranks} if node.program.mpi else {}),
             **({"batch": node.program.batch[0]} if node.program.batch else {}),
             "pack": node.pack or "auto",
+            **bundling,
             "retries": node.retries,
             "key": node.key,
         }

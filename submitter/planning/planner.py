@@ -15,10 +15,11 @@ from ..names import some_of, suggest
 from ..ranges import format_ranges
 from ..registry import engine_class
 from ..spec.fields import LEVELS
-from ..spec.profile import Ceiling, CommonOptions, Profile
+from ..spec.profile import BundleSettings, Ceiling, CommonOptions, Profile
 from ..spec.reader import ValidPipeline
 from ..spec.text import MAX_CHUNKS
 from ..spec.validation import validate, validate_options
+from .bundles import choose_kinds, largest
 from .compiler import Compiler
 from .file_rules import with_common_outputs
 from .inputs import KnownFiles
@@ -27,6 +28,7 @@ from .node_compiler import compile_node, refuse_task_placeholders
 from .plan import Plan, PlannedNode
 from .program import Template, nodes_named, placeholders_in
 from .queues import FOLLOW_UP_NODE_OPTIONS, Limits, QueueRules
+from .resources import Resources
 from .selection import select, split_selector
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def engine_options(profile: Profile) -> dict[str, Any]:
     """Validate the profile's options for its engine, and read the templates that they name."""
     engine = engine_class(profile.file.engine)
     given = dict(profile.file.options or {})
-    if "follow_up" in engine.Options.__dataclass_fields__:
+    if _is_for_cluster(profile):
         common = {key: given.pop(key) for key in CommonOptions.model_fields if key in given}
         given |= validate(CommonOptions, common, profile.document, ["options"]).model_dump(exclude_none=True)
     options = validate_options(engine.Options, given, profile.document, ["options"])
@@ -98,7 +100,7 @@ def make_plan(
     else:
         nodes = with_common_outputs(_with_deletions(builder.nodes, prerequisites, final_argv), cwd)
     ceiling, plain = profile.file.ceiling or Ceiling(), resources_for(profile.file.levels, "none", "none", "none")
-    return Plan(
+    plan = Plan(
         name=pipeline.name or (Path(file).stem if file else "pipeline"),
         file=file,
         cwd=cwd,
@@ -124,6 +126,23 @@ def make_plan(
         includes=pipeline.includes,
         warnings=[*pipeline.warnings, *builder.warnings],
     )
+    # On one machine, the whole run is what a bundle is on a cluster.
+    return _with_bundles(plan, profile.file.bundle) if profile.file.bundle and _is_for_cluster(profile) else plan
+
+
+def _with_bundles(plan: Plan, settings: BundleSettings) -> Plan:
+    """Add the kinds of bundle, each within the limits of the profile's queue that suits it best."""
+    limits = Resources((1, settings.slots), (0, settings.gpus or 0), settings.memory, settings.time)
+    plan = replace(plan, bundles=choose_kinds(plan.nodes, limits, settings.max_jobs))
+    kinds = []
+    for index, kind in enumerate(plan.bundles):
+        routes = plan.routes(plan.bundle_node(index), kind.smallest)
+        kinds.append(largest(kind.on_route(route, plan.queue_rules) for route in routes))
+    return replace(plan, bundles=kinds)
+
+
+def _is_for_cluster(profile: Profile) -> bool:
+    return "follow_up" in engine_class(profile.file.engine).Options.__dataclass_fields__
 
 
 def _with_wanted_chunks(nodes: list[PlannedNode], targets: Sequence[tuple[str, str | None]]) -> list[PlannedNode]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..planning.chunks import parse_elements
 from ..planning.program import NodeManifest
@@ -18,7 +19,11 @@ from ..store.layout import RunFolder
 from ..store.recording import record_complete_node
 from ..store.records import FileRecord, TaskFiles
 
+if TYPE_CHECKING:
+    from ..store.ledger import Job
+
 CHECK_INTERVAL_S = 0.25
+Advances = Literal["never", "on_failure", "always"]
 
 
 class Awaited(NamedTuple):
@@ -75,6 +80,10 @@ class JobManifest(NamedTuple):
     resize_command: Sequence[str] = ()
     values: Mapping[str, Mapping[str, str]] = {}
     """By chunk, and under "" for all: the placeholders that name the folders of prerequisites' chunks."""
+    resize_after: Sequence[Sequence[Sequence[int]]] = ((),)
+    """For each dependent that may be resized: some other jobs that must end first, each with its size."""
+    advances: Advances = "never"
+    """When the last element to end calls `advance`, with `resize_command`."""
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
@@ -111,6 +120,20 @@ def _is_final(attempt: Attempt | None) -> bool:
     return attempt is not None and attempt.ended is not None and attempt.reason != "interrupted"
 
 
+class Revocation:
+    """Looks now and then for the file which says that the scheduler has given a job up."""
+
+    def __init__(self, path: str, grace_s: float) -> None:
+        self._path, self._interval_s, self._is_there = path, claim_check_s(grace_s), False
+        self._next_check = time.monotonic() + self._interval_s
+
+    def is_there(self) -> bool:
+        if not self._is_there and time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + self._interval_s
+            self._is_there = os.path.exists(self._path)
+        return self._is_there
+
+
 class Element:
     """The work of one array element. `pause` sleeps, and returns False if the runner must stop."""
 
@@ -119,12 +142,11 @@ class Element:
         self.manifest = JobManifest(*files.read_json(folder.job_manifest(job)))
         self.node = NodeManifest.from_json(files.read_json(folder.node_manifest(self.manifest.node)))
         elements = parse_elements(self.manifest.chunks, self.manifest.pack)
-        self.chunks, self._is_only_element = elements[index], len(elements) == 1
+        self.chunks, self._size = elements[index], len(elements)
         self.results: dict[int, Attempt] = {}
         self._grace_s = default_grace_s(folder.work) if self.manifest.grace_s is None else self.manifest.grace_s
         self._grace_left_s = self._grace_s
-        self._claim_check_s = claim_check_s(self._grace_s)
-        self._revocation, self._next_claim_check, self._is_revoked = "", 0.0, False
+        self._revocation: Revocation | None = None
         self._records: dict[int, dict[int, TaskFiles]] = {}
         """By node and chunk: the records in the awaited jobs' journals."""
         self._written: dict[int, dict[str, bool | None]] = {}
@@ -153,8 +175,7 @@ class Element:
 
     def _carry_on_from(self, earlier: ElementHistory) -> None:
         claim, earlier = len(earlier.starts), self._take_over(earlier)
-        self._revocation = self.folder.claim_revoked(self.job, self.index, claim)
-        self._next_claim_check = time.monotonic() + self._claim_check_s
+        self._revocation = Revocation(self.folder.claim_revoked(self.job, self.index, claim), self._grace_s)
         self.results = {chunk: attempt for chunk, attempt in earlier.attempts.items() if _is_final(attempt)}
         for _, chunk, record in (entry for reader in earlier.readers for entry in reader.take_files()):
             self._written.setdefault(chunk, {}).update(record.written or {})
@@ -173,23 +194,15 @@ class Element:
 
     def is_revoked(self) -> bool:
         """Whether the scheduler has given this job up, and its work may go to another. It looks only now and then."""
-        if not self._is_revoked and time.monotonic() >= self._next_claim_check:
-            self._next_claim_check = time.monotonic() + self._claim_check_s
-            self._is_revoked = os.path.exists(self._revocation)
-        return self._is_revoked
+        return self._revocation is not None and self._revocation.is_there()
 
     def is_fenced(self) -> bool:
         """Whether the ledger forbids this start: an element can start as it is cancelled, or be requeued too late."""
         # Imported here, because few runners need it and it is slow to load.
-        from ..store.ledger import ElementsFenced, ElementsSettled, read_entry
+        from ..store.ledger import ElementsFenced, ElementsSettled, read_events
 
-        number = 1
-        while (events := read_entry(self.folder, number)) is not None:
-            for event in events:
-                if isinstance(event, (ElementsFenced, ElementsSettled)) and self.index in event[0].get(self.job, ()):
-                    return True
-            number += 1
-        return False
+        barring = (event for event in read_events(self.folder) if isinstance(event, (ElementsFenced, ElementsSettled)))
+        return any(self.index in event[0].get(self.job, ()) for event in barring)
 
     def runnable(self) -> list[int]:
         """The chunks still to do whose prerequisites have all succeeded."""
@@ -260,7 +273,7 @@ class Element:
                 break
         if self._is_first_check and not fault:
             self._expected, self._is_first_check = self._folders(), False
-            if not self._is_only_element:
+            if self._size > 1:
                 files.create(self.folder.job_ready(self.job), "")
         return fault
 
@@ -273,26 +286,46 @@ class Element:
         return checks._replace(written={**(checks.written or {}), **self._written.get(chunk, {})})
 
     def _unsucceeded(self, awaited: Awaited, chunks: set[int]) -> set[int]:
-        """Those of the awaited job's `chunks` that its journals do not show as succeeded."""
+        """Those of the awaited job's `chunks` that neither it nor their retries show as succeeded."""
         unsucceeded: set[int] = set()
         for index, pack in enumerate(parse_elements(awaited.job_chunks, awaited.job_pack)):
             if wanted := chunks.intersection(pack):
-                attempts = self._read_with_grace(awaited.job, index, wanted)
-                unsucceeded.update(chunk for chunk in wanted if not (chunk in attempts and attempts[chunk].succeeded))
+                unsucceeded |= self._unsucceeded_in(awaited.job, index, wanted)
                 if unsucceeded and not awaited.each:
                     break
         return unsucceeded
 
-    def _read_with_grace(self, job: int, index: int, wanted: set[int]) -> dict[int, Attempt]:
-        """Read an element's attempts, allowing for a journal from another host that is late to show here."""
+    def _unsucceeded_in(self, job: int, index: int, wanted: set[int]) -> set[int]:
+        """Read an element's journals, allowing for one from another host that is late to show here."""
         while True:
             history = read_element(self.folder, job, index)
-            complete = history.finished or all(_is_final(history.attempts.get(chunk)) for chunk in wanted)
+            for node, chunk, record in (entry for reader in history.readers for entry in reader.take_files()):
+                if record.attempt and chunk in wanted:
+                    self._records.setdefault(node, {})[chunk] = record
+            wanted = {
+                chunk for chunk in wanted if not (chunk in history.attempts and history.attempts[chunk].succeeded)
+            }
+            # The scheduler may have been told to wait for a retry in place of the job in the manifest.
+            retried = {chunk: place for chunk in wanted if (place := self._next_place(job, chunk))}
+            complete = history.finished or all(_is_final(history.attempts.get(c)) for c in wanted - retried.keys())
             if complete or not self._wait_in_grace():
-                for node, chunk, record in (entry for reader in history.readers for entry in reader.take_files()):
-                    if record.attempt and chunk in wanted:
-                        self._records.setdefault(node, {})[chunk] = record
-                return history.attempts
+                places = set(retried.values())
+                left = (self._unsucceeded_in(*place, {c for c in retried if retried[c] == place}) for place in places)
+                return (wanted - retried.keys()).union(*left)
+
+    def _next_place(self, job: int, chunk: int) -> tuple[int, int] | None:
+        """The first later job, and its element, that has a chunk of this job."""
+        jobs = self._work_jobs
+        later = (other for other in jobs.values() if other.number > job and other.node == jobs[job].node)
+        places = ((other.number, i) for other in later for i, pack in enumerate(other.elements) if chunk in pack)
+        return next(places, None)
+
+    @cached_property
+    def _work_jobs(self) -> Mapping[int, Job]:
+        from ..store.ledger import JobsPlanned, read_events
+
+        planned = (event.jobs for event in read_events(self.folder) if isinstance(event, JobsPlanned))
+        return {job.number: job for jobs in planned for job in jobs if job.kind == "work"}
 
     def _wait_in_grace(self) -> bool:
         """Wait a moment, unless the grace period is over or the runner must stop."""
@@ -309,6 +342,25 @@ class Element:
         return 0 if succeeded == len(self.chunks) or (succeeded and self.manifest.hides_failures) else 1
 
     def should_resize_dependents(self) -> bool:
-        return (
-            self.exit_code() == 0 and self.manifest.resize_from is not None and self.index >= self.manifest.resize_from
-        )
+        """Whether this element's exit is likely to release a job that can be resized."""
+        first = self.manifest.resize_from
+        if self.exit_code() or first is None or self.index < first:
+            return False
+        return any(all(self._finished(job, size) for job, size in others) for others in self.manifest.resize_after)
+
+    def should_advance(self) -> bool:
+        """Whether this is the job's last element to end, and the run then needs a decision."""
+        if self.manifest.advances == "never" or not (histories := self._finished(self.job, self._size)):
+            return False
+        reasons = {attempt.reason for history in histories for attempt in history.attempts.values()}
+        return self.manifest.advances == "always" or bool(reasons - {None, "skipped"})
+
+    def _finished(self, job: int, size: int) -> list[ElementHistory]:
+        """The histories of a job's elements if all have finished, and otherwise none."""
+        histories = []
+        # From the end, so that one look is enough for all but the last elements to start.
+        for index in reversed(range(size)):
+            histories.append(read_element(self.folder, job, index))
+            if not histories[-1].finished:
+                return []
+        return histories

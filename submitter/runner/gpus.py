@@ -1,4 +1,4 @@
-"""Divides the GPUs that a job has on one host among the ranks there."""
+"""Divides the GPUs that a job has on one host among the ranks or the tasks there."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ DEVICE_VARIABLES = (_ROCR, *_WITHIN_ROCR, "ZE_AFFINITY_MASK")
 
 def _has_only_amd_gpus() -> bool:
     return os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
+
+
+def cuda_devices(env: Mapping[str, str], granted: int) -> list[str]:
+    """The names of a job's GPUs, if CUDA_VISIBLE_DEVICES alone can divide them among its tasks."""
+    devices = [device for device in env.get("CUDA_VISIBLE_DEVICES", "").split(",") if device]
+    return devices if 0 < granted <= len(devices) and not _has_only_amd_gpus() else []
 
 
 class HostGpus:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .. import processes
 from ..interpreter import module_command
@@ -23,7 +23,7 @@ from .element import Element
 from .supervisor import LazyLog, Limits, Supervisor
 from .task import Grant, TaskOrder, TaskRunner
 
-RESIZE_TIMEOUT_S = 30
+ADVANCE_TIMEOUT_S = 30
 
 
 def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe: int) -> int:
@@ -40,16 +40,11 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return 1
     manifest = element.manifest
     slots = int(facts.get("slots") or manifest.slots)
-    memory_mb = int(facts.get("memory_mb") or 0) or manifest.memory_mb or _memory_of_host_mb()
+    memory_mb = int(facts.get("memory_mb") or 0) or manifest.memory_mb or memory_of_host_mb()
     gpus = int(facts.get("gpus") or manifest.gpus)
     runner = TaskRunner(folder, manifest.run_id, manifest.cwd, supervisor, journal, facts["host"], facts["name"])
     runner.files.inputs.shared[manifest.node] = manifest.inputs
-
-    def must_stop() -> bool:
-        supervisor.stopping |= element.is_revoked()
-        return supervisor.stopping
-
-    supervisor.on_check, runner.is_revoked = must_stop, element.is_revoked
+    supervisor.on_check, runner.is_revoked = runner.is_stopping, element.is_revoked
     runner.hosts, runner.is_cancelled = int(facts.get("hosts") or 1), element.is_fenced
     if "launcher" in facts or "mpi_launcher" in facts:
         import shlex
@@ -57,7 +52,7 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         runner.launcher, runner.mpi_launcher = (shlex.split(facts.get(key, "")) for key in ("launcher", "mpi_launcher"))
     enforce_memory = bool(manifest.memory_mb) and facts.get("enforce_memory") == "1"
     for chunks in _processes(element):
-        if must_stop():
+        if runner.is_stopping():
             break
         grant = Grant(element.attempt_number(chunks[0]), slots, gpus, memory_mb, manifest.time_s, enforce_memory)
         orders = [TaskOrder(c, element.values(c), element.checks(c), element.prerequisite_fault(c)) for c in chunks]
@@ -69,16 +64,18 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
             ended = [runner.run(element.node, orders[0], grant)]
         element.results.update({chunk: attempt for chunk, (attempt, _) in zip(chunks, ended, strict=True)})
     runner.end_interpreter()
-    journal.close(stopped=must_stop())
+    journal.close(stopped=runner.is_stopping())
     if element.is_revoked() and "revoked_wait_s" in facts:
         supervisor.stopping = False  # The revocation set it, and `pause` would return at once.
         supervisor.pause(float(facts["revoked_wait_s"]))
         return 1
     if supervisor.stopping:
         return 1
-    if element.should_resize_dependents():
-        resize = manifest.resize_command or module_command(sys.executable, "submitter.cluster.follow_up")
-        supervisor.run([*resize, folder.path], os.environ, LazyLog(folder.driver_log), Limits(RESIZE_TIMEOUT_S))
+    if (advances := element.should_advance()) or element.should_resize_dependents():
+        command = [*(manifest.resize_command or module_command(sys.executable, "submitter.cluster.follow_up"))]
+        command += [folder.path, str(job), "runner"] if advances else [folder.path]
+        # If this fails, the follow-up job does the same a little later.
+        supervisor.run(command, os.environ, LazyLog(folder.driver_log), Limits(ADVANCE_TIMEOUT_S))
     files.remove_if_empty(facts.get("output", ""))
     return element.exit_code()
 
@@ -94,7 +91,7 @@ def _processes(element: Element) -> Iterable[list[int]]:
     return split_into_batches(element.runnable(), values_of, batch[0], [*batch[1], "attempt"])
 
 
-def _memory_of_host_mb() -> int:
+def memory_of_host_mb() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
@@ -115,14 +112,10 @@ def _watch(runner: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def main() -> None:
+def run_watched(work: Callable[[RunFolder, int, dict[str, str], int], int]) -> None:
+    """Call `work` in a child process, with the job's arguments and a pipe that closes if this process dies."""
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2])
     facts = dict(argument.split("=", 1) for argument in sys.argv[3:])
-    manifest = files.read_json(folder.job_manifest(job))
-    if manifest is None:
-        sys.exit(f"{folder.job_manifest(job)} is missing. The work folder must be on a file system that workers share.")
-    if manifest[0] > FORMAT:
-        sys.exit("The workers' dag-submitter is older than the one that submitted this run. Upgrade it, and resume.")
     for number in processes.WARNING_SIGNALS:
         signal.signal(number, lambda *_: None)
     # The watchdog must outlive a kill of the group, and only a process that does not lead the group can leave it.
@@ -137,8 +130,17 @@ def main() -> None:
         os._exit(_watch(runner))
     os.close(held_by_watchdog)
     try:
-        code = _run_element(folder, job, facts, parent_pipe)
+        code = work(folder, job, facts, parent_pipe)
     except OSError as error:
         print(f"The runner cannot go on: {error}", file=sys.stderr)
         code = 1
     os._exit(code)
+
+
+def main() -> None:
+    path = RunFolder(sys.argv[1]).job_manifest(int(sys.argv[2]))
+    if (manifest := files.read_json(path)) is None:
+        sys.exit(f"{path} is missing. The work folder must be on a file system that workers share.")
+    if manifest[0] > FORMAT:
+        sys.exit("The workers' dag-submitter is older than the one that submitted this run. Upgrade it, and resume.")
+    run_watched(_run_element)

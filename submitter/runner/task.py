@@ -40,6 +40,8 @@ _BROKEN_PIPE_DETAIL = (
     "that means SIGPIPE: a reader such as `head` closed its pipe early, which `pipefail` makes a failure. "
     "If that is meant, start the command with `set +o pipefail;`"
 )
+_JOB_SIZE_VARIABLES = {"SLURM_CPUS_PER_TASK": "slots", "NSLOTS": "slots", "SLURM_MEM_PER_NODE": "memory_mb"}
+"""Scripts size their work by these, so in a bundle each task gets its own share in them."""
 OWN_SIGNAL_DELAY_S = 0.5
 """A scheduler signals a job's processes one by one, so the task can die before the runner hears."""
 
@@ -55,6 +57,16 @@ class Grant(NamedTuple):
     enforce_memory: bool = False
     devices: str | None = None
     """For CUDA_VISIBLE_DEVICES, where no scheduler sets it."""
+
+
+class SharedJob(NamedTuple):
+    """The bundle that a worker is in."""
+
+    name: str
+    host: str
+    revocation: str
+    """The file that says that the scheduler has given the job up."""
+    grace_s: float
 
 
 class TaskOrder(NamedTuple):
@@ -93,6 +105,8 @@ class TaskRunner:
     ) -> None:
         self._folder, self._cwd, self._host, self._job = folder, cwd, host, job
         self._supervisor, self._journal = supervisor, journal
+        self.shares_job = False
+        """Whether other tasks run in the same scheduler job."""
         self.hosts = 1
         self.launcher: Sequence[str] = ()
         """For an allocation of several hosts: a prefix that runs a command once on each, with SUBMIT_HOST set."""
@@ -160,6 +174,8 @@ class TaskRunner:
         return int(time.time() * 1e6) / 1e6
 
     def is_stopping(self) -> bool:
+        """Whether the runner must stop. If its claim has been revoked, this also ends the task that is running."""
+        self._supervisor.stopping |= self.is_revoked()
         return self._supervisor.stopping
 
     def log_path(self, node: NodeManifest, chunk: int, attempt: int) -> str:
@@ -218,6 +234,9 @@ class TaskRunner:
             env["PWD"] = os.path.normpath(os.path.join(self._cwd, program.folder))
         if grant.devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = grant.devices
+        if self.shares_job:
+            env.update({name: values[amount] for name, amount in _JOB_SIZE_VARIABLES.items() if name in env})
+            self._kills.has_risen()  # Kills before now were other tasks'.
         for index, name in enumerate(program.uses):
             if name.startswith(OUTS_FILE):
                 os.makedirs(os.path.dirname(log), exist_ok=True)
@@ -260,7 +279,7 @@ class TaskRunner:
         if outcome.reason not in (None, "exit", "signal"):
             return outcome
         # In a control group of the job's own, any kill was this task's, whatever it then exited with.
-        own_group = self._job is not None and self._kills.is_of_a_job
+        own_group = self._job is not None and self._kills.is_of_a_job and not self.shares_job
         if (own_group or outcome.exit_code == _KILLED) and self._kills.has_risen():
             return outcome._replace(reason="out_of_memory", detail="the kernel ended it for lack of memory")
         if self._job is not None and outcome.exit_code in (_KILLED, _TERMINATED):

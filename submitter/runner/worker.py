@@ -1,4 +1,4 @@
-"""A long-lived worker of the local engine. It takes tasks on standard input, and answers on standard output.
+"""A long-lived worker of the local engine or of a bundle. It takes tasks on its input, and answers on its output.
 
 Short tasks come several at a time, to save round trips to the driver. The worker gives the rest back as soon as
 one fails or turns out not to be short.
@@ -21,21 +21,28 @@ from ..store.expected import TaskChecks
 from ..store.journal import JournalWriter
 from ..store.layout import RunFolder
 from .supervisor import Supervisor
-from .task import Grant, TaskOrder, TaskRunner
+from .task import Grant, SharedJob, TaskOrder, TaskRunner
 
 NEXT_TASKS_START_WITHIN_S = 0.05
 IDLE_INTERPRETER_S = 1.0
 """How long an interpreter may hold its memory and GPUs while no call comes."""
 
 
-def _serve(folder: RunFolder, run_id: str, cwd: str, path: str) -> None:
+def _serve(folder: RunFolder, run_id: str, cwd: str, path: str, job: SharedJob | None) -> None:
     supervisor = Supervisor(parent_pipe=0)
-    journal = JournalWriter.claim(path, {"process": identify(os.getpid())}, sync=False)
+    journal = JournalWriter.claim(path, {"process": identify(os.getpid())}, sync=job is not None)
     if journal is None:
         raise FileExistsError(path)
-    runner = TaskRunner(folder, run_id, cwd, supervisor, journal, os.uname().nodename)
+    runner = TaskRunner(
+        folder, run_id, cwd, supervisor, journal, *((job.host, job.name) if job else [os.uname().nodename])
+    )
+    if job:
+        from .element import Revocation
+
+        runner.shares_job, runner.is_revoked = True, Revocation(job.revocation, job.grace_s).is_there
+    supervisor.on_check = runner.is_stopping
     for line in sys.stdin.buffer:
-        if supervisor.stopping or not line.endswith(b"\n"):
+        if runner.is_stopping() or not line.endswith(b"\n"):
             break
         tasks, grant, shared_inputs, is_batch = json.loads(line)
         runner.files.inputs.shared.update(shared_inputs)
@@ -60,6 +67,7 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
         if ended or tasks:
             _answer([ended, True])
             del ended[:], tasks[:]
+        runner.is_stopping()
 
     supervisor.on_check = give_back
     while tasks:
@@ -70,7 +78,7 @@ def _run_in_turn(runner: TaskRunner, supervisor: Supervisor, tasks: list[Any], g
         ended.append((attempt, record and record.row()))
         if attempt.reason or supervisor.stopping or time.monotonic() > until:
             break
-    supervisor.on_check = lambda: None
+    supervisor.on_check = runner.is_stopping
     _answer([ended, False])
 
 
@@ -88,9 +96,9 @@ def _answer(message: object) -> None:
 
 
 def main() -> None:
-    folder, run_id, cwd, journal = sys.argv[1:]
+    folder, run_id, cwd, journal, *job = sys.argv[1:]
     try:
-        _serve(RunFolder(folder), run_id, cwd, journal)
+        _serve(RunFolder(folder), run_id, cwd, journal, SharedJob(*json.loads(job[0])) if job else None)
     except OSError as error:
         _answer({"errno": error.errno, "path": error.filename})
     os._exit(0)

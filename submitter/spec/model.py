@@ -172,6 +172,8 @@ class Node(Work):
     chunks: AnyChunks | None = None
     pack: Pack = 1
     """How many chunks run in each scheduler job."""
+    bundle: bool = True
+    """Set this to false to keep the node's tasks out of bundles, in scheduler jobs of their own."""
     batch: Positive | None = None
     """How many neighbouring chunks one process takes, from `{{ batch.first }}` to `{{ batch.last }}`."""
     order: Annotated[Literal["preview", "sequence"], BeforeValidator(lambda value: as_text(value).lower())] = "sequence"

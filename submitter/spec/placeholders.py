@@ -19,7 +19,7 @@ from .values import NumberText, PerItem, Place, ScopedText, check_size, plain_va
 
 SETTINGS = frozenset(
     """cpu ram gpu resources chunks pack retries reuse temporary keep_outputs max_parallel priority options
-    batch order allow_failures checkpoint mpi include""".split()  # noqa: SIM905
+    batch bundle order allow_failures checkpoint mpi include""".split()  # noqa: SIM905
 )
 """The node keys that are fixed before the run starts. They may hold parameters, but no other placeholder."""
 LITERAL_BRACES = "For literal braces, write {{ '{{' }}."

@@ -30,6 +30,7 @@ from .fields import (
     Texts,
     Word,
     Words,
+    as_boolean,
 )
 from .validation import check_version, validate
 
@@ -133,6 +134,25 @@ class FollowUpOptions(Model):
     setup: Texts | None = None
 
 
+class BundleSettings(Model):
+    """The most that one bundle may ask for, and how many may be queued or running at once."""
+
+    slots: Positive = 16
+    time: Duration = 3600
+    memory: Memory | None = None
+    gpus: Positive | None = None
+    max_jobs: Positive = 4
+
+
+def _as_bundle_settings(value: Any) -> Any:
+    if value is None or isinstance(value, (dict, list)):
+        return value
+    try:
+        return {} if as_boolean(value) else None
+    except ValueError:
+        raise ValueError(f"{value!r} says nothing of bundles. Write true, or {{slots: 16, time: 1h}}.") from None
+
+
 class CommonOptions(Model):
     """The options of every cluster engine that can be written in several ways."""
 
@@ -160,6 +180,9 @@ class ProfileFile(TrainingSettings):
     queues: dict[Word, QueueEntry] | None = None
     qos_limits: dict[Name, JobLimits] | None = None
     default_time: Duration | None = None
+    bundle: Annotated[
+        BundleSettings | None, BeforeValidator(_as_bundle_settings, json_schema_input_type=BundleSettings | bool | None)
+    ] = None
     options: dict[str, Any] | None = None
 
 
@@ -174,6 +197,10 @@ class Profile:
             raise InputError(cause, "Leave it out, or add --engine local.", place="--slots")
         options = {**(self.file.options or {}), "slots": slots}
         return Profile(self.document, self.file.model_copy(update={"options": options}))
+
+    def with_bundles(self, is_wanted: bool) -> Profile:
+        bundle = (self.file.bundle or BundleSettings()) if is_wanted else None
+        return Profile(self.document, self.file.model_copy(update={"bundle": bundle}))
 
 
 def config_folder() -> Path:

@@ -13,14 +13,18 @@ from typing import Any
 
 from ..errors import InputError
 from ..spec.text import read_items
+from . import files
 from .ledger import ItemListsRead, ReuseDecided
 from .left_out import is_cut_off
 from .run_state import Conflict, RunState
 
 
-def files_to_read(state: RunState, due: Sequence[int]) -> list[str]:
-    """The item lists and tables that these nodes need."""
-    return [state.item_list_path(p) for p in due if state.plan.nodes[p].source and not is_cut_off(state.nodes, p)]
+def missing_lists(state: RunState, due: Sequence[int]) -> list[str]:
+    """Those of these nodes' item lists and tables that this host does not see. One may only be late to show."""
+    paths = [state.item_list_path(p) for p in due if state.plan.nodes[p].source and not is_cut_off(state.nodes, p)]
+    for path in paths:
+        files.drop_cached(path)
+    return [path for path in paths if not os.path.exists(path)]
 
 
 def expand(state: RunState, due: Sequence[int]) -> None:

@@ -1,6 +1,8 @@
 """How late a file that another host has written may appear on this one, and the waits that follow from that."""
 
 import os
+import time
+from collections.abc import Hashable
 
 from ..processes import TERMINATION_GRACE_S
 
@@ -30,3 +32,16 @@ def claim_check_s(grace_s: float) -> float:
 def stops_within_s(grace_s: float) -> float:
     """How long after its claim is revoked a runner may take to see that, and to end its task."""
     return grace_s + claim_check_s(grace_s) + MIN_CLAIM_CHECK_S + TERMINATION_GRACE_S
+
+
+class Deadlines:
+    """Timeouts on this process's own clock. Each starts when it is first asked about."""
+
+    def __init__(self) -> None:
+        self._started: dict[Hashable, float] = {}
+
+    def has_passed(self, name: Hashable, seconds: float) -> bool:
+        return time.monotonic() - self._started.setdefault(name, time.monotonic()) >= seconds
+
+    def reset(self, name: Hashable) -> None:
+        self._started.pop(name, None)

@@ -31,6 +31,7 @@ Reason = Literal[
     "preempted",
     "skipped",  # Its `when` said no.
     "checkpointed",  # It was told to save its work, and starts again.
+    "bundle_ended",  # Its bundle was killed or ran out of time, for which the task may not be to blame.
     "interrupted",  # The runner was told to stop. A verdict may give the cause later.
 ]
 """Why an attempt did not succeed."""
@@ -45,13 +46,17 @@ class JournalHeader(TypedDict, total=False):
     stops_within_s: float
     """On a cluster: how long the runner may take to see that its claim is revoked, and to end its task."""
     process: ProcessId
-    """On one machine: the worker."""
+    """On one machine, and in a bundle: the worker."""
+    allocation: tuple[str, str, int, float]
+    """Of a bundle: its job's name in the scheduler, its host, its slots, and when it started."""
 
 
-class JournalFooter(TypedDict):
+class JournalFooter(TypedDict, total=False):
     """The last line. After `stopped`, a scheduler may still start the element again."""
 
     end: JournalEnd
+    ended: float
+    """When a bundle ended."""
 
 
 class Attempt(NamedTuple):
@@ -106,8 +111,9 @@ class JournalWriter:
         if self._sync and attempt.ended:
             os.fsync(self._descriptor)
 
-    def close(self, *, stopped: bool = False) -> None:
-        self._append(files.encode(JournalFooter(end="stopped" if stopped else "finished")) + "\n")
+    def close(self, *, stopped: bool = False, ended: float | None = None) -> None:
+        footer = JournalFooter(end="stopped" if stopped else "finished")
+        self._append(files.encode({**footer, "ended": ended} if ended else footer) + "\n")
         os.close(self._descriptor)
 
     def _append(self, lines: str) -> None:
@@ -124,6 +130,7 @@ class JournalReader:
         self.path = path
         self.header: JournalHeader = {}
         self.end: JournalEnd | None = None
+        self.ended: float | None = None
         self.is_damaged = False
         self._offset = 0
         self._record_lines: list[bytes] = []
@@ -145,7 +152,7 @@ class JournalReader:
         if rows and not self.header and isinstance(rows[0], dict) and rows[0].keys() & {"process", "restart"}:
             self.header = cast("JournalHeader", rows[0])
         if rows and isinstance(rows[-1], dict):
-            self.end = rows[-1].get("end")
+            self.end, self.ended = rows[-1].get("end"), rows[-1].get("ended")
         new = tuple.__new__  # Twice as fast as a named tuple's own constructor.
         return [
             new(TaskRecord, (row[0], row[1], new(Attempt, row[2:]) if len(row) == _END_LENGTH else Attempt(*row[2:])))

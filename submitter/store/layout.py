@@ -35,6 +35,7 @@ class RunFolder:
         self.replaced = f"{path}/replaced"
         self.pickles = f"{path}/pickles"
         self.ledger = f"{path}/ledger"
+        self.claims = f"{path}/claims"
         self.journals = f"{path}/journals"
         self.jobs = f"{path}/jobs"
         self.lease = f"{path}/lease"
@@ -48,6 +49,9 @@ class RunFolder:
 
     def entry(self, number: int) -> str:
         return f"{self.ledger}/{number}.json"
+
+    def claim_entry(self, number: int) -> str:
+        return f"{self.claims}/{number}.json"
 
     def node_manifest(self, node: int) -> str:
         return f"{self.jobs}/node-{node}.json"

@@ -3,7 +3,7 @@
 An entry is one numbered JSON file that holds one or more events. An event's fields are its keys in that file.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
@@ -18,12 +18,12 @@ from .layout import VOID, RunFolder
 
 FinalState = Literal["succeeded", "failed", "cancelled"]
 Condition = Literal["succeeded", "each", "ended", "failed"]
-JobKind = Literal["work", "follow-up", "guard"]
+JobKind = Literal["work", "bundle", "follow-up", "guard"]
 Elements = dict[int, set[int]]
 """Array elements, by job number."""
 Span = tuple[float, float]
 """The first start and the last end of some attempts."""
-_OPTIONAL_JOB_FIELDS = ("owner", "avoid", "queue", "overrides")
+_OPTIONAL_JOB_FIELDS = ("owner", "avoid", "queue", "overrides", "bundle", "gpus", "calls_advance")
 
 
 class Link(NamedTuple):
@@ -67,6 +67,12 @@ class Job:
     """A follow-up's queue."""
     overrides: dict[str, Any] = field(default_factory=dict)
     """The options in which a follow-up differs from the profile."""
+    bundle: int = 0
+    """A bundle's kind, as a position in `Plan.bundles`."""
+    gpus: int = 0
+    """A bundle's GPUs."""
+    calls_advance: bool = False
+    """Whether it calls `advance` itself as it ends, if there is something to do."""
 
     def __post_init__(self) -> None:
         self.owner = self.owner and Owner(*self.owner)
@@ -77,10 +83,17 @@ class Job:
         """The array elements that have ended and been judged."""
         self.fenced: set[int] = set()
         """The array elements that must exit at once if they start."""
+        self.relinked: dict[int, set[int]] = {}
+        """By array element whose links have been replaced: the jobs that it now waits for."""
+        self.is_retiring = False
 
     def to_json(self) -> dict[str, Any]:
         row = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return {name: value for name, value in row.items() if value or name not in _OPTIONAL_JOB_FIELDS}
+
+    @property
+    def runs_tasks(self) -> bool:
+        return self.kind in ("work", "bundle")
 
     @property
     def is_void(self) -> bool:
@@ -94,6 +107,10 @@ class Job:
     @cached_property
     def linked(self) -> set[int]:
         return {link.job for link in self.links}
+
+    def waits_for(self, index: int) -> set[int]:
+        """The jobs that a pending array element waits for now."""
+        return self.relinked.get(index, self.linked)
 
     def attempt(self, chunk: int) -> int:
         return self.attempts.get(str(chunk), 1)
@@ -135,6 +152,23 @@ class ElementsSettled(NamedTuple):
 class ElementsFenced(NamedTuple):
     withdrawn: Elements
     """They exit at once if they start."""
+
+
+class ElementsRelinked(NamedTuple):
+    relinked: list[tuple[int, str, list[int]]]
+    """A job, some of its pending array elements as ranges, and the jobs that the scheduler now makes them wait for."""
+
+
+class BundleRetiring(NamedTuple):
+    retiring: int
+    """A bundle that lacks the time or the room for a ready task. Another is needed for that."""
+
+
+class TasksUnbundled(NamedTuple):
+    unbundled: list[tuple[int, str]]
+    """A node, and as ranges the chunks that are jobs of their own from now on."""
+    unbundled_because: str | None = None
+    """For the user, if all of a kind's tasks have left their bundles."""
 
 
 class HoldsChanged(NamedTuple):
@@ -210,6 +244,11 @@ class FollowUpsCounted(NamedTuple):
     """How many follow-up jobs in a row have started and not finished."""
 
 
+class IdleGuardsCounted(NamedTuple):
+    idle_guards: int
+    """How many guard jobs in a row have found no grown job to shrink."""
+
+
 class NoteChanged(NamedTuple):
     note: str | None
     """Tells the user why the run cannot go on by itself."""
@@ -221,6 +260,9 @@ Event = (
     | JobsAbandoned
     | ElementsSettled
     | ElementsFenced
+    | ElementsRelinked
+    | BundleRetiring
+    | TasksUnbundled
     | HoldsChanged
     | AttemptsJudged
     | RunResumed
@@ -236,6 +278,7 @@ Event = (
     | CapLearned
     | BadHostsFound
     | FollowUpsCounted
+    | IdleGuardsCounted
     | NoteChanged
 )
 
@@ -265,6 +308,13 @@ def read_entry(folder: RunFolder, number: int) -> list[Event] | None:
             return None
         fields = {key: _FROM_JSON[key](value) if key in _FROM_JSON else value for key, value in entry.items()}
         return [kind(*(fields[key] for key in kind._fields)) for kind in get_args(Event) if kind._fields[0] in fields]
+
+
+def read_events(folder: RunFolder) -> Iterator[Event]:
+    number = 1
+    while (events := read_entry(folder, number)) is not None:
+        yield from events
+        number += 1
 
 
 def has_ended(folder: RunFolder) -> bool:

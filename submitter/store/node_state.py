@@ -44,6 +44,8 @@ class NodeState:
         """By chunk and attempt number."""
         self.resumed_after: dict[int, int] = {}
         """By chunk: the last attempt before a resume. Retries count from there."""
+        self.unbundled: set[int] = set()
+        """The chunks that the run has taken out of bundles."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
         self._variants: dict[str, PlannedNode] = {}
 
@@ -93,6 +95,11 @@ class NodeState:
     def attempt(self, chunk: int, number: int) -> Attempt | None:
         """The attempt with this number, unless it succeeded or never started."""
         return self.running_or_failed.get(chunk, {}).get(number)
+
+    def has_concluded(self, chunk: int, number: int) -> bool:
+        """Whether an attempt is known to have ended without a result. An interrupted one waits for its verdict."""
+        attempt = self.attempt(chunk, number)
+        return bool(attempt and (attempt.reason not in (None, "interrupted") or (chunk, number) in self._verdicts))
 
     def history(self, chunk: int) -> list[Attempt]:
         attempts = dict(self.running_or_failed.get(chunk, {}))

@@ -11,10 +11,21 @@ from ..planning.program import Checkpoint
 from .journal import Attempt, Reason
 from .node_state import NodeState
 
-UNCOUNTED_REASONS: tuple[Reason | None, ...] = (None, "interrupted", "preempted", "skipped", "checkpointed")
+UNCOUNTED_REASONS: tuple[Reason | None, ...] = (
+    None,
+    "interrupted",
+    "preempted",
+    "skipped",
+    "checkpointed",
+    "bundle_ended",
+)
 """An attempt that ends for one of these does not count against `retries`. None is one that has not ended."""
 FINAL_REASONS: tuple[Reason, ...] = ("refused", "cancelled", "changed_input")
 """These get no retry. `cancelled` is a job cancelled in the scheduler; `submit cancel` gives `interrupted`."""
+HOST_REASONS: tuple[Reason, ...] = ("exit", "signal", "missing_output", "cannot_start", "lost")
+"""A host may be to blame for these. A retry after `timeout` or `out_of_memory` gets more, so it shows nothing."""
+MIN_FAILED_TASKS = 3
+"""How many tasks must fail on a host before it is suspected."""
 
 
 class NextAttempt(NamedTuple):

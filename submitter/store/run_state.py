@@ -40,6 +40,8 @@ class RunState:
             for one in plan.nodes
         ]
         self.journals: dict[str, JournalReader] = {}
+        self.own_journals: set[str] = set()
+        """The names of those that are not read, because their workers report to this process."""
         self.spare: dict[int, dict[str, Any]] = {}
         """By node and identity: the stored rows of results that this run only keeps for later ones."""
         self._has_read_repeated_run = not header.repeats
@@ -62,8 +64,9 @@ class RunState:
         self.bad_hosts: dict[str, int] = {}
         self.jobs_before_bad_host = self.jobs_known_ended = 0
         """How many jobs there were when a bad host was last found, and when the run last closed or gave its jobs up."""
-        self.unfinished_follow_ups = 0
+        self.unfinished_follow_ups = self.idle_guards = 0
         self.note: str | None = None
+        self.unbundled_because: str | None = None
         self.releases: list[float] = []
 
     @classmethod
@@ -175,21 +178,27 @@ class RunState:
         return self.entries > before
 
     @collector_paused()
-    def read_journals(self) -> None:
+    def read_journals(self) -> bool:
+        """Take in the journals' new lines, and return whether any task has started or ended."""
         if not self._has_read_repeated_run:
             self._read_repeated_run()
         totals = [node.total for node in self.nodes]
         records, self._early_records = self._early_records, []
         self._record(records, totals)
+        has_news = len(self._early_records) < len(records)
         # A requeued element's later journal sorts after its earlier one.
         for name in sorted(files.list_names(self.folder.journals), key=lambda name: (len(name), name)):
+            if name in self.own_journals:
+                continue
             if name not in self.journals:
                 self.journals[name] = JournalReader(f"{self.folder.journals}/{name}")
-            if (reader := self.journals[name]).end is None:
-                self._record(reader.read(), totals)
+            if (reader := self.journals[name]).end is None and (records := reader.read()):
+                self._record(records, totals)
+                has_news = True
         if "records" in vars(self):
             self.records.refresh()
         self.update_left_out()
+        return has_news
 
     def _read_repeated_run(self) -> None:
         other = RunState.load(RunFolder.numbered(self.folder.work, self.header.repeats or 0))
@@ -253,6 +262,17 @@ class RunState:
             case ledger.ElementsFenced(elements):
                 for number, indices in elements.items():
                     self.jobs[number].fenced |= indices
+            case ledger.ElementsRelinked(rows):
+                for number, ranges, awaited in rows:
+                    self.jobs[number].relinked.update({index: set(awaited) for index in parse_ranges(ranges)})
+            case ledger.BundleRetiring(number):
+                self.jobs[number].is_retiring = True
+            case ledger.TasksUnbundled(tasks, because):
+                self.unbundled_because = because or self.unbundled_because
+                for position, ranges in tasks:
+                    self.nodes[position].unbundled.update(parse_ranges(ranges))
+            case ledger.IdleGuardsCounted():
+                self.idle_guards = event.idle_guards
             case ledger.HoldsChanged(holds):
                 for number, held in holds.items():
                     self.jobs[number].held = held
@@ -383,11 +403,17 @@ class RunState:
 
     def planned_for(self, job: ledger.Job) -> PlannedNode:
         """A work job's node, with the resources that its chunks' items ask for. All of them ask for the same."""
+        if job.kind == "bundle":
+            return self.plan.bundle_node(job.bundle)
         return self.nodes[job.node].planned_for(job.elements[0][0])
 
     def work_jobs(self) -> list[ledger.Job]:
-        """The jobs that run tasks, except those that were never submitted."""
+        """The jobs that run one node's tasks, except those that were never submitted."""
         return [job for job in self.jobs.values() if job.kind == "work" and not job.is_void]
+
+    def open_bundles(self) -> list[ledger.Job]:
+        """The bundles that have been submitted, and have not been judged."""
+        return [job for job in self.jobs.values() if job.kind == "bundle" and not job.is_void and not job.settled]
 
     def open_elements(self, job: ledger.Job) -> list[int]:
         """A work job's array elements that have not been judged, and have a chunk with no result."""

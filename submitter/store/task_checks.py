@@ -99,7 +99,7 @@ def expected_of_nodes(state: RunState, position: int) -> list[Expected]:
     wanted.update({other: range(state.nodes[other].total) for other in needs.on_nodes})
     node = state.nodes[position]
     attempts = (attempt for attempts in node.running_or_failed.values() for attempt in attempts.values())
-    has_begun = len(node.results) > len(node.reused) or any(attempt.exit_code is not None for attempt in attempts)
+    has_begun = len(node.results) > len(node.reused) or any(a.exit_code is not None or not a.reason for a in attempts)
     return [
         entry
         for other, chunks in wanted.items()

@@ -27,7 +27,7 @@ from submitter.cluster import outcomes
 from submitter.planning.program import OUTS, PARTNER, split_words
 from submitter.runner import element as elements
 from submitter.runner.job import _processes
-from submitter.store import files
+from submitter.store import files, grace
 from submitter.store.creation import draft_run, prepare_work_folder, write_run
 from submitter.store.journal import Attempt, JournalReader
 from submitter.store.run_state import RunState
@@ -113,7 +113,7 @@ class World:
 
     def _patch(self, patch):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.sleep)
-        for module in (advancing, driving, outcomes, elements):
+        for module in (advancing, driving, outcomes, elements, grace):
             patch.setattr(module, "time", clock)
         # With no lease at all, callers overlap as they would after a lease was wrongly broken.
         for module in (advancing, driving, run_module):

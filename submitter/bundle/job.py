@@ -1,0 +1,231 @@
+"""The program of a bundle. Stored job scripts name this module. Its arguments are those of `runner.job`."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from .. import processes
+from ..engine.base import Machine
+from ..errors import exit_on_error
+from ..local.file_checks import FileChecks
+from ..local.workers import STEP_INTERVAL_S, WorkerPool
+from ..planning.bundles import handover_s
+from ..runner.element import CHECK_INTERVAL_S, Revocation, bind
+from ..runner.gpus import cuda_devices
+from ..runner.job import memory_of_host_mb, run_watched
+from ..runner.task import OWN_SIGNAL_DELAY_S, SharedJob
+from ..store import fan_outs, files
+from ..store.expected import TaskChecks
+from ..store.grace import Deadlines, default_grace_s, stops_within_s
+from ..store.journal import JournalHeader, JournalWriter
+from ..store.layout import RunFolder
+from ..store.lease import lease
+from ..store.ledger import BundleRetiring, Job
+from ..store.readiness import Readiness
+from ..store.run_state import RunState
+from .demand import Demand
+from .dispatch import MIN_USE, BundleDispatcher
+
+IDLE_S = 5.0
+"""How long a bundle with nothing to do waits for work that other jobs may be about to release."""
+READS_PER_GRACE = 60
+"""The run's folder is read ten times a second on a local disk, and once a second on a network's."""
+MAX_ADVANCE_PAUSE_S = 60
+
+
+class _PatientFileChecks(FileChecks):
+    """Allows for a prerequisite's files being late to show, when another host has made them."""
+
+    def __init__(self, state: RunState, dispatcher: BundleDispatcher, grace_s: float) -> None:
+        super().__init__(state)
+        self._dispatcher, self._grace_s, self._deadlines = dispatcher, grace_s, Deadlines()
+
+    def before(self, position: int, chunk: int) -> tuple[TaskChecks, str | None]:
+        found, has_waited = super().before(position, chunk), False
+        while found[1] and not self._deadlines.has_passed(position, self._grace_s):
+            time.sleep(CHECK_INTERVAL_S)
+            # The journals may show that another task of the node has begun, and may have used files up.
+            self._dispatcher.is_outdated |= self._state.read_journals()
+            found, has_waited = super().before(position, chunk), True
+        if has_waited and not found[1]:
+            self._deadlines.reset(position)
+        return found
+
+
+class BundlePool(WorkerPool):
+    """Runs the tasks that it can claim, until it has nothing to do or its time is up."""
+
+    _dispatcher: BundleDispatcher
+
+    def __init__(self, state: RunState, job: Job, shared: SharedJob, facts: Mapping[str, str], began: float) -> None:
+        kind = state.plan.bundles[job.bundle]
+        self._bundle, self._ends_at = job, began + kind.time_s - handover_s(kind.time_s)
+        memory_mb = int(facts.get("memory_mb") or 0) or job.memory_mb or memory_of_host_mb()
+        task_memory_mb = max(memory_mb - kind.own_memory_mb, memory_mb // 2 if memory_mb != job.memory_mb else 1)
+        devices = cuda_devices(os.environ, job.gpus)
+        machine = Machine(int(facts.get("slots") or job.slots), task_memory_mb, devices or [""] * job.gpus)
+        dispatcher = BundleDispatcher(state, job, machine, self._ends_at, names_gpus=bool(devices))
+        super().__init__(state, dispatcher, _PatientFileChecks(state, dispatcher, shared.grace_s), shared)
+        self._host, self._grace_s, self._slots = shared.host, shared.grace_s, machine.slots
+        self._revocation, self._deadlines = Revocation(shared.revocation, shared.grace_s), Deadlines()
+        self._read_interval_s = max(STEP_INTERVAL_S, shared.grace_s / READS_PER_GRACE)
+        self._advancing: subprocess.Popen[bytes] | None = None
+        self._advances, self._next_review, self._has_news = 0, 0.0, True
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether something other than its own lack of work or time ended it."""
+        return self._stopping
+
+    def stop_with(self, parent_pipe: int) -> None:
+        self._poll.register(parent_pipe, 0)
+        for number in processes.STOP_SIGNALS:
+            signal.signal(number, self.stop)
+
+    def run(self) -> None:
+        super().run()
+        self._dispatcher.close()
+        if self._advancing:
+            if self._stopping:
+                self._advancing.terminate()
+            self._advancing.wait()
+
+    def _read(self) -> None:
+        if (began := time.monotonic()) < self._next_read:
+            return
+        state, dispatcher = self._state, self._dispatcher
+        self._has_news |= state.read_ledger()
+        dispatcher.is_outdated |= state.read_journals()
+        if len(state.open_bundles()) > 1 or not self._is_busy():
+            dispatcher.read_claims()
+        dispatcher.give_back_old_claims()
+        self._next_read = began + max(self._read_interval_s, 10 * (time.monotonic() - began))
+
+    def _step(self) -> bool:
+        state, job, dispatcher = self._state, self._bundle, self._dispatcher
+        if state.cancelled or job.settled or dispatcher.is_closed or self._revocation.is_there():
+            self.stop()
+            return True
+        if time.monotonic() >= self._ends_at:
+            return True
+        is_on_bad_host = self._host in state.bad_hosts and job.number <= state.jobs_before_bad_host
+        if job.fenced or is_on_bad_host or dispatcher.seems_broken:
+            dispatcher.takes_tasks = False
+        self._has_news |= bool(dispatcher.newly_done) or dispatcher.is_outdated
+        self._start_ready_tasks()
+        if not self._is_busy():
+            return self._should_end()
+        self._deadlines.reset("idle")
+        self._review()
+        return False
+
+    def _expand(self, due: list[int]) -> bool:
+        missing = fan_outs.missing_lists(self._state, due)
+        if not all(self._deadlines.has_passed(("list", path), self._grace_s) for path in missing):
+            return False
+        with lease(self._state.folder.lease):
+            return self._state.read_ledger() or super()._expand(due)
+
+    def _should_end(self) -> bool:
+        """With no task running: whether nothing is about to become ready here."""
+        state, dispatcher = self._state, self._dispatcher
+        if state.paused or dispatcher.has_misfit or not dispatcher.takes_tasks:
+            return True
+        if dispatcher.readiness.fan_outs_due:
+            return False
+        if not state.work_jobs() and len(state.open_bundles()) == 1:
+            return True
+        return self._deadlines.has_passed("idle", IDLE_S) or not Demand(Readiness(state)).has_work(self._bundle.bundle)
+
+    def _review(self) -> None:
+        """Now and then, see whether this bundle should make way for another, and whether the run needs more jobs."""
+        state, job, dispatcher = self._state, self._bundle, self._dispatcher
+        if not dispatcher.is_mostly_idle:
+            self._deadlines.reset("mostly idle")
+        if (began := time.monotonic()) < self._next_review:
+            return
+        if dispatcher.is_mostly_idle and self._deadlines.has_passed("mostly idle", dispatcher.long_s):
+            self._deadlines.reset("mostly idle")
+            # The peak is of the tasks still to start, so a smaller bundle would serve all of them.
+            if Demand(Readiness(state)).peak(job.bundle).max_slots < MIN_USE * self._slots:
+                dispatcher.takes_tasks = False
+        if (dispatcher.has_misfit or not dispatcher.takes_tasks) and not job.is_retiring:
+            state.commit_regardless(BundleRetiring(job.number))
+            self._has_news = True
+        pause_s = self._read_interval_s
+        is_due = self._has_news or self._deadlines.has_passed("review", IDLE_S)
+        if is_due and job.calls_advance and not self._is_advancing():
+            self._has_news = False
+            self._deadlines.reset("review")
+            if Demand(Readiness(state)).needs_jobs():
+                # Each pause is longer than the last, so that one call deals with more and more.
+                self._advances += 1
+                pause_s = min(MAX_ADVANCE_PAUSE_S, self._advances)
+                self._advancing = start_advance(state, job)
+        self._next_review = began + max(pause_s, 10 * (time.monotonic() - began))
+
+    def _is_advancing(self) -> bool:
+        return self._advancing is not None and self._advancing.poll() is None
+
+    def _children(self) -> list[int]:
+        return [*super()._children(), *([self._advancing.pid] if self._advancing else [])]
+
+    def _is_being_stopped(self) -> bool:
+        # A scheduler signals a job's processes one by one, so a worker can die before this process hears.
+        time.sleep(0 if self._stopping else OWN_SIGNAL_DELAY_S)
+        if self._revocation.is_there():
+            self.stop()
+        return self._stopping
+
+
+def start_advance(state: RunState, job: Job) -> subprocess.Popen[bytes]:
+    """Call `advance` in a process of its own, which may have to wait while this one starts tasks."""
+    command = [*state.plan.command_for("submitter.cluster.follow_up"), state.folder.path, str(job.number), "runner"]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL)
+
+
+def claim_bundle(state: RunState, job: Job, facts: Mapping[str, str], grace_s: float) -> JournalWriter | None:
+    """Create the bundle's journal, or return None if the scheduler has started the job before.
+
+    A bundle that starts again does no work. Its second journal tells `advance` that the first start is over.
+    """
+    allocation = (facts["name"], facts["host"], int(facts.get("slots") or job.slots), time.time())
+    header = JournalHeader(restart=facts.get("restart") or "0", stops_within_s=stops_within_s(grace_s))
+    first, second = (state.folder.element_journal(job.number, 0, start) for start in (0, 1))
+    if journal := JournalWriter.claim(first, {**header, "allocation": allocation}, sync=True):
+        return journal
+    if journal := JournalWriter.claim(second, header, sync=True):
+        journal.close()
+    return None
+
+
+def _run_bundle(folder: RunFolder, number: int, facts: dict[str, str], parent_pipe: int) -> int:
+    began = time.monotonic()
+    processes.become_subreaper()
+    with exit_on_error():
+        state = RunState.load(folder)
+        if bind(folder, number, facts["id"]) != facts["id"] or (job := state.jobs[number]).settled or job.fenced:
+            print("This work belongs to another job, so this one does nothing.", file=sys.stderr)
+            return 1
+        grace_s = default_grace_s(folder.work) if (chosen := state.plan.options.get("grace_s")) is None else chosen
+        if journal := claim_bundle(state, job, facts, grace_s):
+            shared = SharedJob(facts["name"], facts["host"], folder.claim_revoked(number, 0, 0), grace_s)
+            pool = BundlePool(state, job, shared, facts, began)
+            pool.stop_with(parent_pipe)
+            pool.run()
+            journal.close(stopped=pool.was_stopped, ended=time.time())
+            if pool.was_stopped:
+                return 1
+    # A failure starts the follow-up job, which then does the same.
+    code = start_advance(state, job).wait() if job.calls_advance else 0
+    files.remove_if_empty(facts.get("output", ""))
+    return 1 if code else 0
+
+
+def main() -> None:
+    run_watched(_run_bundle)
