@@ -21,6 +21,7 @@ GROUPS = (
     "first_paint",
     "file_calls",
     "slurm",
+    "bundles",
     "stages",
 )
 """The modules that measure. Each has `measurements(scratch)`, which yields Comparison, Growth or Figure objects."""
@@ -41,18 +42,18 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown group {min(unknown)!r}; choose from {', '.join(GROUPS)}")
-    tables: dict[type, list[list[str]]] = {Comparison: [], Growth: [], Figure: []}
+    tables: dict[tuple[str, ...], list[list[str]]] = {kind.HEADINGS: [] for kind in (Comparison, Growth, Figure)}
     try:
         for group in arguments.groups or GROUPS:
             with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
                 for measurement in import_module(f".{group}", __package__).measurements(Path(scratch)):
                     for row in measurement.rows(arguments.rounds) if arguments.only in measurement[0] else ():
                         print(*filter(None, row), sep=" | ", file=sys.stderr)
-                        tables[type(measurement)].append(row)
+                        tables[measurement.HEADINGS].append(row)
     finally:
         print(f"\n{hardware()}")
-        for kind, rows in tables.items():
-            lines = [kind.HEADINGS, ["---"] * len(kind.HEADINGS), *rows] if rows else []
+        for headings, rows in tables.items():
+            lines = [headings, ["---"] * len(headings), *rows] if rows else []
             print("".join(f"\n| {' | '.join(line)} |" for line in lines))
 
 
