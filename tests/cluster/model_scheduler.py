@@ -8,6 +8,7 @@ from submitter.engine import (
     Owner,
     QueueFull,
     SchedulerEngine,
+    SchedulerError,
     SchedulerUnreachable,
     Seen,
     Site,
@@ -16,8 +17,9 @@ from submitter.engine import (
 
 HOSTS = ("h1", "h2", "h3")
 KINDS = {
-    "any link": Capabilities(slot_ranges="resize"),
-    "all links": Capabilities(follow_ups="all"),
+    "any link": Capabilities(slot_ranges="resize", relinks="elements", workers_submit=True),
+    "any link, fixed": Capabilities(slot_ranges="resize"),
+    "all links": Capabilities(follow_ups="all", relinks="jobs", workers_submit=True),
     "links within a batch": Capabilities(dependencies="batch"),
     "no links": Capabilities(dependencies="none", follow_ups="timer", holds=False),
 }
@@ -38,6 +40,12 @@ class Element:
     reason: str | None = None
     restarts: int = 0
     process: object = None
+    is_moving: bool = False
+    is_hung: bool = False
+
+    @property
+    def is_bundle(self):
+        return any("submitter.bundle" in word for word in self.request.command)
 
     @property
     def is_work(self):
@@ -57,7 +65,9 @@ class ModelScheduler(SchedulerEngine):
         self.cap = None if calm else self.options.max_queued or rng.choice([None, None, 6, 9])
         self.capabilities = calm or rng.choice([KINDS["any link"]] * 2 + list(KINDS.values()))
         releases = self.capabilities.follow_ups == "all"
-        self.on_failed_dependency = "release" if releases else rng.choice(["kill", "pend", "release"])
+        self.on_failed_dependency = (
+            "release" if releases else rng.choice(["kill", "kill if told to", "pend", "release"])
+        )
 
     def live(self):
         return [element for job in self.jobs.values() for element in job if element.phase != "ended"]
@@ -81,7 +91,7 @@ class ModelScheduler(SchedulerEngine):
         return super().submit(requests, ids)
 
     def prepare(self, request, ids):
-        return Submission({}, [(link.condition, ids[link.job]) for link in request.links])
+        return Submission({}, [(link.condition, ids[link.job], None) for link in request.links])
 
     def send(self, request, submission):
         self._call()
@@ -155,6 +165,17 @@ class ModelScheduler(SchedulerEngine):
     def resize(self, target, slots):
         self._call()
 
+    def relink(self, target, prerequisites):
+        assert self.capabilities.relinks == "elements" or not any(
+            t.elements for t in (target, *(p[1] for p in prerequisites))
+        )
+        if self.world.fault("refused relink"):
+            raise SchedulerError("not permitted")
+        for element in self._each([target]):
+            if element.phase == "pending":
+                element.after = [(condition, *other) for condition, other in prerequisites]
+        self.world.seen["relinked"] += 1
+
     def element_name(self, job_id, element):
         return f"{job_id}_{element}"
 
@@ -167,10 +188,11 @@ class ModelScheduler(SchedulerEngine):
             return False
         return None if None in answers else True
 
-    def _answer(self, element, condition, job_id):
+    def _answer(self, element, condition, job_id, indices):
         if job_id not in self.jobs:
             return True  # A purged job counts as satisfied.
-        others = [self.jobs[job_id][element.index]] if condition == "each" else self.jobs[job_id]
+        indices = [element.index] if condition == "each" else indices
+        others = [self.jobs[job_id][index] for index in indices] if indices else self.jobs[job_id]
         if any(other.phase != "ended" for other in others):
             return None
         return condition == "ended" or all(other.succeeded for other in others) != (condition == "failed")
@@ -178,7 +200,9 @@ class ModelScheduler(SchedulerEngine):
     def startable(self):
         pending = [element for element in self.live() if element.phase == "pending"]
         for element in pending:
-            if self.on_failed_dependency == "kill" and self.is_released(element) is False:
+            is_told = self.on_failed_dependency == "kill if told to" and element.is_work
+            kills = self.on_failed_dependency == "kill" or (is_told and not element.request.may_be_relinked)
+            if kills and self.is_released(element) is False:
                 element.phase, element.reason = "ended", "never"
         return [e for e in pending if self.is_released(e) and not e.held and not self._throttled(e)]
 
@@ -188,7 +212,7 @@ class ModelScheduler(SchedulerEngine):
 
     def purge(self):
         """As in Slurm, a dependency that has already failed stays failed."""
-        awaited = {job_id for element in self.live() for _, job_id in element.after}
+        awaited = {job_id for element in self.live() for _, job_id, _ in element.after}
         done = [job_id for job_id, job in self.jobs.items() if all(e.phase == "ended" for e in job)]
         if done and ((job_id := self.world.rng.choice(done)) not in awaited or self.world.rng.random() < 0.5):
             del self.jobs[job_id]

@@ -24,6 +24,7 @@ from submitter.api.run import Run
 from submitter.cluster import advance as advancing
 from submitter.cluster import cluster_driver as driving
 from submitter.cluster import outcomes
+from submitter.cluster.follow_up import RUNNER_PATIENCE_S
 from submitter.planning.program import OUTS, PARTNER, split_words
 from submitter.runner import element as elements
 from submitter.runner.job import _processes
@@ -52,6 +53,7 @@ FAULTS = (
     "colleague",
     "hung host",
     "bad host",
+    "refused relink",
 )
 FINAL_STATES = {
     "succeeded": ["succeeded"],
@@ -70,10 +72,13 @@ class Crash(BaseException):
 class World:
     """With `calm`, a kind of scheduler, nothing fails and nothing is capped."""
 
+    faults_of_its_own = ()
+
     def __init__(self, seed, folder, patch, make_pipeline, calm=None):
         self.rng = rng = random.Random(seed)
-        self.now, self.ticks = 0.0, 0
-        self.rates = {fault: 0 if calm else rng.choice([0, 0, 0.01, 0.05]) for fault in FAULTS}
+        self.now, self.ticks = 1.0, 0
+        self.rates = {fault: 0 if calm else rng.choice([0, 0, 0.01, 0.05]) for fault in FAULTS + self.faults_of_its_own}
+        self.rates["refused relink"] *= 8
         self.rates["late file"] *= 8
         self.faults, self.is_calm = Counter(), bool(calm)
         self.nodes = make_pipeline(rng)
@@ -102,14 +107,20 @@ class World:
         self.last_failed_on = {}
         self.hung = []
         """Runners that live on, although the scheduler has given their jobs up."""
+        self.failure_reasons = ["exit"]
         self._patch(patch)
+        engine = self.prepare(folder, patch)
         for name, text in FILES.items():
             (folder / name).write_text(text)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`needs_each` pairs chunks by position")
-            plan, work = Pipeline.from_dict({"nodes": self.nodes}, folder=folder)._plan({"engine": "slurm"})
+            plan, work = Pipeline.from_dict({"nodes": self.nodes}, folder=folder)._plan({"engine": engine})
         prepare_work_folder(work)
         self.folder = write_run(draft_run(plan, work, "simulated", {})).folder
+
+    def prepare(self, folder, patch):
+        """Returns the engine or the profile to plan for."""
+        return "slurm"
 
     def _patch(self, patch):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.sleep)
@@ -155,9 +166,11 @@ class World:
 
     def pass_time(self, seconds):
         self.now += seconds
-        self.hung = [runner for runner in self.hung if next(runner, "ended") != "ended"]
+        for runner in list(self.hung):
+            if not runner.gi_running and next(runner, "ended") == "ended" and runner in self.hung:
+                self.hung.remove(runner)
 
-    def call(self, action, user=None):
+    def call(self, action, user=None, *, is_needed=True):
         """Runs code under test as a process of its own would. Returns whether it finished."""
         self.depth += 1
         caller, self.user = self.user, user or self.last_submitter()
@@ -167,7 +180,7 @@ class World:
             action(RunState.load(self.folder))
         except (Crash, SchedulerError):
             guards = [e for e in self.scheduler.live() if e.phase == "pending" and not e.is_work and not e.after]
-            self.may_stall |= not guards
+            self.may_stall |= is_needed and not guards
             return False
         finally:
             self.depth -= 1
@@ -195,7 +208,8 @@ class World:
             self.meddle(rng.choice(["cancel", "resume", "resume"]), rng.choice(["owner", "colleague"]))
         startable = scheduler.startable()
         # A follow-up may start while another caller acts, and then waits for its turn.
-        movable = [e for e in scheduler.live() if e.process and (e.is_work or not self.depth)] + startable
+        running = [e for e in scheduler.live() if e.process and not e.is_moving]
+        movable = [e for e in running if e.is_work or not self.depth] + startable
         if choices := [e for e in movable if e.not_before <= self.now]:
             # With nothing to go wrong, the order of simultaneous tasks does not matter, and large runs are quicker.
             work = [e for e in choices if e.is_work and not e.request.max_parallel] if self.is_calm else []
@@ -218,13 +232,29 @@ class World:
             )
         element.phase = "running"
         element.process = element.process or (self.runner if element.is_work else self.follow_up)(element)
-        self.in_runner = element.is_work
+        was_in_runner, self.in_runner, element.is_moving = self.in_runner, element.is_work, True
         try:
             next(element.process)
         except StopIteration as end:
             element.process, element.succeeded = None, end.value == 0
             element.phase = "pending" if end.value == "requeued" else "ended"
+        self.in_runner, element.is_moving = was_in_runner, False
+
+    def advance_from(self, element):
+        """Calls `advance` as a runner does, once the caller before it has finished. Returns whether it finished."""
+        yield
+        while self.depth and not element.reason:
+            yield
+        if element.reason:
+            return False
+        # A host sees what it has written itself.
+        self.visible_at.pop(self.folder.element_journal(element.request.number, element.index, 0), None)
+        self.seen["runner advanced"] += 1
+        options = {"runner": element.request.number, "stop_at": self.now + RUNNER_PATIENCE_S}
         self.in_runner = False
+        return self.call(
+            lambda state: advancing.advance(state, self.scheduler, **options), element.user, is_needed=False
+        )
 
     def follow_up(self, element):
         """It has its place in the queue for a while before it acts, and afterwards."""
@@ -254,7 +284,7 @@ class World:
             if element.reason:
                 journal.close(stopped=True)
                 return 1
-            attempts = self.start_tasks(real, element, journal, chunks)
+            attempts = self.start_tasks(real, element, journal, chunks, element.request.resources)
             element.not_before = self.now + max((self.durations_s.get(task, 0) for task in attempts), default=0)
             self.delay(journal)
             yield
@@ -279,20 +309,24 @@ class World:
                 self.visible_at.pop(journal._path, None)
                 element.restarts += 1
                 return 1 if element.reason else "requeued"
-            reason = None
-            for task, attempt in attempts.items():
-                # Once a batch's process has failed, so have all of its later chunks.
-                reason = reason or self.outcome(real, task, element.host)
-                is_failure = reason in ("exit", "timeout")
-                self.last_failed_on[task] = reason == "exit" and (element.host, attempt.number)
-                self.failures[task] += is_failure
-                self.end_task(real, journal, task, attempt, reason)
+            self.conclude_tasks(real, element, journal, attempts)
             self.delay(journal)
             yield
         journal.close()
+        if real.should_advance():
+            yield from self.advance_from(element)
         return 137 if self.fault("killed runner") else real.exit_code()
 
-    def start_tasks(self, real, element, journal, chunks):
+    def conclude_tasks(self, real, element, journal, attempts):
+        reason = None
+        for task, attempt in attempts.items():
+            # Once a batch's process has failed, so have all of its later chunks.
+            reason = reason or self.outcome(real, task, element.host)
+            self.last_failed_on[task] = reason == "exit" and (element.host, attempt.number)
+            self.failures[task] += reason in ("exit", "timeout", "out_of_memory")
+            self.end_task(real, journal, task, attempt, reason)
+
+    def start_tasks(self, real, element, journal, chunks, resources):
         """Starts the chunks of one process, and returns the attempts of those that `when` lets run."""
         node, attempts = self.nodes[real.node.name], {}
         assert len(chunks) <= node.get("batch", 1), f"a batch of {real.node.name} is too large"
@@ -300,7 +334,7 @@ class World:
         for chunk in chunks:
             task, attempt = (real.node.name, chunk), Attempt(real.attempt_number(chunk), element.host, started=self.now)
             self.check_start(task)
-            self.check_values(task, real.values(chunk), element.request.resources)
+            self.check_values(task, real.values(chunk), resources)
             if not self.is_calm:
                 self.check_host(task, element)
             journal.write(real.node.number, chunk, attempt, in_batch="batch" in node)
@@ -316,7 +350,8 @@ class World:
         """Chooses why a task that has run did not succeed, or None."""
         self.faults["bad host"] += host == self.bad_host
         if host == self.bad_host or self.rng.random() < self.failure_rate:
-            return "exit"
+            is_plain = host == self.bad_host or "resources" in self.nodes[task[0]]
+            return "exit" if is_plain else self.rng.choice(self.failure_reasons)
         if not (rule := self.nodes[task[0]].get("checkpoint")) or self.rng.random() < 0.5:
             return None
         is_past_max = self.checkpoints[task] >= rule["max"]
@@ -335,7 +370,7 @@ class World:
                 Path(real.node.paths["out"], table).write_text(FILES[table])
         self.seen[reason or "succeeded"] += 1
         self.ended_at[task] = self.now
-        real.results[task[1]] = attempt._replace(ended=2, exit_code=int(bool(reason)), reason=reason)
+        real.results[task[1]] = attempt._replace(ended=self.now, exit_code=int(bool(reason)), reason=reason)
         journal.write(real.node.number, task[1], real.results[task[1]])
 
     def hung_runner(self, real, journal, attempts):
@@ -471,20 +506,20 @@ class World:
 
 
 @contextlib.contextmanager
-def open_world(seed, make_pipeline, calm=None):
+def open_world(seed, make_pipeline, calm=None, world_class=World):
     memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
     with tempfile.TemporaryDirectory(dir=memory) as folder, pytest.MonkeyPatch.context() as patch:
         try:
-            yield World(seed, Path(folder), patch, make_pipeline, calm)
+            yield world_class(seed, Path(folder), patch, make_pipeline, calm)
         except AssertionError as error:
             raise AssertionError(f"seed {seed} of {make_pipeline.__name__}: {error}") from error
 
 
 def simulate(seed, make_pipeline=plain_pipeline):
-    """Returns how often each fault was injected and, with items, how often each state was reached."""
+    """Returns how often each fault was injected, and how often each state was reached."""
     with open_world(seed, make_pipeline) as world:
         world.play()
-        return world.faults + world.seen if make_pipeline is item_pipeline else world.faults
+        return world.faults + world.seen
 
 
 if __name__ == "__main__":
