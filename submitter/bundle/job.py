@@ -178,7 +178,7 @@ class BundlePool(WorkerPool):
     def _is_being_stopped(self) -> bool:
         # A scheduler signals a job's processes one by one, so a worker can die before this process hears.
         time.sleep(0 if self._stopping else OWN_SIGNAL_DELAY_S)
-        if self._revocation.is_there():
+        if self._job and os.path.exists(self._job.revocation):
             self.stop()
         return self._stopping
 

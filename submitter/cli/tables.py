@@ -14,7 +14,7 @@ from ..views.state_styles import format_counts
 
 if TYPE_CHECKING:
     from ..store.status import NodeStatus, Status, SummaryJson
-    from ..views.usage import Usage
+    from ..views.usage import BundleUsage, Usage
 
 MAX_CELL_LENGTH = 40
 
@@ -166,3 +166,8 @@ def usage_table(status: Status, usages: list[Usage]) -> Table:
 
     headings = ("NODE", "TASKS", "MEDIAN", "LONGEST", "QUEUED", "CPU USE", "PEAK MEMORY", "WOULD HAVE FITTED")
     return Table(status_title(status), headings, [_usage_row(used, format_fits(used.fits)) for used in usages])
+
+
+def bundle_table(bundles: list[BundleUsage]) -> Table:
+    rows = [[b.job, b.host, str(b.slots), format_time(b.elapsed_s), f"{b.tasks:,}", f"{b.used:.0%}"] for b in bundles]
+    return Table(None, ("BUNDLE", "HOST", "SLOTS", "TIME", "TASKS", "USED"), rows)

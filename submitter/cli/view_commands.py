@@ -121,15 +121,15 @@ def _writing(path: str) -> Iterator[TextIO]:
 def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
     """Compare what each node used with what it requested. Also suggests a request that would have fitted."""
     from ..views.timeline import Timeline
-    from ..views.usage import task_rows, usage_of, write_rows
+    from ..views.usage import bundle_advice, bundle_usage, task_rows, usage_of, write_rows
 
     status = run.status()
     timeline = Timeline(status)
-    usages = usage_of(status, timeline)
+    usages, bundles, advice = usage_of(status, timeline), bundle_usage(status), bundle_advice(status, timeline)
     if html:
         from ..views.rendering import render
 
-        page = render("views/report.html.j2", run=run, status=status, timeline=timeline, usages=usages)
+        page = render("views/report.html.j2", run=run, status=status, timeline=timeline, usages=usages, advice=advice)
         with _writing(html) as file:
             file.write(page)
     if csv:
@@ -137,9 +137,15 @@ def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
             write_rows(task_rows(status, timeline), file)
     if as_json:
         path = [step._asdict() for step in timeline.critical_path]
-        print_json({**status.summary(), "nodes": [used._asdict() for used in usages], "critical_path": path})
-    else:
-        print_table(tables.usage_table(status, usages))
+        of_bundles = {"bundles": [used._asdict() for used in bundles], "advice": advice}
+        print_json({**status.summary(), "nodes": [u._asdict() for u in usages], "critical_path": path, **of_bundles})
+        return
+    print_table(tables.usage_table(status, usages))
+    if bundles:
+        click.echo()
+        print_table(tables.bundle_table(bundles))
+    if advice:
+        click.echo(f"\n{advice}")
 
 
 @click.command()

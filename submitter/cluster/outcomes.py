@@ -9,6 +9,7 @@ import logging
 import time
 from typing import cast
 
+from ..planning.bundles import why_alone
 from ..store import files
 from ..store.journal import Attempt, Reason
 from ..store.ledger import AttemptsJudged, Elements, ElementsFenced, ElementsSettled, Job, Verdict
@@ -56,7 +57,8 @@ class Judge:
         parked: Elements = {}
         verdicts: list[Verdict] = []
         uncertain: set[ElementKey] = set()
-        uncertain_nodes: set[int] = set()
+        # A result from a bundle can be late to show here at any time.
+        uncertain_nodes = {p for p, node in enumerate(state.plan.nodes) if state.plan.bundles and not why_alone(node)}
         for job in state.work_jobs():
             for index in state.open_elements(job):
                 seen = client.queue.seen(job, index)

@@ -54,6 +54,16 @@ class TaskStatus(NamedTuple):
         return f"{self.node}[{self.chunk}]" if self.item is None else f"{self.node}@{self.item}"
 
 
+class Allocation(NamedTuple):
+    """What the scheduler gave a bundle."""
+
+    job: str
+    host: str
+    slots: int
+    started: float
+    ended: float | None
+
+
 class NodeJson(TypedDict):
     state: TaskState
     out: str
@@ -222,7 +232,9 @@ class Status:
             f"The run avoids the host {host}: {count} tasks failed there and then succeeded elsewhere."
             for host, count in self.bad_hosts.items()
         ]
-        self._publish_error = run.publish_error
+        if run.unbundled_because:
+            self.notes.append(f"Tasks have been taken out of bundles, into jobs of their own. {run.unbundled_because}")
+        self._run, self._publish_error = run, run.publish_error
         if run.publish_error:
             self.notes.append(f"{run.publish_error}\nFix that and submit again. The finished tasks are reused.")
         if run.header.names_files and run.closed:
@@ -265,6 +277,15 @@ class Status:
     def is_live(self) -> bool:
         """Whether the run has neither ended nor stalled."""
         return self.state in UNFINISHED_STATES
+
+    def allocations(self) -> list[Allocation]:
+        """The bundles that have started."""
+        run = self._run
+        if run.all_succeeded and not run.journals:
+            with storage_errors():
+                run.read_journals()
+        journals = (j for job in run.jobs.values() if job.kind == "bundle" for j in run.element_journals(job.number, 0))
+        return [Allocation(*j.header["allocation"], j.ended) for j in journals if "allocation" in j.header]
 
     def failures(self) -> list[TaskStatus]:
         return [

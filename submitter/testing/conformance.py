@@ -276,6 +276,20 @@ class EngineConformance:
         assert [run.log("a", chunk) for chunk in range(7)] == [f"{chunk}\n" for chunk in range(7)]
         assert len({task.job for task in status.nodes["a"].tasks}) <= 2
 
+    def test_tasks_share_a_bundle_and_wait_for_jobs_of_their_own(self, bench: Bench) -> None:
+        flaky = f"{TRACE}; [ $SUBMIT_CHUNK = 0 -o $SUBMIT_ATTEMPT = 2 ]"
+        nodes = {
+            "list": {"command": "seq 2 > {{ out }}/items"},
+            "fan": {"command": flaky, "chunks": {"from": "{{ nodes.list.out }}/items"}, "retries": 1},
+            "alone": {"command": TRACE, "needs": ["fan"], "bundle": False},
+            "last": {"command": TRACE, "needs": ["alone"]},
+        }
+        status = bench.finish(bench.submit(nodes, {"defaults": {"cpu": "none", "ram": "none"}}, bundle=True))
+        assert (sorted(bench.lines()[:3]), bench.lines()[3:]) == (["fan.0", "fan.1", "fan.1"], ["alone.0", "last.0"])
+        shared = {task.job for name in ("list", "fan") for task in status.nodes[name].tasks}
+        assert len(shared) == 1
+        assert shared == {None} or status.nodes["alone"].task(0).job not in shared
+
     def test_roles_meet_fail_together_and_restart_together(self, bench: Bench) -> None:
         note = "echo $SUBMIT_ADDRESS; echo $SUBMIT_ROLE.$SUBMIT_RANK/$SUBMIT_RANKS.$SUBMIT_ATTEMPT >> trace"
         together = 'until [ "$(grep -c "[.]$SUBMIT_ATTEMPT$" trace)" = 3 ]; do sleep 0.05; done'

@@ -17,7 +17,7 @@ from ..spec.units import format_memory, format_time
 from ..store.readiness import TaskState
 from . import graph
 from .state_styles import STATE_STYLES, TASK_STATES, format_counts
-from .usage import format_fits
+from .usage import bundle_usage, format_fits
 
 MAX_NODES_DRAWN = 1500
 MAX_PLOTS, MAX_PLOT_BYTES, MAX_ENTRIES_SEARCHED = 6, 1 << 20, 200
@@ -83,6 +83,7 @@ def _environment() -> Environment:
         strip=_strip,
     )
     environment.globals.update(STATES=STATE_STYLES, MAX_NODES_DRAWN=MAX_NODES_DRAWN, layout=graph, plots=_plots)
+    environment.globals.update(bundle_usage=bundle_usage)
     return environment
 
 

@@ -1,16 +1,20 @@
-"""Resource usage: by node, with the request that would have been enough, and by task as CSV."""
+"""Resource usage: by node, with the request that would have been enough, by bundle, and by task as CSV."""
 
 from __future__ import annotations
 
 import csv
 import json
 import math
+import time
 from collections.abc import Iterable, Mapping
 from statistics import median
 from typing import Any, NamedTuple, TextIO
 
+from ..planning.bundles import why_alone
 from ..planning.plan import Plan
 from ..planning.role_shares import rank_count
+from ..spec.units import format_time
+from ..store.journal import Attempt
 from ..store.status import Status, TaskStatus
 from .timeline import Timeline
 
@@ -82,6 +86,52 @@ def _fits(plan: Plan, cores: float, peak_mb: float, longest_s: float) -> dict[st
             fits[axis] = level
     minutes = max(1, math.ceil(longest_s * TIME_MARGIN / 60))
     return {**fits, "resources": {"slots": slots, "memory": f"{memory_mb}M", "time": f"{minutes}m"}}
+
+
+class BundleUsage(NamedTuple):
+    """How much of one bundle's allocation its tasks used."""
+
+    job: str
+    host: str
+    slots: int
+    elapsed_s: float
+    tasks: int  # attempts, failed ones included
+    used: float  # the share of its slot time that tasks held
+
+
+def bundle_usage(status: Status) -> list[BundleUsage]:
+    if not status.plan.bundles:
+        return []
+    by_job: dict[str | None, list[Attempt]] = {}
+    for node in status.nodes.values():
+        for attempt in (attempt for chunk in node.own_attempts for attempt in node.attempts(chunk) if attempt.started):
+            by_job.setdefault(attempt.job, []).append(attempt)
+    usages = []
+    for job, host, slots, started, ended in status.allocations():
+        attempts = by_job.get(job, [])
+        is_running = not status.is_final and any(not attempt.reason and not attempt.ended for attempt in attempts)
+        # A bundle that was killed has recorded no end.
+        last = max([started, *(attempt.ended or attempt.started or 0 for attempt in attempts)])
+        end = ended or (time.time() if is_running else last)
+        held_s = sum(((attempt.ended or end) - (attempt.started or end)) * (attempt.slots or 1) for attempt in attempts)
+        used = min(1.0, held_s / (slots * (end - started))) if end > started else 0.0
+        usages.append(BundleUsage(job, host, slots, end - started, len(attempts), used))
+    return usages
+
+
+def bundle_advice(status: Status, timeline: Timeline) -> str | None:
+    """Suggest bundles to a cluster run that has spent most of its time in the queue, step after step."""
+    plan, path = status.plan, timeline.critical_path
+    steps = [step for step in path if not why_alone(plan.nodes[plan.positions[step.node]])]
+    on_cluster = any(status.nodes[step.node].task(step.chunk).job for step in path[:1])
+    tasks = sum(len(node.own_attempts) for node in status.nodes.values())
+    queued_s = sum(step.start - step.ready for step in steps)
+    if plan.bundles or not on_cluster or tasks < 2 or queued_s <= timeline.length / 2:
+        return None
+    return (
+        f"The run spent {format_time(queued_s)} of its {format_time(timeline.length)} waiting in the queue. "
+        "With `--bundle`, many tasks share one job and one wait."
+    )
 
 
 def format_fits(fits: Mapping[str, Any] | None) -> str:

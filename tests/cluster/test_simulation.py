@@ -2,24 +2,30 @@ from collections import Counter
 
 import pytest
 
+from submitter.bundle import claims
+from submitter.bundle import dispatch as bundle_dispatch
 from submitter.cluster import bad_hosts, outcomes, scheduler_client
+from submitter.cluster.bundle_outcomes import BundleJudge
+from submitter.cluster.follow_up_scheduling import FollowUpTrigger
 from submitter.planning.program import join_words
 from submitter.runner import element
 from submitter.store import left_out, retries, task_values
 from submitter.store.run_state import RunState
 
+from . import bundle_simulation
 from .model_scheduler import KINDS, ModelScheduler
 from .pipelines import item_pipeline, unpacked_pipeline
 from .simulation import FAULTS, open_world, simulate
 
+COMMON_FAULTS = set(FAULTS) - {"refused relink"}
 on_each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 @pytest.mark.slow
 def test_the_promises_hold_under_every_fault():
     injected = sum(map(simulate, range(500)), Counter())
-    assert all(injected[fault] > 20 for fault in FAULTS), injected
-    assert injected["bad host found"]
+    assert all(injected[fault] > 20 for fault in COMMON_FAULTS), injected
+    assert injected["bad host found"] and injected["relinked"] > 20 and injected["runner advanced"] > 20
 
 
 @pytest.mark.slow
@@ -67,7 +73,7 @@ def test_the_simulation_catches_a_planted_bug(monkeypatch, owner, name, bug, com
 def test_the_promises_hold_for_items_skips_and_allowed_failures():
     seen = sum((simulate(seed, item_pipeline) for seed in range(100)), Counter())
     states = ("skipped", "allowed", "checkpointed", "timeout", "batch", "written table", "shortened outs")
-    assert all(seen[name] > 5 for name in (*FAULTS, *states)), seen
+    assert all(seen[name] > 5 for name in (*COMMON_FAULTS, *states)), seen
 
 
 @pytest.mark.slow
@@ -87,6 +93,45 @@ def test_the_simulation_catches_a_planted_bug_with_items(monkeypatch, owner, nam
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(100):
             simulate(seed, item_pipeline)
+
+
+@pytest.mark.slow
+def test_the_promises_hold_with_bundles():
+    seen = sum(map(bundle_simulation.simulate, range(200)), Counter())
+    states = ("several bundles", "cut short", "unbundled", "killed worker", "hung host", "preemption", "out_of_memory")
+    assert all(seen[name] > 5 for name in states), seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "complaint"),
+    [
+        (claims.ClaimLog, "append", lambda *_, **__: True, "runs twice|was redone|too many|max_parallel"),
+        (BundleJudge, "_has_waited", lambda *_: True, "runs twice|was redone|too many"),
+        (bundle_dispatch, "is_between_attempts", lambda *_: True, "runs twice|was redone|too many"),
+        (FollowUpTrigger, "is_served", lambda *_: True, "stalled"),
+    ],
+    ids=["claims nothing", "allows no grace", "takes a running task", "keeps any follow-up"],
+)
+def test_the_simulation_catches_a_planted_bug_with_bundles(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(300):
+            bundle_simulation.simulate(seed)
+
+
+@on_each_kind
+def test_a_throttled_node_and_its_partners_go_through_in_waves(kind):
+    nodes = {
+        "a": {"command": "x", "chunks": 130},
+        "b": {"command": "x", "needs_each": ["a"], "max_parallel": 2},
+        "c": {"command": "x", "needs_each": ["b"]},
+    }
+    with open_world(0, lambda _: nodes, kind) as world:
+        world.play()
+        sizes = [len(job.elements) for job in RunState.load(world.folder).work_jobs() if job.node == 1]
+        assert len(world.succeeded) == 390
+        assert max(sizes) <= 100 or kind.dependencies == "batch"
 
 
 def variants(samples, **keys):

@@ -15,6 +15,9 @@ STORED = [
     (ledger.JobsAbandoned([3]), {"void": [3]}),
     (ledger.ElementsSettled({2: {0, 1, 2, 7}}), {"settled": {"2": "0-2,7"}}),
     (ledger.ElementsFenced({2: {4}}), {"withdrawn": {"2": "4"}}),
+    (ledger.ElementsRelinked([[3, "0-1", [5]]]), {"relinked": [[3, "0-1", [5]]]}),
+    (ledger.BundleRetiring(4), {"retiring": 4}),
+    (ledger.TasksUnbundled([[0, "3"]]), {"unbundled": [[0, "3"]], "unbundled_because": None}),
     (ledger.HoldsChanged({2: True}), {"held": {"2": True}}),
     (ledger.AttemptsJudged([ledger.Verdict(0, 3, 1, "lost")]), {"verdicts": [[0, 3, 1, "lost", None, None]]}),
     (ledger.RunResumed([[0, 3, 1]]), {"resumed": [[0, 3, 1]]}),
@@ -30,6 +33,7 @@ STORED = [
     (ledger.CapLearned(5), {"learned_cap": 5}),
     (ledger.BadHostsFound({"n1": 3}), {"bad_hosts": {"n1": 3}}),
     (ledger.FollowUpsCounted(1), {"unfinished_follow_ups": 1}),
+    (ledger.IdleGuardsCounted(2), {"idle_guards": 2}),
     (ledger.NoteChanged(None), {"note": None}),
 ]
 
