@@ -12,7 +12,7 @@ from submitter.hosts import read_graph
 from tests.helpers import REPOSITORY
 from tests.manual import PAGES, blocks, play
 
-PROFILE_KEYS = {"engine", "levels", "options", "node_types", "ceiling"}
+PROFILE_KEYS = {"engine", "levels", "options", "node_types", "ceiling", "bundle"}
 
 
 def each_page(having=None):

@@ -334,6 +334,8 @@ class _Advance:
             # A guard stays while a grown job waits, to shrink that job again.
             follow_ups.queue_next(trigger, keep_guard=any_grown)
         except QueueFull as error:
+            if self.runner is not None:
+                raise
             if follow_ups.make_room() or not self.deadlines.has_passed("room", self.retry_s):
                 return False
             note = f"The queue has had no room for this run, so it needs `submit wait`. {error}"

@@ -196,10 +196,10 @@ class FollowUps:
                 new = Job(client.next_number, "follow-up", links, 0 if links else self._timer_delay_s(trigger))
                 job = self._submit(new)
                 if job is None and self.queue_full and not self.refusal:
-                    # In a full queue one follow-up is enough, and older ones make room for it.
+                    # In a full queue one follow-up is enough, and older ones make room for it. A runner relies on those.
                     if needed:
                         return needed
-                    if not (older := client.pending("follow-up", "guard")):
+                    if self._runner is not None or not (older := client.pending("follow-up", "guard")):
                         raise self.queue_full
                     client.cancel_follow_ups(older)
             needed += [job] if job else []

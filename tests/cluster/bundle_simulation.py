@@ -20,6 +20,7 @@ from submitter.local import dispatch, file_checks, workers
 from submitter.planning.resources import Resources
 from submitter.runner.element import Revocation, bind
 from submitter.runner.task import SharedJob
+from submitter.store import fan_outs
 from submitter.store.journal import Attempt, JournalWriter
 from submitter.store.run_state import RunState
 from submitter.store.task_values import linked_values
@@ -148,8 +149,18 @@ class BundleWorld(World):
         patch.setattr(bundle_job, "lease", lambda _: contextlib.nullcontext())
         patch.setattr(bundle_job, "start_advance", self.start_advance)
         patch.setattr(workers, "Worker", lambda state, job: ModelWorker(self, self.in_bundles[-1], state, job))
+        patch.setattr(fan_outs, "_decide", self.with_all_visible(fan_outs._decide))
         self.in_bundles, self.asked_to_advance = [], set()
         return folder / "profile.json"
+
+    def with_all_visible(self, action):
+        """For code that reads the journals a second time: a host does not lose sight of what it has seen."""
+
+        def wrapped(*args):
+            self.visible_at.clear()
+            return action(*args)
+
+        return wrapped
 
     def start_advance(self, state, job):
         self.asked_to_advance.add(job.number)
@@ -165,6 +176,11 @@ class BundleWorld(World):
         if others and self.rng.random() < 0.5:
             self.move(self.rng.choice(others))
         return None
+
+    def move(self, element):
+        outer, self.in_bundles = self.in_bundles, []
+        super().move(element)
+        self.in_bundles = outer
 
     def runner(self, element):
         return self.bundle(element) if element.is_bundle else super().runner(element)

@@ -416,7 +416,8 @@ class World:
             self.gone_without.update(other for partners in awaited for other in partners if states[other] in LEFT_OUT)
         assert task not in self.gone_without, f"{task} started after the run had gone on without it"
         if not self.was_meddled_with:
-            started_and_failed = self.failures[task] - self.faults["failed launch"]
+            # A killed worker uses no retry if its bundle dies before it has seen that.
+            started_and_failed = self.failures[task] - self.faults["failed launch"] - self.faults["killed worker"]
             assert started_and_failed <= self.nodes[task[0]].get("retries", 0), f"{task} got too many attempts"
 
     def check_values(self, task, values, resources):
