@@ -228,6 +228,13 @@ class Demand:
         left = self.left[position]
         return [] if len(left) > 1 and self._state.plan.nodes[position].max_parallel else left.get(None, [])
 
+    def may_need_jobs(self, kind: int, live: Sequence[Job]) -> bool:
+        """Whether further jobs may be needed before any of these bundles has ended."""
+        if any(left.keys() - {kind} for left in self.left) or any(node.chunks is None for node in self._state.nodes):
+            return True
+        capacity = sum(self._share_of_job(kind, job) for job in live if not job.is_retiring)
+        return len(live) < self._state.plan.bundles[kind].max_jobs and self._share(kind, self.peak(kind)) > capacity
+
     def needs_jobs(self) -> bool:
         """Whether `advance` would submit something for tasks that are ready, as far as the run's folder shows."""
         state, live = self._state, self._state.open_bundles()

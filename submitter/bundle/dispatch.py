@@ -11,7 +11,6 @@ from itertools import islice
 from ..engine.base import Machine
 from ..local.dispatch import MAX_LOOKAHEAD, Assignment, Dispatcher
 from ..planning.bundles import chunks_per_process
-from ..planning.resources import Resources
 from ..ranges import format_ranges
 from ..store.journal import Attempt
 from ..store.ledger import Job, TasksUnbundled
@@ -58,10 +57,17 @@ class BundleDispatcher(Dispatcher):
         super().__init__(state, machine)
         # A retry that needs more than this bundle has must go elsewhere, and not be cut down to fit.
         self._max_memory_mb = state.plan.ceiling_memory_mb
+        # Nobody may have seen to the files of a node that another job finished just now.
+        has_run = (p for p in sorted(self._done) if len(state.nodes[p].results) > len(state.nodes[p].reused))
+        self.newly_done = [position for position in has_run if not state.records.current_shared(position)]
 
     @property
     def is_mostly_idle(self) -> bool:
         return self._machine.slots - self._free_slots < MIN_USE * self._machine.slots and not self._machine.gpus
+
+    @property
+    def queued_count(self) -> int:
+        return sum(map(len, self._todo.values()))
 
     @property
     def is_closed(self) -> bool:
@@ -103,13 +109,17 @@ class BundleDispatcher(Dispatcher):
         node = self._state.nodes[position]
         chunks = by_kind(self._state, position, super()._to_start(position, ready)).get(self._job.bundle, ())
         free = [chunk for chunk in chunks if self._is_free(position, chunk)]
-        fitting = [c for c in free if self._fits(node.planned_for(c).resources, self._request(position, c).memory_mb)]
+        if not (node.running_or_failed.keys() & free or (node.chunks and node.chunks.resources)):
+            fitting = free if free and self._fits(position, free[0]) else []
+        else:
+            fitting = [chunk for chunk in free if self._fits(position, chunk)]
         self.has_misfit |= len(fitting) < len(free)
         return fitting
 
-    def _fits(self, asked: Resources, memory_mb: int | None) -> bool:
+    def _fits(self, position: int, chunk: int) -> bool:
         """Go by what the job asked for. If a site gives it less, it would give the task's own job less too."""
-        job = self._job
+        job, asked = self._job, self._state.nodes[position].planned_for(chunk).resources
+        memory_mb = self._request(position, chunk).memory_mb
         has_memory = not memory_mb or memory_mb <= (job.memory_mb or 0) - self._kind.own_memory_mb
         return has_memory and asked.slots[0] <= job.slots and asked.gpus[0] <= job.gpus
 
@@ -210,7 +220,7 @@ class BundleDispatcher(Dispatcher):
         """Choose more tasks to claim, if tasks are short. Fewer are taken as the queue empties, to be fair."""
         while self._starts and self._starts[0] < time.monotonic() - CLAIM_AHEAD_S:
             self._starts.popleft()
-        share = sum(map(len, self._todo.values())) // (2 * self._kind.max_jobs) if self._starts else 0
+        share = self.queued_count // (2 * self._kind.max_jobs) if self._starts else 0
         unlimited = (position for _, position in self._order if not self._state.plan.nodes[position].max_parallel)
         queued = ((position, chunk) for position in unlimited for chunk in self._todo[position])
         claims = (

@@ -35,7 +35,7 @@ IDLE_S = 5.0
 """How long a bundle with nothing to do waits for work that other jobs may be about to release."""
 READS_PER_GRACE = 60
 """The run's folder is read ten times a second on a local disk, and once a second on a network's."""
-MAX_ADVANCE_PAUSE_S = 60
+MAX_ADVANCE_PAUSE_S, MAX_REBUILD_PAUSE_S = 60, 10
 
 
 class _PatientFileChecks(FileChecks):
@@ -66,7 +66,8 @@ class BundlePool(WorkerPool):
         kind = state.plan.bundles[job.bundle]
         self._bundle, self._ends_at = job, began + kind.time_s - handover_s(kind.time_s)
         memory_mb = int(facts.get("memory_mb") or 0) or job.memory_mb or memory_of_host_mb()
-        task_memory_mb = max(memory_mb - kind.own_memory_mb, memory_mb // 2 if memory_mb != job.memory_mb else 1)
+        # A site may give less than was asked for, or a small default if nothing was.
+        task_memory_mb = memory_mb - (kind.own_memory_mb if memory_mb > kind.own_memory_mb else 0)
         devices = cuda_devices(os.environ, job.gpus)
         machine = Machine(int(facts.get("slots") or job.slots), task_memory_mb, devices or [""] * job.gpus)
         dispatcher = BundleDispatcher(state, job, machine, self._ends_at, names_gpus=bool(devices))
@@ -76,6 +77,7 @@ class BundlePool(WorkerPool):
         self._read_interval_s = max(STEP_INTERVAL_S, shared.grace_s / READS_PER_GRACE)
         self._advancing: subprocess.Popen[bytes] | None = None
         self._advances, self._next_review, self._has_news = 0, 0.0, True
+        self._others_have_moved = False
 
     @property
     def was_stopped(self) -> bool:
@@ -100,7 +102,12 @@ class BundlePool(WorkerPool):
             return
         state, dispatcher = self._state, self._dispatcher
         self._has_news |= state.read_ledger()
-        dispatcher.is_outdated |= state.read_journals()
+        self._others_have_moved |= state.read_journals()
+        # Queueing anew takes time in a large run, and there is no hurry while this bundle has plenty to do.
+        has_plenty = dispatcher.queued_count > 4 * self._slots and self._is_busy()
+        if self._others_have_moved and (not has_plenty or self._deadlines.has_passed("rebuild", MAX_REBUILD_PAUSE_S)):
+            dispatcher.is_outdated, self._others_have_moved = True, False
+            self._deadlines.reset("rebuild")
         if len(state.open_bundles()) > 1 or not self._is_busy():
             dispatcher.read_claims()
         dispatcher.give_back_old_claims()
@@ -136,7 +143,7 @@ class BundlePool(WorkerPool):
         state, dispatcher = self._state, self._dispatcher
         if state.paused or dispatcher.has_misfit or not dispatcher.takes_tasks:
             return True
-        if dispatcher.readiness.fan_outs_due:
+        if dispatcher.readiness.fan_outs_due or self._others_have_moved:
             return False
         if not state.work_jobs() and len(state.open_bundles()) == 1:
             return True

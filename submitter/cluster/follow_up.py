@@ -23,11 +23,9 @@ from ..store.layout import RunFolder
 from ..store.lease import lease
 from ..store.ledger import NoteChanged
 from ..store.run_state import Conflict, RunState
-from .advance import advance
-from .follow_up_scheduling import sizing_guard
 from .routing import working_time_s
 from .scheduler_client import Refusal, SchedulerClient
-from .sizing import has_ready_elastic_job, resize
+from .sizing import has_ready_elastic_job, resize, sizing_guard
 
 MAX_LOG_BYTES = 10 << 20
 RUNNER_PATIENCE_S = 20
@@ -35,6 +33,8 @@ RUNNER_PATIENCE_S = 20
 
 
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    from .advance import advance
+
     stop_at = math.inf
     if job in state.jobs and (limit_s := state.jobs[job].time_s):
         signal.alarm(working_time_s(limit_s))
@@ -96,6 +96,9 @@ def main() -> None:
             return
         engine = load_plugin("engine", state.plan.engine)(state.plan.options)
         if is_runner:
+            # Imported late, because most runners that come here only resize.
+            from .advance import advance
+
             advance(state, engine, runner=job, stop_at=time.monotonic() + RUNNER_PATIENCE_S)
         elif job is not None:
             _follow_up(state, engine, job)

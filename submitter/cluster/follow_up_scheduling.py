@@ -16,12 +16,10 @@ from .job_choice import FOLLOW_UP_ROOM, JobChoice
 from .job_requests import JobRequests, hides_failures
 from .routing import DOCTOR_HINT, FOLLOW_UP_REMEDY
 from .scheduler_client import Refusal, SchedulerClient, fence
+from .sizing import GUARD_DELAY_S, sizing_guard
 
 logger = logging.getLogger(__name__)
 
-GUARD_DELAY_S = 15
-SIZING_DELAYS_S = (GUARD_DELAY_S, 240, 3600)
-"""A guard for grown jobs waits longer after each one that had nothing to shrink, so a healthy run needs few."""
 MAX_EARLY_FOLLOW_UPS = 8
 MAX_UNFINISHED_FOLLOW_UPS = 5
 """A follow-up that always dies must not queue guards for ever."""
@@ -32,11 +30,6 @@ POLLS_ON_FULL_QUEUE, POLLS_FOR_PARKED_JOBS, POLLS_FOR_FIRST_READY, POLLS_OTHERWI
 
 def guard_job(number: int) -> Job:
     return Job(number, "guard", delay_s=GUARD_DELAY_S)
-
-
-def sizing_guard(state: RunState, number: int) -> Job:
-    """A guard that is only there to shrink grown jobs which do not start."""
-    return Job(number, "guard", delay_s=SIZING_DELAYS_S[min(state.idle_guards, len(SIZING_DELAYS_S) - 1)])
 
 
 class FollowUpTrigger:
@@ -196,7 +189,7 @@ class FollowUps:
                 new = Job(client.next_number, "follow-up", links, 0 if links else self._timer_delay_s(trigger))
                 job = self._submit(new)
                 if job is None and self.queue_full and not self.refusal:
-                    # In a full queue one follow-up is enough, and older ones make room for it. A runner relies on those.
+                    # In a full queue one follow-up is enough. Older ones make room, unless a runner relies on them.
                     if needed:
                         return needed
                     if self._runner is not None or not (older := client.pending("follow-up", "guard")):

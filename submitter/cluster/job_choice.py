@@ -140,7 +140,7 @@ class JobChooser:
                 job.avoid = self._to_avoid(job)
                 self._add(NewJob(job))
                 live.append(job)
-        self.result.polls |= any(not job.calls_advance for job in live)
+        self.result.polls |= any(not job.calls_advance for job in live) and demand.may_need_jobs(kind, live)
 
     def _to_avoid(self, bundle: Job) -> list[str]:
         if not (self.hosts.bad or self.hosts.suspects):

@@ -15,6 +15,10 @@ from ..store.run_state import RunState
 from .job_requests import is_elastic
 from .scheduler_client import SchedulerClient
 
+GUARD_DELAY_S = 15
+SIZING_DELAYS_S = (GUARD_DELAY_S, 240, 3600)
+"""A guard for grown jobs waits longer after each one that had nothing to shrink, so a healthy run needs few."""
+
 
 class Demand(NamedTuple):
     job: int
@@ -26,6 +30,11 @@ class Resized(NamedTuple):
     any_grown: bool = False
     """Whether some job now waits at more than its minimum."""
     any_shrunk: bool = False
+
+
+def sizing_guard(state: RunState, number: int) -> Job:
+    """A guard that is only there to shrink grown jobs which do not start."""
+    return Job(number, "guard", delay_s=SIZING_DELAYS_S[min(state.idle_guards, len(SIZING_DELAYS_S) - 1)])
 
 
 def has_ready_elastic_job(state: RunState) -> bool:

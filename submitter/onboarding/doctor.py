@@ -101,7 +101,8 @@ def _test_run(
     pipeline.add("dependent", "true", needs=["python"])
     run = None
     try:
-        run = pipeline.submit(engine=choice, warn=lambda _: None)
+        # In a bundle, the retry would not be submitted from a worker.
+        run = pipeline.submit(engine=choice, bundle=False, warn=lambda _: None)
         if isinstance(engine, SchedulerEngine):
             yield (visibility := _check_visibility(engine, run))
             if visibility.result == "failed":

@@ -77,7 +77,6 @@ class SlurmRestEngine(SlurmBase):
             SlurmBase.capabilities,
             holds=bool(api and api.can_release),
             relinks="elements" if self._assumed_api.accepts_element_ids else "jobs",
-            workers_submit=bool(self.options.token_file),
         )
 
     @cached_property
