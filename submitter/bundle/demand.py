@@ -6,7 +6,7 @@ This asks no scheduler. `advance` uses it to choose jobs, and a bundle to know w
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from statistics import fmean
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..planning.plan import PlannedNode
 from ..store.ledger import Job
 from ..store.node_state import NodeState
-from ..store.readiness import Readiness, must_run
+from ..store.readiness import Readiness, Task, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
 
@@ -27,6 +27,8 @@ MIN_BACKLOG_S = 20.0
 """Less waiting work than this is done before a further bundle would have started."""
 MIN_FURTHER_SHARE = 0.25
 """A further bundle has at least this share of the largest size, or is as large as the others together."""
+MAX_FRUITLESS_BUNDLES = 3
+"""When this many in a row have failed without starting a task, the tasks become jobs of their own."""
 
 
 class Amounts(NamedTuple):
@@ -52,11 +54,17 @@ class _Tasks(NamedTuple):
     """Tasks of one node that have not started, and ask for the same."""
 
     planned: PlannedNode
-    each: Amounts
+    memory_mb: int | None
     number: int
     ready: int
     starts_in_s: float
     time_s: float | None
+
+    @property
+    def each(self) -> Amounts:
+        return Amounts(
+            *self.planned.resources.slots, self.memory_mb or UNKNOWN_MEMORY_MB, self.planned.resources.gpus[0]
+        )
 
     @property
     def at_once(self) -> int:
@@ -101,9 +109,10 @@ def measured_times_s(node: NodeState) -> list[float]:
 
 
 class Demand:
-    """The work that a run has left, by kind of bundle."""
+    """The work that a run has left, by kind of bundle. `started` are tasks whose start the state does not show."""
 
-    def __init__(self, readiness: Readiness) -> None:
+    def __init__(self, readiness: Readiness, started: Collection[Task] = ()) -> None:
+        self._started = started
         self._readiness, self._state = readiness, readiness.state
         self.left: list[dict[int | None, list[int]]] = []
         """By node and `kind_of`: the chunks that need an attempt, or are in one, and are not blocked."""
@@ -130,17 +139,17 @@ class Demand:
                 ends_in_s[-1] = math.inf
             is_in_reach = starts_in_s < plan.bundles[kind].time_s
             if is_unknown and is_in_reach and plan.bundle_for(planned) == kind:
-                each = _amounts(planned, planned.resources.memory_mb)
-                yield _Tasks(planned, each, plan.bundles[kind].resources.slots[1], 0, starts_in_s, time_s)
-            for (variant, each), chunks in self._alike(node, left.get(kind, ())):
+                number = plan.bundles[kind].resources.slots[1]
+                yield _Tasks(planned, planned.resources.memory_mb, number, 0, starts_in_s, time_s)
+            for variant, memory_mb, chunks in self._alike(position, left.get(kind, ())):
                 if (ready := len(list(self._readiness.ready(position, chunks)))) or is_in_reach:
                     number = len(chunks) if is_in_reach else ready
-                    yield _Tasks(variant, each, number, ready, 0 if ready else starts_in_s, time_s)
+                    yield _Tasks(variant, memory_mb, number, ready, 0 if ready else starts_in_s, time_s)
 
-    def _alike(self, node: NodeState, chunks: Iterable[int]) -> Iterator[tuple[tuple[PlannedNode, Amounts], list[int]]]:
+    def _alike(self, position: int, chunks: Iterable[int]) -> Iterator[tuple[PlannedNode, int | None, list[int]]]:
         """Group the chunks that are not running by what they ask for."""
-        groups: dict[tuple[int, int | None], list[int]] = {}
-        for chunk in chunks:
+        node, groups = self._state.nodes[position], dict[tuple[int, int | None], list[int]]()
+        for chunk in (chunk for chunk in chunks if (position, chunk) not in self._started):
             memory_mb = (planned := node.planned_for(chunk)).resources.memory_mb
             if chunk in node.running_or_failed:
                 if not is_between_attempts(node, chunk):
@@ -148,7 +157,7 @@ class Demand:
                 memory_mb = next_request(node, chunk, self._state.plan.ceiling_memory_mb, None).memory_mb
             groups.setdefault((id(planned), memory_mb), []).append(chunk)
         for (_, memory_mb), members in groups.items():
-            yield (planned := node.planned_for(members[0]), _amounts(planned, memory_mb)), members
+            yield node.planned_for(members[0]), memory_mb, members
 
     def has_work(self, kind: int) -> bool:
         """Whether a bundle of this kind that started now might find something to do."""
@@ -172,31 +181,32 @@ class Demand:
         for tasks in self._work[kind]:
             ready = min(tasks.ready, self._room_under_max_parallel(tasks.planned))
             backlog = backlog.plus(tasks.each.times(ready))
-            backlog_s += tasks.ready * self._share(kind, tasks.each) * (tasks.time_s or UNKNOWN_TIME_S)
-        if not backlog.min_slots or state.paused:
+            backlog_s += tasks.ready * self._bundles_filled(kind, tasks.each) * (tasks.time_s or UNKNOWN_TIME_S)
+        is_failing = bool(live) and state.fruitless_bundles.get(kind, 0) >= MAX_FRUITLESS_BUNDLES
+        if not backlog.min_slots or state.paused or is_failing:
             return []
         useful = [job for job in live if not job.is_retiring and not job.fenced]
-        capacity = sum(self._share_of_job(kind, job) for job in useful)
+        capacity = sum(self._bundles_filled_by(kind, job) for job in useful)
         # A bundle that has started has taken all that it has room for.
-        pending = sum(self._share_of_job(kind, job) for job in useful if not state.element_journals(job.number, 0))
-        waiting, sizes = self._share(kind, backlog) - pending, list[BundleSize]()
+        pending = sum(self._bundles_filled_by(kind, job) for job in useful if not state.element_journals(job.number, 0))
+        waiting, sizes = self._bundles_filled(kind, backlog) - pending, list[BundleSize]()
         while len(live) + len(sizes) < state.plan.bundles[kind].max_jobs:
             if capacity and (waiting < min(MIN_FURTHER_SHARE, capacity) or backlog_s < capacity * MIN_BACKLOG_S):
                 break
-            wanted = backlog.times(waiting / self._share(kind, backlog)) if capacity else self.peak(kind)
+            wanted = backlog.times(waiting / self._bundles_filled(kind, backlog)) if capacity else self.peak(kind)
             sizes.append(self._size(kind, wanted))
-            added = min(1, self._share(kind, wanted))
+            added = min(1, self._bundles_filled(kind, wanted))
             capacity, waiting = capacity + added, waiting - added
         return sizes
 
     def _room_under_max_parallel(self, planned: PlannedNode) -> float:
-        node = self._state.nodes[self._state.plan.positions[planned.name]]
         if not planned.max_parallel:
             return math.inf
-        running = (c for c in node.running_or_failed if c not in node.results and not is_between_attempts(node, c))
-        return max(0, planned.max_parallel - len(list(running)))
+        node = self._state.nodes[position := self._state.plan.positions[planned.name]]
+        running = {c for c in node.running_or_failed if c not in node.results and not is_between_attempts(node, c)}
+        return max(0, planned.max_parallel - len(running.union(c for p, c in self._started if p == position)))
 
-    def _share(self, kind: int, amounts: Amounts) -> float:
+    def _bundles_filled(self, kind: int, amounts: Amounts) -> float:
         """How many bundles of the largest size these amounts fill."""
         limits = self._state.plan.bundles[kind]
         return max(
@@ -205,18 +215,18 @@ class Demand:
             amounts.gpus / (limits.resources.gpus[1] or 1),
         )
 
-    def _share_of_job(self, kind: int, job: Job) -> float:
+    def _bundles_filled_by(self, kind: int, job: Job) -> float:
         memory_mb = (job.memory_mb or 0) - self._state.plan.bundles[kind].own_memory_mb
-        return min(1, self._share(kind, Amounts(job.slots, job.slots, memory_mb, job.gpus)))
+        return min(1, self._bundles_filled(kind, Amounts(job.slots, job.slots, memory_mb, job.gpus)))
 
     def _size(self, kind: int, wanted: Amounts) -> BundleSize:
         """Cut amounts down to one bundle, in which every task within reach still fits."""
         limits, work = self._state.plan.bundles[kind], self._work[kind]
-        wanted = wanted.times(1 / max(1, self._share(kind, wanted)))
+        wanted = wanted.times(1 / max(1, self._bundles_filled(kind, wanted)))
         slots = max(round(wanted.max_slots), *(tasks.each.min_slots for tasks in work))
         gpus = max(round(wanted.gpus), *(tasks.each.gpus for tasks in work))
         memory_mb = None
-        if any(tasks.planned.resources.memory_mb or tasks.each.memory_mb != UNKNOWN_MEMORY_MB for tasks in work):
+        if any(tasks.memory_mb for tasks in work):
             # There is room for one retry with twice the memory.
             largest_mb = max(tasks.each.memory_mb * (2 if tasks.planned.retries else 1) for tasks in work)
             task_memory_mb = min(max(wanted.memory_mb, largest_mb), limits.task_memory_mb or math.inf)
@@ -232,8 +242,11 @@ class Demand:
         """Whether further jobs may be needed before any of these bundles has ended."""
         if any(left.keys() - {kind} for left in self.left) or any(node.chunks is None for node in self._state.nodes):
             return True
-        capacity = sum(self._share_of_job(kind, job) for job in live if not job.is_retiring)
-        return len(live) < self._state.plan.bundles[kind].max_jobs and self._share(kind, self.peak(kind)) > capacity
+        capacity = sum(self._bundles_filled_by(kind, job) for job in live if not job.is_retiring)
+        return (
+            len(live) < self._state.plan.bundles[kind].max_jobs
+            and self._bundles_filled(kind, self.peak(kind)) > capacity
+        )
 
     def needs_jobs(self) -> bool:
         """Whether `advance` would submit something for tasks that are ready, as far as the run's folder shows."""
@@ -246,7 +259,3 @@ class Demand:
             for position in range(len(state.nodes))
             for chunk in self._readiness.ready(position, self.own_job_chunks(position))
         )
-
-
-def _amounts(planned: PlannedNode, memory_mb: int | None) -> Amounts:
-    return Amounts(*planned.resources.slots, memory_mb or UNKNOWN_MEMORY_MB, planned.resources.gpus[0])

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from statistics import median
 
 from ..engine.base import Machine
 from ..local.dispatch import MAX_LOOKAHEAD, Assignment, Dispatcher
@@ -20,8 +21,10 @@ from ..store.run_state import Conflict, RunState
 from .claims import Claim, ClaimLog
 from .demand import Demand, by_kind, is_between_attempts, measured_times_s
 
-CLAIM_AHEAD_S, KEEP_UNUSED_S = 1.0, 3.0
-"""One claim takes as many further tasks as were started in the first of these. After the second, they go back."""
+CLAIM_AHEAD_S = 1.0
+"""One claim also takes as many further tasks as the bundle has started in this time."""
+KEEP_UNUSED_S = 3.0
+"""A claim that has not been used after this time is given back."""
 LONG_TASK_S = 300.0
 MIN_USE = 0.25
 """A bundle that would use less of its slots than this, for a long time, leaves the work to smaller jobs."""
@@ -39,7 +42,7 @@ class BundleDispatcher(Dispatcher):
         )
         self.long_s = min(LONG_TASK_S, self._kind.time_s / 4)
         self.takes_tasks = True
-        self.has_misfit = False
+        self.leaves_tasks = False
         """Whether it has seen a ready task that only another bundle has the time or the room for."""
         self.seems_broken = False
         """Whether tasks fail here, even when they are retried, and none has succeeded."""
@@ -52,8 +55,12 @@ class BundleDispatcher(Dispatcher):
         self._has_started = self._has_succeeded = False
         self._failed: set[Task] = set()
         self._longest_s: dict[int, float] = {}
-        self._worth_starting: set[int] = set()
-        self._note(state, self._claims.read() or ())
+        self._short_enough: set[int] = set()
+        """The nodes that have been found to suit a bundle since the last rebuild."""
+        self._work_s, self._work_known_until = 0.0, -math.inf
+        self._postponed_until: dict[int, float] = {}
+        self.last_start = time.monotonic()
+        self._track_limited(state, self._claims.read() or ())
         super().__init__(state, machine)
         # A retry that needs more than this bundle has must go elsewhere, and not be cut down to fit.
         self._max_memory_mb = state.plan.ceiling_memory_mb
@@ -63,11 +70,25 @@ class BundleDispatcher(Dispatcher):
 
     @property
     def is_mostly_idle(self) -> bool:
-        return self._machine.slots - self._free_slots < MIN_USE * self._machine.slots and not self._machine.gpus
+        # By what the job asked for: a site that gives it a whole host would give a smaller job one too.
+        return self._machine.slots - self._free_slots < MIN_USE * self._job.slots and not self._machine.gpus
 
     @property
     def queued_count(self) -> int:
         return sum(map(len, self._todo.values()))
+
+    @property
+    def has_postponed_tasks(self) -> bool:
+        return any(until + 1 > time.monotonic() for until in self._postponed_until.values())
+
+    @property
+    def has_startable_tasks(self) -> bool:
+        """Whether ready tasks wait only for room."""
+        return any(self._startable_count(position) for _, position in self._order[:MAX_LOOKAHEAD])
+
+    def demand(self) -> Demand:
+        started = {(position, chunk) for position, chunks in enumerate(self._running) for chunk in chunks}
+        return Demand(Readiness(self._state), started | self._handed_out)
 
     @property
     def is_closed(self) -> bool:
@@ -75,7 +96,7 @@ class BundleDispatcher(Dispatcher):
 
     def rebuild(self) -> None:
         self._longest_s.clear()
-        self._worth_starting.clear()
+        self._short_enough.clear()
         super().rebuild()
 
     def read_claims(self) -> bool:
@@ -83,11 +104,11 @@ class BundleDispatcher(Dispatcher):
         before = len(self._claims.holders)
         if (claimed := self._claims.read()) is None:
             return False
-        self._note(self._state, claimed)
+        self._track_limited(self._state, claimed)
         self.is_outdated |= len(self._claims.holders) < before + len(claimed)
         return True
 
-    def _note(self, state: RunState, claimed: Iterable[Claim]) -> None:
+    def _track_limited(self, state: RunState, claimed: Iterable[Claim]) -> None:
         for claim in claimed:
             if state.plan.nodes[claim.node].max_parallel:
                 self._limited.setdefault(claim.node, set()).add(claim)
@@ -113,7 +134,7 @@ class BundleDispatcher(Dispatcher):
             fitting = free if free and self._fits(position, free[0]) else []
         else:
             fitting = [chunk for chunk in free if self._fits(position, chunk)]
-        self.has_misfit |= len(fitting) < len(free)
+        self.leaves_tasks |= len(fitting) < len(free)
         return fitting
 
     def _fits(self, position: int, chunk: int) -> bool:
@@ -129,9 +150,11 @@ class BundleDispatcher(Dispatcher):
             others = (claim for claim in claims if self._claims.holders.get(claim) not in (None, self._job.number))
             self._limited[position] = {claim for claim in others if claim.is_open(self._state)}
             count = min(count, limit - len(self._running[position]) - len(self._limited[position]))
+        if time.monotonic() < self._postponed_until.get(position, 0):
+            return 0
         # The first task always starts, so that every bundle gets something done.
         if self._has_started and self._time_needed_s(position) > self._ends_at - time.monotonic():
-            self.has_misfit = True
+            self.leaves_tasks = True
             return 0
         # On a host that may be broken, one retry shows whether it is. The others keep theirs for another host.
         is_probe = self._is_suspect() and (position, self._todo[position][0]) in self._failed
@@ -149,7 +172,9 @@ class BundleDispatcher(Dispatcher):
         count = chunks_per_process(self._state.plan.nodes[position])
         if time_s := self._request(position, self._todo[position][0]).time_s:
             return time_s * count
-        return min(self._measured_s(position) * count, self._kind.time_s / 2)
+        # One sibling that was too long for any bundle says little of the others.
+        longest_s = self._measured_s(position) * count
+        return longest_s if longest_s <= self._kind.max_task_time_s else self._kind.time_s / 2
 
     def _is_suspect(self) -> bool:
         return not self._has_succeeded and len(self._failed) >= MIN_FAILED_TASKS and not self._job.avoid
@@ -174,7 +199,8 @@ class BundleDispatcher(Dispatcher):
             chosen = list(super().assignments())
             tasks = [task for assignment in chosen for task in assignment.tasks]
             if all(self._is_free(*task) for task in tasks) and self._claim(tasks):
-                self._has_started |= bool(tasks)
+                if tasks:
+                    self._has_started, self.last_start = True, time.monotonic()
                 self._starts += [time.monotonic()] * len(tasks)
                 yield from map(self._as_granted, chosen)
                 return
@@ -195,6 +221,14 @@ class BundleDispatcher(Dispatcher):
                 todo.popleft()
             self._drop_if_empty(index)
             index += bool(todo)
+
+    def postpone(self, assignment: Assignment, seconds: float) -> None:
+        """Put an assignment's tasks at the end of their queues, and start none of its node for a while."""
+        self._release(assignment)
+        self._handed_out.difference_update(assignment.tasks)
+        for position, chunk in assignment.tasks:
+            self._queue_of(position).append(chunk)
+        self._postponed_until[assignment.node] = time.monotonic() + seconds
 
     def _take_back(self, assignment: Assignment) -> None:
         self._release(assignment)
@@ -250,26 +284,39 @@ class BundleDispatcher(Dispatcher):
         self._claims.close(self._job.number, self._unused_claims(math.inf))
 
     def _unbundle_long_tasks(self) -> None:
-        """Give a long task a job of its own, if the rest of the work could not keep this bundle busy beside it."""
-        for position in [
-            position for _, position in self._order[:MAX_LOOKAHEAD] if position not in self._worth_starting
-        ]:
-            node, todo, slots = self._state.nodes[position], self._todo[position], self._machine.slots
-            asked = self._next_resources(position)
-            time_s = (self._measured_s(position) or asked.time_s or 0) * chunks_per_process(node.planned)
-            # Under `max_parallel` a node's chunks must not be in both bundles and jobs at once.
-            tasks, is_few = [], len(todo) * asked.slots[1] < MIN_USE * slots and not node.planned.max_parallel
-            if is_few and time_s >= self.long_s and not self._machine.gpus:
-                work_s = Demand(Readiness(self._state)).work_slot_seconds(self._job.bundle)
-                if work_s < MIN_USE * slots * time_s:
-                    tasks = [
-                        (position, c) for c in todo if c not in node.running_or_failed and self._is_free(position, c)
-                    ]
-            # The claim keeps other bundles from starting them before they have read the ledger.
-            if tasks and self._claim(tasks):
-                self._state.commit(TasksUnbundled([(position, format_ranges(chunk for _, chunk in tasks))]))
-                for task in tasks:
-                    self._own.pop(self._claim_for(*task), None)
-            if tasks:
-                raise Conflict
-            self._worth_starting.add(position)
+        """Give jobs of their own to the tasks that are about to start, and are too long for that. Raises Conflict."""
+        for _, position in self._order[:MAX_LOOKAHEAD]:
+            if position not in self._short_enough and self._is_too_long(position):
+                node = self._state.nodes[position]
+                first_tries = (chunk for chunk in self._todo[position] if chunk not in node.running_or_failed)
+                if tasks := [(position, chunk) for chunk in first_tries if self._is_free(position, chunk)]:
+                    # The claim keeps other bundles from starting them before they have read the ledger.
+                    if self._claim(tasks):
+                        self._state.commit(TasksUnbundled([(position, format_ranges(chunk for _, chunk in tasks))]))
+                        for task in tasks:
+                            self._own.pop(self._claim_for(*task), None)
+                    raise Conflict
+            self._short_enough.add(position)
+
+    def _is_too_long(self, position: int) -> bool:
+        """Whether a node's tasks would outlast any bundle, or leave most of this one idle for a long time."""
+        node, asked, slots = self._state.nodes[position], self._next_resources(position), self._job.slots
+        time_s = (self._measured_s(position) or asked.time_s or 0) * chunks_per_process(node.planned)
+        if not asked.time_s and node.unbundled and not node.results:
+            return True  # Siblings have been cut short, and none has finished.
+        if time_s > self._kind.max_task_time_s and not asked.time_s:
+            return median(measured_times_s(node)) * chunks_per_process(node.planned) > self._kind.max_task_time_s
+        is_few = len(self._todo[position]) * asked.slots[1] < MIN_USE * slots and not node.planned.max_parallel
+        return (
+            is_few
+            and time_s >= self.long_s
+            and not self._machine.gpus
+            and self._work_left_s() < MIN_USE * slots * time_s
+        )
+
+    def _work_left_s(self) -> float:
+        """The slot time of the tasks within reach. It is worked out anew only so often as keeps that cheap."""
+        if (began := time.monotonic()) >= self._work_known_until:
+            self._work_s = Demand(Readiness(self._state)).work_slot_seconds(self._job.bundle)
+            self._work_known_until = began + 20 * (time.monotonic() - began)
+        return self._work_s

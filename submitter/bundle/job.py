@@ -7,11 +7,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from .. import processes
 from ..engine.base import Machine
 from ..errors import exit_on_error
+from ..local.dispatch import Assignment
 from ..local.file_checks import FileChecks
 from ..local.workers import STEP_INTERVAL_S, WorkerPool
 from ..planning.bundles import handover_s
@@ -24,43 +25,44 @@ from ..store.expected import TaskChecks
 from ..store.grace import Deadlines, default_grace_s, stops_within_s
 from ..store.journal import JournalHeader, JournalWriter
 from ..store.layout import RunFolder
-from ..store.lease import lease
+from ..store.lease import EXPIRY_S, lease
 from ..store.ledger import BundleRetiring, Job
-from ..store.readiness import Readiness
+from ..store.readiness import Task
 from ..store.run_state import RunState
-from .demand import Demand
 from .dispatch import MIN_USE, BundleDispatcher
 
 IDLE_S = 5.0
 """How long a bundle with nothing to do waits for work that other jobs may be about to release."""
 READS_PER_GRACE = 60
 """The run's folder is read ten times a second on a local disk, and once a second on a network's."""
+MAX_WAIT_FOR_ROOM_S = 60
+"""If ready tasks have waited this long with no task starting, even a few of them get a further bundle."""
 MAX_ADVANCE_PAUSE_S, MAX_REBUILD_PAUSE_S = 60, 10
 
 
-class _PatientFileChecks(FileChecks):
-    """Allows for a prerequisite's files being late to show, when another host has made them."""
+class _EarlyFileChecks(FileChecks):
+    """Checks files before a task is handed out, so that it can wait for those that are late to show on this host."""
 
-    def __init__(self, state: RunState, dispatcher: BundleDispatcher, grace_s: float) -> None:
+    def __init__(self, state: RunState, grace_s: float) -> None:
         super().__init__(state)
-        self._dispatcher, self._grace_s, self._deadlines = dispatcher, grace_s, Deadlines()
+        self._grace_s, self._deadlines = grace_s, Deadlines()
+        self._found: dict[Task, tuple[TaskChecks, str | None]] = {}
+
+    def must_wait(self, tasks: Sequence[Task]) -> bool:
+        self._found = {task: FileChecks.before(self, *task) for task in tasks}
+        faults = {fault for _, fault in self._found.values() if fault}
+        late = [fault for fault in faults if not self._deadlines.has_passed(fault, self._grace_s)]
+        return bool(late)
 
     def before(self, position: int, chunk: int) -> tuple[TaskChecks, str | None]:
-        found, has_waited = super().before(position, chunk), False
-        while found[1] and not self._deadlines.has_passed(position, self._grace_s):
-            time.sleep(CHECK_INTERVAL_S)
-            # The journals may show that another task of the node has begun, and may have used files up.
-            self._dispatcher.is_outdated |= self._state.read_journals()
-            found, has_waited = super().before(position, chunk), True
-        if has_waited and not found[1]:
-            self._deadlines.reset(position)
-        return found
+        return self._found[position, chunk]
 
 
 class BundlePool(WorkerPool):
     """Runs the tasks that it can claim, until it has nothing to do or its time is up."""
 
     _dispatcher: BundleDispatcher
+    _file_checks: _EarlyFileChecks
 
     def __init__(self, state: RunState, job: Job, shared: SharedJob, facts: Mapping[str, str], began: float) -> None:
         kind = state.plan.bundles[job.bundle]
@@ -71,13 +73,13 @@ class BundlePool(WorkerPool):
         devices = cuda_devices(os.environ, job.gpus)
         machine = Machine(int(facts.get("slots") or job.slots), task_memory_mb, devices or [""] * job.gpus)
         dispatcher = BundleDispatcher(state, job, machine, self._ends_at, names_gpus=bool(devices))
-        super().__init__(state, dispatcher, _PatientFileChecks(state, dispatcher, shared.grace_s), shared)
+        super().__init__(state, dispatcher, _EarlyFileChecks(state, shared.grace_s), shared)
         self._host, self._grace_s, self._slots = shared.host, shared.grace_s, machine.slots
         self._revocation, self._deadlines = Revocation(shared.revocation, shared.grace_s), Deadlines()
         self._read_interval_s = max(STEP_INTERVAL_S, shared.grace_s / READS_PER_GRACE)
         self._advancing: subprocess.Popen[bytes] | None = None
         self._advances, self._next_review, self._has_news = 0, 0.0, True
-        self._others_have_moved = False
+        self._others_have_moved = self._is_too_large = False
 
     @property
     def was_stopped(self) -> bool:
@@ -121,47 +123,63 @@ class BundlePool(WorkerPool):
         if time.monotonic() >= self._ends_at:
             return True
         is_on_bad_host = self._host in state.bad_hosts and job.number <= state.jobs_before_bad_host
-        if job.fenced or is_on_bad_host or dispatcher.seems_broken:
+        # A smaller bundle can take over at once if there is room for it, and otherwise between two tasks.
+        alike = sum(other.bundle == job.bundle for other in state.open_bundles()) if self._is_too_large else 0
+        hands_over = self._is_too_large and (alike < state.plan.bundles[job.bundle].max_jobs or not self._is_busy())
+        if job.fenced or is_on_bad_host or dispatcher.seems_broken or hands_over:
             dispatcher.takes_tasks = False
         self._has_news |= bool(dispatcher.newly_done) or dispatcher.is_outdated
         self._start_ready_tasks()
         if not self._is_busy():
             return self._should_end()
         self._deadlines.reset("idle")
-        self._review()
+        self._ask_for_jobs()
         return False
+
+    def _start(self, assignment: Assignment) -> None:
+        if self._file_checks.must_wait(assignment.tasks):
+            self._dispatcher.postpone(assignment, CHECK_INTERVAL_S)
+        else:
+            super()._start(assignment)
 
     def _expand(self, due: list[int]) -> bool:
         missing = fan_outs.missing_lists(self._state, due)
         if not all(self._deadlines.has_passed(("list", path), self._grace_s) for path in missing):
             return False
+        # Tasks must go on starting while `advance` has the lease.
+        if os.path.exists(self._state.folder.lease) and not self._deadlines.has_passed("lease", EXPIRY_S):
+            return False
+        self._deadlines.reset("lease")
         with lease(self._state.folder.lease):
             return self._state.read_ledger() or super()._expand(due)
 
     def _should_end(self) -> bool:
         """With no task running: whether nothing is about to become ready here."""
         state, dispatcher = self._state, self._dispatcher
-        if state.paused or dispatcher.has_misfit or not dispatcher.takes_tasks:
+        if state.paused or dispatcher.leaves_tasks or not dispatcher.takes_tasks:
             return True
-        if dispatcher.readiness.fan_outs_due or self._others_have_moved:
+        if dispatcher.readiness.fan_outs_due or dispatcher.has_postponed_tasks or self._others_have_moved:
             return False
         if not state.work_jobs() and len(state.open_bundles()) == 1:
             return True
-        return self._deadlines.has_passed("idle", IDLE_S) or not Demand(Readiness(state)).has_work(self._bundle.bundle)
+        return self._deadlines.has_passed("idle", IDLE_S) or not dispatcher.demand().has_work(self._bundle.bundle)
 
-    def _review(self) -> None:
+    def _ask_for_jobs(self) -> None:
         """Now and then, see whether this bundle should make way for another, and whether the run needs more jobs."""
         state, job, dispatcher = self._state, self._bundle, self._dispatcher
         if not dispatcher.is_mostly_idle:
             self._deadlines.reset("mostly idle")
+            self._is_too_large = False
         if (began := time.monotonic()) < self._next_review:
             return
         if dispatcher.is_mostly_idle and self._deadlines.has_passed("mostly idle", dispatcher.long_s):
             self._deadlines.reset("mostly idle")
             # The peak is of the tasks still to start, so a smaller bundle would serve all of them.
-            if Demand(Readiness(state)).peak(job.bundle).max_slots < MIN_USE * self._slots:
-                dispatcher.takes_tasks = False
-        if (dispatcher.has_misfit or not dispatcher.takes_tasks) and not job.is_retiring:
+            self._is_too_large = dispatcher.demand().peak(job.bundle).max_slots < MIN_USE * job.slots
+        is_stuck = (
+            began > dispatcher.last_start + MAX_WAIT_FOR_ROOM_S and not state.paused and dispatcher.has_startable_tasks
+        )
+        if (dispatcher.leaves_tasks or is_stuck or not dispatcher.takes_tasks) and not job.is_retiring:
             state.commit_regardless(BundleRetiring(job.number))
             self._has_news = True
         pause_s = self._read_interval_s
@@ -169,7 +187,7 @@ class BundlePool(WorkerPool):
         if is_due and job.calls_advance and not self._is_advancing():
             self._has_news = False
             self._deadlines.reset("review")
-            if Demand(Readiness(state)).needs_jobs():
+            if dispatcher.demand().needs_jobs():
                 # Each pause is longer than the last, so that one call deals with more and more.
                 self._advances += 1
                 pause_s = min(MAX_ADVANCE_PAUSE_S, self._advances)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ..store.node_state import NodeState
 from ..store.retries import HOST_REASONS, MIN_FAILED_TASKS, counted_failures, has_failed_for_good
@@ -20,10 +20,11 @@ class HostRecord:
         self._succeeded_elsewhere: Counter[str] = Counter()
         self._to_be_retried: Counter[str] = Counter()
         used: set[str] = set()
-        for node in state.nodes:
-            if any(counted_failures(node, chunk) for chunk in node.running_or_failed):
-                self._count(node)
-                used |= hosts_used(node)
+        failing = [node for node in state.nodes if any(counted_failures(node, c) for c in node.running_or_failed)]
+        last_of_any_node = _last_successes(state.nodes if failing else ())
+        for node in failing:
+            self._count(node, last_of_any_node)
+            used |= hosts_used(node)
         self.newly_bad = {
             host: count
             for host, count in self._succeeded_elsewhere.items()
@@ -36,12 +37,11 @@ class HostRecord:
         self.suspects = suspects if len(suspects) <= min(max(1, len(used) // 2), MAX_SUSPECTS) else []
         """Hosts that will count as bad if the retries of what failed there succeed."""
 
-    def _count(self, node: NodeState) -> None:
-        last_success: dict[str | None, float] = {}
-        for chunk, attempt in node.results.items():
-            if chunk not in node.reused:
-                last_success[attempt.host] = max(last_success.get(attempt.host, 0), attempt.started or 0)
-        # A later success on the same host, by that host's clock, shows that the host was not the cause.
+    def _count(self, node: NodeState, last_of_any_node: Mapping[str | None, float]) -> None:
+        # A later success on the same host, by that host's clock, shows that the host was not the cause. It must be
+        # of the same node, unless only one of the node's tasks has failed.
+        is_single = sum(bool(counted_failures(node, chunk)) for chunk in node.running_or_failed) == 1
+        last_success = last_of_any_node if is_single else _last_successes([node])
         failed_on = {
             chunk: {
                 attempt.host
@@ -71,6 +71,14 @@ class HostRecord:
                 if len(left) - 1 >= to_keep:
                     left.discard(host)
         return sorted(set(usable) - left)
+
+
+def _last_successes(nodes: Iterable[NodeState]) -> dict[str | None, float]:
+    """By host: when the last of these nodes' tasks that succeeded there was started."""
+    last: dict[str | None, float] = {}
+    for attempt in (result for node in nodes for chunk, result in node.results.items() if chunk not in node.reused):
+        last[attempt.host] = max(last.get(attempt.host, 0), attempt.started or 0)
+    return last
 
 
 def hosts_that_failed(node: NodeState, chunks: Iterable[int]) -> list[str]:

@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterable
 
 from ..bundle.claims import Claim, ClaimLog
-from ..bundle.demand import Demand
+from ..bundle.demand import MAX_FRUITLESS_BUNDLES, Demand
 from ..ranges import format_ranges
 from ..store import files
 from ..store.grace import stops_within_s
 from ..store.journal import Reason
-from ..store.ledger import AttemptsJudged, ElementsSettled, Job, TasksUnbundled, Verdict
+from ..store.ledger import AttemptsJudged, ElementsSettled, Event, FruitlessBundlesCounted, Job, TasksUnbundled, Verdict
 from ..store.readiness import Readiness
 from ..store.run_state import RunState
 from .outcomes import OUTPUT_LINES
@@ -24,8 +24,6 @@ from .scheduler_client import SchedulerClient
 
 logger = logging.getLogger(__name__)
 
-MAX_FRUITLESS_BUNDLES = 3
-"""When this many in a row have failed without starting a task, the tasks become jobs of their own."""
 _CAUSES = {
     "out_of_memory": "the scheduler ended its bundle for using too much memory",
     "timeout": "its bundle reached its time limit",
@@ -88,8 +86,9 @@ class BundleJudge:
             for claim in cut_short
             if reason == "bundle_ended" and self._must_leave(job, claim, cause)
         ]
-        unbundled = self._after_fruitless_bundles(job) or TasksUnbundled(_by_node(leaving))
-        state.commit(ElementsSettled({job.number: {0}}), AttemptsJudged(verdicts), unbundled)
+        events: list[Event] = [ElementsSettled({job.number: {0}}), AttemptsJudged(verdicts)]
+        events += [TasksUnbundled(_by_node(leaving))] if leaving else []
+        state.commit(*events, *(() if job.settled or job.fenced or state.cancelled else self._count_if_fruitless(job)))
         return True
 
     def _has_waited(self, job: Job, read_at: float) -> bool:
@@ -121,23 +120,18 @@ class BundleJudge:
         was_cut_before = any(earlier.reason == "bundle_ended" for earlier in node.history(claim.chunk))
         return is_too_long or was_cut_before or cause == "out_of_memory"
 
-    def _after_fruitless_bundles(self, job: Job) -> TasksUnbundled | None:
-        state, busy = self._state, set(self._claims.holders.values())
-        if any(other.bundle == job.bundle and other is not job for other in state.open_bundles()):
-            return None
-
-        def is_fruitless(other: Job) -> bool:
-            journals = state.element_journals(other.number, 0)
-            return other.number not in busy and not other.fenced and not (journals and journals[0].end == "finished")
-
-        alike = [o for o in state.jobs.values() if o.kind == "bundle" and o.bundle == job.bundle and not o.is_void]
-        last = alike[-MAX_FRUITLESS_BUNDLES:]
-        if state.cancelled or len(last) < MAX_FRUITLESS_BUNDLES or not all(map(is_fruitless, [*last, job])):
-            return None
+    def _count_if_fruitless(self, job: Job) -> list[Event]:
+        """Count a bundle that failed without starting a task. After too many, the last one's end unbundles the rest."""
+        state, journals = self._state, self._state.element_journals(job.number, 0)
+        if job.number in self._claims.holders.values() or (journals and journals[0].end == "finished"):
+            return [FruitlessBundlesCounted((job.bundle, 0))] if state.fruitless_bundles.get(job.bundle) else []
+        count = state.fruitless_bundles.get(job.bundle, 0) + 1
+        if count < MAX_FRUITLESS_BUNDLES or any(o.bundle == job.bundle and o is not job for o in state.open_bundles()):
+            return [FruitlessBundlesCounted((job.bundle, count))]
         seen = self._client.queue.seen(job)
         said = "\n".join(filter(None, [seen and seen.detail, self._output(job)]))
-        because = f"{MAX_FRUITLESS_BUNDLES} bundles in a row ended without starting a task."
-        return unbundle_all(state, job.bundle, f"{because} The last one said:\n{said}" if said else because)
+        because = f"{count} bundles in a row ended without starting a task." + (said and f" The last one said:\n{said}")
+        return [FruitlessBundlesCounted((job.bundle, 0)), unbundle_all(state, job.bundle, because)]
 
 
 def unbundle_all(state: RunState, kind: int, because: str) -> TasksUnbundled:

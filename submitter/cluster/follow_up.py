@@ -1,6 +1,7 @@
 """The program of a follow-up job. Stored job scripts name this module.
 
 With the arguments `RUN_FOLDER JOB` it calls `advance`. A work job or a bundle that does so itself adds `runner`.
+A retry adds `confirm` before it starts, if it was submitted by the runner that failed.
 A runner that only wants the jobs resized that its exit releases leaves out `JOB`.
 """
 
@@ -33,6 +34,7 @@ RUNNER_PATIENCE_S = 20
 
 
 def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    # Imported late, because most calls of this program only resize.
     from .advance import advance
 
     stop_at = math.inf
@@ -49,6 +51,21 @@ def _follow_up(state: RunState, engine: SchedulerEngine, job: int) -> None:
         state.commit_regardless(NoteChanged(note))
         raise
     files.remove_if_empty(state.folder.job_output(job))
+
+
+def _advance_for_runner(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    from .advance import advance
+
+    advance(state, engine, runner=job, stop_at=time.monotonic() + RUNNER_PATIENCE_S)
+
+
+def _confirm(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    from .outcomes import confirm_failures
+
+    client, stop_at = SchedulerClient(state, engine), time.monotonic() + RUNNER_PATIENCE_S
+    while not confirm_failures(client, state.jobs[job]) and time.monotonic() < stop_at:
+        time.sleep(1)
+    files.create(state.folder.job_confirmed(job), "")
 
 
 def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
@@ -88,19 +105,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its time is nearly up. `options.follow_up.time` gives it more."))
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
-    is_runner = sys.argv[3:] == ["runner"]
-    _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
+    purpose = "".join(sys.argv[3:])
+    _log_to_run_folder(folder, "runner" if job is None or purpose else f"job {job}")
     with exit_on_error():
         state = RunState.load(folder)
         if job is None and not has_ready_elastic_job(state):
             return
         engine = load_plugin("engine", state.plan.engine)(state.plan.options)
-        if is_runner:
-            # Imported late, because most runners that come here only resize.
-            from .advance import advance
-
-            advance(state, engine, runner=job, stop_at=time.monotonic() + RUNNER_PATIENCE_S)
-        elif job is not None:
-            _follow_up(state, engine, job)
-        else:
+        if job is None:
             _resize_released_jobs(state, engine)
+        else:
+            {"": _follow_up, "runner": _advance_for_runner, "confirm": _confirm}[purpose](state, engine, job)

@@ -91,7 +91,7 @@ class JobChooser:
         """By node: what `_needed_jobs` has found."""
         self.throttled: set[int] = set()
         """The nodes of which more would be queued, but for `max_parallel`."""
-        self.relinker = Relinker(queue, requests, self.jobs, self.will_fail)
+        self.relinker = Relinker(queue, requests, self.jobs, self.will_fail, self.hosts.suspects)
         self.demand = Demand(self.readiness) if state.plan.bundles else None
         self.by_node: dict[int, list[Job]] = {}
         self.live_jobs = self.live_elements = len(state.open_bundles())
@@ -120,7 +120,7 @@ class JobChooser:
         for job in (job for position in self.throttled for job in self.by_node.get(position, ())):
             self.result.unlinkable.add(job.number)
         self.result.relinks, self.result.before_fan_outs = self.relinker.relinks, _before_fan_outs(self.readiness)
-        self.result.new = [self._with_duties(new) if new.job.kind == "work" else new for new in self.result.new]
+        self.result.new = [self._with_runner_calls(new) if new.job.kind == "work" else new for new in self.result.new]
         return self.result
 
     def _choose_bundles(self, kind: int) -> None:
@@ -161,14 +161,16 @@ class JobChooser:
         left = (sum(map(len, self.demand.left[other].values())) - len(self.cover[other]) for other in dependents)
         return any(count > 0 for count in left) or not all(self.state.nodes[other].total for other in dependents)
 
-    def _with_duties(self, new: NewJob) -> NewJob:
-        """Say what a work job's runner does for the run as it exits, which saves a follow-up's wait in the queue."""
+    def _with_runner_calls(self, new: NewJob) -> NewJob:
+        """Say which calls of the scheduler a work job's runner makes, to save a follow-up's wait in the queue."""
         job, plan = new.job, self.state.plan
         if self.requests.capabilities.workers_submit and (job.memory_mb or math.inf) >= self._advance_memory_mb:
             if job.number in self.result.unlinkable or job.node in self.result.before_fan_outs:
                 new = new._replace(advances="always")
             elif plan.nodes[job.node].may_run_again:
                 new = new._replace(advances="on_failure")
+            earlier = self.by_node[job.node] if job.attempts and job.memory_mb else ()
+            new = new._replace(confirms=any(other.settled & self.queue.live(other).keys() for other in earlier))
         released = [other for other in plan.dependents[job.node] if self.requests.resizes and self.cover[other]]
         others = {self._last_needed(other, job) for other in released if is_elastic(self.state, other)}
         return new._replace(resize_after=sorted(others) if len(others) <= MAX_RESIZE_CHECKS else [()])

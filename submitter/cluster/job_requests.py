@@ -41,7 +41,8 @@ class NewJob(NamedTuple):
     hides_failures: bool = False
     resize_after: Sequence[Sequence[tuple[int, int]]] = ()
     advances: Advances = "never"
-    """This and the one before are as in `JobManifest`."""
+    confirms: bool = False
+    """This and the two before are as in `JobManifest`."""
 
 
 class Awaits(NamedTuple):
@@ -274,10 +275,11 @@ class JobRequests:
             checks={chunk: entry for chunk, entry in checks.items() if any(entry)},
             partners={chunk: expected for chunk, expected in partners.items() if expected},
             folders=self._write_needs(new),
-            resize_command=self._follow_up_command if new.resize_after or new.advances != "never" else (),
+            follow_up_command=self._follow_up_command,
             values={chunk: linked for chunk, linked in values.items() if linked},
             resize_after=new.resize_after,
             advances=new.advances,
+            confirms=new.confirms,
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
 

@@ -14,7 +14,8 @@ from ..store import files
 from ..store.journal import Attempt, Reason
 from ..store.ledger import AttemptsJudged, Elements, ElementsFenced, ElementsSettled, Job, Verdict
 from ..store.readiness import Readiness, is_done
-from .scheduler_client import SchedulerClient, has_finished
+from ..store.retries import has_failed_for_good
+from .scheduler_client import Queue, SchedulerClient, has_finished
 
 logger = logging.getLogger(__name__)
 
@@ -88,13 +89,14 @@ class Judge:
         return not uncertain
 
     def _is_exiting(self, job: Job, index: int) -> bool:
-        """Whether a runner has recorded the end of all its tasks, and the scheduler can have nothing to add."""
+        """Whether a runner has recorded the end of all its tasks, so that their retries need not wait for its exit."""
         if not has_finished(self._client.state, job, index):
             return False
         element = _EndedElement(self._client, job, index)
         # Only the scheduler may know that a kill was for lack of memory.
         was_killed = any(a.reason in ("exit", "signal") and (a.exit_code or 0) > 128 for a in element.failed.values())
-        return not (element.unstarted or element.cut_short or was_killed)
+        is_final = any(has_failed_for_good(self._client.state.nodes[job.node], chunk) for chunk in element.failed)
+        return not (element.unstarted or element.cut_short or was_killed or is_final)
 
     def _revoke_claim(self, element: _EndedElement) -> bool:
         """Tell a runner that may have outlived its job to stop, and start the wait for that. Returns False if done."""
@@ -106,6 +108,35 @@ class Judge:
         wait_s = max(self._client.requests.grace_s, journals[-1].header.get("stops_within_s", 0))
         self._wait_until[key] = time.monotonic() + wait_s
         return True
+
+
+def confirm_failures(client: SchedulerClient, retry: Job) -> bool:
+    """Ask the scheduler about the jobs that a retry did not wait for. Returns False if one has yet to end.
+
+    It may say that a task which seemed only to fail ran out of memory. That retry is then fenced, to get more.
+    """
+    state, retried = client.state, {chunk: index for index, pack in enumerate(retry.elements) for chunk in pack}
+    client.queue = Queue(state, client.read())
+    earlier = [
+        (job, i) for job in state.work_jobs() if job.node == retry.node and job is not retry for i in job.settled
+    ]
+    if any(index in client.queue.live(job) for job, index in earlier):
+        return False
+    verdicts = [
+        verdict
+        for job, index in earlier
+        for verdict in _EndedElement(client, job, index).verdicts()
+        if verdict.reason == "out_of_memory"
+        and verdict.chunk in retried
+        and verdict.attempt + 1 == retry.attempt(verdict.chunk)
+        if (attempt := state.nodes[job.node].attempt(verdict.chunk, verdict.attempt))
+        and attempt.reason != verdict.reason
+    ]
+    if verdicts:
+        files.create(state.folder.job_fenced(retry.number), "")
+        fenced = ElementsFenced({retry.number: {retried[verdict.chunk] for verdict in verdicts}})
+        state.commit_regardless(fenced, AttemptsJudged(verdicts))
+    return True
 
 
 class _EndedElement:

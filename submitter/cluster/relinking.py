@@ -17,13 +17,23 @@ MAX_NAMED_ELEMENTS = 20
 class Relinker:
     """Collects the changes of one choice. `jobs` and `will_fail` are those of the `JobChooser`, and grow with it."""
 
-    def __init__(self, queue: Queue, requests: JobRequests, jobs: Mapping[int, Job], will_fail: set[int]) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        requests: JobRequests,
+        jobs: Mapping[int, Job],
+        will_fail: set[int],
+        suspects: Collection[str],
+    ) -> None:
         self._queue, self._requests, self._jobs, self._will_fail = queue, requests, jobs, will_fail
+        self._suspects = set(suspects)
         self.relinks: Relinks = {}
 
     def may_relink(self, job: Job, row: Seen) -> bool:
         is_supported = self._requests.capabilities.relinks != "none" and job.number not in self._requests.not_relinked
-        return is_supported and bool(job.links) and row.phase in ("waiting", "queued", "held", "never")
+        # While a host is suspected, dependents are submitted again, to keep off it.
+        is_current = self._suspects.issubset(job.avoid)
+        return is_supported and is_current and bool(job.links) and row.phase in ("waiting", "queued", "held", "never")
 
     def relink(
         self, job: Job, index: int, row: Seen, needed: Collection[int], partners: Mapping[int, set[int]]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MAX_HANDOVER_S = 30
 DRIVER_MEMORY_MB, WORKER_MEMORY_MB, CHUNKS_PER_MB = 150, 16, 500
+UNKNOWN_CHUNKS = 50_000
+"""How many chunks a bundle's own memory allows for, in fan-outs that are not known yet."""
 
 
 class BundleKind(NamedTuple):
@@ -31,6 +33,10 @@ class BundleKind(NamedTuple):
     @property
     def time_s(self) -> int:
         return self.resources.time_s or 0
+
+    @property
+    def max_task_time_s(self) -> float:
+        return self.time_s - 2 * handover_s(self.time_s)
 
     @property
     def task_memory_mb(self) -> int | None:
@@ -56,7 +62,7 @@ class BundleKind(NamedTuple):
             "too many slots": asked.slots[0] > ours.slots[1],
             "too many GPUs": asked.gpus[0] > ours.gpus[1],
             "too much memory": bool(memory_mb and self.task_memory_mb and memory_mb > self.task_memory_mb),
-            "too long": (time_s or 0) * chunks_per_process(node) > self.time_s - 2 * handover_s(self.time_s),
+            "too long": (time_s or 0) * chunks_per_process(node) > self.max_task_time_s,
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
@@ -114,7 +120,7 @@ def why_alone(node: PlannedNode) -> str | None:
 
 def choose_kinds(nodes: Sequence[PlannedNode], limits: Resources, max_jobs: int) -> list[BundleKind]:
     """Give each kind the hosts and options that most of its tasks ask for. `limits` are those of the profile."""
-    chunks = sum(node.chunks.total for node in nodes if node.chunks)
+    chunks = sum(node.chunks.total for node in nodes if node.chunks) + UNKNOWN_CHUNKS * any(not n.chunks for n in nodes)
     own_memory_mb = DRIVER_MEMORY_MB + WORKER_MEMORY_MB * limits.slots[1] + chunks // CHUNKS_PER_MB
     candidates = [one for node in nodes if not node.is_skipped for one in node.variants() if not why_alone(one)]
     kinds = []

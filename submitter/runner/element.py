@@ -77,13 +77,15 @@ class JobManifest(NamedTuple):
     """By chunk: the `Expected` files of the single chunks that it waits for, if they were done at submission."""
     folders: Mapping[str, Sequence[str]] = {}
     """By position: the name and the output folder of each prerequisite that has tasks."""
-    resize_command: Sequence[str] = ()
+    follow_up_command: Sequence[str] = ()
     values: Mapping[str, Mapping[str, str]] = {}
     """By chunk, and under "" for all: the placeholders that name the folders of prerequisites' chunks."""
     resize_after: Sequence[Sequence[Sequence[int]]] = ((),)
     """For each dependent that may be resized: some other jobs that must end first, each with its size."""
     advances: Advances = "never"
-    """When the last element to end calls `advance`, with `resize_command`."""
+    """When the last element to end calls `advance`."""
+    confirms: bool = False
+    """It retries tasks whose job had not ended at its submission, so the scheduler is asked about that job first."""
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:

@@ -23,7 +23,7 @@ from .element import Element
 from .supervisor import LazyLog, Limits, Supervisor
 from .task import Grant, TaskOrder, TaskRunner
 
-ADVANCE_TIMEOUT_S = 30
+FOLLOW_UP_TIMEOUT_S = 30
 
 
 def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe: int) -> int:
@@ -34,11 +34,20 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return not supervisor.stopping
 
     element = Element(folder, job, int(facts["element"]), pause)
+    manifest = element.manifest
+
+    def call_follow_up(*arguments: str) -> None:
+        # The run does not rely on this, so a failure is only logged.
+        command = manifest.follow_up_command or module_command(sys.executable, "submitter.cluster.follow_up")
+        log, limits = LazyLog(folder.driver_log), Limits(FOLLOW_UP_TIMEOUT_S)
+        supervisor.run([*command, folder.path, *arguments], os.environ, log, limits)
+
+    if manifest.confirms and not os.path.exists(folder.job_confirmed(job)):
+        call_follow_up(str(job), "confirm")
     journal = element.claim(facts["id"], facts.get("restart") or "0")
     if journal is None:
         print("This work belongs to another job, so this one does nothing.", file=sys.stderr)
         return 1
-    manifest = element.manifest
     slots = int(facts.get("slots") or manifest.slots)
     memory_mb = int(facts.get("memory_mb") or 0) or manifest.memory_mb or memory_of_host_mb()
     gpus = int(facts.get("gpus") or manifest.gpus)
@@ -71,11 +80,10 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return 1
     if supervisor.stopping:
         return 1
-    if (advances := element.should_advance()) or element.should_resize_dependents():
-        command = [*(manifest.resize_command or module_command(sys.executable, "submitter.cluster.follow_up"))]
-        command += [folder.path, str(job), "runner"] if advances else [folder.path]
-        # If this fails, the follow-up job does the same a little later.
-        supervisor.run(command, os.environ, LazyLog(folder.driver_log), Limits(ADVANCE_TIMEOUT_S))
+    if element.should_advance():
+        call_follow_up(str(job), "runner")
+    elif element.should_resize_dependents():
+        call_follow_up()
     files.remove_if_empty(facts.get("output", ""))
     return element.exit_code()
 

@@ -89,6 +89,10 @@ class RunFolder:
         """A marker that the nodes which the whole job waits for have succeeded, and that their files are whole."""
         return f"{self.jobs}/{job}.ready"
 
+    def job_confirmed(self, job: int) -> str:
+        """A marker that the scheduler has been asked why the attempts failed which this job retries."""
+        return f"{self.jobs}/{job}.confirmed"
+
     def job_fenced(self, job: int) -> str:
         """A marker that some of the job's elements may be fenced. Without it, a runner need not read the ledger."""
         return f"{self.jobs}/{job}.barred"

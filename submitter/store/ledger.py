@@ -161,7 +161,12 @@ class ElementsRelinked(NamedTuple):
 
 class BundleRetiring(NamedTuple):
     retiring: int
-    """A bundle that lacks the time or the room for a ready task. Another is needed for that."""
+    """A bundle that will not start some ready task soon, so that another is needed for it."""
+
+
+class FruitlessBundlesCounted(NamedTuple):
+    fruitless: tuple[int, int]
+    """A kind of bundle, and how many of those in a row have failed without starting a task."""
 
 
 class TasksUnbundled(NamedTuple):
@@ -262,6 +267,7 @@ Event = (
     | ElementsFenced
     | ElementsRelinked
     | BundleRetiring
+    | FruitlessBundlesCounted
     | TasksUnbundled
     | HoldsChanged
     | AttemptsJudged

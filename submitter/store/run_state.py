@@ -66,6 +66,7 @@ class RunState:
         """How many jobs there were when a bad host was last found, and when the run last closed or gave its jobs up."""
         self.unfinished_follow_ups = self.idle_guards = 0
         self.note: str | None = None
+        self.fruitless_bundles: dict[int, int] = {}
         self.unbundled_because: str | None = None
         self.releases: list[float] = []
 
@@ -267,6 +268,8 @@ class RunState:
                     self.jobs[number].relinked.update({index: set(awaited) for index in parse_ranges(ranges)})
             case ledger.BundleRetiring(number):
                 self.jobs[number].is_retiring = True
+            case ledger.FruitlessBundlesCounted((kind, count)):
+                self.fruitless_bundles[kind] = count
             case ledger.TasksUnbundled(tasks, because):
                 self.unbundled_because = because or self.unbundled_because
                 for position, ranges in tasks:

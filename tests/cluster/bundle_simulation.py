@@ -28,8 +28,6 @@ from submitter.store.task_values import linked_values
 from .pipelines import item_pipeline, plain_pipeline
 from .simulation import GRACE_S, Crash, World, open_world
 
-POLL_S = 0.4
-
 
 class ModelWorker:
     """Stands in for a worker process, and answers as one does."""
@@ -59,7 +57,7 @@ class ModelWorker:
             self.attempts |= {(real.node.number, chunk): attempt for (_, chunk), attempt in self.running.items()}
             self.note_ends()
             world.delay(self.journal)
-            ends_at = world.now + world.rng.choice(world.task_times_s)
+            ends_at = world.now + (world.durations_s.get(real.node.name) or world.rng.choice(world.task_times_s))
             yield
             while world.now < ends_at:
                 yield
@@ -128,8 +126,10 @@ class ModelWorker:
 
 class BundleWorld(World):
     faults_of_its_own = ("killed worker",)
+    poll_s = 0.4
 
-    def prepare(self, folder, patch):
+    def choose_settings(self):
+        """Chooses which nodes are bundled and how long tasks take, and returns the profile's `bundle`."""
         rng = self.rng
         self.task_times_s = rng.choice([[0], [0, 0, 1], [0, 0, 0, 1, 4, 15]])
         self.failure_reasons = ["exit", "exit", "out_of_memory"]
@@ -141,8 +141,10 @@ class BundleWorld(World):
             "time": rng.choice(["12s", "1h"]),
             "max_jobs": rng.randint(1, 4),
         }
-        settings.update({"memory": "2600M"} if rng.random() < 0.5 else {})
-        (folder / "profile.json").write_text(json.dumps({"engine": "slurm", "bundle": settings}))
+        return settings | ({"memory": "2600M"} if rng.random() < 0.5 else {})
+
+    def prepare(self, folder, patch):
+        (folder / "profile.json").write_text(json.dumps({"engine": "slurm", "bundle": self.choose_settings()}))
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.pass_time)
         for module in (bundle_dispatch, bundle_job, bundle_outcomes, dispatch, file_checks, workers):
             patch.setattr(module, "time", clock)
@@ -210,7 +212,7 @@ class BundleWorld(World):
         try:
             while next(loop, "ended") != "ended":
                 is_busy = any(worker.running for worker in pool._workers.values())
-                element.not_before = self.now + (POLL_S if self.task_times_s != [0] or not is_busy else 0)
+                element.not_before = self.now + (self.poll_s if self.task_times_s != [0] or not is_busy else 0)
                 yield
                 if element.request.number in self.asked_to_advance and not self.depth:
                     yield from self.advance_from(element)
@@ -264,7 +266,12 @@ class BundleWorld(World):
     def check_start(self, task):
         super().check_start(task)
         limit = self.nodes[task[0]].get("max_parallel")
-        if limit and self.nodes[task[0]]["bundle"] and "batch" not in self.nodes[task[0]] and not self.was_meddled_with:
+        if (
+            limit
+            and self.nodes[task[0]].get("bundle")
+            and "batch" not in self.nodes[task[0]]
+            and not self.was_meddled_with
+        ):
             is_excused = self.faults["hung host"] or self.faults["late arrival"]
             assert is_excused or sum(name == task[0] for name, _ in self.running) < limit, f"{task} broke max_parallel"
 

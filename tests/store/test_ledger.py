@@ -17,6 +17,7 @@ STORED = [
     (ledger.ElementsFenced({2: {4}}), {"withdrawn": {"2": "4"}}),
     (ledger.ElementsRelinked([[3, "0-1", [5]]]), {"relinked": [[3, "0-1", [5]]]}),
     (ledger.BundleRetiring(4), {"retiring": 4}),
+    (ledger.FruitlessBundlesCounted([0, 2]), {"fruitless": [0, 2]}),
     (ledger.TasksUnbundled([[0, "3"]]), {"unbundled": [[0, "3"]], "unbundled_because": None}),
     (ledger.HoldsChanged({2: True}), {"held": {"2": True}}),
     (ledger.AttemptsJudged([ledger.Verdict(0, 3, 1, "lost")]), {"verdicts": [[0, 3, 1, "lost", None, None]]}),

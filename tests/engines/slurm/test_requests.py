@@ -229,7 +229,7 @@ def test_memory_that_an_administrator_has_raised_is_the_grant(on_slurm, slurm):
 def test_a_follow_up_hands_over_to_its_guard_before_its_time_is_up(on_slurm, wrap):
     in_job = "grep -qz ^SLURM_JOB_ID= /proc/$PPID/environ"
     wrap("sbatch", f"if {IS_WORK} && {in_job} && mkdir $here/once; then exec sleep 600; fi")
-    node = {"command": SECOND_TRY, "retries": 1, "resources": {"slots": 1}}
+    node = {"command": f"{SECOND_TRY} || kill -9 $PPID", "retries": 1, "resources": {"slots": 1}}
     run = on_slurm.submit({"a": node}, engine=on_slurm.profile(follow_up={"time": "16s"}))
     on_slurm.finish(run)
     outputs = (on_slurm.folder / ".submit/runs/1/jobs").glob("*.out")
