@@ -141,6 +141,13 @@ class OomKillCounter:
             elif not controllers and not self.path:
                 self.path = f"{root}{group}/memory.events"
         group = self.path.removeprefix(root)
+        if self.path and not os.path.exists(self.path):
+            # In a container, the groups that this process is told of may be mounted elsewhere.
+            mounts = (line.split() for line in _read("/proc/self/mountinfo").decode(errors="replace").splitlines())
+            paths = (
+                f"{row[4]}{group.removeprefix('/memory')}" for row in mounts if row[3] == "/" and "cgroup" in row[-3]
+            )
+            self.path = next(filter(os.path.exists, paths), self.path)
         # Slurm's groups are job_ID/step_batch/..., and from 26.05 on SLUID/step_batch/... with cgroup v2.
         self.is_of_a_job = "/job" in group or "/step_" in group
         """Whether a scheduler made the group for one job, so that no other work's kills are counted."""

@@ -25,9 +25,18 @@ def test_so_does_every_success_with_a_sample_sheet(tmp_path, seed):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(("play", "seed"), [(histories.play, 3), (sheet_histories.play, 4), (sheet_histories.play, 5)])
-def test_so_does_a_history_on_slurm(slurm, tmp_path, play, seed):
-    (profile := tmp_path / "profile.json").write_text(json.dumps({"engine": "slurm", "options": slurm.site().options}))
+@pytest.mark.parametrize(
+    ("play", "seed", "bundle"),
+    [
+        (histories.play, 3, False),
+        (sheet_histories.play, 4, False),
+        (sheet_histories.play, 5, False),
+        (sheet_histories.play, 6, True),
+    ],
+)
+def test_so_does_a_history_on_slurm(slurm, tmp_path, play, seed, bundle):
+    settings = {"engine": "slurm", "options": slurm.site().options, "bundle": bundle}
+    (profile := tmp_path / "profile.json").write_text(json.dumps(settings))
     assert "succeeded" in play(seed, tmp_path, profile)[-1]
 
 

@@ -36,3 +36,4 @@ def test_out_of_memory_under_cgroups(engine):
         pytest.skip("this machine has no writable cgroup v1 memory controller")
     with Site(CGROUP=1) as site:
         run_as_user(site.project(), engine, OUT_OF_MEMORY, enforces_memory=True)
+        run_as_user(site.project(), engine, "test_the_kernel_ends_only_the_task_that_fills_a_bundle")

@@ -56,9 +56,9 @@ class Login:
         assert process.returncode == 0, output + errors
         return output
 
-    def submit(self, nodes):
+    def submit(self, nodes, *flags):
         self.server.pipeline(nodes)
-        self.cli("pipeline.json", "--engine", "site.json")
+        self.cli("pipeline.json", "--engine", "site.json", *flags)
 
     def state(self):
         """The run as the server has it. Reading it there refreshes neither host's cache."""
@@ -90,6 +90,11 @@ def login(slurm):
 
 def test_retries_and_a_fan_out_with_nobody_watching(login):
     login.submit(NODES)
+    login.check_success()
+
+
+def test_retries_and_a_fan_out_in_bundles_and_jobs(login):
+    login.submit({**NODES, "join": {**NODES["join"], "bundle": False}}, "--bundle")
     login.check_success()
 
 
