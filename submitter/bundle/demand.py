@@ -104,6 +104,10 @@ def is_between_attempts(node: NodeState, chunk: int) -> bool:
     return not attempts or all(node.has_concluded(chunk, number) for number in range(1, max(attempts) + 1))
 
 
+def is_of_unknown_length(node: NodeState) -> bool:
+    return not (node.results or node.planned.resources.time_s)
+
+
 def measured_times_s(node: NodeState) -> list[float]:
     return [(attempt.ended or 0) - (attempt.started or 0) for attempt in node.results.values()]
 

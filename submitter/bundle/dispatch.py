@@ -19,7 +19,7 @@ from ..store.readiness import Readiness, Task, must_run
 from ..store.retries import HOST_REASONS, MIN_FAILED_TASKS, NextAttempt, next_request
 from ..store.run_state import Conflict, RunState
 from .claims import Claim, ClaimLog
-from .demand import Demand, by_kind, is_between_attempts, measured_times_s
+from .demand import Demand, by_kind, is_between_attempts, is_of_unknown_length, measured_times_s
 
 CLAIM_AHEAD_S = 1.0
 """One claim also takes as many further tasks as the bundle has started in this time."""
@@ -302,7 +302,7 @@ class BundleDispatcher(Dispatcher):
         """Whether a node's tasks would outlast any bundle, or leave most of this one idle for a long time."""
         node, asked, slots = self._state.nodes[position], self._next_resources(position), self._job.slots
         time_s = (self._measured_s(position) or asked.time_s or 0) * chunks_per_process(node.planned)
-        if not asked.time_s and node.unbundled and not node.results:
+        if node.unbundled and is_of_unknown_length(node):
             return True  # Siblings have been cut short, and none has finished.
         if time_s > self._kind.max_task_time_s and not asked.time_s:
             return median(measured_times_s(node)) * chunks_per_process(node.planned) > self._kind.max_task_time_s

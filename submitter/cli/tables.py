@@ -97,7 +97,11 @@ def _plan_row(node: dict[str, Any]) -> list[str]:
 
 
 def _bundle_limits(kind: dict[str, Any]) -> str:
-    size = f"{kind['gpus']} GPU{'s' * (kind['gpus'] > 1)}" if kind["gpus"] else f"{kind['slots']} slots"
+    size = (
+        f"{kind['gpus']} GPU{'s' * (kind['gpus'] > 1)}"
+        if kind["gpus"]
+        else f"{kind['slots']} slot{'s' * (kind['slots'] > 1)}"
+    )
     return f"up to {kind['max_jobs']} bundle{'s' * (kind['max_jobs'] > 1)} of {size} for {format_time(kind['time_s'])}"
 
 
@@ -105,7 +109,11 @@ def plan_table(plan: dict[str, Any]) -> Table:
     nodes = plan["nodes"]
     known = [_task_count(node) for node in nodes if node["to_run"] is not None]
     tasks = f"{sum(known):,}{'+' * (len(known) < len(nodes))}"
-    facts = [f"{len(nodes):,} node{'s' * (len(nodes) != 1)}", f"{tasks} tasks", f"on {plan['engine']}"]
+    facts = [
+        f"{len(nodes):,} node{'s' * (len(nodes) != 1)}",
+        f"{tasks} task{'s' * (tasks != '1')}",
+        f"on {plan['engine']}",
+    ]
     title = Title(plan["name"], ", ".join([*facts, *map(_bundle_limits, plan.get("bundles", ()))]))
     headings = (
         "NODE",
@@ -169,5 +177,7 @@ def usage_table(status: Status, usages: list[Usage]) -> Table:
 
 
 def bundle_table(bundles: list[BundleUsage]) -> Table:
-    rows = [[b.job, b.host, str(b.slots), format_time(b.elapsed_s), f"{b.tasks:,}", f"{b.used:.0%}"] for b in bundles]
-    return Table(None, ("BUNDLE", "HOST", "SLOTS", "TIME", "TASKS", "USED"), rows)
+    rows = [
+        [b.job, b.host, str(b.slots), format_time(b.elapsed_s), f"{b.attempts:,}", f"{b.used:.0%}"] for b in bundles
+    ]
+    return Table(None, ("BUNDLE", "HOST", "SLOTS", "TIME", "ATTEMPTS", "USED"), rows)

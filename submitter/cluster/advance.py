@@ -266,7 +266,7 @@ class _Advance:
     def _fail(self, job: Job, error: SchedulerError) -> None:
         state, planned = self.state, self.state.planned_for(job)
         if self.raise_refusal and job.kind == "bundle":
-            raise SchedulerError(f"The scheduler refused a bundle of {job.slots} slots. {error}\n  {BUNDLE_REMEDY}")
+            raise SchedulerError(f"The scheduler refused a bundle. {error}\n  {BUNDLE_REMEDY}")
         if job.kind == "bundle" and any(other.bundle == job.bundle for other in state.open_bundles()):
             self.client.requests.refused_bundles.add(job.bundle)
             return

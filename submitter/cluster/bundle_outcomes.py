@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterable
 
 from ..bundle.claims import Claim, ClaimLog
-from ..bundle.demand import MAX_FRUITLESS_BUNDLES, Demand
+from ..bundle.demand import MAX_FRUITLESS_BUNDLES, Demand, is_of_unknown_length
 from ..ranges import format_ranges
 from ..store import files
 from ..store.grace import stops_within_s
 from ..store.journal import Reason
 from ..store.ledger import AttemptsJudged, ElementsSettled, Event, FruitlessBundlesCounted, Job, TasksUnbundled, Verdict
-from ..store.readiness import Readiness
+from ..store.readiness import Readiness, must_run
 from ..store.run_state import RunState
 from .outcomes import OUTPUT_LINES
 from .scheduler_client import SchedulerClient
@@ -86,10 +86,20 @@ class BundleJudge:
             for claim in cut_short
             if reason == "bundle_ended" and self._must_leave(job, claim, cause)
         ]
+        if not self._has_others(job):
+            # A bundle would only find that these are too long, like their siblings.
+            nodes = (p for p in {position for position, _ in leaving} if is_of_unknown_length(state.nodes[p]))
+            leaving += [
+                (p, chunk) for p in nodes for chunk in range(state.nodes[p].total) if must_run(state.nodes[p], chunk)
+            ]
         events: list[Event] = [ElementsSettled({job.number: {0}}), AttemptsJudged(verdicts)]
         events += [TasksUnbundled(_by_node(leaving))] if leaving else []
         state.commit(*events, *(() if job.settled or job.fenced or state.cancelled else self._count_if_fruitless(job)))
         return True
+
+    def _has_others(self, job: Job) -> bool:
+        """Whether another bundle of its kind is open, and so may be claiming tasks."""
+        return any(other.bundle == job.bundle and other is not job for other in self._state.open_bundles())
 
     def _has_waited(self, job: Job, read_at: float) -> bool:
         """Tell workers that may have outlived their job to stop, and wait for that and for late journals."""
@@ -126,7 +136,7 @@ class BundleJudge:
         if job.number in self._claims.holders.values() or (journals and journals[0].end == "finished"):
             return [FruitlessBundlesCounted((job.bundle, 0))] if state.fruitless_bundles.get(job.bundle) else []
         count = state.fruitless_bundles.get(job.bundle, 0) + 1
-        if count < MAX_FRUITLESS_BUNDLES or any(o.bundle == job.bundle and o is not job for o in state.open_bundles()):
+        if count < MAX_FRUITLESS_BUNDLES or self._has_others(job):
             return [FruitlessBundlesCounted((job.bundle, count))]
         seen = self._client.queue.seen(job)
         said = "\n".join(filter(None, [seen and seen.detail, self._output(job)]))
@@ -143,7 +153,7 @@ def unbundle_all(state: RunState, kind: int, because: str) -> TasksUnbundled:
 
 
 def _by_node(tasks: Iterable[tuple[int, int]]) -> list[tuple[int, str]]:
-    chunks: dict[int, list[int]] = {}
+    chunks: dict[int, set[int]] = {}
     for position, chunk in tasks:
-        chunks.setdefault(position, []).append(chunk)
+        chunks.setdefault(position, set()).add(chunk)
     return [(position, format_ranges(members)) for position, members in chunks.items()]

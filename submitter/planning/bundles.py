@@ -118,16 +118,18 @@ def why_alone(node: PlannedNode) -> str | None:
     return next((key for key, value in {**keys, "licenses": node.resources.licenses}.items() if value), None)
 
 
-def choose_kinds(nodes: Sequence[PlannedNode], limits: Resources, max_jobs: int) -> list[BundleKind]:
+def choose_kinds(
+    nodes: Sequence[PlannedNode], limits: Resources, max_gpus: int | None, max_jobs: int
+) -> list[BundleKind]:
     """Give each kind the hosts and options that most of its tasks ask for. `limits` are those of the profile."""
     chunks = sum(node.chunks.total for node in nodes if node.chunks) + UNKNOWN_CHUNKS * any(not n.chunks for n in nodes)
     own_memory_mb = DRIVER_MEMORY_MB + WORKER_MEMORY_MB * limits.slots[1] + chunks // CHUNKS_PER_MB
     candidates = [one for node in nodes if not node.is_skipped for one in node.variants() if not why_alone(one)]
     kinds = []
-    for has_gpu in (False, True):
+    for has_gpu in (False, True) if max_gpus != 0 else (False,):
         if members := [node for node in candidates if bool(node.resources.gpus[0]) == has_gpu]:
             usual = _most_usual(members, limits.slots[1])
-            gpus = (1, limits.gpus[1] or max(node.resources.gpus[0] for node in members)) if has_gpu else (0, 0)
+            gpus = (1, max_gpus or max(node.resources.gpus[0] for node in members)) if has_gpu else (0, 0)
             amounts = {"slots": limits.slots, "gpus": gpus, "memory_mb": limits.memory_mb}
             # A time limit in the user's own directives overrides ours.
             time_s = usual.preset_time_s or limits.time_s

@@ -253,7 +253,7 @@ class Plan:
 
     def _why_not_bundled(self, node: PlannedNode) -> str | None:
         if (kind := self._kind_by_gpus(node)) is None or why_alone(node):
-            return why_alone(node) or "skipped"
+            return why_alone(node) or ("skipped" if node.is_skipped else "too many GPUs")
         return self.bundles[kind].why_not(node, node.resources.memory_mb, node.resources.time_s)
 
     def _bundling(self, node: PlannedNode) -> dict[str, Any]:

@@ -126,19 +126,28 @@ def make_plan(
         includes=pipeline.includes,
         warnings=[*pipeline.warnings, *builder.warnings],
     )
-    # On one machine, the whole run is what a bundle is on a cluster.
-    return _with_bundles(plan, profile.file.bundle) if profile.file.bundle and _is_for_cluster(profile) else plan
+    if not _is_for_cluster(profile):
+        return plan  # On one machine, the whole run is what a bundle is on a cluster.
+    if profile.file.bundle:
+        return _with_bundles(plan, profile.file.bundle)
+    if any(node.bundle and "bundle" in node.model_fields_set for node in pipeline.nodes.values()):
+        remedy = "Turn them on with --bundle, `bundle` in the profile, or `submit(bundle=True)`."
+        return replace(plan, warnings=[*plan.warnings, f"a node's `bundle: true` only allows bundles. {remedy}"])
+    return plan
 
 
 def _with_bundles(plan: Plan, settings: BundleSettings) -> Plan:
     """Add the kinds of bundle, each within the limits of the profile's queue that suits it best."""
-    limits = Resources((1, settings.slots), (0, settings.gpus or 0), settings.memory, settings.time)
-    plan = replace(plan, bundles=choose_kinds(plan.nodes, limits, settings.max_jobs))
+    limits = Resources((1, settings.slots), memory_mb=settings.memory, time_s=settings.time)
+    plan = replace(plan, bundles=choose_kinds(plan.nodes, limits, settings.gpus, settings.max_jobs))
     kinds = []
     for index, kind in enumerate(plan.bundles):
         routes = plan.routes(plan.bundle_node(index), kind.smallest)
         kinds.append(largest(kind.on_route(route, plan.queue_rules) for route in routes))
-    return replace(plan, bundles=kinds)
+    plan = replace(plan, bundles=kinds)
+    if all(plan.bundle_for(node) is None for node in plan.requests()):
+        return replace(plan, warnings=[*plan.warnings, "no task fits a bundle, so none is used"])
+    return plan
 
 
 def _is_for_cluster(profile: Profile) -> bool:

@@ -140,7 +140,7 @@ class BundleSettings(Model):
     slots: Positive = 16
     time: Duration = 3600
     memory: Memory | None = None
-    gpus: Positive | None = None
+    gpus: Count | None = None
     max_jobs: Positive = 4
 
 
@@ -150,7 +150,9 @@ def _as_bundle_settings(value: Any) -> Any:
     try:
         return {} if as_boolean(value) else None
     except ValueError:
-        raise ValueError(f"{value!r} says nothing of bundles. Write true, or {{slots: 16, time: 1h}}.") from None
+        raise ValueError(
+            f"{value!r} is neither true, false nor a mapping. Write true, or {{slots: 16, time: 1h}}."
+        ) from None
 
 
 class CommonOptions(Model):

@@ -85,6 +85,8 @@ def _explain(error: ValidationError, model: type[BaseModel] | None, document: Do
         key, known = str(steps[-1]), _keys_at(model, steps[:-1])
         misplaced = key in ResourceRequest.model_fields and "resources" in known
         cause, remedy = f"unknown key {key!r}", "Put it under 'resources'." if misplaced else suggest(key, known)
+        if key == "bundle" and "nodes" in known:
+            remedy = "Put it in the site profile, or give --bundle."
     elif kind == "missing":
         cause, remedy = f"the key {steps.pop()!r} is missing", "Add it."
     elif kind == "value_error":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
+from ..bundle.demand import kind_of
 from ..names import some_of
 from ..planning.selection import name_tasks
 from ..spec.units import format_memory, format_time
@@ -160,7 +161,8 @@ class Explainer:
         if planned.max_parallel and self._nodes[position].counts["running"] >= planned.max_parallel:
             return f"waits for its turn: max_parallel lets {planned.max_parallel} run at once."
         if placement and placement.phase == "running":
-            return "waits for its turn in a job that has started."
+            is_bundled = kind_of(self._state, position, chunk) is not None
+            return f"waits for its turn in a {'bundle' if is_bundled else 'job'} that has started."
         asked = planned.resources
         needs = [f"{asked.slots[0]} slot{'s' * (asked.slots[0] > 1)}"]
         needs += [format_memory(asked.memory_mb)] if asked.memory_mb else []

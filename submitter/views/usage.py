@@ -95,7 +95,7 @@ class BundleUsage(NamedTuple):
     host: str
     slots: int
     elapsed_s: float
-    tasks: int  # attempts, failed ones included
+    attempts: int
     used: float  # the share of its slot time that tasks held
 
 

@@ -54,7 +54,7 @@ def test_a_graph_with_a_retry_and_a_fan_out_waits_in_the_queue_once(bundled, slu
     assert Counter(bench.lines()) == {f"fan.{chunk}": 2 for chunk in range(6)}
     assert (len(slurm.history(run)), bundles_of(slurm, run), run.log("last")) == (3, ["4"], "1\n")
     report = project.json("report", "--html", "report.html")
-    assert [(row["slots"], row["tasks"], 0 < row["used"] < 1) for row in report["bundles"]] == [(4, 14, True)]
+    assert [(row["slots"], row["attempts"], 0 < row["used"] < 1) for row in report["bundles"]] == [(4, 14, True)]
     assert report["bundles"][0]["job"] in project.cli("report").stdout
     assert "<h2>Bundles</h2>" in (project.folder / "report.html").read_text()
 
@@ -185,7 +185,7 @@ def test_a_bundle_is_cut_down_to_the_hosts_and_a_refusal_has_a_remedy(bundled, s
     run, bench = bundled({"a": {"command": "true", "chunks": 64, "resources": small_hosts}}, slots=64, max_jobs=1)
     bench.finish(run)
     assert bundles_of(slurm, run) == ["8"]
-    with pytest.raises(SchedulerError, match=r"refused a bundle of 1 slots?\.(.|\n)*--no-bundle"):
+    with pytest.raises(SchedulerError, match=r"refused a bundle\.(.|\n)*--no-bundle"):
         bench.submit({"b": {"command": "true", "options": {"reservation": "nosuch"}}}, SMALL)
 
 

@@ -55,6 +55,20 @@ def test_bundles_go_to_the_hosts_that_most_tasks_need(project):
     assert [node["bundled"] for node in plan(project, nodes, {"bundle": True})["nodes"]] == [True, True]
 
 
+def test_gpu_tasks_can_be_kept_out(project):
+    summary = plan(project, {"cpu": {}, "gpu": {"gpu": "normal"}}, {"bundle": {"gpus": 0}})
+    assert [node["own_job"] for node in summary["nodes"]] == [None, "too many GPUs"]
+
+
+@pytest.mark.parametrize(
+    ("node", "profile", "warning"),
+    [({"bundle": True}, {}, "only allows bundles"), ({}, {"bundle": {"memory": "100M"}}, "no task fits a bundle")],
+)
+def test_a_wish_for_bundles_that_has_no_effect_gets_a_warning(project, node, profile, warning):
+    with pytest.warns(UserWarning, match=warning):
+        plan(project, {"a": node}, profile)
+
+
 def test_a_bundle_keeps_to_the_limits_of_the_profiles_queues(project):
     queues = {"short": {"time": "10m"}, "small": {"time": "30m", "slots": 8}}
     (kind,) = plan(project, {"a": {}}, {"bundle": True, "queues": queues})["bundles"]
@@ -100,3 +114,8 @@ def test_the_table_and_the_dry_run_show_bundles_and_the_local_engine_needs_none(
     script = project.cli("pipeline.json", "--engine", "slurm", "--bundle", "--dry-run").stdout
     assert ("--cpus-per-task=6" in script, "# These run in bundles: a" in script) == (True, True)
     assert project.run("--bundle")["state"] == "succeeded"
+
+
+def test_bundles_at_the_top_of_a_pipeline_are_pointed_to_the_profile(project):
+    project.pipeline({"a": {"command": "true"}}, bundle=True)
+    assert "site profile, or give --bundle" in project.cli("plan", "pipeline.json", code=2).stderr

@@ -55,7 +55,7 @@ def test_a_few_tasks_that_wait_behind_long_ones_get_a_further_bundle():
 def test_once_tasks_have_outlasted_a_bundle_their_siblings_get_jobs_of_their_own():
     with calm_world({"a": {"chunks": 12}}, {"a": 1500}, slots=4, max_jobs=1, time="10m") as world:
         world.play()
-        assert (world.seen["interrupted"], world.seen["succeeded"]) == (4, 12)
+        assert (world.seen["interrupted"], world.seen["succeeded"], len(bundles(world))) == (4, 12, 1)
 
 
 def test_no_task_is_cut_short_once_its_siblings_have_shown_their_length():
