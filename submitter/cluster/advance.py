@@ -220,7 +220,11 @@ class _Advance:
         if choice.new and choice.new[0].job.number != client.next_number:
             choice = self._choose(client.next_number)
         if choice.new and (follow_ups.refusal or (follow_ups.queue_full and not follow_ups.has_guard())):
-            return replace(choice, new=[], relinks={}, held_back=True)
+            if choice.relinks:
+                # The retries that these jobs were to wait for cannot be submitted now.
+                client.requests.not_relinked.update(choice.relinks)
+                raise Conflict
+            return replace(choice, new=[], held_back=True)
         return choice
 
     def _record_and_submit(self, choice: JobChoice) -> bool:

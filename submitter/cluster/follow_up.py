@@ -106,7 +106,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("Its time is nearly up. `options.follow_up.time` gives it more."))
     folder, job = RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
     purpose = "".join(sys.argv[3:])
-    _log_to_run_folder(folder, "runner" if job is None or purpose else f"job {job}")
+    _log_to_run_folder(folder, "runner" if job is None else f"job {job}")
     with exit_on_error():
         state = RunState.load(folder)
         if job is None and not has_ready_elastic_job(state):

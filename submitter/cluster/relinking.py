@@ -51,11 +51,11 @@ class Relinker:
             awaits += [self._with_chunks(number, chunks) for number, chunks in partners.items() if number not in needed]
         else:
             return False
-        groups, key = self.relinks.setdefault(job.number, {}), tuple(awaits)
+        groups, key = self.relinks.get(job.number, {}), tuple(awaits)
         has_had_no_effect = job.relinked.get(index) == {link.job for link in awaits}
         if has_had_no_effect or (key not in groups and len(groups) >= MAX_RELINKS_PER_JOB):
             return False
-        groups.setdefault(key, []).append(index)
+        self.relinks.setdefault(job.number, groups).setdefault(key, []).append(index)
         return True
 
     def _whole(self, number: int) -> Awaits:

@@ -113,7 +113,7 @@ class World:
         for name, text in FILES.items():
             (folder / name).write_text(text)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`needs_each` pairs chunks by position")
+            warnings.filterwarnings("ignore", "`needs_each` pairs chunks by position|no task fits a bundle")
             plan, work = Pipeline.from_dict({"nodes": self.nodes}, folder=folder)._plan({"engine": engine})
         prepare_work_folder(work)
         self.folder = write_run(draft_run(plan, work, "simulated", {})).folder

@@ -95,6 +95,10 @@ def test_the_simulation_catches_a_planted_bug_with_items(monkeypatch, owner, nam
             simulate(seed, item_pipeline)
 
 
+def test_a_job_is_not_left_waiting_for_a_retry_that_a_full_queue_has_no_room_for():
+    assert simulate(1230)["lost reply"]
+
+
 @pytest.mark.slow
 def test_the_promises_hold_with_bundles():
     seen = sum(map(bundle_simulation.simulate, range(200)), Counter())
@@ -124,8 +128,8 @@ def test_the_simulation_catches_a_planted_bug_with_bundles(monkeypatch, owner, n
 def test_a_throttled_node_and_its_partners_go_through_in_waves(kind):
     nodes = {
         "a": {"command": "x", "chunks": 130},
-        "b": {"command": "x", "needs_each": ["a"], "max_parallel": 2},
-        "c": {"command": "x", "needs_each": ["b"]},
+        "b": {"command": "x", "chunks": 130, "needs_each": ["a"], "max_parallel": 2},
+        "c": {"command": "x", "chunks": 130, "needs_each": ["b"]},
     }
     with open_world(0, lambda _: nodes, kind) as world:
         world.play()
