@@ -117,22 +117,22 @@ class Demand:
 
     def __init__(self, readiness: Readiness, started: Collection[Task] = ()) -> None:
         self._started = started
-        self._readiness, self._state = readiness, readiness.state
+        self._readiness, self.state = readiness, readiness.state
         self.left: list[dict[int | None, list[int]]] = []
         """By node and `kind_of`: the chunks that need an attempt, or are in one, and are not blocked."""
-        for position, node in enumerate(self._state.nodes):
+        for position, node in enumerate(self.state.nodes):
             blocked = readiness.failures[position].blocked
             chunks = (chunk for chunk in range(node.total) if must_run(node, chunk) and chunk not in blocked)
-            self.left.append(by_kind(self._state, position, chunks))
+            self.left.append(by_kind(self.state, position, chunks))
 
     @cached_property
     def _work(self) -> list[list[_Tasks]]:
-        return [list(self._within_reach(kind)) for kind in range(len(self._state.plan.bundles))]
+        return [list(self._within_reach(kind)) for kind in range(len(self.state.plan.bundles))]
 
     def _within_reach(self, kind: int) -> Iterator[_Tasks]:
         """Yield the tasks that bundles of this kind could start within their time, with no other job's help."""
-        plan, ends_in_s = self._state.plan, list[float]()
-        for position, node in enumerate(self._state.nodes):
+        plan, ends_in_s = self.state.plan, list[float]()
+        for position, node in enumerate(self.state.nodes):
             planned, left = node.planned, self.left[position]
             starts_in_s = max((ends_in_s[other] for other in (*planned.needs, *planned.needs_each)), default=0)
             is_unknown = node.chunks is None and not self._readiness.failures[position].cannot_complete
@@ -152,13 +152,13 @@ class Demand:
 
     def _alike(self, position: int, chunks: Iterable[int]) -> Iterator[tuple[PlannedNode, int | None, list[int]]]:
         """Group the chunks that are not running by what they ask for."""
-        node, groups = self._state.nodes[position], dict[tuple[int, int | None], list[int]]()
+        node, groups = self.state.nodes[position], dict[tuple[int, int | None], list[int]]()
         for chunk in (chunk for chunk in chunks if (position, chunk) not in self._started):
             memory_mb = (planned := node.planned_for(chunk)).resources.memory_mb
             if chunk in node.running_or_failed:
                 if not is_between_attempts(node, chunk):
                     continue
-                memory_mb = next_request(node, chunk, self._state.plan.ceiling_memory_mb, None).memory_mb
+                memory_mb = next_request(node, chunk, self.state.plan.ceiling_memory_mb, None).memory_mb
             groups.setdefault((id(planned), memory_mb), []).append(chunk)
         for (_, memory_mb), members in groups.items():
             yield node.planned_for(members[0]), memory_mb, members
@@ -181,7 +181,7 @@ class Demand:
 
     def new_bundles(self, kind: int, live: Sequence[Job]) -> list[BundleSize]:
         """Choose the bundles to submit, besides these of the same kind."""
-        state, backlog, backlog_s = self._state, Amounts(), 0.0
+        state, backlog, backlog_s = self.state, Amounts(), 0.0
         for tasks in self._work[kind]:
             ready = min(tasks.ready, self._room_under_max_parallel(tasks.planned))
             backlog = backlog.plus(tasks.each.times(ready))
@@ -206,13 +206,13 @@ class Demand:
     def _room_under_max_parallel(self, planned: PlannedNode) -> float:
         if not planned.max_parallel:
             return math.inf
-        node = self._state.nodes[position := self._state.plan.positions[planned.name]]
+        node = self.state.nodes[position := self.state.plan.positions[planned.name]]
         running = {c for c in node.running_or_failed if c not in node.results and not is_between_attempts(node, c)}
         return max(0, planned.max_parallel - len(running.union(c for p, c in self._started if p == position)))
 
     def _bundles_filled(self, kind: int, amounts: Amounts) -> float:
         """How many bundles of the largest size these amounts fill."""
-        limits = self._state.plan.bundles[kind]
+        limits = self.state.plan.bundles[kind]
         return max(
             amounts.min_slots / limits.resources.slots[1],
             amounts.memory_mb / (limits.task_memory_mb or math.inf),
@@ -220,12 +220,12 @@ class Demand:
         )
 
     def _bundles_filled_by(self, kind: int, job: Job) -> float:
-        memory_mb = (job.memory_mb or 0) - self._state.plan.bundles[kind].own_memory_mb
+        memory_mb = (job.memory_mb or 0) - self.state.plan.bundles[kind].own_memory_mb
         return min(1, self._bundles_filled(kind, Amounts(job.slots, job.slots, memory_mb, job.gpus)))
 
     def _size(self, kind: int, wanted: Amounts) -> BundleSize:
         """Cut amounts down to one bundle, in which every task within reach still fits."""
-        limits, work = self._state.plan.bundles[kind], self._work[kind]
+        limits, work = self.state.plan.bundles[kind], self._work[kind]
         wanted = wanted.times(1 / max(1, self._bundles_filled(kind, wanted)))
         slots = max(round(wanted.max_slots), *(tasks.each.min_slots for tasks in work))
         gpus = max(round(wanted.gpus), *(tasks.each.gpus for tasks in work))
@@ -240,21 +240,21 @@ class Demand:
     def own_job_chunks(self, position: int) -> list[int]:
         """The chunks that are to be jobs of their own. Under `max_parallel`, they wait for those in bundles."""
         left = self.left[position]
-        return [] if len(left) > 1 and self._state.plan.nodes[position].max_parallel else left.get(None, [])
+        return [] if len(left) > 1 and self.state.plan.nodes[position].max_parallel else left.get(None, [])
 
     def may_need_jobs(self, kind: int, live: Sequence[Job]) -> bool:
         """Whether further jobs may be needed before any of these bundles has ended."""
-        if any(left.keys() - {kind} for left in self.left) or any(node.chunks is None for node in self._state.nodes):
+        if any(left.keys() - {kind} for left in self.left) or any(node.chunks is None for node in self.state.nodes):
             return True
         capacity = sum(self._bundles_filled_by(kind, job) for job in live if not job.is_retiring)
         return (
-            len(live) < self._state.plan.bundles[kind].max_jobs
+            len(live) < self.state.plan.bundles[kind].max_jobs
             and self._bundles_filled(kind, self.peak(kind)) > capacity
         )
 
     def needs_jobs(self) -> bool:
         """Whether `advance` would submit something for tasks that are ready, as far as the run's folder shows."""
-        state, live = self._state, self._state.open_bundles()
+        state, live = self.state, self.state.open_bundles()
         if any(self.new_bundles(k, [job for job in live if job.bundle == k]) for k in range(len(state.plan.bundles))):
             return True
         queued = {(job.node, c) for job in state.work_jobs() for i in state.open_elements(job) for c in job.elements[i]}

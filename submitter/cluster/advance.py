@@ -32,7 +32,7 @@ from ..store.readiness import Readiness
 from ..store.run_state import Conflict, RunState
 from ..store.temporary import TemporaryFiles
 from .bad_hosts import HostRecord
-from .bundle_outcomes import BundleJudge, unbundle_all
+from .bundles import BundleJudge, unbundle_all
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .job_requests import is_elastic

@@ -11,16 +11,13 @@ A chunk that is left for bundles is never covered, because no one job is known t
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
 from ..bundle.demand import Demand
 from ..engine.scheduler import Seen
-from ..planning.bundles import CHUNKS_PER_MB
 from ..planning.chunks import format_elements, in_preview_order, split_into_packs
 from ..planning.resources import Resources
 from ..ranges import format_ranges, parse_ranges
@@ -31,8 +28,10 @@ from ..store.retries import next_request
 from ..store.run_state import RunState
 from ..store.task_values import batches
 from .bad_hosts import HostRecord, hosts_that_failed
-from .job_requests import JobRequests, NewJob, Relinks, hides_failures, is_elastic
+from .bundles import BundleChooser
+from .job_requests import JobRequests, NewJob, Relinks, hides_failures
 from .relinking import Relinker
+from .runner_calls import RunnerCalls
 from .scheduler_client import Queue
 
 FOLLOW_UP_ROOM = 3
@@ -41,9 +40,6 @@ MAX_LIVE_JOBS = 2000
 """Keeps a dependency list well within what schedulers accept."""
 MIN_QUEUED_UNDER_LIMIT, QUEUED_PER_PARALLEL = 100, 8
 """How many elements a node with `max_parallel` may have in the queue: the first, or the second for each that runs."""
-MAX_RESIZE_CHECKS = 16
-ADVANCE_MEMORY_MB = 100
-"""A runner with less memory than this leaves `advance` to a follow-up job."""
 
 
 @dataclass
@@ -101,8 +97,9 @@ class JobChooser:
             self.live_jobs += bool(live)
 
     def choose(self) -> JobChoice:
-        for kind in range(len(self.state.plan.bundles)):
-            self._choose_bundles(kind)
+        if self.demand:
+            for kind in range(len(self.state.plan.bundles)):
+                self._choose_bundles(self.demand, kind)
         for position, node in enumerate(self.state.nodes):
             self.needed.append(needed := self._needed_jobs(position))
             self.cover.append({})
@@ -120,33 +117,25 @@ class JobChooser:
         for job in (job for position in self.throttled for job in self.by_node.get(position, ())):
             self.result.unlinkable.add(job.number)
         self.result.relinks, self.result.before_fan_outs = self.relinker.relinks, _before_fan_outs(self.readiness)
-        self.result.new = [self._with_runner_calls(new) if new.job.kind == "work" else new for new in self.result.new]
+        self._add_runner_calls()
         return self.result
 
-    def _choose_bundles(self, kind: int) -> None:
-        state, demand, requests = self.state, self.demand, self.requests
-        assert demand
-        live = [job for job in state.open_bundles() if job.bundle == kind]
-        for job in live:
-            # A bundle that has started ends by itself.
-            is_outdated = job.number <= state.jobs_before_bad_host and set(self._to_avoid(job)) - set(job.avoid)
-            is_unwanted = state.paused or job.fenced or is_outdated or not demand.has_work(kind)
-            if is_unwanted and self.queue.pending(job):
-                self.result.stale[job.number] = {0}
-        for size in demand.new_bundles(kind, live) if kind not in requests.refused_bundles else ():
+    def _choose_bundles(self, demand: Demand, kind: int) -> None:
+        bundles = BundleChooser(demand, kind, self.requests, self.hosts)
+        self.result.stale.update({job.number: {0} for job in bundles.unwanted() if self.queue.pending(job)})
+        for job in bundles.wanted(self.next_number):
             if self._room_for(1):
-                job = Job(self.next_number, "bundle", bundle=kind, calls_advance=requests.capabilities.workers_submit)
-                job.slots, job.memory_mb, job.gpus = size
-                job.avoid = self._to_avoid(job)
                 self._add(NewJob(job))
-                live.append(job)
-        self.result.polls |= any(not job.calls_advance for job in live) and demand.may_need_jobs(kind, live)
+                bundles.live.append(job)
+        self.result.polls |= bundles.needs_polling()
 
-    def _to_avoid(self, bundle: Job) -> list[str]:
-        if not (self.hosts.bad or self.hosts.suspects):
-            return []
-        usable = self.requests.usable_hosts_for(replace(bundle, avoid=[]))
-        return self.hosts.to_avoid(usable, self.hosts.suspects)
+    def _add_runner_calls(self) -> None:
+        result, queued = self.result, {p: needed or {} for p, needed in enumerate(self.needed) if self.cover[p]}
+        calls = RunnerCalls(self.state, self.queue, self.requests, self.jobs, queued)
+        for index, new in enumerate(result.new):
+            if new.job.kind == "work":
+                acts_at_end = new.job.number in result.unlinkable or new.job.node in result.before_fan_outs
+                result.new[index] = calls.add_to(new, acts_at_end=acts_at_end)
 
     def _add(self, new: NewJob) -> None:
         self.next_number += 1
@@ -160,30 +149,6 @@ class JobChooser:
             return planned.may_leave_out and bool(dependents)
         left = (sum(map(len, self.demand.left[other].values())) - len(self.cover[other]) for other in dependents)
         return any(count > 0 for count in left) or not all(self.state.nodes[other].total for other in dependents)
-
-    def _with_runner_calls(self, new: NewJob) -> NewJob:
-        """Say which calls of the scheduler a work job's runner makes, to save a follow-up's wait in the queue."""
-        job, plan = new.job, self.state.plan
-        if self.requests.capabilities.workers_submit and (job.memory_mb or math.inf) >= self._advance_memory_mb:
-            if job.number in self.result.unlinkable or job.node in self.result.before_fan_outs:
-                new = new._replace(advances="always")
-            elif plan.nodes[job.node].may_run_again:
-                new = new._replace(advances="on_failure")
-            earlier = self.by_node[job.node] if job.attempts and job.memory_mb else ()
-            new = new._replace(confirms=any(other.settled & self.queue.live(other).keys() for other in earlier))
-        released = [other for other in plan.dependents[job.node] if self.requests.resizes and self.cover[other]]
-        others = {self._last_needed(other, job) for other in released if is_elastic(self.state, other)}
-        return new._replace(resize_after=sorted(others) if len(others) <= MAX_RESIZE_CHECKS else [()])
-
-    def _last_needed(self, position: int, job: Job) -> tuple[tuple[int, int], ...]:
-        """Some of the jobs that a node waits for as a whole, and their sizes. They include this one, if it is such."""
-        needed = self.needed[position] or {}
-        numbers = dict.fromkeys([*islice(reversed(needed), MAX_RESIZE_CHECKS), *needed.keys() & {job.number}])
-        return tuple((number, len(self.jobs[number].elements)) for number in numbers)
-
-    @cached_property
-    def _advance_memory_mb(self) -> int:
-        return ADVANCE_MEMORY_MB + sum(node.total for node in self.state.nodes) // CHUNKS_PER_MB
 
     def _wait_for(self, numbers: Iterable[int], *, by_chunk: bool) -> None:
         """Have a follow-up run when these jobs end and, if single chunks of them are awaited, while they run."""

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 from submitter.bundle import dispatch as bundle_dispatch
 from submitter.bundle import job as bundle_job
-from submitter.cluster import bundle_outcomes
+from submitter.cluster import bundles
 from submitter.local import dispatch, file_checks, workers
 from submitter.planning.resources import Resources
 from submitter.runner.element import Revocation, bind
@@ -146,7 +146,7 @@ class BundleWorld(World):
     def prepare(self, folder, patch):
         (folder / "profile.json").write_text(json.dumps({"engine": "slurm", "bundle": self.choose_settings()}))
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now, sleep=self.pass_time)
-        for module in (bundle_dispatch, bundle_job, bundle_outcomes, dispatch, file_checks, workers):
+        for module in (bundle_dispatch, bundle_job, bundles, dispatch, file_checks, workers):
             patch.setattr(module, "time", clock)
         patch.setattr(bundle_job, "lease", lambda _: contextlib.nullcontext())
         patch.setattr(bundle_job, "start_advance", self.start_advance)

@@ -485,7 +485,13 @@ class World:
         everything = all(word in DONE for word in expected.values())
         assert (status.state == "succeeded") == everything, "the run's state is not that of its tasks"
         assert not any(node.error for node in status.nodes.values()), [node.error for node in status.nodes.values()]
+        # A skipped fan-out passes its skip on only once it is due. Behind a failure, it never is.
+        has_blocked_skip = any(
+            n.total is None and self.nodes[n.name].get("when") is False for n in status.nodes.values()
+        )
         for task, word in expected.items():
+            if has_blocked_skip and (word, tasks.get(task)) == ("skipped", "blocked"):
+                continue
             if task[0] in self.model.late and not status.nodes[task[0]].states:
                 assert word in ("waiting", "skipped"), f"{task} was never made"
                 continue

@@ -5,7 +5,7 @@ import pytest
 from submitter.bundle import claims
 from submitter.bundle import dispatch as bundle_dispatch
 from submitter.cluster import bad_hosts, outcomes, scheduler_client
-from submitter.cluster.bundle_outcomes import BundleJudge
+from submitter.cluster.bundles import BundleJudge
 from submitter.cluster.follow_up_scheduling import FollowUpTrigger
 from submitter.planning.program import join_words
 from submitter.runner import element

@@ -1,4 +1,4 @@
-"""Judges the bundles that have ended, and frees the tasks that they had claimed.
+"""The part of `advance` that deals with bundles: it chooses new ones, and judges those that have ended.
 
 A task is not blamed for its bundle's end, so it uses no retry. If it may be the cause, or is too long for a bundle, it
 becomes a job of its own, where the usual rules apply.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ..bundle.claims import Claim, ClaimLog
 from ..bundle.demand import MAX_FRUITLESS_BUNDLES, Demand, is_of_unknown_length
@@ -19,6 +20,8 @@ from ..store.journal import Reason
 from ..store.ledger import AttemptsJudged, ElementsSettled, Event, FruitlessBundlesCounted, Job, TasksUnbundled, Verdict
 from ..store.readiness import Readiness, must_run
 from ..store.run_state import RunState
+from .bad_hosts import HostRecord
+from .job_requests import JobRequests
 from .outcomes import OUTPUT_LINES
 from .scheduler_client import SchedulerClient
 
@@ -34,7 +37,47 @@ _CAUSES = {
 }
 
 
+class BundleChooser:
+    """Makes one choice for one kind of bundle."""
+
+    def __init__(self, demand: Demand, kind: int, requests: JobRequests, hosts: HostRecord) -> None:
+        self._demand, self._state, self._kind, self._requests, self._hosts = demand, demand.state, kind, requests, hosts
+        self.live = [job for job in demand.state.open_bundles() if job.bundle == kind]
+
+    def unwanted(self) -> list[Job]:
+        """The bundles that should not start. One that has started ends by itself."""
+        state, has_no_work = self._state, not self._demand.has_work(self._kind)
+
+        def is_outdated(job: Job) -> bool:
+            return job.number <= state.jobs_before_bad_host and not set(self._to_avoid(job)) <= set(job.avoid)
+
+        return [job for job in self.live if state.paused or has_no_work or job.fenced or is_outdated(job)]
+
+    def wanted(self, first_number: int) -> list[Job]:
+        is_refused, calls_advance = (
+            self._kind in self._requests.refused_bundles,
+            self._requests.capabilities.workers_submit,
+        )
+        sizes = [] if is_refused else self._demand.new_bundles(self._kind, self.live)
+        jobs = [
+            Job(number, "bundle", bundle=self._kind, calls_advance=calls_advance, **size._asdict())
+            for number, size in enumerate(sizes, first_number)
+        ]
+        return [replace(job, avoid=self._to_avoid(job)) for job in jobs]
+
+    def needs_polling(self) -> bool:
+        """Whether follow-up jobs on a timer must look for what the bundles cannot submit themselves."""
+        return any(not job.calls_advance for job in self.live) and self._demand.may_need_jobs(self._kind, self.live)
+
+    def _to_avoid(self, bundle: Job) -> list[str]:
+        if not (self._hosts.bad or self._hosts.suspects):
+            return []
+        return self._hosts.to_avoid(self._requests.usable_hosts_for(replace(bundle, avoid=[])), self._hosts.suspects)
+
+
 class BundleJudge:
+    """Records how bundles ended, and frees the tasks that they had claimed."""
+
     def __init__(self, client: SchedulerClient) -> None:
         self._client, self._state = client, client.state
         self._claims = ClaimLog(client.state.folder)
