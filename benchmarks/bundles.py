@@ -28,7 +28,7 @@ from .measuring import US, Comparison, Figure, Goal, Sample, timed
 
 LATE_S, SLOTS, GRAPH_S, MOST_JOBS = 10, 16, 10, 5
 CHUNKS, BUNDLES, BUNDLE_SLOTS, WORK_PER_SLOT_S = 2000, 4, 8, 60
-SNAKEMAKE_LIMIT_S, LIMIT_S = 300, 900
+SNAKEMAKE_LIMIT_S, LIMIT_S = 420, 900
 GRAPHS = {
     "1000genome": "1000genome-chameleon-8ch-250k-001.json",
     "montage": "montage-chameleon-2mass-005d-001.json",
