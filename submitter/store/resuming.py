@@ -21,7 +21,7 @@ from .readiness import is_done
 from .recording import missing_output
 from .records import Checker, shown
 from .repeats import forget_later_listings
-from .retries import counted_failures
+from .retries import counted_failures, has_failed_for_good
 from .run_state import RunState
 from .task_checks import added_inputs, input_files
 from .temporary import still_needed
@@ -127,5 +127,7 @@ def resume_events(state: RunState) -> list[Event]:
         # Dependents may have gone on without a failure that is allowed.
         for chunk in sorted(node.running_or_failed.keys() - node.left_out.keys() - set(allowed_failures(node)))
         if (failures := counted_failures(node, chunk))
+        # In a live run, its last retry may have failed and been allowed where this host cannot see that yet.
+        if state.closed or node.planned.allow_failures == "0" or has_failed_for_good(node, chunk)
     ]
     return [RunResumed(last_failures), ResumeTimeNoted(time.time())]

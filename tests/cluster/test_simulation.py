@@ -99,6 +99,11 @@ def test_a_job_is_not_left_waiting_for_a_retry_that_a_full_queue_has_no_room_for
     assert simulate(1230)["lost reply"]
 
 
+@pytest.mark.parametrize("seed", [4895, 19365])
+def test_a_resume_does_not_revive_a_task_that_a_bundle_has_just_gone_on_without(seed):
+    assert bundle_simulation.simulate(seed)["colleague"]
+
+
 @pytest.mark.slow
 def test_the_promises_hold_with_bundles():
     seen = sum(map(bundle_simulation.simulate, range(200)), Counter())
