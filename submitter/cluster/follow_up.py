@@ -73,7 +73,7 @@ def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
 
     def ensure_guard() -> bool:
         if not client.pending("guard"):
-            client.submit_follow_up(sizing_guard(state, client.next_number))
+            client.submit_follow_up(sizing_guard(client))
         return True
 
     with lease(state.folder.lease), suppress(Conflict, Refusal):

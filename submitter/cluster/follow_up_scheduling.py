@@ -129,13 +129,16 @@ class FollowUps:
 
     def guard_this_follow_up(self) -> None:
         """If the caller is a follow-up job and the run's only one, queue a guard before it first acts."""
-        if self._start_not_recorded and not self._startable_follow_ups():
+        if not self._start_not_recorded or self._startable_follow_ups():
+            return
+        # If all that is left is to close the run, even a guard with a long delay will do.
+        if not (self._client.pending("guard") and all(Readiness(self._state).complete)):
             self.queue_guard()
 
     def queue_sizing_guard(self) -> bool:
         """Make sure that a guard will shrink a grown job which does not start. Returns whether one is pending."""
         if not (self._client.pending("guard") or self.refusal or self.queue_full):
-            self._submit(sizing_guard(self._state, self._client.next_number))
+            self._submit(sizing_guard(self._client))
         return bool(self._client.pending("guard"))
 
     def queue_guard(self) -> bool:
@@ -171,6 +174,9 @@ class FollowUps:
     def queue_next(self, trigger: FollowUpTrigger, *, keep_guard: bool) -> None:
         """Queue the follow-ups that the run needs now, and cancel the others. Raises QueueFull."""
         needed = {job.number for job in self._find_or_queue(trigger)}
+        if trigger.live and self._client.requests.cap is None:
+            # The next job to be grown would only need another.
+            needed.update(job.number for job in self._client.pending("guard") if job.delay_s > GUARD_DELAY_S)
         if not self.refusal:
             pending = self._client.pending("follow-up") if keep_guard else self._client.pending("follow-up", "guard")
             self._client.cancel_follow_ups([job for job in pending if job.number not in needed])

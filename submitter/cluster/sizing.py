@@ -32,9 +32,12 @@ class Resized(NamedTuple):
     any_shrunk: bool = False
 
 
-def sizing_guard(state: RunState, number: int) -> Job:
+def sizing_guard(client: SchedulerClient) -> Job:
     """A guard that is only there to shrink grown jobs which do not start."""
-    return Job(number, "guard", delay_s=SIZING_DELAYS_S[min(state.idle_guards, len(SIZING_DELAYS_S) - 1)])
+    # A guard that has just started has yet to count itself.
+    is_starting = any(job.kind == "guard" and client.queue.live(job) for job in client.state.jobs.values())
+    step = min(max(client.state.idle_guards, is_starting), len(SIZING_DELAYS_S) - 1)
+    return Job(client.next_number, "guard", delay_s=SIZING_DELAYS_S[step])
 
 
 def has_ready_elastic_job(state: RunState) -> bool:

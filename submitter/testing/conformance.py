@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -284,7 +285,8 @@ class EngineConformance:
             "alone": {"command": TRACE, "needs": ["fan"], "bundle": False},
             "last": {"command": TRACE, "needs": ["alone"]},
         }
-        status = bench.finish(bench.submit(nodes, {"defaults": {"cpu": "none", "ram": "none"}}, bundle=True))
+        bench.site = replace(bench.site, profile={**bench.site.profile, "bundle": {"slots": 2}})
+        status = bench.finish(bench.submit(nodes, {"defaults": {"cpu": "none", "ram": "none"}}))
         assert (sorted(bench.lines()[:3]), bench.lines()[3:]) == (["fan.0", "fan.1", "fan.1"], ["alone.0", "last.0"])
         shared = {task.job for name in ("list", "fan") for task in status.nodes[name].tasks}
         assert len(shared) == 1
