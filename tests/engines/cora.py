@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
-from tests.gnn_example import EXAMPLE
+from tests.helpers import REPOSITORY
+
+EXAMPLE = REPOSITORY / "examples/gnn/pipeline.json"
 
 
 def accuracy_on_cora(project, cora, engine):
