@@ -13,8 +13,12 @@ from werkzeug.exceptions import HTTPException
 
 from ..errors import InputError, SchedulerError, SubmitError
 from .access import restrict_access
+from .graph_routes import graph_routes
+from .log_routes import log_routes
 from .metrics import RunCollector
-from .routes import api_routes, html_page, page_routes
+from .requests import html_page
+from .result_routes import result_routes
+from .routes import api_routes, page_routes
 from .run_cache import RunCache
 
 
@@ -22,8 +26,8 @@ def make_app(work: str, token: str, host_names: Collection[str] = ()) -> Flask:
     app, cache = Flask(__name__, static_folder=None), RunCache(work)
     app.json.sort_keys = False  # type: ignore[attr-defined]
     restrict_access(app, token, host_names)
-    app.register_blueprint(page_routes(cache))
-    app.register_blueprint(api_routes(cache))
+    for routes in (page_routes, api_routes, log_routes, result_routes, graph_routes):
+        app.register_blueprint(routes(cache))
 
     @app.get("/metrics")
     def metrics() -> Response:

@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from ..api.run import open_folder
 from ..errors import InputError, SubmitError
@@ -15,19 +14,11 @@ from ..store import files
 from ..store.layout import RunFolder
 from ..store.lookup import is_run_id, read_header, run_numbers
 from ..store.status import Status, SummaryJson
-from ..views.rendering import is_within
 from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
 
 MAX_OPEN_RUNS = 24
 MAX_STATUS_AGE_S = 0.5
-MAX_LOG_BYTES = 256 << 10
-
-
-class Log(NamedTuple):
-    text: str
-    start: int  # byte offsets in the file
-    end: int
 
 
 class CachedRun:
@@ -52,18 +43,6 @@ class CachedRun:
             timeline = Timeline(self.status)
             self._analysis = timeline, usage_of(self.status, timeline)
         return self._analysis
-
-    def log(self, node: str, chunk: int, attempt: int | None, role: str, offset: int | None = None) -> Log:
-        """Read part of a task's log: from `offset`, or else its last part."""
-        paths = {"": self.run.log_path(node, chunk, attempt), **self.run.role_logs(node, chunk, attempt)}
-        if role not in paths:
-            raise InputError(f"{node!r} has no role {role!r}")
-        if not paths[role].is_file() or not is_within(paths[role], self.status.work):
-            return Log("", 0, 0)
-        with paths[role].open("rb") as file:
-            size = file.seek(0, 2)
-            start = file.seek(max(0, size - MAX_LOG_BYTES) if offset is None else min(max(0, offset), size))
-            return Log(file.read(MAX_LOG_BYTES).decode(errors="replace"), start, file.tell())
 
 
 def _ledger_length(folder: RunFolder) -> int:
