@@ -19,8 +19,8 @@ from ..store import files
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -62,7 +62,9 @@ def restrict_access(app: Flask, token: str, host_names: Collection[str]) -> None
 
     @app.after_request
     def add_headers(response: Response) -> Response:
-        response.headers.update(_HEADERS)
+        # A route that serves a user's file sets a stricter policy of its own.
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         if response.status_code != 403 and is_token(request.args.get("token")):
             response.set_cookie(cookie, token, httponly=True, samesite="Strict")
         return response

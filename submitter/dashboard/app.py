@@ -42,7 +42,7 @@ def make_app(work: str, token: str, host_names: Collection[str] = ()) -> Flask:
             message, code = str(error), 409 if request.method == "POST" else 404
         else:
             message, code = str(error), 502 if isinstance(error, SchedulerError) else 500
-        if request.path.startswith("/api/"):
+        if request.path.startswith("/api/") or "X-Refresh" in request.headers:
             return {"error": message}, code
         # Plain text, because a page could not load its style sheet without the token.
         if code in (401, 403):

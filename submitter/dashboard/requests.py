@@ -37,5 +37,14 @@ def query_node(status: Status, argument: str) -> NodeStatus:
     return status.nodes[name]
 
 
+def run_link(status: Status) -> str:
+    """The address of the run that this request is about. With `/api` before it, it is that of its JSON."""
+    _, mark, folder = (request.view_args or {}).get("run_id", "").partition("~")
+    return f"/runs/{status.run}{mark}{folder}"
+
+
 def html_page(name: str, **values: Any) -> Response:
+    """Render a page. One that is given a `status` also gets its run's address, as `link`."""
+    if "status" in values:
+        values.setdefault("link", run_link(values["status"]))
     return Response(render(f"dashboard/{name}.html.j2", **values).encode(errors="replace"), mimetype="text/html")
