@@ -2,44 +2,33 @@
 
 from __future__ import annotations
 
-import base64
+import json
+import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
-from itertools import groupby, islice
-from pathlib import Path
+from itertools import groupby
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from ..spec.units import format_memory, format_time
 from ..store.readiness import TaskState
-from . import graph
-from .state_styles import STATE_STYLES, TASK_STATES, format_counts
+from . import failures, graph, grid, images
+from .images import is_within as is_within
+from .state_styles import STATE_STYLES, TASK_STATES, format_counts, format_remaining
+from .thumbnails import Embedder
 from .usage import bundle_usage, format_fits
 
 MAX_NODES_DRAWN = 1500
-MAX_PLOTS, MAX_PLOT_BYTES, MAX_ENTRIES_SEARCHED = 6, 1 << 20, 200
-_IMAGE_TYPES = {".svg": "image/svg+xml", ".png": "image/png"}
+_IN_BACKTICKS = re.compile(r"`([^`\n]+)`")
 
 
-def is_within(path: Path, folder: str) -> bool:
-    """Check that a path is in the folder once links are followed. A task can leave a link to anywhere."""
-    return path.resolve().is_relative_to(Path(folder).resolve())
-
-
-def _plots(out: str, work: str) -> list[tuple[str, str]]:
-    """List the images at the top of a node's folder, as names and data URLs. In an <img>, SVG scripts never run."""
-    found = []
-    with suppress(OSError):
-        for path in islice(Path(out).iterdir(), MAX_ENTRIES_SEARCHED):
-            kind = _IMAGE_TYPES.get(path.suffix.lower())
-            if kind and path.is_file() and is_within(path, work) and path.stat().st_size <= MAX_PLOT_BYTES:
-                found.append((path.name, f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"))
-            if len(found) == MAX_PLOTS:
-                break
-    return sorted(found)
+def _prose(text: object) -> Markup:
+    """Escape one of our messages, and show what it has in backticks as code."""
+    pieces = _IN_BACKTICKS.split(str(text))
+    return Markup().join(Markup("<code>%s</code>") % piece if at % 2 else piece for at, piece in enumerate(pieces))
 
 
 def _shares(counts: Mapping[TaskState, int]) -> Iterator[tuple[str, float, float]]:
@@ -79,11 +68,17 @@ def _environment() -> Environment:
         number="{:,}".format,
         fits=format_fits,
         counts=format_counts,
+        remaining=format_remaining,
         shares=_shares,
         strip=_strip,
+        prose=_prose,
+        outcome=failures.outcome,
+        value=lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
     )
-    environment.globals.update(STATES=STATE_STYLES, MAX_NODES_DRAWN=MAX_NODES_DRAWN, layout=graph, plots=_plots)
-    environment.globals.update(bundle_usage=bundle_usage)
+    environment.globals.update(STATES=STATE_STYLES, MAX_NODES_DRAWN=MAX_NODES_DRAWN, layout=graph)
+    environment.globals.update(
+        bundle_usage=bundle_usage, causes=failures, grids=grid, pictures=images, Embedder=Embedder
+    )
     return environment
 
 

@@ -6,7 +6,8 @@ import csv
 import json
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from statistics import median
 from typing import Any, NamedTuple, TextIO
 
@@ -15,69 +16,108 @@ from ..planning.plan import Plan
 from ..planning.role_shares import rank_count
 from ..spec.units import format_time
 from ..store.journal import Attempt
-from ..store.status import Status, TaskStatus
-from .timeline import Timeline
+from ..store.status import NodeStatus, Status, TaskStatus
+from .timeline import CUT_SHORT_REASONS, Timeline
 
 MEMORY_MARGIN, TIME_MARGIN = 1.25, 1.5
 CORE_TOLERANCE = 0.2  # a task that kept 1.1 cores busy fits one slot
+_TASK_COLUMNS = TaskStatus._fields[: TaskStatus._fields.index("fields")]
 
 
 class Usage(NamedTuple):
-    """What one node's tasks used, beside what the node requested."""
+    """What one node's tasks used. Each limit is the one that applied to the attempt beside it."""
 
     node: str
-    tasks: int  # those that have ended, reused ones included
-    median_s: float | None = None
+    tasks: int  # those that have succeeded or failed, reused ones included
+    median_s: float | None = None  # of those that succeeded
     longest_s: float | None = None
     time_limit_s: int | None = None
     queued_s: float | None = None  # the median
-    slots: int | None = None
+    slots: int | None = None  # the most that a task had
     cpu_efficiency: float | None = None
     peak_mb: float | None = None
     memory_mb: int | None = None
     fits: dict[str, Any] | None = None  # the node's settings that would have been enough
+    min_slots: int | None = None
+
+    @property
+    def slot_range(self) -> str:
+        return f"{self.slots}" if self.min_slots == self.slots else f"{self.min_slots}-{self.slots}"
+
+
+class _Measured(NamedTuple):
+    """An attempt that ran to its own end."""
+
+    chunk: int
+    attempt: Attempt
+    seconds: float
 
 
 def usage_of(status: Status, timeline: Timeline) -> list[Usage]:
     return [_node_usage(status, timeline, position) for position in range(len(status.plan.nodes))]
 
 
+def _measured(node: NodeStatus, has_checkpoint: bool) -> Iterator[_Measured]:
+    """Yield each task's latest attempt, unless it was cut short or skipped: that shows nothing of what a task needs."""
+    for chunk, attempt in node.latest_attempts.items():
+        if attempt.started and attempt.ended and attempt.reason not in CUT_SHORT_REASONS:
+            measured = _Measured(chunk, attempt, attempt.ended - attempt.started)
+            yield _with_checkpointed(measured, node.attempts(chunk)) if has_checkpoint else measured
+
+
+def _with_checkpointed(last: _Measured, attempts: list[Attempt]) -> _Measured:
+    """Add the attempts whose saved work the last one carried on."""
+    chunk, whole, seconds = last
+    for part in attempts:
+        if part.reason == "checkpointed" and part.started and part.ended:
+            seconds += part.ended - part.started
+            whole = whole._replace(
+                time_s=whole.time_s and part.time_s and whole.time_s + part.time_s,
+                cpu_s=(whole.cpu_s or 0) + (part.cpu_s or 0),
+            )
+            if (part.peak_mb or 0) > (whole.peak_mb or 0):
+                whole = whole._replace(peak_mb=part.peak_mb, memory_mb=part.memory_mb)
+    return _Measured(chunk, whole, seconds)
+
+
 def _node_usage(status: Status, timeline: Timeline, position: int) -> Usage:
     planned = status.plan.nodes[position]
     node = status.nodes[planned.name]
-    ended = [
-        (a, a.ended - a.started)
-        for a in node.latest_attempts.values()
-        if a.started and a.ended and a.reason != "skipped"
-    ]
-    if not ended:
-        return Usage(planned.name, 0, time_limit_s=planned.resources.time_s, memory_mb=planned.resources.memory_mb)
-    queued, seconds = timeline.queued_s(position).values(), [elapsed for _, elapsed in ended]
+    waits = timeline.queued_s(position).values()
+    queued_s = median(waits) if waits else None
+    if not (ended := list(_measured(node, bool(planned.program.checkpoint)))):
+        asked = node.requested(0) if node.total else planned.resources
+        return Usage(planned.name, 0, time_limit_s=asked.time_s, queued_s=queued_s, memory_mb=asked.memory_mb)
+    longest, largest = max(ended, key=attrgetter("seconds")), max(ended, key=lambda one: one.attempt.peak_mb or 0)
+    slots = {attempt.slots or 1 for _, attempt, _ in ended}
+    slot_seconds = sum(seconds * (attempt.slots or 1) for _, attempt, seconds in ended)
+    cpu_s = sum(attempt.cpu_s or 0 for _, attempt, _ in ended)
     # A runner sees only the processes of its own host.
-    is_measured = planned.resources.hosts == 1
-    slot_seconds = sum(elapsed * (attempt.slots or 1) for attempt, elapsed in ended)
-    peak_mb = max(attempt.peak_mb or 0 for attempt, _ in ended)
+    is_on_one_host = planned.resources.hosts == 1
     # A failed task may have stopped early, so only successful ones show what is needed.
-    succeeded = [(attempt, elapsed) for attempt, elapsed in ended if attempt.succeeded]
-    cores = max(((attempt.cpu_s or 0) / max(elapsed, 0.05) for attempt, elapsed in succeeded), default=0)
-    can_advise = len(succeeded) + node.counts["skipped"] == node.total and not rank_count(planned)
+    succeeded = [one for one in ended if one.attempt.reason is None]
+    can_advise = succeeded and len(succeeded) + node.counts["skipped"] >= len(node.states) and not rank_count(planned)
     return Usage(
         planned.name,
         len(ended),
-        median(seconds),
-        max(seconds),
-        planned.resources.time_s,
-        median(queued) if queued else None,
-        max(attempt.slots or 1 for attempt, _ in ended),
-        sum(attempt.cpu_s or 0 for attempt, _ in ended) / slot_seconds if slot_seconds > 0 and is_measured else None,
-        peak_mb if is_measured else None,
-        planned.resources.memory_mb,
-        _fits(status.plan, cores, peak_mb, max(seconds)) if can_advise else None,
+        median_s=median(one.seconds for one in succeeded) if succeeded else None,
+        longest_s=longest.seconds,
+        time_limit_s=longest.attempt.time_s,
+        queued_s=queued_s,
+        slots=max(slots),
+        cpu_efficiency=cpu_s / slot_seconds if slot_seconds > 0 and is_on_one_host else None,
+        peak_mb=largest.attempt.peak_mb if is_on_one_host else None,
+        # A task that asks for no memory is still told an amount, which is no limit.
+        memory_mb=largest.attempt.memory_mb if node.requested(largest.chunk).memory_mb else None,
+        fits=_fits(status.plan, succeeded) if can_advise else None,
+        min_slots=min(slots),
     )
 
 
-def _fits(plan: Plan, cores: float, peak_mb: float, longest_s: float) -> dict[str, Any]:
-    """Return the lowest levels, and the exact resources, that cover this usage with a margin."""
+def _fits(plan: Plan, succeeded: list[_Measured]) -> dict[str, Any]:
+    """Return the lowest levels, and the exact resources, that cover these attempts with a margin."""
+    cores = max((attempt.cpu_s or 0) / max(seconds, 0.05) for _, attempt, seconds in succeeded)
+    peak_mb, longest_s = max(one.attempt.peak_mb or 0 for one in succeeded), max(one.seconds for one in succeeded)
     slots, memory_mb = max(1, math.ceil(cores - CORE_TOLERANCE)), 100 * max(1, math.ceil(peak_mb * MEMORY_MARGIN / 100))
     fits: dict[str, Any] = {}
     for axis, needed in (("cpu", slots), ("ram", memory_mb)):
@@ -160,10 +200,14 @@ def write_rows(rows: Iterable[Iterable[object]], file: TextIO) -> None:
 
 
 def task_rows(status: Status, timeline: Timeline) -> Iterable[Iterable[object]]:
-    yield [*TaskStatus._fields[:-1], "elapsed_s", "queued_s", "fields"]
+    """Yield the headings of the report's CSV, and a row for each task."""
+    yield [*_TASK_COLUMNS, "elapsed_s", "queued_s", "fields", "time_limit_s", "earlier_attempts_s"]
+    columns = attrgetter(*_TASK_COLUMNS)
     for position, node in enumerate(status.nodes.values()):
         queued = timeline.queued_s(position)
         for task in node.tasks:
             elapsed = round(task.ended - task.started, 3) if task.started and task.ended else None
             queued_s = round(queued[task.chunk], 3) if task.chunk in queued else None
-            yield [*task[:-1], elapsed, queued_s, task.fields or None]
+            *earlier, latest = node.attempts(task.chunk) or [Attempt(0)]
+            earlier_s = round(sum(one.ended - one.started for one in earlier if one.started and one.ended), 3)
+            yield [*columns(task), elapsed, queued_s, task.fields or None, latest.time_s, earlier_s or None]
