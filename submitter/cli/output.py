@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .tables import Table, status_table
+from .tables import Table, attention_lines, status_table
 
 if TYPE_CHECKING:
     from ..api.run import Run
@@ -73,14 +73,15 @@ def print_status(run: Run, status: Status, as_json: bool, *, failures_to_stdout:
     else:
         print_table(status_table(status))
     if not (as_json and failures_to_stdout):
-        for paragraph in (*_describe_failures(run, status), *status.notes):
+        stuck = "\n".join(attention_lines(status))
+        for paragraph in filter(None, (stuck, *_describe_failures(run, status), *status.notes)):
             click.echo(f"\n{printable(paragraph)}", err=not failures_to_stdout)
 
 
 def _describe_failures(run: Run, status: Status) -> list[str]:
     """Return a paragraph for each of the first failures, with its cause, the end of its log and a remedy."""
-    from ..store import files
     from ..views.explain import describe_failure, remedy_for
+    from ..views.log_file import log_tail
 
     paragraphs = [f"{node.name} failed: {node.error}" for node in status.nodes.values() if node.error]
     failures = status.failures()
@@ -90,7 +91,7 @@ def _describe_failures(run: Run, status: Status) -> list[str]:
         cause = describe_failure(task.reason, task.exit_code, task.detail)
         lines = [f"{task.name}{host} failed{attempts} ({task.reason}): {cause}"]
         log = run.log_path(task.node, task.chunk)
-        if task.reason != "cannot_start" and (tail := files.last_lines(str(log), LOG_LINES_SHOWN)):
+        if task.reason != "cannot_start" and (tail := log_tail(str(log), LOG_LINES_SHOWN)):
             lines += [textwrap.indent(tail, "  | ", lambda _: True), f"  log: {log}"]
         paragraphs.append("\n".join([*lines, *filter(None, [textwrap.indent(remedy_for(task.reason), "  ")])]))
     if (not_shown := len(failures) - MAX_FAILURES_SHOWN) > 0:

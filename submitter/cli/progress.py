@@ -12,8 +12,9 @@ import click
 
 from ..api.run import POLL_INTERVAL_S, Progress, Run, work_in_one_line
 from ..store.status import Status
-from ..views.state_styles import format_counts
+from ..views.state_styles import format_counts, format_remaining
 from .output import print_json, print_status, printable, warn
+from .tables import describe_stuck
 
 if TYPE_CHECKING:
     from ..api.pipeline import Pipeline
@@ -95,12 +96,19 @@ class _PlainProgress:
     def __init__(self) -> None:
         self._last_line, self._next_at = "", 0.0
         self._notes_shown: set[str] = set()
+        self._stuck_nodes: set[str] = set()
 
     def __call__(self, status: Status) -> None:
         line = f"run {status.run}: {format_counts(status.counts)}"
         if not status.is_final and line != self._last_line and time.monotonic() >= self._next_at:
             self._last_line, self._next_at = line, time.monotonic() + PLAIN_PROGRESS_INTERVAL_S
-            click.echo(line, err=True)
+            remaining = format_remaining(status) if status.estimate.seconds else ""
+            click.echo(printable("; ".join(filter(None, [line, remaining]))), err=True)
+        for node in status.nodes.values() if status.counts["running"] else ():
+            # One for each node, because a fault that stops a thousand tasks needs no thousand lines.
+            if node.name not in self._stuck_nodes and node.attention:
+                self._stuck_nodes.add(node.name)
+                warn(describe_stuck(node.task(min(node.attention))))
         # Someone who waits must hear of a job that can never start.
         for note in status.notes if not status.is_final else ():
             if note not in self._notes_shown:

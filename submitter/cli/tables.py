@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..names import some_of
 from ..spec.units import format_memory, format_time
 from ..views.forecast import NOT_RUN_BEFORE
-from ..views.state_styles import format_counts
+from ..views.state_styles import format_counts, format_remaining
 
 if TYPE_CHECKING:
-    from ..store.status import NodeStatus, Status, SummaryJson
+    from ..store.status import NodeStatus, Status, SummaryJson, TaskStatus
     from ..views.usage import BundleUsage, Usage
 
 MAX_CELL_LENGTH = 40
+MAX_STUCK_SHOWN = 5
 
 
 class Title(NamedTuple):
     name: str
     details: str
     state: str = ""
+    times: str = ""
 
 
 class Table(NamedTuple):
@@ -43,19 +45,37 @@ class Table(NamedTuple):
 
 
 def status_title(status: Status) -> Title:
-    return Title(status.label, f"run {status.run} on {status.engine}", status.state)
+    elapsed = format_time(round(status.elapsed_s) if status.is_live else status.elapsed_s)
+    times = ", ".join(filter(None, [f"{elapsed} elapsed", format_remaining(status)]))
+    return Title(status.label, f"run {status.run} on {status.engine}", status.shown_state, times)
 
 
 def node_row(node: NodeStatus) -> list[str]:
-    notes = [format_counts(node.counts, without="succeeded")] if len(node.counts) > 1 else []
+    is_told_by_state = len(node.counts) <= 1 or node.counts.keys() == {"succeeded", "cancelled"}
+    notes = [] if is_told_by_state else [format_counts(node.counts, without="succeeded")]
     notes += [f"{node.reused:,} reused"] if node.reused else []
     duration = format_time(max(0.0, (node.span[1] or time.time()) - node.span[0])) if node.span else ""
-    return [node.name, node.state, node.progress, duration, ", ".join(notes)]
+    # Without a report from a task, the percentage would only repeat the count.
+    percent = f"{int(node.percent or 0)}%" if node.counts["running"] and node.running.sampled else ""
+    return [node.name, node.state, node.progress, percent, duration, ", ".join(notes)]
 
 
 def status_table(status: Status) -> Table:
     rows = [node_row(node) for node in status.nodes.values()]
-    return Table(status_title(status), ("NODE", "STATE", "DONE", "TIME", "TASKS"), rows)
+    return Table(status_title(status), ("NODE", "STATE", "DONE", "PROGRESS", "TIME", "TASKS"), rows)
+
+
+def describe_stuck(task: TaskStatus) -> str:
+    return f"{task.name} on {task.host} may be stuck. {task.attention}"
+
+
+def attention_lines(status: Status) -> list[str]:
+    """Name the tasks that look stuck, each with its host and the reason."""
+    stuck = [(node, chunk) for node in status.nodes.values() for chunk in node.attention]
+    lines = [describe_stuck(node.task(chunk)) for node, chunk in stuck[:MAX_STUCK_SHOWN]]
+    if (more := len(stuck) - MAX_STUCK_SHOWN) > 0:
+        lines.append(f"{more:,} more may be stuck. `submit status {status.run} --json` has each task's `attention`.")
+    return lines
 
 
 def _format_range(ends: Sequence[int]) -> str:
@@ -138,7 +158,9 @@ def runs_table(runs: list[SummaryJson]) -> Table:
     rows = []
     for run in runs:
         created = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
-        rows.append([run["run"], run["label"], run["engine"], run["state"], created, format_counts(run["counts"])])
+        rows.append(
+            [run["run"], run["label"], run["engine"], run["shown_state"], created, format_counts(run["counts"])]
+        )
     return Table(None, ("RUN", "LABEL", "ENGINE", "STATE", "CREATED", "TASKS"), rows)
 
 
@@ -163,7 +185,7 @@ def _usage_row(used: Usage, advice: str) -> list[str]:
         of_limit(used.median_s, None, format_time),
         of_limit(used.longest_s, used.time_limit_s, format_time),
         of_limit(used.queued_s, None, format_time),
-        "" if used.cpu_efficiency is None else f"{used.cpu_efficiency:.0%} of {used.slots}",
+        "" if used.cpu_efficiency is None else f"{used.cpu_efficiency:.0%} of {used.slot_range}",
         of_limit(used.peak_mb, used.memory_mb, format_memory),
         advice,
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, Group, RenderableType
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ..store.status import Status
 from ..views.state_styles import STATE_STYLES, format_counts
-from .tables import Table, Title, node_row, status_title
+from .tables import Table, Title, attention_lines, node_row, status_title
 
 _COLOURS: dict[str, str] = {state: style.terminal for state, style in STATE_STYLES.items()}
 
@@ -29,11 +29,17 @@ def draw(table: Table) -> None:
 def live_progress(printable: Callable[[str], str]) -> Iterator[Callable[[Status], None]]:
     console = Console(stderr=True)
     with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        yield lambda status: live.update(_progress(status, map(printable, status.notes), console.height), refresh=True)
+
+        def show(status: Status) -> None:
+            notes = [printable(note) for note in (*attention_lines(status), *status.notes)]
+            live.update(_progress(status, notes, console.height), refresh=True)
+
+        yield show
 
 
 def _title(title: Title) -> Text:
-    return Text.assemble((title.name, "bold"), f"  {title.details}  ", (title.state, _COLOURS.get(title.state, "")))
+    state = (title.state, _COLOURS.get(title.state, ""))
+    return Text.assemble((title.name, "bold"), f"  {title.details}  ", state, title.times and f"  {title.times}")
 
 
 def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> Grid:
@@ -48,18 +54,16 @@ def _grid(headings: Sequence[str], rows: Sequence[Sequence[RenderableType]]) -> 
     return grid
 
 
-def _progress(status: Status, notes: Iterable[str], height: int) -> RenderableType:
+def _progress(status: Status, notes: Sequence[str], height: int) -> RenderableType:
     """Build the live table. If the terminal is too short for all nodes, the most active ones are shown."""
     nodes = list(status.nodes.values())
     ranked = sorted(nodes, key=lambda node: STATE_STYLES[node.state].live_rank)
-    shown = {node.name for node in ranked[: max(1, height - 4)]}
+    shown = {node.name for node in ranked[: max(1, height - 4 - len(notes))]}
     rows: list[list[RenderableType]] = []
     for node in nodes:
         if node.name in shown:
             name, state, *rest = node_row(node)
-            bar = ProgressBar(
-                node.total or 1, node.counts["succeeded"] + node.counts["skipped"], width=16, complete_style="cyan"
-            )
+            bar = ProgressBar(100, node.percent or 0, width=16, complete_style="cyan")
             rows.append([name, state, bar, *rest])
-    grid = _grid(("NODE", "STATE", "", "DONE", "TIME", ""), rows)
+    grid = _grid(("NODE", "STATE", "", "DONE", "", "TIME", ""), rows)
     return Group(_title(status_title(status)), grid, Text(format_counts(status.counts), "dim"), *map(Text, notes))

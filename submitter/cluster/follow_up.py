@@ -2,6 +2,7 @@
 
 With the arguments `RUN_FOLDER JOB` it calls `advance`. A work job or a bundle that does so itself adds `runner`.
 A retry adds `confirm` before it starts, if it was submitted by the runner that failed.
+A runner whose task has failed adds `notify`, to have that reported without a wait for the rest of its array.
 A runner that only wants the jobs resized that its exit releases leaves out `JOB`.
 """
 
@@ -19,7 +20,7 @@ from logging.handlers import RotatingFileHandler
 from ..engine.scheduler import SchedulerEngine
 from ..errors import JobsHidden, SchedulerError, exit_on_error
 from ..registry import load_plugin
-from ..store import files
+from ..store import files, notices
 from ..store.layout import RunFolder
 from ..store.lease import lease
 from ..store.ledger import NoteChanged
@@ -66,6 +67,10 @@ def _confirm(state: RunState, engine: SchedulerEngine, job: int) -> None:
     while not confirm_failures(client, state.jobs[job]) and time.monotonic() < stop_at:
         time.sleep(1)
     files.create(state.folder.job_confirmed(job), "")
+
+
+def _notify(state: RunState, engine: SchedulerEngine, job: int) -> None:
+    notices.send_due(state, on_worker=True)
 
 
 def _resize_released_jobs(state: RunState, engine: SchedulerEngine) -> None:
@@ -115,4 +120,8 @@ def main() -> None:
         if job is None:
             _resize_released_jobs(state, engine)
         else:
-            {"": _follow_up, "runner": _advance_for_runner, "confirm": _confirm}[purpose](state, engine, job)
+            actions = {"": _follow_up, "runner": _advance_for_runner, "confirm": _confirm, "notify": _notify}
+            try:
+                actions[purpose](state, engine, job)
+            finally:
+                notices.wait_for_senders()

@@ -52,6 +52,8 @@ class Capabilities:
     """Whether `relink` works, for whole jobs or for single array elements too. If not, dependents are resubmitted."""
     workers_submit: bool = False
     """Whether a work job can use this engine as a follow-up job does. That saves the follow-up's wait in the queue."""
+    mails: bool = False
+    """Whether `mail_directives` works. Without it, a profile's `notify.mail` gets a warning."""
 
 
 @dataclass(frozen=True)
@@ -299,6 +301,13 @@ class SchedulerEngine(Engine, ABC):
         """Return the profile's directives without those that choose a task's size, time or queue."""
         directives: Sequence[str] = self.options.directives
         return directives
+
+    def mail_directives(self, address: str) -> Sequence[str]:
+        """Return the directives that make the scheduler send one mail, with the job's name, when a small job ends.
+
+        `address` needs no quoting, and can be several, joined by commas. If it is empty, the mail is for the user.
+        """
+        raise NotImplementedError("an engine that states `mails=True` implements this")
 
     def options_for(self, request: JobRequest) -> Any:
         """Return the profile's options as they apply to this job."""

@@ -9,13 +9,16 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .. import __version__
-from ..api.pipeline import NodeKeys, Pipeline
+from ..api.launch import start
+from ..api.pipeline import NodeKeys, Pipeline, frozen_plan
 from ..api.run import Run
 from ..engine import Engine, Owner, RunFolder, SchedulerEngine, Site
 from ..errors import InputError, QueueFull, SchedulerError, SubmitError
+from ..planning.notify import Notify
 from ..planning.planner import engine_options
 from ..registry import engine_class
 from ..spec.profile import find_profile
@@ -101,8 +104,9 @@ def _test_run(
     pipeline.add("dependent", "true", needs=["python"])
     run = None
     try:
-        # In a bundle, the retry would not be submitted from a worker.
-        run = pipeline.submit(engine=choice, bundle=False, warn=lambda _: None)
+        # In a bundle, the retry would not be submitted from a worker. And nobody is to be told of this run.
+        plan = replace(frozen_plan(pipeline, engine=choice, bundle=False, warn=lambda _: None), notify=Notify())
+        run = start(plan, lookup.work_folder(None, plan.cwd), "doctor", {}, lambda _: None, paused=False, attach=False)
         if isinstance(engine, SchedulerEngine):
             yield (visibility := _check_visibility(engine, run))
             if visibility.result == "failed":

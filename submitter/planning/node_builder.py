@@ -105,6 +105,7 @@ class NodeBuilder:
             allow_failures=node.allow_failures,
             is_skipped=node.when is False,
             bundle=node.bundle,
+            progress=node.progress,
         )
         with _errors_at(compiler, ["chunks"]):
             changes = self._chunk_finder.find(node, planned, compiled)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..interpreter import isolated_command, module_command
 from .bundles import BundleKind, why_alone
 from .chunks import Chunks
+from .notify import Notify
 from .program import Mpi, Program, Template
 from .queues import QueueRules, Route
 from .resources import Resources, with_overrides
@@ -82,6 +83,8 @@ class PlannedNode:
     """The chunks that `--to NODE@ITEMS` needs, as ranges. The others are skipped."""
     bundle: bool = True
     """Whether its tasks may share a bundle."""
+    progress: str | None = None
+    """A regular expression that finds a task's progress in its log."""
 
     @property
     def may_leave_out(self) -> bool:
@@ -151,7 +154,7 @@ class Plan:
     secret_variables: Sequence[str] = ()
     """The names of variables that hold credentials. The `finally` command does not get them."""
     params: dict[str, Any] = field(default_factory=dict)
-    """The values of the parameters that the nodes use."""
+    """The values of the parameters."""
     input_files: Mapping[str, Sequence[InputFile]] = field(default_factory=dict)
     """The files of each entry of `inputs`. They can be many, so a run stores them apart: see `RunState.inputs`."""
     queue_rules: QueueRules = field(default_factory=QueueRules)
@@ -164,6 +167,7 @@ class Plan:
     warnings: Sequence[str] = ()
     bundles: Sequence[BundleKind] = ()
     """Empty if every task is in a job of its own node."""
+    notify: Notify = field(default_factory=Notify)
 
     def bundle_for(self, node: PlannedNode, memory_mb: int | None = None, time_s: int | None = None) -> int | None:
         """The kind of bundle that takes a task of this node, or None. A retry gives its raised memory and time."""
@@ -232,6 +236,7 @@ class Plan:
         data = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in _NOT_IN_JSON}
         nodes = [node.to_json() for node in self.nodes]
         data["bundles"] = [kind.to_json() for kind in self.bundles]
+        data["notify"] = [self.notify.events, self.notify.channels]
         return {**data, "nodes": nodes, "follow_up": vars(self.follow_up), "queue_rules": vars(self.queue_rules)}
 
     @classmethod
@@ -239,7 +244,8 @@ class Plan:
         nodes = [PlannedNode.from_json(node) for node in data["nodes"]]
         follow_up, rules = Resources.from_json(data["follow_up"]), QueueRules.from_json(data.get("queue_rules", {}))
         bundles = list(map(BundleKind.from_json, data.get("bundles", ())))
-        return cls(**{**data, "nodes": nodes, "follow_up": follow_up, "queue_rules": rules, "bundles": bundles})
+        converted = {"nodes": nodes, "follow_up": follow_up, "queue_rules": rules, "bundles": bundles}
+        return cls(**{**data, **converted, "notify": Notify(*data.get("notify", ()))})
 
     def summary(self) -> dict[str, Any]:
         """What `submit plan --json` prints."""

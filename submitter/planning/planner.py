@@ -25,6 +25,7 @@ from .file_rules import with_common_outputs
 from .inputs import KnownFiles
 from .node_builder import NodeBuilder, resources_for
 from .node_compiler import compile_node, refuse_task_placeholders
+from .notify import Channel, Notify
 from .plan import Plan, PlannedNode
 from .program import Template, nodes_named, placeholders_in
 from .queues import FOLLOW_UP_NODE_OPTIONS, Limits, QueueRules
@@ -64,6 +65,17 @@ def queue_rules(profile: Profile) -> QueueRules:
     return QueueRules(queues, qos, file.default_time)
 
 
+def _notify(profile: Profile, engine: object, warnings: list[str]) -> Notify:
+    if not (settings := profile.file.notify):
+        return Notify()
+    addresses: dict[Channel, str] = {"webhook": settings.webhook} if settings.webhook else {}
+    if settings.mail is not None and getattr(getattr(engine, "capabilities", None), "mails", False):
+        addresses["mail"] = settings.mail
+    elif settings.mail is not None:
+        warnings.append(f"the {profile.file.engine} engine sends no mail. `notify.webhook` works on every engine.")
+    return Notify(settings.events, list(addresses), addresses) if addresses and settings.events else Notify()
+
+
 def make_plan(
     pipeline: ValidPipeline,
     profile: Profile,
@@ -100,6 +112,7 @@ def make_plan(
     else:
         nodes = with_common_outputs(_with_deletions(builder.nodes, prerequisites, final_argv), cwd)
     ceiling, plain = profile.file.ceiling or Ceiling(), resources_for(profile.file.levels, "none", "none", "none")
+    notify = _notify(profile, engine, builder.warnings)
     plan = Plan(
         name=pipeline.name or (Path(file).stem if file else "pipeline"),
         file=file,
@@ -118,13 +131,14 @@ def make_plan(
         },
         metadata=pipeline.metadata,
         secret_variables=engine.secret_variables,
-        params={name: pipeline.params[name] for node in nodes for name in node.params},
+        params=pipeline.params,
         input_files=builder.inputs.files(),
         queue_rules=queue_rules(profile),
         python_path=None if options.get("python") else added_python_path(),
         pickles={digest: data for name in selected for digest, data in compiled[name].compiler.pickles.items()},
         includes=pipeline.includes,
         warnings=[*pipeline.warnings, *builder.warnings],
+        notify=notify,
     )
     if not _is_for_cluster(profile):
         return plan  # On one machine, the whole run is what a bundle is on a cluster.

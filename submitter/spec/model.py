@@ -82,6 +82,18 @@ def _as_signal(value: Any) -> str:
     return name
 
 
+def _as_progress_pattern(value: Any) -> str:
+    example = r"Write it like '(\d+)%' or 'frame (\d+) of (\d+)', in single quotes in YAML."
+    try:
+        groups = re.compile(text := as_text(value)).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is not a regular expression: {error}. {example}") from None
+    if groups not in (1, 2):
+        cause = f"the pattern has {groups} groups, and needs one for a percentage, or two for done and total"
+        raise ValueError(f"{cause}. {'Start the others with (?: in place of (.' if groups else example}")
+    return text
+
+
 _ENV_KEY = fields.matching(r"[A-Za-z_]\w*", "cannot name an environment variable. Use letters, digits and underscores.")
 _ROLE = fields.matching(
     r"[A-Za-z][\w-]{0,39}", "cannot name a role. Use up to 40 letters, digits, hyphens and underscores."
@@ -190,6 +202,8 @@ class Node(Work):
     """Signal the task before its time limit, and then start it again with its folders kept."""
     mpi: Annotated[MpiRule, BeforeValidator(_as_mpi_rule, json_schema_input_type=MpiRule | int)] | None = None
     """Run the command under MPI with this many ranks, each with the node's levels."""
+    progress: Annotated[str, BeforeValidator(_as_progress_pattern)] | None = None
+    """A regular expression for a line of the log, with one group (percent) or two (done, total)."""
     retries: Count = 0
     """How many times a failed task is tried again."""
     inputs: Texts = Field(default_factory=list)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import InputError
 from ..names import suggest
@@ -31,6 +34,7 @@ from .fields import (
     Word,
     Words,
     as_boolean,
+    as_list,
 )
 from .validation import check_version, validate
 
@@ -155,6 +159,51 @@ def _as_bundle_settings(value: Any) -> Any:
         ) from None
 
 
+# No error here repeats the value, because an address is a secret.
+def _as_webhook(value: Any) -> str:
+    url = value.strip() if isinstance(value, str) else ""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not url.isprintable() or " " in url:
+        raise ValueError("it is not a web address. Give one address that starts with https:// or http://")
+    return url
+
+
+def _as_mail_address(value: Any) -> str | None:
+    with suppress(ValueError):
+        return "" if value is not None and as_boolean(value) else None
+    text = ",".join(str(entry).strip() for entry in as_list(value)).replace(", ", ",")
+    # A directive cannot quote every character, and some mail programs are run by a shell.
+    if not all(re.fullmatch(r"\w[\w.+=-]*(@\w[\w.-]*)?", one, re.ASCII) for one in text.split(",")):
+        raise ValueError("it is not a mail address. Write it like ada@example.org, or true for your own at the site.")
+    return text
+
+
+MailAddress = Annotated[str | None, BeforeValidator(_as_mail_address, json_schema_input_type=str | bool | list[str])]
+
+
+class NotifySettings(Model):
+    """Who hears of a run's first failure and of its end."""
+
+    events: Annotated[list[Literal["failure", "end"]], BeforeValidator(as_list)] = Field(["failure", "end"])
+    webhook: Annotated[str, BeforeValidator(_as_webhook)] | None = Field(None, repr=False)
+    mail: MailAddress = Field(None, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_form(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not value.keys() <= cls.model_fields.keys():
+            raise ValueError("it takes the keys webhook, mail and events. Write it like {webhook: URL, events: [end]}.")
+        if not all(event in ("failure", "end") for event in as_list(value.get("events"))):
+            raise ValueError("`events` names something unknown. Give failure, end, or a list of both.")
+        if not value.keys() & {"webhook", "mail"}:
+            raise ValueError("it names nobody to tell. Add `webhook` or `mail`.")
+        return value
+
+
 class CommonOptions(Model):
     """The options of every cluster engine that can be written in several ways."""
 
@@ -185,6 +234,7 @@ class ProfileFile(TrainingSettings):
     bundle: Annotated[
         BundleSettings | None, BeforeValidator(_as_bundle_settings, json_schema_input_type=BundleSettings | bool | None)
     ] = None
+    notify: NotifySettings | None = None
     options: dict[str, Any] | None = None
 
 

@@ -87,6 +87,8 @@ def _explain(error: ValidationError, model: type[BaseModel] | None, document: Do
         cause, remedy = f"unknown key {key!r}", "Put it under 'resources'." if misplaced else suggest(key, known)
         if key == "bundle" and "nodes" in known:
             remedy = "Put it in the site profile, or give --bundle."
+        elif key == "notify" and "nodes" in known:
+            remedy = "Put it in the site profile."
     elif kind == "missing":
         cause, remedy = f"the key {steps.pop()!r} is missing", "Add it."
     elif kind == "value_error":

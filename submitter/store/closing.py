@@ -10,7 +10,7 @@ from contextlib import suppress
 from .. import processes
 from ..names import some_of
 from ..planning.program import render
-from . import files
+from . import files, notices
 from .common_outputs import conclude_outputs
 from .driver import Activity
 from .ledger import Event, FinalState, PublishingFailed, RunClosed
@@ -27,6 +27,10 @@ from .run_state import RunState
 from .status import Status
 from .task_checks import added_inputs
 from .temporary import TemporaryFiles
+from .timings import save_timings
+
+NOTICE_WAIT_S = 2.0
+"""The run has ended by then. This lets a prompt notice leave before a container or a job ends with the caller."""
 
 
 def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Callable[[], bool] = lambda: False) -> None:
@@ -47,10 +51,14 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
         if outcome == "succeeded":
             with suppress(OSError):
                 write_listing(state)
+        with suppress(OSError):
+            save_timings(state)
     exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
     state.commit(RunClosed(outcome, exit_code, spans), *also)
+    if notices.send_due(state):
+        notices.wait_for_senders(NOTICE_WAIT_S)
 
 
 def _is_latest(state: RunState) -> bool:

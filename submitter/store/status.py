@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -15,15 +16,20 @@ from ..errors import RunFailed, storage_errors
 from ..planning.chunks import field_json
 from ..planning.resources import Resources
 from .driver import Activity
+from .estimate import Estimate, estimate
 from .files import last_traceback, list_names
 from .journal import Attempt, Reason
 from .ledger import FinalState
 from .node_state import NodeState, span_of
+from .notices import error_notes
+from .progress import RunningTasks
 from .readiness import UNFINISHED_STATES, Readiness, TaskState, is_done, overall_node_state, task_states
 from .run_state import RunState
+from .timings import MAX_MEASURED, duration_s, last_to_end
 
 OverallState = FinalState | Literal["queued", "running", "paused", "stalled"]
 """The state of a whole run."""
+ShownRunState = OverallState | Literal["cancelling"]
 _NO_ATTEMPT = Attempt(0)
 _TASKS_PER_PIECE = 500
 
@@ -47,6 +53,10 @@ class TaskStatus(NamedTuple):
     peak_mb: float | None
     cpu_s: float | None
     fields: Mapping[str, Any] = MappingProxyType({})
+    progress: float | None = None
+    """From 0 to 100: what a running task last reported, or 100 once it has succeeded."""
+    attention: str | None = None
+    """Why a running task looks stuck."""
 
     @property
     def name(self) -> str:
@@ -83,16 +93,28 @@ class SummaryJson(TypedDict):
     notes: list[str]
     counts: dict[TaskState, int]
     bad_hosts: list[str]
+    shown_state: ShownRunState
+    params: dict[str, Any]
+    elapsed_s: float
+    remaining_s: float | None
+    untimed: list[str]
 
 
 class StatusJson(SummaryJson):
     nodes: dict[str, NodeJson]
 
 
+class _Moment:
+    """What all nodes of one snapshot share."""
+
+    def __init__(self) -> None:
+        self.time, self.running_tasks = time.time(), 0
+
+
 class NodeStatus:
-    def __init__(self, readiness: Readiness, position: int, activity: Activity) -> None:
+    def __init__(self, readiness: Readiness, position: int, activity: Activity, moment: _Moment) -> None:
         run, node = readiness.state, readiness.state.nodes[position]
-        self._run, self._position = run, position
+        self._run, self._position, self._moment = run, position, moment
         self._placements = (activity.placements or {}).get(position, {})
         # A run that has succeeded no longer changes, so its attempts can be read later, if anyone asks for them.
         self._has_succeeded = run.all_succeeded
@@ -157,7 +179,44 @@ class NodeStatus:
             {name: field_json(value) for name, value in chunks.fields_of(chunk).items()}
             if chunks and chunks.fields
             else {},
+            100 if state == "succeeded" else self.running.percent(chunk) if state == "running" else None,
+            self.attention.get(chunk) if state == "running" else None,
         )
+
+    @cached_property
+    def running(self) -> RunningTasks:
+        attempts, chunk = {}, -1
+        for _ in range(self.counts["running"]):
+            chunk = self.states.index("running", chunk + 1)
+            attempts[chunk] = self.latest_attempts[chunk]
+        return RunningTasks(self._run, self._position, attempts, self._moment.running_tasks, self._moment.time)
+
+    @cached_property
+    def measured(self) -> list[Attempt]:
+        """The attempts that this run has ended last, which show the node's pace."""
+        attempts = self.own_attempts if self.reused else self.latest_attempts
+        return last_to_end(attempts.values(), max(MAX_MEASURED, 4 * self.counts["running"]))
+
+    @cached_property
+    def task_times_s(self) -> list[float]:
+        """How long its last tasks took to succeed, sorted. Reused ones stand in until this run has its own."""
+        attempts = [attempt for attempt in self.measured if attempt.succeeded]
+        if not attempts and self.reused:
+            attempts = last_to_end(self.latest_attempts[chunk] for chunk in islice(self._node.reused, MAX_MEASURED))
+        return sorted(map(duration_s, attempts))
+
+    @cached_property
+    def attention(self) -> dict[int, str]:
+        """By chunk: why a running task looks stuck."""
+        return self.running.attention(lambda: self.task_times_s) if self.counts["running"] else {}
+
+    @property
+    def percent(self) -> float | None:
+        """How much of the node has succeeded or been skipped, with what its running tasks report."""
+        if not self.total:
+            return None
+        reported = self.running.mean_percent * self.counts["running"] if self.counts["running"] else 0
+        return (100 * (self.counts["succeeded"] + self.counts["skipped"]) + reported) / self.total
 
     def name_of(self, chunk: int) -> str:
         return self._run.nodes[self._position].name_of(chunk)
@@ -214,17 +273,22 @@ class NodeStatus:
 
 class Status:
     def __init__(self, run: RunState, activity: Activity) -> None:
-        readiness = Readiness(run)
+        readiness, self._moment = Readiness(run), _Moment()
         self.run, self.label, self.engine = run.header.id, run.header.label, run.header.engine
         self.work, self.created = run.folder.work, run.header.created
         self.plan, self.releases = run.plan, list(run.releases)
         self.nodes = {
-            planned.name: NodeStatus(readiness, position, activity) for position, planned in enumerate(run.plan.nodes)
+            planned.name: NodeStatus(readiness, position, activity, self._moment)
+            for position, planned in enumerate(run.plan.nodes)
         }
         self.counts = Counter(chain.from_iterable(node.states for node in self.nodes.values()))
+        self._moment.running_tasks = self.counts["running"]
         outcome = readiness.final_state()
         self.has_work_left = outcome is None or self.counts["running"] > 0
         self.state = self._overall(run, outcome, activity.driven)
+        self.shown_state: ShownRunState = "cancelling" if run.cancelled and self.is_live else self.state
+        """As `state`, which stays `running` while a cancelled run ends its tasks and runs `finally`."""
+        self._closed_at = getattr(run, "closed_at", None)
         self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes, *run.damage_notes()]
         self.bad_hosts = dict(run.bad_hosts)
         """By host that the run avoids: how many tasks failed there and then succeeded elsewhere."""
@@ -252,10 +316,11 @@ class Status:
             )
         if run.final_exit_code:
             self.notes.append(f"The 'finally' command exited with {run.final_exit_code}; see {run.folder.finally_log}")
+        self.notes += error_notes(run) if run.plan.notify.events else ()
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {state}" for state, count in self.counts.items())
-        return f"<Status of run {self.run}: {self.state}; tasks: {counts}>"
+        return f"<Status of run {self.run}: {self.shown_state}; tasks: {counts}>"
 
     def _overall(self, run: RunState, outcome: FinalState | None, driven: bool) -> OverallState:
         if run.closed:
@@ -277,6 +342,39 @@ class Status:
     def is_live(self) -> bool:
         """Whether the run has neither ended nor stalled."""
         return self.state in UNFINISHED_STATES
+
+    @property
+    def run_state(self) -> RunState:
+        """What the snapshot was taken of. It may have moved on since."""
+        return self._run
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.plan.params
+
+    @cached_property
+    def elapsed_s(self) -> float:
+        """The time from submission until now, or until the run ended or stalled."""
+        end = self._moment.time if self.is_live else self._closed_at
+        if end is None:
+            end = max((node.span[1] or 0 for node in self.nodes.values() if node.span), default=self.created)
+        return round(max(0.0, end - self.created), 3)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        if self.shown_state != "running":
+            return Estimate(0.0 if self.is_final else None)
+        return estimate(self._run, list(self.nodes.values()), self._moment.time)
+
+    @property
+    def remaining_s(self) -> float | None:
+        """About how long the run has to go. None if that cannot be told."""
+        return self.estimate.seconds if self.estimate.is_mostly_timed else None
+
+    def attention(self) -> list[TaskStatus]:
+        """The running tasks that have taken far longer than their siblings, or have long been silent."""
+        nodes = self.nodes.values() if self.counts["running"] else ()
+        return [node.task(chunk) for node in nodes for chunk in node.attention]
 
     def allocations(self) -> list[Allocation]:
         """The bundles that have started."""
@@ -320,6 +418,11 @@ class Status:
             "notes": self.notes,
             "counts": dict(self.counts),
             "bad_hosts": list(self.bad_hosts),
+            "shown_state": self.shown_state,
+            "params": self.params,
+            "elapsed_s": self.elapsed_s,
+            "remaining_s": self.remaining_s,
+            "untimed": list(self.estimate.untimed),
         }
 
     def to_json(self) -> StatusJson:
@@ -333,7 +436,8 @@ class Status:
         for node in self.nodes.values():
             _ = node.latest_attempts
         encoder = json.JSONEncoder(check_circular=False, separators=(",", ":") if compact else None)
-        start = encoder.encode({**self.summary(), "state": state or self.state, "nodes": {}}).removesuffix("}}")
+        ending = {"state": state, "shown_state": state, "remaining_s": 0.0} if state else {}
+        start = encoder.encode({**self.summary(), **ending, "nodes": {}}).removesuffix("}}")
         nodes = (
             node.json_pieces(encoder, encoder.item_separator * (at > 0) + encoder.encode(name) + encoder.key_separator)
             for at, (name, node) in enumerate(self.nodes.items())

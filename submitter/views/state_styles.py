@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from ..names import some_of
+from ..spec.units import format_time
+
 if TYPE_CHECKING:
     from ..store.readiness import TaskState
+    from ..store.status import Status
 
 # Spelt out, so that mypy fails wherever a state is shown that is not listed here.
 ShownState = Literal[
-    "succeeded", "skipped", "running", "queued", "waiting", "paused", "failed", "blocked", "cancelled", "stalled"
+    "succeeded",
+    "skipped",
+    "running",
+    "queued",
+    "waiting",
+    "paused",
+    "failed",
+    "blocked",
+    "cancelled",
+    "stalled",
+    "cancelling",
 ]
 
 
@@ -35,10 +49,25 @@ STATE_STYLES: dict[ShownState, StateStyle] = {
     "blocked": StateStyle("⊘", "yellow", "#96620f", "#dfae58", strip_rank=3, live_rank=4),
     "cancelled": StateStyle("■", "yellow", "#6f6a63", "#aca69c", strip_rank=2, live_rank=4),
     "stalled": StateStyle("!", "bold yellow", "#a85a00", "#ffb057", strip_rank=9, live_rank=4),
+    "cancelling": StateStyle("□", "yellow", "#6f6a63", "#aca69c", strip_rank=10, live_rank=4),
 }
-TASK_STATES: list[TaskState] = [state for state in STATE_STYLES if state != "stalled"]  # only a run can be stalled
+# Only a run can be in the other two.
+TASK_STATES: list[TaskState] = [state for state in STATE_STYLES if state != "stalled" and state != "cancelling"]
 
 
 def format_counts(counts: Mapping[TaskState, int], *, without: str = "") -> str:
     """Write task counts as "3 succeeded, 1 failed"."""
     return ", ".join(f"{counts[state]:,} {state}" for state in TASK_STATES if counts.get(state) and state != without)
+
+
+def format_remaining(status: Status) -> str:
+    """Say how long a run has to go, as in "about 5m left". Empty if the run is not going on."""
+    if status.shown_state not in ("running", "queued"):
+        return ""
+    seconds, untimed = status.estimate.seconds, status.estimate.untimed
+    if seconds is None or (untimed and seconds < 1):
+        return "cannot tell yet how long is left"
+    # An estimate is not good to the second.
+    step = 1 if seconds < 60 else 10 if seconds < 600 else 60 if seconds < 36_000 else 3600
+    amount = format_time(max(1, round(seconds / step)) * step)
+    return f"at least {amount} left, not counting {some_of(untimed, 3)}" if untimed else f"about {amount} left"

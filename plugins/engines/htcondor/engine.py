@@ -62,7 +62,12 @@ class HTCondorEngine(SchedulerEngine):
     Options = HTCondorOptions
     NodeOptions = HTCondorNodeOptions
     capabilities = Capabilities(
-        dependencies="batch", slot_ranges="native", holds=False, ignores=("queue",), submits_one_by_one=False
+        dependencies="batch",
+        slot_ranges="native",
+        holds=False,
+        ignores=("queue",),
+        submits_one_by_one=False,
+        mails=True,
     )
     programs = (
         "condor_submit_dag",
@@ -93,6 +98,11 @@ class HTCondorEngine(SchedulerEngine):
             reply = self._run(program, "-constraint", f"isString(DagSubmitterRun) && ({either})", *arguments)
             if reply.code and not _NOTHING_MATCHED.search(reply.stderr + reply.stdout):
                 raise replies.to_error(reply.describe(), reply.stderr + reply.stdout)
+
+    def mail_directives(self, address: str) -> Sequence[str]:
+        # The subject has only the job's id, so the name goes into the text.
+        always = ["notification = Complete", "email_attributes = JobBatchName"]
+        return [*always, *[f"notify_user = {address}"] * bool(address)]
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
         check_names(node.resources, self.options.features)

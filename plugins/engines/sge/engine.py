@@ -73,6 +73,7 @@ class GridEngine(SchedulerEngine):
         picks_queue=True,
         relinks="jobs",
         workers_submit=True,
+        mails=True,
     )
     programs = ("qsub", "qstat", "qdel", "qhold", "qrls", "qalter", "qconf", "qselect")
     options: GridOptions
@@ -88,6 +89,9 @@ class GridEngine(SchedulerEngine):
     def follow_up_directives(self) -> Sequence[str]:
         options = self.options
         return without_task_flags(options.directives, (options.memory_resource, options.gpu_resource))
+
+    def mail_directives(self, address: str) -> Sequence[str]:
+        return ["-m e", *[f"-M {address}"] * bool(address)]
 
     def shortcomings(self, node: PlannedNode) -> Iterator[str]:
         check_resources(node)

@@ -51,7 +51,7 @@ class SlurmBase(SchedulerEngine):
     """What the `slurm` and `slurm-rest` engines share."""
 
     capabilities = Capabilities(
-        slot_ranges="resize", spans_hosts=True, verifies=True, relinks="elements", workers_submit=True
+        slot_ranges="resize", spans_hosts=True, verifies=True, relinks="elements", workers_submit=True, mails=True
     )
     secret_variables = (TOKEN_VARIABLE,)
     options: SlurmOptions
@@ -71,6 +71,9 @@ class SlurmBase(SchedulerEngine):
 
     def follow_up_directives(self) -> Sequence[str]:
         return list(without_task_flags(self.options.directives))
+
+    def mail_directives(self, address: str) -> Sequence[str]:
+        return ["--mail-type=END,FAIL", *[f"--mail-user={address}"] * bool(address)]
 
     def _script(self, request: JobRequest, ids: Mapping[int, str]) -> str:
         options = self.options_for(request)
