@@ -7,27 +7,45 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError, JobsHidden, SchedulerError, StorageError, is_disk_full, storage_errors
+from ..errors import InputError, JobsHidden, SchedulerError, StorageError, SubmitError, is_disk_full, storage_errors
+from ..names import some_of
 from ..planning.plan import Plan
 from ..planning.selection import split_selector
 from ..store import files, lookup
 from ..store.driver import SUBMIT_AGAIN, Activity, Driver, Warn
 from ..store.layout import RunFolder, rank_log, reserve_file
 from ..store.lease import lease
-from ..store.ledger import Event, PauseChanged, RunCancelled, has_ended
+from ..store.ledger import (
+    Action,
+    ActionName,
+    Event,
+    PauseChanged,
+    RunCancelled,
+    RunPriorityChanged,
+    RunResumed,
+    has_ended,
+)
 from ..store.lookup import PathLike
 from ..store.readiness import UNFINISHED_STATES, is_done
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
+from . import controls
+from .controls import Effect, Tasks, noted
+
+if TYPE_CHECKING:
+    from ..store.controls import Decision
 
 logger = logging.getLogger(__name__)
 
 Progress = Callable[[Status], None]
 POLL_INTERVAL_S = 0.5
+STARTS_AGAIN_REMARK = "The run had stopped, and goes on in the background. Other failed tasks stay failed."
+STOPPED_REMARK = "The run has stopped, so this holds once it goes on."
+NO_QUEUE_REMARK = "Runs on this machine wait in no queue, so a queue or a run's priority changes nothing here."
 
 
 def work_lease(work: str) -> AbstractContextManager[None]:
@@ -230,7 +248,7 @@ class Run:
             return self.status()
 
     def _cancel(self) -> None:
-        if self._commit(lambda: [RunCancelled()]):
+        if self._commit(lambda: [noted("cancel", "Cancel the run."), RunCancelled()]):
             self._driver.advance(self._state)
             if survivors := self._driver.survivors(self._state):
                 raise SchedulerError(f"The run is cancelled, but these have not ended yet: {', '.join(survivors)}")
@@ -241,7 +259,7 @@ class Run:
             if not self._state.closed:
                 self._require_in_place("be paused")
             self._require_visible()
-            if self._commit(lambda: [PauseChanged(True)]):
+            if self._commit(lambda: [noted("pause", "Pause the run."), PauseChanged(True)]):
                 self._driver.advance(self._state)
             return self.status(fresh=True)
 
@@ -267,7 +285,7 @@ class Run:
             if not state.closed and not state.paused and not is_running:
                 self._driver.judge(state)
             was_closed = bool(state.closed)
-            self._commit(lambda: resume_events(state), even_if_closed=True)
+            self._commit(lambda: [noted("resume", "Resume the run."), *resume_events(state)], even_if_closed=True)
             try:
                 self._driver.advance(state, attached=attach)
             except JobsHidden:
@@ -275,6 +293,131 @@ class Run:
                 if not was_closed:
                     raise
             self._observe(fresh=True)
+
+    def retry(self, tasks: Tasks, *, dry_run: bool = False, warn: Warn = warn_in_python) -> Effect:
+        """Try failed or running tasks again now, while the rest goes on. A run that has failed starts again for them.
+
+        If a whole node is named that has failed tasks, its running ones are left alone.
+        """
+        from ..store.controls import decide_retry
+        from ..store.resuming import check_retryable
+
+        def decide(state: RunState) -> Decision:
+            if state.cancelled:
+                raise InputError(f"run {self.id} is cancelled", f"`submit resume {self.id}` runs all that is left.")
+            decision = decide_retry(state, controls.select(state, tasks))
+            check_retryable(state, decision.tasks)
+            return decision
+
+        return self._control("retry", decide, dry_run, warn)
+
+    def skip(self, tasks: Tasks, *, dry_run: bool = False, warn: Warn = warn_in_python) -> Effect:
+        """Go on without these tasks, and end those that are running. A run that has failed starts again."""
+        from ..store.controls import decide_skip
+
+        effect = self._control("skip", lambda state: decide_skip(state, controls.select(state, tasks)), dry_run, warn)
+        nodes = ((self._state.nodes[self._state.plan.positions[name]], chunks) for name, chunks in effect.tasks.items())
+        if late := [node.name_of(chunk) for node, chunks in nodes for chunk in chunks if chunk in node.results]:
+            return effect._replace(summary=f"{effect.summary}\nSucceeded just before that, and kept: {some_of(late)}.")
+        return effect
+
+    def update(
+        self,
+        tasks: Tasks | None = None,
+        *,
+        memory: str | int | None = None,
+        time: str | int | None = None,
+        slots: str | int | tuple[int, int] | None = None,
+        queue: str | None = None,
+        retries: int | None = None,
+        priority: int | None = None,
+        dry_run: bool = False,
+        warn: Warn = warn_in_python,
+    ) -> Effect:
+        """Change what tasks ask for that have not started. Values are written as in a pipeline.
+
+        Without `tasks`, all nodes change, and `priority` orders this run among the user's others.
+        """
+        from ..store.controls import Decision, decide_update
+
+        typed = {"memory": memory, "time": time, "slots": slots, "queue": queue, "retries": retries}
+        values = controls.parse_update({**typed, "priority": priority})
+        of_run = values.pop("priority", None) if tasks is None else None
+        others = [] if of_run is None else list(controls.other_live_runs(self._state))
+        top = max(0, of_run or 0, *(other.priority for other in others))
+
+        def decide(state: RunState) -> Decision:
+            decision = Decision([], {}, "")
+            if values:
+                selection = dict.fromkeys(range(len(state.nodes))) if tasks is None else controls.select(state, tasks)
+                decision = decide_update(state, selection, values)
+                updated = controls.as_updated(state, decision, values)
+                self._driver.check_update(state.plan, updated, state.folder.work, warn)
+            if not self._driver.has_queue and (of_run is not None or "queue" in values):
+                decision = decision._replace(remarks=[*decision.remarks, NO_QUEUE_REMARK])
+            if of_run is None:
+                return decision
+            text = f"{decision.text} Set the run's priority to {of_run}.".lstrip()
+            return decision._replace(events=[*decision.events, RunPriorityChanged(of_run, top - of_run)], text=text)
+
+        effect = self._control("update", decide, dry_run, warn)
+        if of_run is not None and not dry_run and self._driver.has_queue:
+            controls.note_priority(self._state)
+            for other in (other for other in others if other.niceness != top - other.priority):
+                try:
+                    Run(other)._make_way(self.id, top, warn)
+                except SubmitError as error:
+                    warn(f"the jobs of run {other.header.id} keep their place for now: {error}")
+        return effect
+
+    def _make_way(self, run_id: str, top: int, warn: Warn) -> None:
+        """Put this run's jobs in their place, now that `top` is the highest priority among the user's runs."""
+        from ..store.controls import Decision
+
+        def decide(state: RunState) -> Decision:
+            event = RunPriorityChanged(state.priority, max(0, top - state.priority))
+            return Decision([event], {}, f"Queue the waiting jobs again, for the new priority of run {run_id}.")
+
+        self._control("update", decide, False, warn)
+
+    def _control(self, action: ActionName, decide: Callable[[RunState], Decision], dry_run: bool, warn: Warn) -> Effect:
+        """Record a decision, made anew after each conflict, and have it carried out."""
+        from ..store.resuming import check_resumable, prepare_resume
+
+        state, has_lease = self._state, False
+        with storage_errors(), ExitStack() as stack:
+            self._require_in_place(f"take a {action}" if action != "update" else "be updated")
+            self._require_visible()
+            while True:
+                is_driven = self._observe(fresh=True).driven
+                if state.closed == "succeeded":
+                    raise InputError(f"run {self.id} has succeeded", "Submit the pipeline again, perhaps with --redo.")
+                decision, is_live = decide(state), not state.closed and (is_driven or state.paused)
+                starts_again = not is_live and not state.cancelled and action != "update" and bool(decision.events)
+                if starts_again and not dry_run and not has_lease:
+                    has_lease = stack.enter_context(work_lease(state.folder.work)) or True
+                    continue
+                if starts_again:
+                    check_resumable(state, is_live=False)
+                    refuse_common_outputs(state)
+                remarks = [STARTS_AGAIN_REMARK] if starts_again else [] if is_live else [STOPPED_REMARK]
+                if dry_run or not decision.events:
+                    return controls.effect_of(state, decision, *remarks * bool(decision.events))
+                if starts_again:
+                    prepare_resume(state, warn)
+                with suppress(Conflict):
+                    reopening = [RunResumed([])] if starts_again and state.closed else []
+                    state.commit(noted(action, decision.text), *reopening, *decision.events)
+                    break
+            if is_live or starts_again:
+                self._driver.carry_out_controls(state)
+            return controls.effect_of(state, decision, *remarks)
+
+    def history(self) -> list[Action]:
+        """Who has paused, resumed, cancelled, retried, skipped or updated what, oldest first."""
+        with storage_errors():
+            self._state.read_ledger()
+        return list(self._state.actions)
 
     def _commit(self, events: Callable[[], list[Event]], *, even_if_closed: bool = False) -> bool:
         """Add events to the ledger, made anew after each conflict. Returns False if the run has closed."""

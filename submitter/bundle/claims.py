@@ -14,6 +14,7 @@ from ..errors import report_damage
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.layout import RunFolder
+from ..store.readiness import Task
 from ..store.run_state import RunState
 
 
@@ -66,6 +67,16 @@ class ClaimLog:
         unused = list(given_back)
         while (unused or job not in self.closed) and not self.append(job, (), unused, closes=True):
             self.read()
+
+    def open_after(self, state: RunState) -> set[Task]:
+        """List the tasks that a bundle may start or be running, although the ledger now says otherwise.
+
+        A bundle reads the ledger before each claim. So once a further entry is in this log, every claim that is not
+        known here will have been made in the light of the last retry, skip or update.
+        """
+        self.read()
+        self.close(-state.last_control)  # No bundle has this number, so it only adds that entry, and only once.
+        return {(claim.node, claim.chunk) for claim in self.holders if claim.is_open(state)}
 
     def _apply(self, entry: dict[str, Any]) -> list[Claim]:
         job, claimed = entry["job"], list(_from_rows(entry["claimed"]))

@@ -253,13 +253,17 @@ class Demand:
         )
 
     def needs_jobs(self) -> bool:
-        """Whether `advance` would submit something for tasks that are ready, as far as the run's folder shows."""
+        """Whether `advance` would submit something or confirm a skip, as far as the run's folder shows."""
         state, live = self.state, self.state.open_bundles()
+        if any(node.unconfirmed_skips for node in state.nodes):
+            return True
         if any(self.new_bundles(k, [job for job in live if job.bundle == k]) for k in range(len(state.plan.bundles))):
             return True
         queued = {(job.node, c) for job in state.work_jobs() for i in state.open_elements(job) for c in job.elements[i]}
         return not state.paused and any(
             (position, chunk) not in queued
+            and (position, chunk) not in self._started
+            and is_between_attempts(state.nodes[position], chunk)
             for position in range(len(state.nodes))
             for chunk in self._readiness.ready(position, self.own_job_chunks(position))
         )

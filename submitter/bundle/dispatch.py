@@ -87,8 +87,7 @@ class BundleDispatcher(Dispatcher):
         return any(self._startable_count(position) for _, position in self._order[:MAX_LOOKAHEAD])
 
     def demand(self) -> Demand:
-        started = {(position, chunk) for position, chunks in enumerate(self._running) for chunk in chunks}
-        return Demand(Readiness(self._state), started | self._handed_out)
+        return Demand(Readiness(self._state), self.started())
 
     @property
     def is_closed(self) -> bool:
@@ -130,7 +129,7 @@ class BundleDispatcher(Dispatcher):
         node = self._state.nodes[position]
         chunks = by_kind(self._state, position, super()._to_start(position, ready)).get(self._job.bundle, ())
         free = [chunk for chunk in chunks if self._is_free(position, chunk)]
-        if not (node.running_or_failed.keys() & free or (node.chunks and node.chunks.resources)):
+        if not (node.running_or_failed.keys() & free or node.has_mixed_resources):
             fitting = free if free and self._fits(position, free[0]) else []
         else:
             fitting = [chunk for chunk in free if self._fits(position, chunk)]

@@ -20,7 +20,7 @@ from ..runner.element import CHECK_INTERVAL_S, Revocation, bind
 from ..runner.gpus import cuda_devices
 from ..runner.job import memory_of_host_mb, run_watched
 from ..runner.task import OWN_SIGNAL_DELAY_S, SharedJob
-from ..store import fan_outs, files
+from ..store import fan_outs, files, notices
 from ..store.expected import TaskChecks
 from ..store.grace import Deadlines, default_grace_s, stops_within_s
 from ..store.journal import JournalHeader, JournalWriter
@@ -160,6 +160,8 @@ class BundlePool(WorkerPool):
             return True
         if dispatcher.readiness.fan_outs_due or dispatcher.has_postponed_tasks or self._others_have_moved:
             return False
+        if any(node.unconfirmed_skips for node in state.nodes):
+            return self._deadlines.has_passed("idle", IDLE_S)
         if not state.work_jobs() and len(state.open_bundles()) == 1:
             return True
         return self._deadlines.has_passed("idle", IDLE_S) or not dispatcher.demand().has_work(self._bundle.bundle)
@@ -248,6 +250,8 @@ def _run_bundle(folder: RunFolder, number: int, facts: dict[str, str], parent_pi
                 return 1
     # A failure starts the follow-up job, which then does the same.
     code = start_advance(state, job).wait() if job.calls_advance else 0
+    notices.send_due(state)
+    notices.wait_for_senders()
     files.remove_if_empty(facts.get("output", ""))
     return 1 if code else 0
 

@@ -15,7 +15,7 @@ import click
 from .. import __version__
 from ..errors import InputError, SubmitError
 from ..names import suggest
-from . import run_commands, setup_commands, view_commands
+from . import control_commands, run_commands, setup_commands, view_commands
 from .options import COMPLETION_VARIABLE, VERBOSE_FLAGS
 from .output import printable, show_debug_log
 
@@ -73,7 +73,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*run_commands.COMMANDS, *view_commands.COMMANDS, *setup_commands.COMMANDS],
+    commands=[*run_commands.COMMANDS, *control_commands.COMMANDS, *view_commands.COMMANDS, *setup_commands.COMMANDS],
     subcommand_metavar="PIPELINE [FLAGS] | COMMAND [ARGS]...",
     options_metavar="",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

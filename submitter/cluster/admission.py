@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from glob import has_magic
 from itertools import islice
@@ -48,6 +49,18 @@ def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, war
     if site and not site.hosts and (nodes := [node.name for node in plan.nodes if _needs_host_list(node.resources)]):
         warn(f"the scheduler lists no hosts, so host patterns and min_host_memory may be ignored: {some_of(nodes)}")
     return plan
+
+
+def check_update(plan: Plan, updated: Sequence[PlannedNode], work: str, engine: SchedulerEngine, warn: Warn) -> None:
+    """Refuse new resources that cannot run, while the jobs that they would replace are still in the queue."""
+    router = Router(plan, engine, engine.site())
+    check = _HostCheck(router, engine, replace(plan, file=None), work, warn)
+    for node in updated:
+        check.refuse_if_it_cannot_run(node)
+        routes = router.routes(node, node.job_resources) if engine.capabilities.verifies else []
+        refusals = [router.try_job(route, work) for route in routes]
+        if refusals and refusals[0] and all(refusal and type(refusal) is not QueueFull for refusal in refusals):
+            raise InputError(f"the scheduler would refuse it: {refusal_in_short(refusals[0])}")
 
 
 def _fit_bundles(plan: Plan, index: int, router: Router) -> BundleKind:

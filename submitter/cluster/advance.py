@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from ..engine.scheduler import SchedulerEngine
 from ..errors import QueueFull, QueueFullOrRefused, SchedulerError, SchedulerUnreachable
-from ..store import fan_outs
+from ..store import fan_outs, notices
 from ..store.closing import close, record_shared_files
+from ..store.controls import confirm_skips, record_allowed_failures
 from ..store.grace import Deadlines
 from ..store.lease import lease
 from ..store.ledger import (
@@ -33,6 +34,7 @@ from ..store.run_state import Conflict, RunState
 from ..store.temporary import TemporaryFiles
 from .bad_hosts import HostRecord
 from .bundles import BundleJudge, unbundle_all
+from .controls import Controls
 from .follow_up_scheduling import FollowUps, FollowUpTrigger
 from .job_choice import FOLLOW_UP_ROOM, JobChoice, JobChooser
 from .job_requests import is_elastic
@@ -47,6 +49,8 @@ FOLLOW_UP_RETRY_S, USER_RETRY_S = 600.0, 20.0
 """How long a follow-up job, and a user's command, keep trying a scheduler that cannot be reached."""
 CANCEL_TIMEOUT_S = 45.0
 """How long to wait for cancelled jobs to leave the queue."""
+BUNDLE_ANSWER_S = 20.0
+"""How long a user's command waits for a bundle to end the tasks that it has retried or skipped."""
 BUNDLE_REMEDY = "Ask for less in the profile, as in `bundle: {slots: 4, time: 30m}`, or add --no-bundle."
 CANNOT_SUBMIT_NOTE = (
     "Workers cannot submit jobs here, so retries, fan-outs and further waves need "
@@ -74,6 +78,7 @@ def advance(
     """
     with lease(state.folder.lease):
         _Advance(state, engine, follow_up, runner, raise_refusal, judge_only, stop_at).run()
+    notices.send_due(state)
 
 
 class _Advance:
@@ -96,6 +101,7 @@ class _Advance:
         self.follow_ups = FollowUps(self.client, in_follow_up=follow_up is not None, runner=runner)
         self.deadlines, self.temporary_files = Deadlines(), TemporaryFiles(state)
         self.leftovers = Leftovers(state)
+        self.controls = Controls(self.client)
         self.retry_s = USER_RETRY_S if follow_up is None else FOLLOW_UP_RETRY_S
         # Other runs may have been filling the queue when the cap was learned, so try for a little more.
         self.client.requests.learned_cap = state.learned_cap and state.learned_cap + state.learned_cap // 2
@@ -147,7 +153,8 @@ class _Advance:
             return self._cancel()
 
         # 3. Judge the array elements that have ended. `store.retries` says which of their failures are final.
-        if not self._judge_ended(read_at) or not self._read_item_lists():
+        # Then stop what users have retried, skipped or updated.
+        if not self._judge_ended(read_at) or not self._carry_out_controls() or not self._read_item_lists():
             return False
         self._tidy_finished_nodes()
         if newly_bad := HostRecord(state).newly_bad:
@@ -172,6 +179,24 @@ class _Advance:
         # A list, so that the waits for both run side by side.
         return all([self.judge.judge_ended(read_at), self.bundle_judge.judge_ended(read_at)])
 
+    def _carry_out_controls(self) -> bool:
+        """Take the tasks that users have acted on away from their jobs. Returns False while one is about to end."""
+        state, controls = self.state, self.controls
+        if state.last_control:
+            controls.look()
+            if (controls.to_fence or controls.to_cancel) and self.follow_ups.needs_guard():
+                self.follow_ups.queue_guard()
+            if fence(state, controls.to_fence):
+                raise Conflict
+            if controls.to_cancel and not self._cancel_elements(controls.to_cancel):
+                return False
+            is_user = self.follow_up is None and self.runner is None
+            if controls.waits_for_bundles and is_user and not self.deadlines.has_passed("bundles", BUNDLE_ANSWER_S):
+                return False
+            confirm_skips(state, controls.held)
+        record_allowed_failures(state)
+        return True
+
     def _read_item_lists(self) -> bool:
         """Read the item lists that are due. Returns False while a missing one may only be late to show here."""
         state, grace_s = self.state, self.client.requests.grace_s
@@ -190,7 +215,10 @@ class _Advance:
             self.temporary_files.delete_unneeded()
 
     def _choose(self, first_number: int) -> JobChoice:
-        return JobChooser(self.state, self.client.queue, self.client.requests, first_number).choose()
+        client, controls = self.client, self.controls
+        choice = JobChooser(self.state, client.queue, client.requests, first_number, controls.claimed).choose()
+        choice.polls |= controls.is_unfinished
+        return choice
 
     def _remove_stale(self, stale: Elements) -> bool:
         """Cancel pending elements that can never run. Returns True only if we have given up waiting for them to go."""

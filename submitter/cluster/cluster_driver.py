@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..bundle.demand import Demand, is_between_attempts
 from ..engine.scheduler import SchedulerEngine, Seen, Target
 from ..errors import JobsHidden, SchedulerError, SchedulerUnreachable
 from ..names import slug, some_of
-from ..planning.plan import Plan
+from ..planning.plan import Plan, PlannedNode
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
 from ..store.driver import RESUME_HINT, Activity, Driver, Placement, Warn
@@ -21,7 +22,7 @@ from ..store.ledger import HiddenJobsGivenUp, Job, RunCancelled
 from ..store.readiness import Readiness, is_done
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
-from .admission import admit
+from .admission import admit, check_update
 from .advance import advance
 from .follow_up_scheduling import FollowUpTrigger
 from .job_choice import JobChooser
@@ -39,6 +40,8 @@ NO_FOLLOW_UP_NOTE = (
 
 
 class ClusterDriver(Driver):
+    has_queue = True
+
     def __init__(self, engine: SchedulerEngine) -> None:
         self._engine = engine
         self._offline = False
@@ -81,6 +84,9 @@ class ClusterDriver(Driver):
 
     def advance(self, state: RunState, *, attached: bool = False, first: bool = False) -> None:
         advance(state, self._engine, raise_refusal=first)
+
+    def check_update(self, plan: Plan, updated: Sequence[PlannedNode], work: str, warn: Warn) -> None:
+        check_update(plan, updated, work, self._engine, warn)
 
     def judge(self, state: RunState) -> None:
         advance(state, self._engine, judge_only=True)

@@ -11,7 +11,7 @@ A chunk that is left for bundles is never covered, because no one job is known t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -23,12 +23,13 @@ from ..planning.resources import Resources
 from ..ranges import format_ranges, parse_ranges
 from ..runner.element import Awaited
 from ..store.ledger import Condition, Elements, Job, Link
-from ..store.readiness import Readiness, done_chunks, must_run
+from ..store.readiness import Readiness, Task, done_chunks, must_run
 from ..store.retries import next_request
 from ..store.run_state import RunState
 from ..store.task_values import batches
 from .bad_hosts import HostRecord, hosts_that_failed
 from .bundles import BundleChooser
+from .controls import is_retried_out_of
 from .job_requests import JobRequests, NewJob, Relinks, hides_failures
 from .relinking import Relinker
 from .runner_calls import RunnerCalls
@@ -69,9 +70,12 @@ class _Request(NamedTuple):
 
 
 class JobChooser:
-    """Makes one choice. New jobs are numbered from `first_number`."""
+    """Makes one choice. New jobs are numbered from `first_number`. Bundles may still have the tasks in `claimed`."""
 
-    def __init__(self, state: RunState, queue: Queue, requests: JobRequests, first_number: int) -> None:
+    def __init__(
+        self, state: RunState, queue: Queue, requests: JobRequests, first_number: int, claimed: Collection[Task] = ()
+    ) -> None:
+        self.claimed = claimed
         self.state, self.queue, self.requests, self.next_number = state, queue, requests, first_number
         self.first_number, self.cancels_pending = first_number, state.paused and not requests.capabilities.holds
         self.hosts = HostRecord(state)
@@ -106,7 +110,8 @@ class JobChooser:
             in_open_elements = self._check_live_jobs(position, needed)
             if needed is not None and not self.cancels_pending:
                 own = self.demand.own_job_chunks(position) if self.demand else range(node.total)
-                waiting = (c for c in own if c not in in_open_elements and must_run(node, c))
+                free = (c for c in own if c not in in_open_elements and (position, c) not in self.claimed)
+                waiting = (c for c in free if must_run(node, c))
                 linkable = (c for c in waiting if self._partner_jobs(position, c) is not None)
                 if (chunks := list(islice(linkable, self._most_chunks(position)))) and self._can_link(needed):
                     self._add_jobs(position, chunks, needed)
@@ -188,7 +193,7 @@ class JobChooser:
 
     def _check_live_jobs(self, position: int, needed: dict[int, str] | None) -> set[int]:
         """Note what the node's jobs cover, and which elements are stale. Returns the chunks that they still hold."""
-        node, in_open_elements = self.state.nodes[position], set()
+        node, in_open_elements = self.state.nodes[position], set[int]()
         for job in self.by_node.get(position, ()):
             live = self.queue.live(job)
             # A pending job that could land on a bad host is submitted again. One that has begun is left to finish.
@@ -199,7 +204,7 @@ class JobChooser:
                 chunks = [
                     chunk for chunk in job.elements[index] if chunk not in node.results and chunk not in node.left_out
                 ]
-                in_open_elements.update(chunks)
+                in_open_elements.update(c for c in chunks if not is_retried_out_of(node, job, c))
                 row = live.get(index) if index not in job.fenced else None
                 row = None if row and is_outdated and row.phase in ("waiting", "queued") else row
                 covered = self._covered(job, index, row, chunks, needed) if row and needed is not None else []

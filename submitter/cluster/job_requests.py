@@ -24,6 +24,7 @@ from ..store.layout import FORMAT
 from ..store.ledger import Condition, Job
 from ..store.node_state import NodeState
 from ..store.readiness import Readiness, dependencies, is_done
+from ..store.retries import counted_failures
 from ..store.run_state import RunState
 from ..store.task_values import linked_values
 from .bad_hosts import HostRecord, hosts_used
@@ -65,7 +66,8 @@ def hides_failures(readiness: Readiness, job: Job) -> bool:
 def is_elastic(state: RunState, position: int) -> bool:
     """Whether a node's jobs are worth growing above their minimum slots."""
     node = state.nodes[position]
-    if node.chunks and any("slots" in entry for entry in node.chunks.resources or ()):
+    of_chunks = (entry for chunk, entry in node.updates.items() if chunk is not None)
+    if node.chunks and any("slots" in entry for entry in (*(node.chunks.resources or ()), *of_chunks)):
         return False
     elements = -(-(node.total - len(node.results)) // node.planned.chunks_per_job)
     # Elements behind a throttle start long after they were sized.
@@ -86,6 +88,7 @@ class JobRequests:
         """Jobs whose dependencies the scheduler has refused to change."""
         self.refused_bundles: set[int] = set()
         """The kinds of bundle of which the scheduler has refused one more."""
+        self._nicenesses: tuple[int, list[int]] = (-1, [])
         self._ceilings: dict[tuple[str, Resources], tuple[int | None, int | None]] = {}
 
     @cached_property
@@ -100,10 +103,6 @@ class JobRequests:
     def grace_s(self) -> float:
         chosen: float | None = self._engine.options.grace_s
         return default_grace_s(self._state.folder.work) if chosen is None else chosen
-
-    @cached_property
-    def _top_priority(self) -> int:
-        return max(node.priority for node in self._state.plan.nodes)
 
     @cached_property
     def max_elements(self) -> int:
@@ -208,7 +207,13 @@ class JobRequests:
     def _as_bundle(self, request: JobRequest, job: Job) -> JobRequest:
         route, command = self.route(job), [*self._state.plan.command_for("submitter.bundle.job"), *request.command]
         options = self._engine.NodeOptions(**route.options)
-        return replace(request, command=command, resources=route.resources, size=1, options=options)
+        niceness = self._state.niceness
+        return replace(request, command=command, resources=route.resources, size=1, options=options, niceness=niceness)
+
+    def _niceness(self, position: int) -> int:
+        if self._nicenesses[0] != self._state.last_control:
+            self._nicenesses = self._state.last_control, self._state.niceness_by_node()
+        return self._nicenesses[1][position]
 
     def _as_follow_up(self, request: JobRequest, job: Job) -> JobRequest:
         placement, chunks = _placement_of(job), sum(node.total for node in self._state.nodes)
@@ -237,7 +242,7 @@ class JobRequests:
             size=len(job.elements),
             held=job.held,
             max_parallel=node.max_parallel,
-            niceness=self._top_priority - node.priority,
+            niceness=self._niceness(job.node),
             options=self._engine.NodeOptions(**route.options),
             mpi=node.program.mpi and Mpi(*node.program.mpi),
             notice_s=node.program.checkpoint and Checkpoint(*node.program.checkpoint).before_s,
@@ -252,6 +257,7 @@ class JobRequests:
                 state.folder.node_manifest(job.node), files.encode(_for_runner(state.node_manifest(job.node)))
             )
         chunks = [chunk for element in job.elements for chunk in element]
+        node = state.nodes[job.node]
         checks = {str(c): task_checks.checks_for(state, job.node, c, is_first=c == chunks[0]) for c in chunks}
         partners = {str(chunk): task_checks.expected_of_chunks(state, job.node, chunk) for chunk in chunks}
         values = {"" if c is None else str(c): linked_values(state, job.node, c) for c in (None, *chunks)}
@@ -280,6 +286,8 @@ class JobRequests:
             resize_after=new.resize_after,
             advances=new.advances,
             confirms=new.confirms,
+            notifies="failure" in state.plan.notify.events
+            and any(len(counted_failures(node, chunk)) >= node.retries_of(chunk) for chunk in chunks),
         )
         files.replace(state.folder.job_manifest(job.number), files.encode(manifest))
 

@@ -182,7 +182,9 @@ class _EndedElement:
     def verdicts(self) -> list[Verdict]:
         job = self.job
         if self.index in job.fenced:
-            return [self._verdict(chunk, "interrupted", "its job was cancelled") for chunk in self.cut_short]
+            causes = (self.state.nodes[job.node].why_to_end(chunk, job.attempt(chunk)) for chunk in self.cut_short)
+            cause = next(filter(None, causes), "its job was cancelled")
+            return [self._verdict(chunk, "interrupted", cause) for chunk in self.cut_short]
         if self.reason == "never":
             return []
         output = files.last_lines(self.engine.output_path(self.state.folder, job.number, self.index), OUTPUT_LINES)

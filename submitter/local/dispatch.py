@@ -51,7 +51,6 @@ class Dispatcher:
         """The node of the last task to end, if that task was short."""
         self.newly_done: list[int] = []
         """The nodes whose last chunk has ended since the caller last emptied this list."""
-        self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
         self._done = {position for position, node in enumerate(state.nodes) if is_done(node)}
         self.rebuild()
 
@@ -63,6 +62,7 @@ class Dispatcher:
         self.is_outdated = False
         """Whether a task has ended that may let the run leave chunks out, or decide for a deferred node."""
         self._has_deferred = any(node.deferred is not None for node in state.nodes)
+        self._has_priorities = len({node.priority for node in state.plan.nodes}) > 1
         self._todo: dict[int, deque[int]] = {}
         self._order: list[tuple[int, int]] = []
         """The nodes in `_todo`, by falling priority and then by position."""
@@ -73,6 +73,12 @@ class Dispatcher:
                 self.newly_done.append(position)
         self.next_rebuild = began + 10 * (time.monotonic() - began)
         """When it can be rebuilt again, so that this takes no more than a tenth of the time."""
+
+    def started(self) -> set[Task]:
+        """The tasks that workers have been given, and have not ended."""
+        return {
+            (position, chunk) for position, chunks in enumerate(self._running) for chunk in chunks
+        } | self._handed_out
 
     def _enqueue(self, position: int, ready: Iterable[int]) -> None:
         if chunks := self._to_start(position, ready):
@@ -235,7 +241,7 @@ class Dispatcher:
     def _are_alike(self, one: int, other: int) -> bool:
         """Whether tasks of two nodes can share an assignment: they ask for the same, and release nothing urgent."""
         first, second = self._state.nodes[one], self._state.nodes[other]
-        if any(node.planned.program.batch or (node.chunks and node.chunks.resources) for node in (first, second)):
+        if any(node.planned.program.batch or node.has_mixed_resources for node in (first, second)):
             return False
         if one == other:
             return one not in self.readiness.chunk_dependents

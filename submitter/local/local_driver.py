@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import processes
@@ -23,6 +24,7 @@ from ..planning.role_shares import share_per_host
 from ..spec.units import format_memory
 from ..store import files
 from ..store.closing import close
+from ..store.controls import confirm_skips, is_ending_tasks
 from ..store.driver import RESUME_HINT, Activity, Driver, Warn
 from ..store.lease import is_held, lease
 from ..store.ledger import DriverChanged, DriverProcesses
@@ -88,6 +90,16 @@ class LocalDriver(Driver):
                 except Conflict:
                     continue
 
+    def carry_out_controls(self, state: RunState) -> None:
+        deadline = time.monotonic() + SHUTDOWN_TIMEOUT_S
+        self.advance(state)
+        while not state.closed and is_ending_tasks(state) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.advance(state)
+
+    def check_update(self, plan: Plan, updated: Sequence[PlannedNode], work: str, warn: Warn) -> None:
+        self.admit(replace(plan, nodes=updated, file=None), work, lambda _: None, dry_run=False)
+
     def judge(self, state: RunState) -> None:
         with lease(state.folder.lease):
             state.refresh()
@@ -100,6 +112,7 @@ class LocalDriver(Driver):
             logger.info("taking over from driver process %d, which has stopped", state.driver["process"]["pid"])
             _end_leftovers(state)
             state.commit(interruptions(state), DriverChanged(None))
+        confirm_skips(state, ())
         if outcome := Readiness(state).final_state():
             close(state, outcome, DriverChanged(None))
         elif attached or not state.paused:

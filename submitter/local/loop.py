@@ -11,6 +11,7 @@ from .. import processes
 from ..engine.base import Machine
 from ..errors import exit_on_error
 from ..store.closing import close
+from ..store.controls import confirm_skips
 from ..store.layout import RunFolder
 from ..store.ledger import AttemptsJudged, DriverChanged, Verdict
 from ..store.readiness import Readiness
@@ -53,6 +54,11 @@ class LocalPool(WorkerPool):
         if not self._attached:
             state.commit(DriverChanged(None))
         return not self._attached
+
+    def _carry_out_controls(self) -> None:
+        super()._carry_out_controls()
+        if any(node.unconfirmed_skips for node in self._state.nodes):
+            confirm_skips(self._state, self._dispatcher.started())
 
 
 def interruptions(state: RunState) -> AttemptsJudged:

@@ -16,7 +16,8 @@ from ..interpreter import runner_command
 from ..planning.chunks import Chunks
 from ..planning.program import NodeManifest
 from ..runner.task import SharedJob
-from ..store import fan_outs, files, task_checks
+from ..store import fan_outs, files, notices, task_checks
+from ..store.controls import record_allowed_failures
 from ..store.journal import Attempt, JournalReader
 from ..store.ledger import AttemptsJudged, Verdict
 from ..store.readiness import Task
@@ -139,8 +140,10 @@ class WorkerPool(ABC):
         self._workers: dict[int, Worker] = {}
         self._idle: list[Worker] = []
         self._stopping = False
+        self._told_to_end: dict[Worker, str] = {}
+        """The workers that have been stopped for a user's retry or skip, with the reason."""
         self._seen_entries, self._next_read = state.entries, 0.0
-        self._poll = select.poll()
+        self._poll, self._failure_watch = select.poll(), notices.FailureWatch(state)
 
     def stop(self, *_: object) -> None:
         self._stopping = True
@@ -148,6 +151,7 @@ class WorkerPool(ABC):
     def run(self) -> None:
         try:
             while not self._stopping and not self._read_and_step():
+                self._failure_watch.check()
                 self._wait()
         finally:
             self._stop_workers()
@@ -172,12 +176,26 @@ class WorkerPool(ABC):
 
     def _start_ready_tasks(self) -> None:
         state = self._state
+        if state.last_control:
+            self._carry_out_controls()
         self._catch_up()
         while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due) and self._expand(due):
             self._catch_up()
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
+
+    def _carry_out_controls(self) -> None:
+        """Stop the workers whose tasks a user has retried or skipped."""
+        nodes = self._state.nodes
+        for worker in self._workers.values():
+            if not (given := worker.assignment) or worker in self._told_to_end:
+                continue
+            # A worker with several short tasks may be at any of them. It soon gives the others back.
+            tasks = given.tasks if nodes[given.node].planned.program.batch or not given.next_tasks else ()
+            if why := next(filter(None, (nodes[p].why_to_end(chunk, given.grant.attempt) for p, chunk in tasks)), None):
+                self._told_to_end[worker] = why
+                worker.stop()
 
     def _expand(self, due: list[int]) -> bool:
         """Give fan-outs their chunks. Returns False if that must wait."""
@@ -191,6 +209,7 @@ class WorkerPool(ABC):
         if is_due or self._seen_entries != self._state.entries:
             self._seen_entries = self._state.entries
             dispatcher.rebuild()
+        record_allowed_failures(self._state)
         self._file_checks.after(dispatcher.newly_done)
         dispatcher.newly_done = []
 
@@ -223,7 +242,7 @@ class WorkerPool(ABC):
                 # An interrupted worker is about to exit, and is dealt with then.
                 if not is_busy and ended[-1].reason != "interrupted":
                     self._finish(worker, ended[-1])
-                    self._idle.append(worker)
+                    self._idle += [worker] * (worker not in self._told_to_end)
 
     def _record_progress(self, worker: Worker, ended: list[Attempt]) -> None:
         if worker.assignment:
@@ -246,19 +265,20 @@ class WorkerPool(ABC):
         worker.reap(others=self._children())
 
     def _children(self) -> list[int]:
-        return [worker.pid for worker in self._workers.values()]
+        return [*(worker.pid for worker in self._workers.values()), *notices.sender_pids()]
 
     def _handle_death(self, worker: Worker) -> None:
         self._remove(worker)
+        why = self._told_to_end.pop(worker, None)
         if not worker.assignment:
             return
         attempts = worker.recorded(worker.assignment)
         verdicts = [
-            Verdict(*task, attempt.number, "lost", "its runner was killed")
+            Verdict(*task, attempt.number, "interrupted" if why else "lost", why or "its runner was killed")
             for task, attempt in zip(worker.assignment.tasks, attempts, strict=False)
             if attempt.ended is None or attempt.reason == "interrupted"
         ]
-        if verdicts and not self._is_being_stopped():
+        if verdicts and (why or not self._is_being_stopped()):
             self._state.commit_regardless(AttemptsJudged(verdicts))
         self._finish_dead(worker, attempts)
 

@@ -86,6 +86,8 @@ class JobManifest(NamedTuple):
     """When the last element to end calls `advance`."""
     confirms: bool = False
     """It retries tasks whose job had not ended at its submission, so the scheduler is asked about that job first."""
+    notifies: bool = False
+    """A failure here may be final, and the run sends a notice of its first."""
 
 
 def bind(folder: RunFolder, job: int, scheduler_id: str) -> str:
@@ -156,13 +158,13 @@ class Element:
         self._expected: Sequence[Any] = ()
         """The prerequisites' files that the next chunk checks, besides those of its own partners."""
         self._is_first_check = False
+        self._entries_read, self._is_fenced = 0, False
 
     def claim(self, scheduler_id: str, restart: str) -> JournalWriter | None:
         """Claim the element by creating its journal. Returns None if the work is not this process's to do."""
         if bind(self.folder, self.job, scheduler_id) != scheduler_id:
             return None
-        fence = self.folder.job_fenced(self.job)
-        if (restart != "0" or files.read_bytes(fence, fresh=True) is not None) and self.is_fenced():
+        if self.is_withdrawn() or (restart != "0" and self.is_fenced()):
             return None
         header = JournalHeader(restart=restart, stops_within_s=stops_within_s(self._grace_s))
         while restart not in (earlier := read_element(self.folder, self.job, self.index)).starts:
@@ -198,13 +200,20 @@ class Element:
         """Whether the scheduler has given this job up, and its work may go to another. It looks only now and then."""
         return self._revocation is not None and self._revocation.is_there()
 
+    def is_withdrawn(self) -> bool:
+        """Do as `is_fenced`, but read the ledger only if some of the job's elements are known to be fenced."""
+        return files.read_bytes(self.folder.job_fenced(self.job), fresh=True) is not None and self.is_fenced()
+
     def is_fenced(self) -> bool:
         """Whether the ledger forbids this start: an element can start as it is cancelled, or be requeued too late."""
         # Imported here, because few runners need it and it is slow to load.
-        from ..store.ledger import ElementsFenced, ElementsSettled, read_events
+        from ..store.ledger import ElementsFenced, ElementsSettled, read_entry
 
-        barring = (event for event in read_events(self.folder) if isinstance(event, (ElementsFenced, ElementsSettled)))
-        return any(self.index in event[0].get(self.job, ()) for event in barring)
+        while not self._is_fenced and (events := read_entry(self.folder, self._entries_read + 1)) is not None:
+            self._entries_read += 1
+            barring = (event for event in events if isinstance(event, (ElementsFenced, ElementsSettled)))
+            self._is_fenced = any(self.index in event[0].get(self.job, ()) for event in barring)
+        return self._is_fenced
 
     def runnable(self) -> list[int]:
         """The chunks still to do whose prerequisites have all succeeded."""
@@ -356,6 +365,11 @@ class Element:
             return False
         reasons = {attempt.reason for history in histories for attempt in history.attempts.values()}
         return self.manifest.advances == "always" or bool(reasons - {None, "skipped"})
+
+    def should_notify(self) -> bool:
+        """Whether this may be the run's first failure, which must not wait for the end of a large array."""
+        reasons = {attempt.reason for attempt in self.results.values()} - {None, "skipped", "checkpointed"}
+        return self.manifest.notifies and bool(reasons) and not os.path.exists(f"{self.folder.notices}/failure")
 
     def _finished(self, job: int, size: int) -> list[ElementHistory]:
         """The histories of a job's elements if all have finished, and otherwise none."""

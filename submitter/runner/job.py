@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from .. import processes
 from ..interpreter import module_command
@@ -80,6 +80,8 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
         return 1
     if supervisor.stopping:
         return 1
+    if element.should_notify():
+        call_follow_up(str(job), "notify")
     if element.should_advance():
         call_follow_up(str(job), "runner")
     elif element.should_resize_dependents():
@@ -88,8 +90,15 @@ def _run_element(folder: RunFolder, job: int, facts: dict[str, str], parent_pipe
     return element.exit_code()
 
 
-def _processes(element: Element) -> Iterable[list[int]]:
-    """The chunks of each process that the element starts."""
+def _processes(element: Element) -> Iterator[list[int]]:
+    """The chunks of each process that the element starts. It leaves the rest to another job once it is fenced."""
+    for index, chunks in enumerate(_split(element)):
+        if index and element.is_withdrawn():
+            return
+        yield chunks
+
+
+def _split(element: Element) -> Iterable[list[int]]:
     if not (batch := element.node.program.batch):
         return ([chunk] for chunk in element.runnable())
 

@@ -14,7 +14,7 @@ from ..collector import collector_paused
 from ..names import some_of
 from ..planning.plan import Plan, digest
 from ..planning.program import is_in_own_folder
-from . import environment, files
+from . import environment, files, notices
 from .adoption import inputs_with_digests, keep_records
 from .chunk_reuse import NodeReuse
 from .earlier_runs import EarlierRuns
@@ -185,6 +185,7 @@ def write_run(draft: Draft) -> RunState:
         files.remove_tree(state.folder.path)
         raise
     link_latest(state)
+    notices.send_due(state)
     return state
 
 
@@ -208,6 +209,7 @@ def _claim_number(draft: Draft) -> None:
         for path, content in contents.items():
             if content:
                 files.replace(path, files.encode(content))
+        notices.save_addresses(staging, state.plan.notify)
         os.mkdir(staging.unprepared)
         os.rename(staging.path, state.folder.path)
     except OSError as error:

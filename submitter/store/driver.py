@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from ..planning.plan import Plan
+from ..planning.plan import Plan, PlannedNode
 from .run_state import RunState
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Activity:
 class Driver(Protocol):
     is_attached: bool = False
     """Whether work that this object started ends with this process."""
+    has_queue: bool = False
+    """Whether tasks wait in a scheduler's queue, along with those of other runs."""
 
     def admit(self, plan: Plan, work: str, warn: Warn, *, dry_run: bool) -> Plan:
         """Refuse what can never run here, and fit the rest of the plan to the site."""
@@ -54,6 +56,13 @@ class Driver(Protocol):
 
         `attached` ties local work to this process. With `first`, a scheduler's refusal is raised, not recorded.
         """
+
+    def carry_out_controls(self, state: RunState) -> None:
+        """Do as `advance`, and wait a while for the tasks to end that a user has just retried or skipped."""
+        self.advance(state)
+
+    def check_update(self, plan: Plan, updated: Sequence[PlannedNode], work: str, warn: Warn) -> None:
+        """Raise InputError if a node could never run here with its new resources."""
 
     def judge(self, state: RunState) -> None:
         """Record how the attempts of a stalled run ended, and start nothing."""

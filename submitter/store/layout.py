@@ -38,6 +38,7 @@ class RunFolder:
         self.claims = f"{path}/claims"
         self.journals = f"{path}/journals"
         self.jobs = f"{path}/jobs"
+        self.notices = f"{path}/notices"
         self.lease = f"{path}/lease"
         self.driver_log = f"{path}/driver.log"
         self.scheduler_log = f"{path}/scheduler.log"

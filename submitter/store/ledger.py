@@ -19,6 +19,7 @@ from .layout import VOID, RunFolder
 FinalState = Literal["succeeded", "failed", "cancelled"]
 Condition = Literal["succeeded", "each", "ended", "failed"]
 JobKind = Literal["work", "bundle", "follow-up", "guard"]
+ActionName = Literal["pause", "resume", "cancel", "retry", "skip", "update"]
 Elements = dict[int, set[int]]
 """Array elements, by job number."""
 Span = tuple[float, float]
@@ -134,6 +135,21 @@ class DriverProcesses(TypedDict):
     """The process that an attached run ends with."""
 
 
+class Action(TypedDict):
+    """Something that a person did to a run."""
+
+    time: float
+    user: str
+    host: str
+    action: ActionName
+    text: str
+
+
+class ActionNoted(NamedTuple):
+    action: Action
+    """Who caused the other events of this entry."""
+
+
 class JobsPlanned(NamedTuple):
     jobs: list[Job]
     """Recorded before they are submitted."""
@@ -189,6 +205,39 @@ class RunResumed(NamedTuple):
     """A node, a chunk and its last failed attempt. Retries count from there."""
 
 
+class TasksRetried(NamedTuple):
+    retried: list[tuple[int, int, int]]
+    """A node, a chunk and its last attempt. Retries count from there."""
+    restarted: list[tuple[int, int, int]]
+    """A node, a chunk and its running attempt, which is to be ended."""
+
+
+class SkipsRequested(NamedTuple):
+    to_skip: list[tuple[int, str | None]]
+    """A node, and as ranges the chunks that are to be ended and not started. None is a node with no chunks yet."""
+
+
+class SkipsConfirmed(NamedTuple):
+    skipped: list[tuple[int, str]]
+    """Chunks that were to be skipped, and that nothing can be running any more. The run goes on without them."""
+
+
+class FailuresAllowed(NamedTuple):
+    allowed: list[int]
+    """The nodes whose dependents may have gone on without their failed chunks, so that it is too late to retry."""
+
+
+class RequestsUpdated(NamedTuple):
+    updated: list[tuple[int, str | None, dict[str, Any]]]
+    """A node, its chunks as ranges or None for all, and new values for `Resources`, `retries` or `priority`."""
+
+
+class RunPriorityChanged(NamedTuple):
+    priority: int
+    niceness: int
+    """How far that is below the highest priority among the user's runs."""
+
+
 class ItemListsRead(NamedTuple):
     expanded: dict[int, list[str] | str]
     """By node: its items, or why they could not be read."""
@@ -223,6 +272,11 @@ class RunClosed(NamedTuple):
     """Of the `finally` command."""
     spans: list[Span | None]
     """By node, if the run succeeded. With these its status needs no journal."""
+
+
+class CloseTimeNoted(NamedTuple):
+    closed_at: float
+    """Only reports and notices use this."""
 
 
 class PublishingFailed(NamedTuple):
@@ -261,7 +315,8 @@ class NoteChanged(NamedTuple):
 
 # The events of one entry apply in this order.
 Event = (
-    JobsPlanned
+    ActionNoted
+    | JobsPlanned
     | JobsAbandoned
     | ElementsSettled
     | ElementsFenced
@@ -272,6 +327,12 @@ Event = (
     | HoldsChanged
     | AttemptsJudged
     | RunResumed
+    | TasksRetried
+    | SkipsRequested
+    | SkipsConfirmed
+    | FailuresAllowed
+    | RequestsUpdated
+    | RunPriorityChanged
     | ItemListsRead
     | ReuseDecided
     | ResumeTimeNoted
@@ -279,6 +340,7 @@ Event = (
     | RunCancelled
     | HiddenJobsGivenUp
     | RunClosed
+    | CloseTimeNoted
     | PublishingFailed
     | DriverChanged
     | CapLearned

@@ -27,17 +27,20 @@ def update_left_out(nodes: Sequence[NodeState], position: int) -> None:
         return
     skipped = range(node.total) if cut_off else _skipped_chunks(nodes, node)
     node.left_out = {chunk: "skipped" for chunk in skipped if chunk not in node.results}
+    node.has_allowed_failures = False
     if node.total - len(node.results) - len(node.left_out) <= _allowance(node):
-        node.left_out.update(dict.fromkeys(allowed_failures(node), "failed"))
+        node.left_out.update(dict.fromkeys(allowed := allowed_failures(node), "failed"))
+        node.has_allowed_failures = bool(allowed)
     node.is_left_out = len(node.left_out) == node.total if node.total else cut_off
 
 
 def is_cut_off(nodes: Sequence[NodeState], position: int) -> bool:
-    """Whether all of a node is skipped: by `when: false`, or because all that it needs of some node is left out."""
+    """Whether all of a node is skipped: by `when: false` or a user, or as all that it needs of a node is left out."""
     planned = nodes[position].planned
     groups = planned.needs_together or [[other] for other in planned.needs]
     groups = [*groups, *([other] for other in planned.needs_each)]
-    return planned.is_skipped or any(all(nodes[other].is_left_out for other in group) for group in groups)
+    is_skipped = planned.is_skipped or nodes[position].all_skipped_by is not None
+    return is_skipped or any(all(nodes[other].is_left_out for other in group) for group in groups)
 
 
 def _paired_by_number(node: NodeState) -> list[int]:
@@ -48,6 +51,7 @@ def _paired_by_number(node: NodeState) -> list[int]:
 def _skipped_chunks(nodes: Sequence[NodeState], node: NodeState) -> Iterator[int]:
     assert node.chunks
     yield from filter(node.was_told_to_skip, node.running_or_failed)
+    yield from node.skipped_by.keys() - node.unconfirmed_skips
     if node.planned.wanted is not None:
         yield from set(range(node.total)).difference(parse_ranges(node.planned.wanted))
     for other in (nodes[position] for position in node.planned.needs_each if nodes[position].left_out):
@@ -64,7 +68,7 @@ def allowed_failures(node: NodeState) -> list[int]:
     """The chunks that have failed for good, if the node allows all of those so far. Otherwise none."""
     if node.planned.allow_failures == "0":
         return []
-    failed = [chunk for chunk in node.running_or_failed if has_failed_for_good(node, chunk)]
+    failed = [c for c in node.running_or_failed if has_failed_for_good(node, c) and not node.was_told_to_skip(c)]
     # Finished work may rest on a chunk that is only made again. The final reasons say nothing of the item itself.
     allowed = [c for c in failed if c not in node.remade and node.history(c)[-1].reason not in FINAL_REASONS]
     return allowed if len(failed) <= _allowance(node) else []

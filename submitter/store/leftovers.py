@@ -29,7 +29,7 @@ class Leftovers:
     def set_aside(self) -> None:
         """Move what these chunks have written, in this run or an earlier one, to the run's folder."""
         state = self._state
-        for position, node in enumerate(state.nodes if state.plan.may_leave_out else ()):
+        for position, node in enumerate(state.nodes if state.may_leave_out else ()):
             moved = self._moved.setdefault(position, set())
             if len(moved) == len(node.left_out) or not has_own_files(node.planned.program, node.total == 1):
                 continue

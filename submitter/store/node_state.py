@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from ..planning.chunks import task_name
 from ..planning.plan import PlannedNode
+from ..planning.resources import with_overrides
 from .journal import Attempt
 from .ledger import Span, Verdict
 
@@ -46,6 +48,25 @@ class NodeState:
         """By chunk: the last attempt before a resume. Retries count from there."""
         self.unbundled: set[int] = set()
         """The chunks that the run has taken out of bundles."""
+        self.skipped_by: dict[int, str] = {}
+        """By chunk: the user who has asked to skip it."""
+        self.unconfirmed_skips: set[int] = set()
+        """Those of them that may still be running. The run goes on without a chunk only once it is not."""
+        self.all_skipped_by: str | None = None
+        """The user who skipped the node before its chunks were known."""
+        self.restarted_by: dict[tuple[int, int], str] = {}
+        """By chunk and attempt: the user who has asked to end it and try again."""
+        self.controlled_at: dict[int, list[float]] = {}
+        """By chunk: when users have retried or skipped it."""
+        self.has_allowed_failures = self.allowed_in_ledger = False
+        """Whether `left_out` has failed chunks, and whether the ledger says so."""
+        self.updates: dict[int | None, dict[str, Any]] = {}
+        """By chunk, and under None for all: the fields of `Resources` that users have changed."""
+        self.jobs_before_update: dict[int | None, int] = {}
+        """Likewise: how many jobs the run had then."""
+        self.jobs_before_priority = 0
+        """How many jobs the run had when this node's priority last changed, as the scheduler sees it."""
+        self._retries: dict[int, int] = {}
         self._verdicts: dict[tuple[int, int], Verdict] = {}
         self._variants: dict[str, PlannedNode] = {}
 
@@ -62,14 +83,55 @@ class NodeState:
         return task_name(self.planned.name, self.chunks, chunk)
 
     def planned_for(self, chunk: int) -> PlannedNode:
-        """The planned node with the resources that this chunk's item asks for."""
-        if not (self.chunks and self.chunks.resources):
+        """The planned node with the resources that this chunk's item asks for, or that a user has given it."""
+        of_items = self.chunks and self.chunks.resources
+        if not (of_items or chunk in self.updates):
             return self.planned
-        if (key := repr(overrides := self.chunks.resources[chunk])) not in self._variants:
+        overrides = {**(of_items[chunk] if of_items else {}), **self.updates_of(chunk)}
+        if (key := repr(overrides)) not in self._variants:
             self._variants[key] = self.planned.with_item_resources(overrides)
         return self._variants[key]
 
+    def updates_of(self, chunk: int) -> dict[str, Any]:
+        return self.updates.get(None, {}) | self.updates.get(chunk, {})
+
+    @property
+    def has_mixed_resources(self) -> bool:
+        """Whether its chunks may ask for different things."""
+        return bool(self.chunks and self.chunks.resources) or len(self.updates) > (None in self.updates)
+
+    def retries_of(self, chunk: int) -> int:
+        return self._retries.get(chunk, self.planned.retries)
+
+    def update(self, chunks: Sequence[int] | None, values: Mapping[str, Any], job_count: int) -> None:
+        """Change what some chunks or, with None, all ask for. The run has `job_count` jobs so far."""
+        of_node = {key: values[key] for key in ("retries", "priority") if key in values}
+        resources = {key: value for key, value in values.items() if key not in of_node}
+        if chunks is None:
+            self.planned = replace(self.planned, resources=with_overrides(self.planned.resources, resources), **of_node)
+            self._variants = {}
+        if "retries" in values:
+            self._retries = {} if chunks is None else self._retries | dict.fromkeys(chunks, values["retries"])
+        targets: Iterable[int | None] = [None, *self.updates] if chunks is None else chunks
+        for target in targets if resources else ():
+            self.updates[target] = self.updates.get(target, {}) | resources
+            self.jobs_before_update[target] = job_count
+
+    def was_updated_since(self, job: int, chunk: int) -> bool:
+        """Whether a user has changed the chunk's resources since the job with this number was made."""
+        return job <= max(self.jobs_before_update.get(None, 0), self.jobs_before_update.get(chunk, 0))
+
+    def why_to_end(self, chunk: int, attempt: int) -> str | None:
+        """Say who wants this attempt ended, if anyone does."""
+        if chunk in self.skipped_by:
+            return f"{self.skipped_by[chunk]} ended it to skip it"
+        user = self.restarted_by.get((chunk, attempt))
+        return user and f"{user} ended it to run it again"
+
     def was_told_to_skip(self, chunk: int) -> bool:
+        """Whether its `when` command has said no, or a user's skip of it is confirmed."""
+        if chunk in self.skipped_by and chunk not in self.unconfirmed_skips:
+            return True
         return any(attempt.reason == "skipped" for attempt in self.running_or_failed.get(chunk, {}).values())
 
     def record(self, chunk: int, attempt: Attempt) -> None:

@@ -118,7 +118,7 @@ def is_done(node: NodeState) -> bool:
 
 def must_run(node: NodeState, chunk: int) -> bool:
     """Whether the chunk still needs an attempt, now or once it is ready."""
-    if chunk in node.results or chunk in node.left_out:
+    if chunk in node.results or chunk in node.left_out or chunk in node.skipped_by:
         return False
     return chunk not in node.running_or_failed or not (has_failed_for_good(node, chunk) or node.was_told_to_skip(chunk))
 
@@ -246,6 +246,7 @@ class Readiness:
 
     def _failures_of(self, node: NodeState, needs: Dependencies, earlier: list[Failures]) -> Failures:
         failed = {c for c in node.running_or_failed if c not in done_chunks(node) and has_failed_for_good(node, c)}
+        failed -= node.unconfirmed_skips
         # A prerequisite whose chunks will never be known blocks all of this node's chunks.
         unknown = [dependency.node for dependency in needs.on_chunks if self._nodes[dependency.node].chunks is None]
         if node.error is not None or any(earlier[other].cannot_complete for other in (*needs.on_nodes, *unknown)):
@@ -300,6 +301,8 @@ def task_states(readiness: Readiness, position: int, activity: Activity) -> list
             states[chunk] = "cancelled" if reason == "cancelled" else "failed"
         elif reason is None and activity.driven and not requeued:
             states[chunk] = "running"
+    for chunk in node.unconfirmed_skips:
+        states[chunk] = "running" if states[chunk] == "running" else "skipped"
     for chunk in node.results:
         states[chunk] = "succeeded"
     for chunk, state in node.left_out.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ..errors import InputError, StorageError
@@ -16,7 +16,7 @@ from .driver import SUBMIT_AGAIN, Warn
 from .history import FileHistory
 from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
 from .left_out import allowed_failures
-from .lookup import newest_first
+from .lookup import edit_warning, newest_first
 from .readiness import is_done
 from .recording import missing_output
 from .records import Checker, shown
@@ -30,6 +30,13 @@ from .temporary import still_needed
 def check_resumable(state: RunState, *, is_live: bool) -> None:
     for obstacle in _obstacles(state, is_live):
         raise InputError(f"run {state.header.id} cannot resume: {obstacle}", SUBMIT_AGAIN)
+
+
+def check_retryable(state: RunState, tasks: Mapping[int, Sequence[int]]) -> None:
+    """Refuse to retry tasks that would only fail, because their inputs are not as they were at submission."""
+    for change in _edits(state, (file for p, chunks in tasks.items() for file in _inputs_of(state, p, chunks))):
+        remedy = f"Skip them for now, or let the run end. {SUBMIT_AGAIN}"
+        raise InputError(f"these tasks cannot be retried in this run: {change}", remedy)
 
 
 def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
@@ -53,16 +60,13 @@ def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
 
 def _changed_inputs(state: RunState) -> Iterator[str]:
     """Name the inputs of unfinished tasks that are not as they were at submission."""
-    cwd, history = state.plan.cwd, FileHistory(state.folder.work, state.plan.cwd)
-    needed: dict[str, InputFile] = {}
-    for position, node in enumerate(state.nodes):
-        if node.planned.inputs and not is_done(node):
-            chunks = (None, *(chunk for chunk in range(node.total) if chunk not in node.results))
-            needed.update({file.path: file for chunk in chunks for file in input_files(state, position, chunk)})
-    for file in needed.values():
-        record = [*file[:3], file.digest or history.identify([file[:3]])[0].digest]
-        if not file.is_written and (change := Checker().first_change(cwd, [record], are_inputs=True)):
-            yield change.of_input(cwd)
+    needed = [
+        file
+        for position, node in enumerate(state.nodes)
+        if node.planned.inputs and not is_done(node)
+        for file in _inputs_of(state, position, (chunk for chunk in range(node.total) if chunk not in node.results))
+    ]
+    yield from _edits(state, needed)
     # While tasks have been running, there is no telling who has added a file.
     has_begun = any(node.running_or_failed or len(node.results) > len(node.reused) for node in state.nodes)
     if needed and (state.closed or not has_begun):
@@ -71,6 +75,18 @@ def _changed_inputs(state: RunState) -> Iterator[str]:
             yield from (
                 f"{path} has been added to its inputs" for path in paths if path not in by_the_run.get(entry, ())
             )
+
+
+def _inputs_of(state: RunState, position: int, chunks: Iterable[int]) -> Iterator[InputFile]:
+    return (file for chunk in (None, *chunks) for file in input_files(state, position, chunk))
+
+
+def _edits(state: RunState, inputs: Iterable[InputFile]) -> Iterator[str]:
+    cwd, history = state.plan.cwd, FileHistory(state.folder.work, state.plan.cwd)
+    for file in {file.path: file for file in inputs}.values():
+        record = [*file[:3], file.digest or history.identify([file[:3]])[0].digest]
+        if not file.is_written and (change := Checker().first_change(cwd, [record], are_inputs=True)):
+            yield change.of_input(cwd)
 
 
 def _changed_results(state: RunState, position: int) -> Iterator[str]:
@@ -92,6 +108,8 @@ def prepare_resume(state: RunState, warn: Warn) -> None:
     for position in range(len(state.nodes)):
         os.makedirs(state.out(position), exist_ok=True)
     forget_later_listings(state)
+    if edited := edit_warning(state.folder, state.header):
+        warn(edited)
     if newer := _newer_success(state):
         warn(f"run {newer} of this pipeline is newer and has succeeded, so the links in `latest` stay with it")
     else:
@@ -125,7 +143,9 @@ def resume_events(state: RunState) -> list[Event]:
         (position, chunk, max(attempt.number for attempt in failures))
         for position, node in enumerate(state.nodes)
         # Dependents may have gone on without a failure that is allowed.
-        for chunk in sorted(node.running_or_failed.keys() - node.left_out.keys() - set(allowed_failures(node)))
+        for chunk in sorted(
+            node.running_or_failed.keys() - node.left_out.keys() - node.skipped_by.keys() - set(allowed_failures(node))
+        )
         if (failures := counted_failures(node, chunk))
         # In a live run, its last retry may have failed and been allowed where this host cannot see that yet.
         if state.closed or node.planned.allow_failures == "0" or has_failed_for_good(node, chunk)

@@ -47,7 +47,7 @@ def has_failed_for_good(node: NodeState, chunk: int) -> bool:
     if chunk in node.results or chunk not in node.running_or_failed:
         return False
     failures = counted_failures(node, chunk)
-    return len(failures) > node.planned.retries or any(a.reason in FINAL_REASONS for a in failures)
+    return len(failures) > node.retries_of(chunk) or any(a.reason in FINAL_REASONS for a in failures)
 
 
 def has_no_restart_left(node: NodeState, chunk: int) -> bool:
@@ -65,10 +65,11 @@ def next_request(node: NodeState, chunk: int, max_memory_mb: int | None, max_tim
     memory_mb, time_s = resources.memory_mb, resources.time_s
     attempts = node.running_or_failed.get(chunk, {})
     for number in sorted(attempts):
-        attempt = attempts[number]
-        if attempt.reason == "out_of_memory":
+        attempt, updates = attempts[number], node.updates_of(chunk)
+        # An amount that a user has since raised is tried as it is.
+        if attempt.reason == "out_of_memory" and (attempt.memory_mb or 0) >= updates.get("memory_mb", 0):
             memory_mb = _doubled(attempt.memory_mb or memory_mb, max_memory_mb)
-        elif attempt.reason == "timeout":
+        elif attempt.reason == "timeout" and (attempt.time_s or 0) >= updates.get("time_s", 0):
             time_s = _doubled(attempt.time_s or time_s, max_time_s)
     return NextAttempt(max(attempts, default=0) + 1, memory_mb, time_s)
 

@@ -125,7 +125,7 @@ class _Decider:
             node.not_reused_because = "its folder held files of chunks that are gone or have changed"
         logger.debug("%s reuses %d results (%s)", node.planned.name, len(node.results), node.not_reused_because or "-")
         self.reuses[position] = reuse
-        if state.plan.may_leave_out:
+        if state.may_leave_out:
             update_left_out(state.nodes, position)
         self._complete[position] = is_done(node) and self._needs_are_complete(position)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +57,7 @@ class RunState:
         self.paused = False
         self.cancelled = False
         self.closed: ledger.FinalState | None = None
+        self.closed_at: float | None = None
         self.final_exit_code: int | None = None
         self.publish_error: str | None = None
         self.spans: list[ledger.Span | None] = []
@@ -69,6 +71,13 @@ class RunState:
         self.fruitless_bundles: dict[int, int] = {}
         self.unbundled_because: str | None = None
         self.releases: list[float] = []
+        self.actions: list[ledger.Action] = []
+        self.priority = self.niceness = 0
+        self.jobs_before_priority = self.jobs_before_skip = self.last_control = 0
+        """How many jobs there were at the last change of `niceness`, and at the last skip; and the number of the last
+        entry that retried, skipped or updated anything."""
+        self.may_leave_out = plan.may_leave_out
+        """Whether the run can succeed with tasks that are skipped or have failed."""
 
     @classmethod
     @collector_paused()
@@ -110,13 +119,13 @@ class RunState:
 
     def update_left_out(self) -> None:
         """Work out anew which chunks the run goes on without. Reading the ledger or the journals does so too."""
-        for position in range(len(self.nodes) if self.plan.may_leave_out else 0):
+        for position in range(len(self.nodes) if self.may_leave_out else 0):
             update_left_out(self.nodes, position)
 
     @property
     def all_succeeded(self) -> bool:
         """Whether the ledger alone shows that every task has succeeded, so that no journal need be read."""
-        return self.closed == "succeeded" and not self.plan.may_leave_out
+        return self.closed == "succeeded" and not self.may_leave_out
 
     @cached_property
     def records(self) -> RunRecords:
@@ -252,6 +261,19 @@ class RunState:
 
     def _apply(self, event: ledger.Event) -> None:
         match event:
+            case ledger.ActionNoted(action):
+                self.actions.append(action)
+            case (
+                ledger.TasksRetried() | ledger.SkipsRequested() | ledger.RequestsUpdated() | ledger.RunPriorityChanged()
+            ):
+                self._apply_control(event)
+            case ledger.SkipsConfirmed(tasks):
+                self.jobs_before_skip = len(self.jobs)
+                for position, ranges in tasks:
+                    self.nodes[position].unconfirmed_skips.difference_update(parse_ranges(ranges))
+            case ledger.FailuresAllowed(positions):
+                for position in positions:
+                    self.nodes[position].allowed_in_ledger = True
             case ledger.JobsPlanned(jobs):
                 self.jobs.update({job.number: job for job in jobs})
             case ledger.JobsAbandoned(numbers):
@@ -300,6 +322,8 @@ class RunState:
             case ledger.RunClosed():
                 self.closed, self.final_exit_code, self.spans = event
                 self.jobs_known_ended = len(self.jobs)
+            case ledger.CloseTimeNoted():
+                self.closed_at = event.closed_at
             case ledger.PublishingFailed():
                 self.publish_error = event.publish_error
             case ledger.DriverChanged():
@@ -313,6 +337,53 @@ class RunState:
                 self.unfinished_follow_ups = event.unfinished_follow_ups
             case ledger.NoteChanged():
                 self.note = event.note
+
+    def _apply_control(
+        self, event: ledger.TasksRetried | ledger.SkipsRequested | ledger.RequestsUpdated | ledger.RunPriorityChanged
+    ) -> None:
+        self.last_control = self.entries + 1
+        match event:
+            case ledger.TasksRetried(retried, restarted):
+                for position, chunk, number in retried:
+                    self.nodes[position].resumed_after[chunk] = number
+                for position, chunk, number in restarted:
+                    self.nodes[position].restarted_by[chunk, number] = self.actions[-1]["user"]
+                for position, chunk, _ in {*map(tuple, retried), *map(tuple, restarted)}:
+                    self.nodes[position].controlled_at.setdefault(chunk, []).append(self.actions[-1]["time"])
+            case ledger.SkipsRequested(tasks):
+                self.may_leave_out = True
+                for position, ranges in tasks:
+                    self._request_skip(self.nodes[position], ranges, self.actions[-1])
+            case ledger.RequestsUpdated(rows):
+                self._update(rows)
+            case ledger.RunPriorityChanged():
+                self.jobs_before_priority = self.jobs_before_priority if event[1] == self.niceness else len(self.jobs)
+                self.priority, self.niceness = event
+
+    @staticmethod
+    def _request_skip(node: NodeState, ranges: str | None, action: ledger.Action) -> None:
+        if ranges is None:
+            node.all_skipped_by, node.error = action["user"], None
+        for chunk in parse_ranges(ranges or ""):
+            node.skipped_by[chunk] = action["user"]
+            node.unconfirmed_skips.add(chunk)
+            node.controlled_at.setdefault(chunk, []).append(action["time"])
+
+    def _update(self, rows: list[tuple[int, str | None, dict[str, Any]]]) -> None:
+        niceness = self.niceness_by_node()
+        for position, ranges, values in rows:
+            self.nodes[position].update(None if ranges is None else parse_ranges(ranges), values, len(self.jobs))
+        self.plan = replace(self.plan, nodes=[node.planned for node in self.nodes])
+        for node, before, now in zip(self.nodes, niceness, self.niceness_by_node(), strict=True):
+            node.jobs_before_priority = node.jobs_before_priority if before == now else len(self.jobs)
+        # A task that a job has must not also fit a bundle once it asks for less.
+        for job in self.work_jobs() if self.plan.bundles else ():
+            self.nodes[job.node].unbundled.update(chunk for pack in job.elements for chunk in pack)
+
+    def niceness_by_node(self) -> list[int]:
+        """How far each node's priority is below the highest in the run, plus the run's own `niceness`."""
+        top = max(node.priority for node in self.plan.nodes)
+        return [self.niceness + top - node.priority for node in self.plan.nodes]
 
     def _load_decided(self, entries: Mapping[int, dict[str, Any]]) -> None:
         for position, entry in entries.items():
@@ -331,7 +402,7 @@ class RunState:
             if node.chunks is None:
                 node.error = None
         self.paused = self.cancelled = False
-        self.closed = self.note = self.final_exit_code = self.publish_error = None
+        self.closed = self.closed_at = self.note = self.final_exit_code = self.publish_error = None
         self.unfinished_follow_ups = 0
 
     def item_list_path(self, position: int) -> str:

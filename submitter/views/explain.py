@@ -99,12 +99,13 @@ class Explainer:
             return f"is blocked: {self._blocking_failure(position, chunk)}."
         if state == "failed" and latest:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
-            used = " Its retries are used up." if node.planned.retries else ""
+            used = " Its retries are used up." if node.retries_of(chunk) else ""
             if latest.reason == "changed_input":
                 return f"failed ({latest.reason}): {cause}. {remedy_for(latest.reason)}"
             is_allowed = chunk in node.left_out or chunk in self._allowed(position)
             again = "`allow_failures` permits that, and the next submission tries it again." if is_allowed else ""
-            advice = f"{remedy_for(latest.reason)} {again or '`submit resume` runs it again.'}".lstrip()
+            again = again or f"`submit {'resume' if self._status.is_final else 'retry'}` runs it again."
+            advice = f"{remedy_for(latest.reason)} {again}".lstrip()
             return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":
             return "was cancelled. `submit resume` runs it."
@@ -120,6 +121,8 @@ class Explainer:
     def _why_skipped(self, position: int, chunk: int | None) -> str:
         nodes = self._state.nodes
         node, planned = nodes[position], nodes[position].planned
+        if user := node.skipped_by.get(-1 if chunk is None else chunk, node.all_skipped_by):
+            return f"{user} skipped it, and the next submission runs it"
         if planned.is_skipped or (chunk is not None and node.was_told_to_skip(chunk)):
             return "its `when` is false" if planned.is_skipped else "its `when` command said no"
         for other in (nodes[other] for other in (*planned.needs, *planned.needs_each)):
@@ -135,6 +138,8 @@ class Explainer:
             return ""
         if latest.reason == "checkpointed":
             return "will go on from its checkpoint, which uses no retry. It "
+        if user := node.restarted_by.get((chunk, latest.number)):
+            return f"will run again, as {user} has asked. It "
         if latest.reason in UNCOUNTED_REASONS:
             return "will run again: it was interrupted, which uses no retry. It "
         request = next_request(node, chunk, plan.ceiling_memory_mb, plan.ceiling_time_s)

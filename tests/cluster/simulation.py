@@ -300,8 +300,8 @@ class World:
                 self.failures.update(list(attempts))
                 os.close(journal._descriptor)
                 return 137
-            is_stopped = element.reason and attempts
-            assert self.cancelled or not is_stopped, f"{list(attempts)} was stopped although nobody cancelled the run"
+            is_unwanted = element.reason and attempts and not self.may_stop(real)
+            assert not is_unwanted, f"{list(attempts)} was stopped although nobody cancelled the run"
             if element.reason or self.fault("preemption"):
                 for task, attempt in attempts.items():
                     self.end_task(real, journal, task, attempt, "interrupted")
@@ -316,6 +316,9 @@ class World:
         if real.should_advance():
             yield from self.advance_from(element)
         return 137 if self.fault("killed runner") else real.exit_code()
+
+    def may_stop(self, real):
+        return self.cancelled
 
     def conclude_tasks(self, real, element, journal, attempts):
         reason = None
