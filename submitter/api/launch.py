@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError, SchedulerError, StorageError, SubmitError, storage_errors
 from ..names import suggest
@@ -21,7 +21,9 @@ from ..store.driver import SUBMIT_AGAIN, Driver, Warn
 from ..store.history import FileHistory
 from ..store.layout import RunFolder
 from ..store.ledger import PauseChanged
+from ..store.notices import with_addresses
 from ..store.publishing import publish
+from ..store.readiness import dependencies, done_chunks
 from ..store.reuse import Redo
 from ..store.run_state import Conflict, RunState
 from ..views.forecast import work_of
@@ -124,8 +126,19 @@ def _begin(state: RunState, driver: Driver, paused: bool, attach: bool) -> Run:
     return run
 
 
-def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
-    """Start a new run of the same plan, which redoes this node or chunk and all that depends on it."""
+class WorkAgain(NamedTuple):
+    """What `start_again` would run, as chunk numbers by node."""
+
+    chosen: dict[str, list[int]]
+    dependents: dict[str, list[int]]
+    unrelated: dict[str, list[int]]
+    """These have no result to reuse, so any new run would run them."""
+    undecided: list[str]
+    """The nodes whose chunks, or what they reuse, the new run finds out as it goes."""
+
+
+def _stored_plan(folder: RunFolder) -> tuple[Plan, str]:
+    """Load a run's plan with all that a new run needs, and its label."""
     with storage_errors():
         state = RunState.load(folder, journals=False)
     if state.plan.is_from_host:
@@ -137,10 +150,38 @@ def start_again(folder: RunFolder, node: str, chunk: int | None) -> Run:
     with storage_errors():
         names = files.list_names(folder.pickles)
         pickles = {name: (files.read_bytes(f"{folder.pickles}/{name}") or b"").decode() for name in names}
-    plan = replace(state.plan, input_files=state.inputs, pickles=pickles)
-    position, chunks = state.select(node, chunk)
-    redo = {position: chunks}
-    return start(plan, folder.work, state.header.label, redo, lambda _: None, paused=False, attach=False)
+        notify = with_addresses(folder, state.plan.notify)
+    return replace(state.plan, input_files=state.inputs, pickles=pickles, notify=notify), state.header.label
+
+
+def start_again(folder: RunFolder, tasks: Mapping[str, list[int] | None], warn: Warn) -> Run:
+    """Start a new run of the same plan, which redoes these chunks or whole nodes, and all that depends on them."""
+    plan, label = _stored_plan(folder)
+    redo = {plan.positions[name]: chunks for name, chunks in tasks.items()}
+    return start(plan, folder.work, label, redo, warn, paused=False, attach=False)
+
+
+def plan_again(folder: RunFolder, tasks: Mapping[str, list[int] | None]) -> WorkAgain:
+    """Say what `start_again` would run. Nothing is written."""
+    plan, label = _stored_plan(folder)
+    redo = {plan.positions[name]: chunks for name, chunks in tasks.items()}
+    with storage_errors():
+        nodes = draft_run(plan, folder.work, label, redo, strict=False).state.nodes
+    work = WorkAgain({}, {}, {}, [node.planned.name for node in nodes if node.chunks is None])
+    affected: dict[int, set[int]] = {}
+    for position, node in enumerate(nodes):
+        every, needs, named = set(range(node.total)), dependencies(node), redo.get(position, ())
+        chosen = every if named is None else set(named)
+        follows_all = any(other in affected for other in needs.on_nodes)
+        linked = (link.dependents(chunk) for link in needs.on_chunks for chunk in affected.get(link.node, ()))
+        reached = every if follows_all or not every else chosen.union(*linked)
+        if reached or follows_all or position in redo:
+            affected[position] = reached
+        to_run = every.difference(done_chunks(node))
+        parts = (to_run & chosen, (to_run & reached) - chosen, to_run - reached)
+        for part, chunks in zip((work.chosen, work.dependents, work.unrelated), parts, strict=True):
+            part.update({node.planned.name: sorted(chunks)} if chunks else {})
+    return work
 
 
 def _close_overlapping_runs(draft: Draft) -> bool:

@@ -27,6 +27,10 @@ def _parse_assignments(_context: click.Context, _option: click.Parameter, entrie
 
 task_arguments = click.argument("words", metavar="[RUN] [NODE[@ITEMS] | NODE CHUNK]", nargs=-1)
 work = click.option("--work", metavar="DIR", help="Where state is kept. Default: .submit beside the pipeline.")
+works = click.option(
+    "--work", "works", metavar="DIR", multiple=True, help="A work folder; can be given several times. Default: .submit."
+)
+everywhere = click.option("--all", "everywhere", is_flag=True, help="Show your runs in every work folder.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 engine = click.option("--engine", metavar="NAME|FILE", help="An engine, or a site profile. Default: local.")
 params = click.option(

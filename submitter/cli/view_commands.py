@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from ..errors import InputError, storage_errors
+from ..errors import InputError, SubmitError, storage_errors
 from ..names import some_of
 from . import options, tables
 from .output import print_json, print_status, print_table, printable, warn
 
 if TYPE_CHECKING:
+    from ..api.listing import WorkFolders
     from ..api.run import Run
+    from ..store.layout import RunFolder
 
 DEFAULT_PORT = 8765
 
@@ -80,28 +82,63 @@ def why(file: str, work: str | None, as_json: bool) -> None:
     print_json(answer) if as_json else click.echo(printable(provenance.format_answer(answer)))
 
 
+def _work_folders(pipeline: str | None, works: Sequence[str], everywhere: bool) -> WorkFolders:
+    from ..api.listing import WorkFolders
+    from ..store.lookup import runs_of, work_folder
+
+    if pipeline and not os.path.exists(pipeline) and everywhere:
+        raise InputError("there is no such file or folder", "To search by name, use --label.", file=pipeline)
+    beside_pipeline = [runs_of(pipeline, None)[0]] if pipeline or not everywhere else []
+    named = [*map(work_folder, works)] or beside_pipeline
+    for folder in named if works[1:] or (works and everywhere) else ():
+        if not os.path.isdir(f"{folder}/runs"):
+            warn(f"{folder} is no work folder, and is passed over. A work folder has `runs` in it, as .submit does.")
+    return WorkFolders(named, everywhere)
+
+
 @click.command()
 @click.argument("pipeline", required=False)
+@options.everywhere
+@click.option("--label", metavar="TEXT", multiple=True, help="Only runs with this in their label or pipeline's name.")
+@click.option("--state", metavar="STATE", multiple=True, help="Only runs in one of these states.")
+@click.option("--param", metavar="P[=V]", multiple=True, help="Only runs with these parameters and values.")
+@click.option("--since", metavar="WHEN", multiple=True, help="Only runs from this date or age on: 2026-03-31, 2d.")
+@click.option("--until", metavar="WHEN", multiple=True, help="Only runs up to this date or age.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="List only the latest N.")
-@options.work
+@options.works
 @options.as_json
-def runs(pipeline: str | None, limit: int | None, work: str | None, as_json: bool) -> None:
-    """List this folder's runs, or one pipeline's, newest first."""
-    from ..api.run import Run
+def runs(
+    pipeline: str | None, everywhere: bool, limit: int | None, works: Sequence[str], as_json: bool, **typed: list[str]
+) -> None:
+    """List this folder's runs, one pipeline's, or all of yours, newest first."""
+    from ..api.listing import Search, find_runs
 
-    summaries = [run.status().summary() for run in islice(Run.all(pipeline, work=work), limit)]
-    if not pipeline and not limit:
-        from ..store.lookup import run_numbers, work_folder
+    search, folders = Search.parse(typed, "--"), _work_folders(pipeline, works, everywhere)
 
-        listed = {int(summary["run"].partition("-")[0]) for summary in summaries}
-        for number in set(run_numbers(work_folder(work))) - listed:
-            warn(f"run {number} is damaged, and is passed over. `submit clean` can remove it.")
+    def pass_over(place: RunFolder | str, error: OSError | SubmitError) -> None:
+        if folders.is_single and (isinstance(place, str) or isinstance(error, InputError)):
+            raise error
+        if isinstance(place, str):
+            warn(f"{place} cannot be read, and is passed over")
+        elif isinstance(error, InputError):
+            warn(str(error))
+        elif not pipeline and not limit:
+            run = os.path.basename(place.path) + ("" if folders.is_single else f" in {place.work}")
+            warn(f"run {run} is damaged, and is passed over. `submit clean` can remove it.")
+
+    with storage_errors():
+        summaries = list(islice(find_runs(folders, search, pipeline, pass_over), limit))
     if as_json:
         print_json({"runs": summaries})
     elif summaries:
-        print_table(tables.runs_table(summaries))
+        table = tables.runs_table(summaries)
+        places = ["" if folders.is_single else run["work"].removesuffix("/.submit") for run in summaries]
+        rows = [[*row, printable(place)] for row, place in zip(table.rows, places, strict=True)]
+        print_table(tables.Table(None, [*table.headings, "FOLDER"], rows))
+    elif search.typed:
+        click.echo("No run matches.", err=True)
     else:
-        click.echo("There are no runs here.", err=True)
+        click.echo("You have no runs." if everywhere else "There are no runs here. Try `submit runs --all`.", err=True)
 
 
 @contextmanager
@@ -120,6 +157,7 @@ def _writing(path: str) -> Iterator[TextIO]:
 @options.as_json
 def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
     """Compare what each node used with what it requested. Also suggests a request that would have fitted."""
+    from ..views.failures import failures_json
     from ..views.timeline import Timeline
     from ..views.usage import bundle_advice, bundle_usage, task_rows, usage_of, write_rows
 
@@ -137,8 +175,8 @@ def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
             write_rows(task_rows(status, timeline), file)
     if as_json:
         path = [step._asdict() for step in timeline.critical_path]
-        of_bundles = {"bundles": [used._asdict() for used in bundles], "advice": advice}
-        print_json({**status.summary(), "nodes": [u._asdict() for u in usages], "critical_path": path, **of_bundles})
+        more = {"bundles": [used._asdict() for used in bundles], "advice": advice, "failures": failures_json(status)}
+        print_json({**status.summary(), "nodes": [u._asdict() for u in usages], "critical_path": path, **more})
         return
     print_table(tables.usage_table(status, usages))
     if bundles:
@@ -209,13 +247,10 @@ def graph(target: str | None, form: str, work: str | None, **flags: Any) -> None
 @click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Where to listen. Default: loopback.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Also accept this host name in URLs.")
 @click.option("--token-file", metavar="FILE", help="Keep the token in this file, which is created if missing.")
-@options.work
-def dashboard(
-    pipeline: str | None, port: int | None, host: str, allow_host: list[str], token_file: str | None, work: str | None
-) -> None:
-    """Serve this folder's runs to a browser and to Prometheus."""
-    from ..store.lookup import runs_of
-
+@options.everywhere
+@options.works
+def dashboard(port: int | None, host: str, allow_host: list[str], token_file: str | None, **places: Any) -> None:
+    """Serve this folder's runs, or all of yours, to a browser and to Prometheus."""
     try:
         from ..dashboard.access import LOOPBACK_NAMES, read_token
         from ..dashboard.app import make_app, serve
@@ -225,7 +260,7 @@ def dashboard(
         raise InputError(f"the dashboard needs {error.name}", install_hint("dashboard")) from None
     token = read_token(token_file)
     name = os.uname().nodename if host in ("0.0.0.0", "::") else host
-    app = make_app(runs_of(pipeline, work)[0], token, (name, *allow_host))
+    app = make_app(_work_folders(**places), token, (name, *allow_host))
     if host not in LOOPBACK_NAMES:
         warn("the token will cross the network unencrypted. An SSH tunnel is safer.")
 

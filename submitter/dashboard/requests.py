@@ -44,7 +44,8 @@ def run_link(status: Status) -> str:
 
 
 def html_page(name: str, **values: Any) -> Response:
-    """Render a page. One that is given a `status` also gets its run's address, as `link`."""
+    """Render a page. One that is given a `status` also gets its run's address as `link`, and the rest as `tab`."""
     if "status" in values:
         values.setdefault("link", run_link(values["status"]))
+        values["tab"] = "".join(request.path.removeprefix("/runs/").partition("/")[1:])
     return Response(render(f"dashboard/{name}.html.j2", **values).encode(errors="replace"), mimetype="text/html")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
+import time
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from flask import Blueprint, Response, request
 
-from ..api.launch import start_again
-from ..api.run import open_folder
-from ..store.status import SummaryJson
-from ..views.explain import describe_failure
+from ..api.listing import RUN_STATES, Search
+from ..errors import InputError
 from ..views.rendering import render
 from .requests import html_page, query_node, query_number, query_task
 from .run_cache import RunCache
@@ -26,10 +25,20 @@ def page_routes(cache: RunCache) -> Blueprint:
 
     @routes.get("/")
     def runs() -> Response:
-        page = query_number("page") or 1
-        found = cache.summaries((page - 1) * RUNS_PER_PAGE, RUNS_PER_PAGE + 1)
-        has_older = len(found) > RUNS_PER_PAGE
-        return html_page("runs", runs=found[:RUNS_PER_PAGE], older=has_older, page=page, work=cache.work)
+        typed, page, found, problem = request.args.to_dict(flat=False), query_number("page") or 1, [], None
+        try:
+            search = Search.parse(typed)
+        except InputError as error:
+            search, problem = Search(typed=typed), error
+        else:
+            found = list(islice(cache.search(search, skip=(page - 1) * RUNS_PER_PAGE), RUNS_PER_PAGE + 1))
+        # A page past the end shows the last one.
+        if not found and page > 1 and not problem:
+            found = list(cache.search(search))
+            page = max(1, math.ceil(len(found) / RUNS_PER_PAGE))
+            found = found[(page - 1) * RUNS_PER_PAGE :]
+        listing = {"runs": found[:RUNS_PER_PAGE], "older": len(found) > RUNS_PER_PAGE, "page": page}
+        return html_page("runs", folders=cache.folders, search=search, problem=problem, states=RUN_STATES, **listing)
 
     @routes.get("/runs/<run_id>")
     def run(run_id: str) -> Response:
@@ -37,7 +46,7 @@ def page_routes(cache: RunCache) -> Blueprint:
             status = cached.status
             in_full = status.counts.total() <= MAX_TASKS_IN_FIRST_PAINT or "X-Refresh" in request.headers
             timeline, usages = cached.analysis() if in_full else (None, None)
-            return html_page("run", status=status, timeline=timeline, usages=usages, describe_failure=describe_failure)
+            return html_page("run", status=status, timeline=timeline, usages=usages, history=cached.run.history())
 
     @routes.get("/runs/<run_id>/node")
     def node(run_id: str) -> Response:
@@ -46,8 +55,8 @@ def page_routes(cache: RunCache) -> Blueprint:
             chunks = [chunk for chunk, state in enumerate(node.states) if only in ("", state)]
             pages = max(1, math.ceil(len(chunks) / TASKS_PER_PAGE))
             page = min(query_number("page") or 1, pages)
-            tasks = map(node.task, chunks[(page - 1) * TASKS_PER_PAGE :][:TASKS_PER_PAGE])
-            listing = {"tasks": tasks, "only": only, "page": page, "pages": pages}
+            tasks = list(map(node.task, chunks[(page - 1) * TASKS_PER_PAGE :][:TASKS_PER_PAGE]))
+            listing = {"tasks": tasks, "only": only, "page": page, "pages": pages, "now": time.time()}
             explanation = cached.run.explain(node.name)
             return html_page("node", status=cached.status, node=node, explanation=explanation, **listing)
 
@@ -55,7 +64,7 @@ def page_routes(cache: RunCache) -> Blueprint:
     def style() -> Response:
         return Response(render("views/style.css.j2"), mimetype="text/css")
 
-    @routes.get("/assets/<any(live, log, graph):name>.js")
+    @routes.get("/assets/<any(live, actions, log, graph):name>.js")
     def script(name: str) -> Response:
         path = files("submitter_templates") / ("views" if name == "graph" else "dashboard") / f"{name}.js"
         return Response(path.read_bytes(), mimetype="text/javascript")
@@ -68,7 +77,8 @@ def api_routes(cache: RunCache) -> Blueprint:
 
     @routes.get("")
     def runs() -> dict[str, Any]:
-        return {"runs": cache.summaries(limit=query_number("limit"))}
+        found = islice(cache.search(Search.parse(request.args.to_dict(flat=False))), query_number("limit"))
+        return {"runs": [run.summary if cache.folders.is_single else {**run.summary, "ref": run.ref} for run in found]}
 
     @routes.get("/<run_id>")
     def status(run_id: str) -> Response:
@@ -95,15 +105,9 @@ def api_routes(cache: RunCache) -> Blueprint:
             history = [attempt._asdict() for attempt in node.attempts(chunk)]
             return {**node.task(chunk)._asdict(), "history": history, "explain": cached.run.explain(node.name, chunk)}
 
-    @routes.post("/<run_id>/<any(pause, resume, cancel, redo):action>")
-    def act(run_id: str, action: str) -> SummaryJson:
+    @routes.get("/<run_id>/history")
+    def history(run_id: str) -> dict[str, Any]:
         with cache.open(run_id) as cached:
-            node = request.args.get("node", "")
-        if action == "redo":
-            run = start_again(cached.folder, node, query_number("chunk"))
-        else:
-            # Opened outside the cache, so that viewers do not wait for the cached run's lock.
-            getattr(run := open_folder(cached.folder), action)()
-        return run.status().summary()
+            return {"history": cached.run.history()}
 
     return routes

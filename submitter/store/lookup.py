@@ -58,6 +58,19 @@ def read_header(folder: RunFolder) -> Header:
         return Header(**{name: data[name] for name in Header.__dataclass_fields__ if name in data})
 
 
+def edit_warning(folder: RunFolder, header: Header) -> str | None:
+    """Say so if the pipeline file has been changed since the run was made, because the run keeps its own plan."""
+    file = os.path.normpath(f"{folder.work}/{header.file}")
+    with suppress(OSError):
+        # Both times are a file server's, so this host's clock plays no part.
+        if header.file and os.path.getmtime(file) > os.path.getmtime(folder.header):
+            return (
+                f"{os.path.basename(file)} has been edited since run {header.id} was submitted, and this ignores the "
+                "edits. To use them, submit the pipeline again."
+            )
+    return None
+
+
 def run_numbers(work: str) -> list[int]:
     """The numbers of the work folder's runs, newest first."""
     return sorted((int(name) for name in files.list_names(f"{work}/runs") if name.isdecimal()), reverse=True)
@@ -109,6 +122,16 @@ def forget(run_id: str) -> None:
         os.unlink(f"{_links_folder()}/{run_id}")
 
 
+def remembered_runs() -> dict[str, str]:
+    """The work folder of each run that this user has started, by the run's id. The folder may have gone since."""
+    found, links = {}, _links_folder()
+    with suppress(OSError):
+        for run_id in os.listdir(links):
+            with suppress(OSError):
+                found[run_id] = os.readlink(f"{links}/{run_id}").rpartition("/runs/")[0]
+    return found
+
+
 def is_run_id(text: str) -> bool:
     return bool(_RUN_ID.fullmatch(text))
 
@@ -120,10 +143,12 @@ def runs_of(target: PathLike | None, work: PathLike | None) -> tuple[str, Iterat
         return folder, newest_first(folder)
     folder = work_folder(work, os.path.dirname(os.path.abspath(target)))
     file = os.path.realpath(target)
-    runs = newest_first(folder)
-    return folder, (
-        run for run in runs if run[1].file and os.path.realpath(os.path.normpath(f"{folder}/{run[1].file}")) == file
-    )
+    return folder, (run for run in newest_first(folder) if is_of_file(*run, file))
+
+
+def is_of_file(folder: RunFolder, header: Header, real_path: str) -> bool:
+    """Whether the run was made from this pipeline file."""
+    return bool(header.file) and os.path.realpath(os.path.normpath(f"{folder.work}/{header.file}")) == real_path
 
 
 def find_run(target: PathLike | None, work: PathLike | None) -> RunFolder:

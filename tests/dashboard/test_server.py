@@ -30,8 +30,8 @@ def app(project):
 
 def test_every_route_needs_the_token_and_actions_need_post(app, failed_run):
     for rule in app.url_map.iter_rules():
-        path = rule.build({"run_id": failed_run, "action": "resume", "name": "live.js"}, append_unknown=False)[1]
         method = "POST" if "POST" in rule.methods else "GET"
+        path = rule.build({"run_id": failed_run, "action": "resume", "name": "live"}, append_unknown=False)[1]
         for query in ("", "?token=wrong", "?token=%FF"):
             assert app.test_client().open(path + query, method=method).status_code == 401, path
     assert app.test_client().get(f"/api/runs/{failed_run}/resume", headers=BEARER).status_code == 405
@@ -81,7 +81,7 @@ def test_the_api(app, project, failed_run):
 
 
 def test_the_style_sheet_colours_every_state(app):
-    assert set(STATE_STYLES) == {*get_args(TaskState), "stalled"}
+    assert set(STATE_STYLES) == {*get_args(TaskState), "stalled", "cancelling"}
     style = app.test_client().get("/assets/style.css", headers=BEARER).text
     assert [state for state in STATE_STYLES if style.count(f".{state} {{ --state: #") != 2] == []
 
@@ -91,7 +91,7 @@ def test_labels_are_bounded(app, project):
     project.run()
     families = text_string_to_metric_families(app.test_client().get("/metrics", headers=BEARER).text)
     assert len({sample.labels.get("node") for family in families for sample in family.samples} - {None}) == 51
-    assert app.test_client().get("/runs/1", headers=BEARER).text.count('class="box"') == 500
+    assert app.test_client().get("/runs/1", headers=BEARER).text.count('id="row-') == 500
 
 
 @pytest.mark.slow
@@ -158,3 +158,33 @@ def test_a_hosts_run_is_neither_redone_nor_resumed_behind_a_later_one(app, proje
         project.cli("wait", code=1)
     for action, cause in (("redo?node=a", "decides what is done"), ("resume", "since been submitted")):
         assert cause in app.test_client().post(f"/api/runs/1/{action}", headers=BEARER).json["error"]
+
+
+def test_the_controls_in_the_api(app, project, failed_run):
+    def post(action, code=200, **body):
+        reply = app.test_client().post(f"/api/runs/1/{action}", json=body, headers=BEARER)
+        assert reply.status_code == code, reply.json
+        return reply.json
+
+    for tasks in (None, {}, [], 3, "nope", {MARKUP: "9"}, {MARKUP: "0-99999999999"}, {MARKUP: []}, {MARKUP: [-1]}):
+        post("skip", 409, tasks=tasks)
+    assert "Did you mean 'dry_run'?" in post("skip", 409, tasks=MARKUP, dryrun=True)["error"]
+    assert "none of these tasks is running" in post("skip", 409, state="running")["error"]
+    assert "already ended" in post("pause", 409, dry_run=True)["error"]
+    for arguments in ({"tasks": f"{MARKUP}@@x"}, {"node": MARKUP}, {"state": "failed"}, {"tasks": {MARKUP: [0, 1]}}):
+        assert post("retry", dry_run=True, **arguments)["tasks"] == {MARKUP: "1"}
+    redo = post("redo", dry_run=True, node=MARKUP, chunk=0)
+    assert (redo["tasks"], "2 unrelated tasks" in redo["warnings"][0]) == ({MARKUP: "0-1", "last": "0-1"}, True)
+    assert post("redo", dry_run=True, node="first")["warnings"] == []
+    assert (project.latest().id, project.latest().history()) == (failed_run, [])
+
+    # What was shown no longer holds once the pipeline file has been edited.
+    shown = post("resume", dry_run=True)
+    assert shown["tasks"] == {MARKUP: "1", "last": "1"}
+    assert post("update", tasks="last", retries="2", slots=1, priority="3")["tasks"] == {"last": "1"}
+    project.write("pipeline.json", "edited")
+    assert "ignores the edits" in post("resume", 409, **shown["request"])["preview"]["warnings"][0]
+    assert post("skip", **post("skip", state="failed", dry_run=True)["request"])["tasks"] == {MARKUP: "1"}
+    assert project.latest().wait().state == "succeeded"
+    history = app.test_client().get("/api/runs/1/history", headers=BEARER).json["history"]
+    assert [entry["action"] for entry in history] == ["update", "skip"]
