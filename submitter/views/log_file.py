@@ -67,6 +67,11 @@ class LogFile:
         self._file.seek(start)
         return self._file.read(max(0, min(end, self.size) - start))
 
+    def still_holds(self, data: bytes, offset: int) -> bool:
+        """Check that bytes which were read earlier are still there. A role can overwrite its own log."""
+        self._file.seek(offset)
+        return self._file.read(len(data)) == data
+
     def piece_start(self, offset: int) -> int:
         """Return the start of the piece that holds this offset. At the end, that is the piece still being written."""
         offset = min(offset, self.size)
