@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from ..planning.program import render
 from . import files, notices
 from .common_outputs import conclude_outputs
 from .driver import Activity
-from .ledger import Event, FinalState, PublishingFailed, RunClosed
+from .ledger import CloseTimeNoted, Event, FinalState, PublishingFailed, RunClosed
 from .leftovers import Leftovers
 from .lookup import run_numbers
 from .node_state import span_of
@@ -56,7 +57,7 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
     exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
-    state.commit(RunClosed(outcome, exit_code, spans), *also)
+    state.commit(RunClosed(outcome, exit_code, spans), CloseTimeNoted(time.time()), *also)
     if notices.send_due(state):
         notices.wait_for_senders(NOTICE_WAIT_S)
 

@@ -288,7 +288,7 @@ class Status:
         self.state = self._overall(run, outcome, activity.driven)
         self.shown_state: ShownRunState = "cancelling" if run.cancelled and self.is_live else self.state
         """As `state`, which stays `running` while a cancelled run ends its tasks and runs `finally`."""
-        self._closed_at = getattr(run, "closed_at", None)
+        self._closed_at = run.closed_at
         self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes, *run.damage_notes()]
         self.bad_hosts = dict(run.bad_hosts)
         """By host that the run avoids: how many tasks failed there and then succeeded elsewhere."""

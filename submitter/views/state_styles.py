@@ -70,4 +70,4 @@ def format_remaining(status: Status) -> str:
     # An estimate is not good to the second.
     step = 1 if seconds < 60 else 10 if seconds < 600 else 60 if seconds < 36_000 else 3600
     amount = format_time(max(1, round(seconds / step)) * step)
-    return f"at least {amount} left, not counting {some_of(untimed, 3)}" if untimed else f"about {amount} left"
+    return f"at least {amount} left; cannot tell yet for {some_of(untimed, 3)}" if untimed else f"about {amount} left"
