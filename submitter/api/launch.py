@@ -27,6 +27,7 @@ from ..store.readiness import dependencies, done_chunks
 from ..store.reuse import Redo
 from ..store.run_state import Conflict, RunState
 from ..views.forecast import work_of
+from .controls import queue_behind_raised_runs
 from .run import Run, conflict_with, driver_for, refuse_common_outputs, work_lease
 
 
@@ -115,6 +116,8 @@ def _begin(state: RunState, driver: Driver, paused: bool, attach: bool) -> Run:
     if state.closed:
         return run
     try:
+        if driver.has_queue:
+            queue_behind_raised_runs(state)
         if paused:
             state.commit_regardless(PauseChanged(True))
         driver.advance(state, attached=attach, first=True)

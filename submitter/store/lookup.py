@@ -105,9 +105,13 @@ def as_typed(path: str) -> str:
     return path
 
 
+def state_folder() -> str:
+    """Where this user's own notes on runs are kept."""
+    return f"{os.environ.get('XDG_STATE_HOME') or os.path.expanduser('~/.local/state')}/dag-submitter"
+
+
 def _links_folder() -> str:
-    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return f"{state_home}/dag-submitter/runs"
+    return f"{state_folder()}/runs"
 
 
 def remember(folder: RunFolder, run_id: str) -> None:
