@@ -1,1 +1,1 @@
-"""`submit dashboard`: pages, a JSON API and metrics over one work folder. It needs the `dashboard` extra."""
+"""`submit dashboard`: pages, a JSON API and metrics over the user's runs. It needs the `dashboard` extra."""

@@ -56,7 +56,7 @@ def restrict_access(app: Flask, token: str, host_names: Collection[str]) -> None
         if is_token(request.args.get("token")) or (scheme.lower() == "bearer" and is_token(bearer)):
             return
         if not is_token(request.cookies.get(cookie)):
-            abort(401, "Open the address that `submit dashboard` printed, with its token.")
+            abort(401, "Open the address that the dashboard printed when it started, with its token.")
         if request.method == "POST" and origin is None:
             abort(403, "With the cookie, an action needs an Origin header.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -24,7 +25,7 @@ from ..views.timeline import Timeline
 from ..views.usage import Usage, usage_of
 
 MAX_OPEN_RUNS = 64
-MAX_STATUS_AGE_S = 0.5
+MAX_STATUS_AGE_S, MAX_ENDED_STATUS_AGE_S = 0.5, 30
 
 
 class CachedRun:
@@ -38,11 +39,15 @@ class CachedRun:
 
     def refresh(self) -> None:
         entries = _ledger_length(self.folder)
-        if entries != self._entries or (
-            not self.status.is_final and time.monotonic() - self._read_at > MAX_STATUS_AGE_S
-        ):
+        if entries != self._entries or time.monotonic() - self._read_at > self._max_age_s():
             self._entries, self.status, self._analysis = entries, self.run.status(), None
             self._read_at = time.monotonic()
+
+    def _max_age_s(self) -> float:
+        if not self.status.is_final:
+            return MAX_STATUS_AGE_S
+        # A notice can fail after the run has ended, which adds a note.
+        return MAX_ENDED_STATUS_AGE_S if self.status.plan.notify.events else math.inf
 
     def analysis(self) -> tuple[Timeline, list[Usage]]:
         if self._analysis is None:

@@ -49,17 +49,18 @@
     const isOfSelection = bar.contains(button);
     const tasks = isOfSelection ? selected() : JSON.parse(button.dataset.tasks ?? "null");
     const verb = action[0].toUpperCase() + action.slice(1);
-    asked = { action, isOfSelection, about: { tasks, state } };
+    asked = { action, isOfSelection, about: { tasks, state }, answer: action === "cancel" ? "Cancel the run" : verb };
     form.reset();
     settings.hidden = settings.disabled = action !== "update";
     const present = JSON.parse(now);
     for (const input of settings.elements) {
       input.placeholder = present[input.name] ? `now ${present[input.name]}` : input.dataset.hint;
-      // A whole run has only a priority.
-      input.disabled = input.parentNode.hidden = !tasks && input.name !== "priority";
+      // A run has only a priority, and single tasks have none.
+      const applies = input.name === "priority" ? Object.values(tasks ?? {}).every((chunks) => chunks === null) : tasks;
+      input.disabled = input.parentNode.hidden = !applies;
     }
     byId("question").textContent = title ?? `${verb} ${tasks || state ? "these tasks" : "this run"}?`;
-    goAhead.textContent = action === "cancel" ? "Cancel the run" : verb;
+    goAhead.textContent = asked.answer;
     goAhead.classList.toggle("danger", action === "cancel" || action === "skip");
     dialog.showModal();
     // Enter, pressed twice or held down, must not confirm what has not been read.
@@ -71,8 +72,11 @@
     const current = asked;
     if (!current?.request) return;
     const { action, request } = current;
-    [current.request, goAhead.disabled, form.inert] = [null, true, true];
+    [current.request, goAhead.disabled, settings.disabled] = [null, true, true];
+    // A cancel can take long. The dialog may be closed meanwhile, and opens again if there is something to say.
     dialog.setAttribute("aria-busy", "true");
+    goAhead.textContent = "Working…";
+    byId("back").focus();
     try {
       const answer = await post(action, request);
       if (action === "redo") return location.assign(`/runs/${answer.run}`);
@@ -85,12 +89,11 @@
       show({ summary: "Done.", warnings: unseen });
     } catch (error) {
       show(error.answer?.preview ?? {}, error.message);
-      if (!dialog.open) dialog.showModal();
     } finally {
-      form.inert = false;
+      [goAhead.textContent, settings.disabled] = [current.answer, settings.hidden];
       dialog.removeAttribute("aria-busy");
-      if (dialog.open) byId("back").focus();
     }
+    if (!dialog.open) dialog.showModal();
   }
 
   /** The ticked tasks, as ranges of chunks by node. */
@@ -144,7 +147,7 @@
     }
     const button = target.closest("button[data-action]");
     swallowsRepeats = Boolean(button || target.closest("dialog button"));
-    if (button && !dialog.hasAttribute("aria-busy")) open(button);
+    if (button) dialog.hasAttribute("aria-busy") ? dialog.showModal() : open(button);
     else if (target.matches("input[data-select]")) onTick(target, event.shiftKey);
     else if (target.matches("input[data-select-all]")) tick(boxesUnder(target), target.checked);
   }, { capture: true });
@@ -159,7 +162,6 @@
     clearTimeout(typing);
     typing = setTimeout(preview, PREVIEW_DELAY_MS);
   });
-  dialog.addEventListener("cancel", (event) => dialog.hasAttribute("aria-busy") && event.preventDefault());
   dialog.addEventListener("close", () => clearTimeout(typing));
   byId("back").addEventListener("click", () => dialog.close());
   byId("unselect").addEventListener("click", () => tick(boxes(), false));

@@ -12,7 +12,7 @@ const live = (() => {
   const EXPIRED = "The dashboard has a new token. Open the address that `submit dashboard` printed.";
 
   const lastSent = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.outerHTML]));
-  let released = Promise.resolve();
+  let [released, release] = [Promise.resolve(), () => {}];
   let [requested, applied] = [0, 0];
 
   // The cookie holds the token by now, so it is removed from the address bar.
@@ -98,7 +98,7 @@ const live = (() => {
     const reply = await ask(location.href, { headers: { "X-Refresh": "1" } });
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     // If something moved between the press and the release, the click would be lost.
-    await released;
+    for (let press; press !== released; ) await (press = released);
     if (turn < applied) return;
     applied = turn;
     document.title = page.title;
@@ -125,13 +125,14 @@ const live = (() => {
     setTimeout(keepCurrent, Math.min(PATIENCE_MS, Math.max(INTERVAL_MS, 4 * (performance.now() - began))));
   }
 
-  addEventListener("pointerdown", () => {
-    released = new Promise((resolve) => {
-      // The click follows the release, so this waits a little longer.
-      for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => setTimeout(resolve, 50), { once: true, capture: true });
-      setTimeout(resolve, MAX_PRESS_MS);
-    });
-  }, { capture: true });
+  function onPress() {
+    released = new Promise((resolve) => (release = resolve));
+    setTimeout(release, MAX_PRESS_MS);
+  }
+
+  addEventListener("pointerdown", onPress, { capture: true });
+  // The click follows the release, so this waits a little longer.
+  for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => setTimeout(release, 50), { capture: true });
 
   if (lastSent.size) setTimeout(keepCurrent, document.querySelector("[data-pending]") ? 50 : INTERVAL_MS);
   return { ask, refresh, write };
