@@ -94,7 +94,7 @@ def as_updated(state: RunState, decision: Decision, values: Mapping[str, Any]) -
 
 def _raised_folder() -> str:
     """Holds a file for each run that the user has given a priority above 0, so that a new run need not open all."""
-    return f"{os.path.dirname(lookup._links_folder())}/raised"
+    return f"{lookup.state_folder()}/raised"
 
 
 def note_priority(state: RunState) -> None:

@@ -250,7 +250,7 @@ def _run_bundle(folder: RunFolder, number: int, facts: dict[str, str], parent_pi
                 return 1
     # A failure starts the follow-up job, which then does the same.
     code = start_advance(state, job).wait() if job.calls_advance else 0
-    notices.send_due(state)
+    notices.send_due(state, on_worker=True)
     notices.wait_for_senders()
     files.remove_if_empty(facts.get("output", ""))
     return 1 if code else 0

@@ -130,11 +130,11 @@ def decide_retry(state: RunState, selection: Selection) -> Decision:
     def rows(chosen: Chosen) -> list[tuple[int, int, int]]:
         return [(p, chunk, _last_attempt(state.nodes[p], chunk)) for p, chunks in chosen.items() for chunk in chunks]
 
-    # A running task may have just failed and been allowed to, where this host cannot see that yet.
-    strict = {p: chunks for p, chunks in running.items() if state.plan.nodes[p].allow_failures == "0"}
+    # Once a node's failures are allowed, a running task may have just failed, and its dependents have gone on.
+    counted_anew = {p: chunks for p, chunks in running.items() if not state.nodes[p].allowed_in_ledger}
     tasks = {p: sorted([*failed.get(p, ()), *running.get(p, ())]) for p in sorted({*failed, *running})}
     text = " ".join(_line(state, "Run again", failed) + _line(state, "End and run again", running))
-    event = TasksRetried(rows(failed) + rows(strict), rows(running))
+    event = TasksRetried(rows(failed) + rows(counted_anew), rows(running))
     return Decision([event], tasks, text, _batch_remark(state, running) + too_late)
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ..api.run import Run
 from ..errors import InputError
 from ..onboarding.doctor import examine
 from ..onboarding.starters import write_profile
@@ -361,6 +363,37 @@ class EngineConformance:
         run.resume()
         bench.finish(run)
         assert bench.lines()[len(before) :] == ["a.1", "b.1"]
+
+    def test_two_people_retry_skip_and_update_at_once(self, bench: Bench) -> None:
+        first_tries = f"1.1) exit 1;; [23].1) echo $$ >> pids; exec sleep 600;; 4.1) {after('gate')};;"
+        render = f"echo {{{{ item.frame }}}}.$SUBMIT_ATTEMPT > {OWN}; case $(< {OWN}) in {first_tries} esac"
+        nodes = {
+            "render": {"chunks": {"frames": "1-4"}, "command": render, "resources": {"slots": 1}},
+            "comp": {"chunks": {"each": "render"}, "command": f"cp {{{{ nodes.render.chunk.out }}}}/f {OWN}"},
+            "movie": {
+                "command": "cat {{ nodes.comp.outs }}/f {{ nodes.render.out }}/*/f; echo {{ memory_mb }}",
+                "resources": {"memory": "200M", "slots": 1},
+            },
+        }
+        run = bench.submit(nodes)
+        wanted = ["failed", "running", "running", "running"]
+        bench.until(run, lambda status: status.nodes["render"].states == wanted and len(bench.lines("pids")) == 2)
+
+        def act(frame: int) -> None:
+            own = Run.open(run.id, work=bench.folder / ".submit")
+            own.skip("render@3")
+            own.retry(f"render@{frame}")
+            own.update("movie", memory="300M" if frame == 1 else None, retries=1)
+
+        with ThreadPoolExecutor() as people:
+            list(people.map(act, (1, 2)))
+        wanted = ["succeeded", "succeeded", "skipped", "running"]
+        bench.until(run, lambda status: status.nodes["render"].states == wanted)
+        eventually(lambda: not any(map(_is_sleeping, bench.lines("pids"))), "the stuck frames to end")
+        bench.open()
+        assert states(bench.finish(run))["comp"] == ["succeeded", "succeeded", "skipped", "succeeded"]
+        assert run.log("movie").split() == [*["1.2", "2.2", "4.1"] * 2, "300"]
+        assert sorted(entry["action"] for entry in run.history()) == ["retry", "retry", "skip", "update", "update"]
 
     def test_awkward_text(self, bench: Bench) -> None:
         bench.folder = bench.folder / "my 'odd' \"dir\" & (%j) $x #1,é"

@@ -106,7 +106,8 @@ class Explainer:
             again = "`allow_failures` permits that, and the next submission tries it again." if is_allowed else ""
             again = again or f"`submit {'resume' if self._status.is_final else 'retry'}` runs it again."
             advice = f"{remedy_for(latest.reason)} {again}".lstrip()
-            return f"failed ({latest.reason}): {cause}.{used if latest.reason != 'refused' else ''} {advice}"
+            kind = "" if latest.reason == "exit" else f" ({latest.reason})"
+            return f"failed{kind}: {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":
             return "was cancelled. `submit resume` runs it."
         if state == "running" and latest:
@@ -223,5 +224,6 @@ class Explainer:
             facts.append(format_time(attempt.ended - attempt.started))
         if attempt.peak_mb:
             facts.append(f"peak {format_memory(attempt.peak_mb)}")
-        outcome = attempt.reason or ("succeeded" if attempt.ended else "started")
+        outcome: str = attempt.reason or ("succeeded" if attempt.ended else "started")
+        outcome = f"exit code {attempt.exit_code}" if outcome == "exit" else outcome
         return ", ".join(filter(None, [f"attempt {attempt.number}: {outcome}", *facts]))

@@ -18,12 +18,12 @@ from .bundle_simulation import BundleWorld
 from .pipelines import item_pipeline, plain_pipeline
 from .simulation import World, open_world
 
-MAX_CONTROLS = 8
+MAX_CONTROLS = 10
 
 
 class WithControls:
     def prepare(self, folder, patch):
-        self.control_rate, self.controls, self.acting = self.rng.choice([0.01, 0.03, 0.1]), 0, 0
+        self.control_rate, self.controls, self.acting = self.rng.choice([0.03, 0.1, 0.3]), 0, 0
         self.targets = set()
         """The tasks that someone has tried to retry or skip."""
         self.skipped_since, self.updated_since, self.began_at = {}, {}, {}
@@ -42,17 +42,18 @@ class WithControls:
             self.control()
         return super().step()
 
-    def choose_tasks(self):
-        rng = self.rng
-        failed = sorted(self.out_of_retries() - self.succeeded)
-        unfinished = [task for task in self.model.tasks if task not in self.succeeded]
-        pool = rng.choice([failed, sorted(self.running), unfinished, sorted(self.targets)]) or self.model.tasks
-        name, chunk = rng.choice(pool) if pool else (next(iter(self.nodes)), 0)
-        return name, rng.choice([None, [chunk], [chunk], [chunk, chunk + 1]])
+    def tasks_for(self, verb):
+        """Some tasks that a person might act on: failed or running ones, or those that the other has acted on."""
+        pools = [self.out_of_retries(), self.running, self.targets if self.acting else self.running]
+        return sorted(set(self.rng.choice(pools + [self.model.tasks] * (verb != "retry"))) - self.succeeded)
 
     def control(self):
-        rng, (name, chunks) = self.rng, self.choose_tasks()
+        rng = self.rng
         verb, values = rng.choice(["retry", "retry", "skip", "update"]), {}
+        if not (pool := self.tasks_for(verb)):
+            return
+        name, chunk = rng.choice(pool)
+        chunks = rng.choice([None, [chunk], [chunk], [chunk], [chunk, chunk + 1]])
         if verb == "update":
             values = rng.choice([{"memory": f"{rng.choice([70, 900, 3000])}M"}] * 3 + [{"retries": 3}, {"priority": 5}])
             self.memories_mb[name].update([int(values["memory"][:-1])] if "memory" in values else [])

@@ -4,15 +4,17 @@ import pytest
 
 from submitter.bundle import claims
 from submitter.bundle import dispatch as bundle_dispatch
-from submitter.cluster import bad_hosts, outcomes, scheduler_client
+from submitter.cluster import advance, bad_hosts, outcomes, scheduler_client
 from submitter.cluster.bundles import BundleJudge
 from submitter.cluster.follow_up_scheduling import FollowUpTrigger
 from submitter.planning.program import join_words
 from submitter.runner import element
 from submitter.store import left_out, retries, task_values
+from submitter.store.controls import confirm_skips
+from submitter.store.node_state import NodeState
 from submitter.store.run_state import RunState
 
-from . import bundle_simulation
+from . import bundle_simulation, control_simulation
 from .model_scheduler import KINDS, ModelScheduler
 from .pipelines import item_pipeline, unpacked_pipeline
 from .simulation import FAULTS, open_world, simulate
@@ -194,3 +196,32 @@ def test_a_skipped_fan_out_needs_no_matching_count(chunks):
     with open_world(0, lambda _: nodes, KINDS["any link"]) as world:
         world.play()
         assert RunState.load(world.folder).closed == "succeeded"
+
+
+@pytest.mark.slow
+def test_the_promises_hold_while_two_people_retry_skip_and_update():
+    seen = sum(map(control_simulation.simulate, range(120)), Counter())
+    states = ("two at once", "ended to skip", "ended to retry", "skip too late", "new memory", "retry command")
+    assert all(seen[name] > 2 for name in states), seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "complaint"),
+    [
+        (
+            advance,
+            "confirm_skips",
+            lambda state, _: confirm_skips(state, ()),
+            "before its|is skipped|outlived|was lost",
+        ),
+        (NodeState, "was_updated_since", lambda *_: False, "did not get its new memory"),
+        (claims.ClaimLog, "open_after", lambda *_: set(), "runs twice|was redone|is skipped|gone on without"),
+    ],
+    ids=["goes on before a skipped task has ended", "leaves a queued job as it is", "overlooks a bundle's claims"],
+)
+def test_the_simulation_catches_a_planted_bug_with_controls(monkeypatch, owner, name, bug, complaint):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(400):
+            control_simulation.simulate(seed)

@@ -19,6 +19,7 @@ SCHEDULER_TESTS = (
     "test_out_of_memory_is_retried_with_twice_the_memory",
     "test_pause_lets_running_tasks_finish",
     "test_cancel_and_resume",
+    "test_two_people_retry_skip_and_update_at_once",
     "test_awkward_text",
     "test_tasks_inherit_the_environment_but_it_is_not_stored",
 )
