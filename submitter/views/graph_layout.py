@@ -21,7 +21,8 @@ CHARACTER_WIDTH, LINE_HEIGHT, MAX_LINE_LENGTH = 7.3, 15, 28
 MIN_BOX_WIDTH, MIN_FOLDED_WIDTH, BOX_PADDING_X, BOX_PADDING_Y = 156, 190, 48, 37
 ARROW_LENGTH, MARGIN, ROW_GAP = 8, 12, 14
 MIN_COLUMN_GAP, MAX_COLUMN_GAP = 36, 240
-MAX_PLACES_AT_FULL_EFFORT = 3000
+# From so many boxes and waypoints on, Graphviz tries less hard to avoid crossings and bends.
+LESS_EFFORT = {3000: "mclimit=0.2; nslimit=0.2", 9000: "mclimit=0.05; nslimit=0"}
 _DPI = 72
 
 Point = tuple[int, int]
@@ -148,8 +149,7 @@ def _dot_source(outline: Outline, routes: dict[Edge, list[Place]], ids: dict[Pla
     # The edges of a tall column need more room to be told apart.
     gap = min(MAX_COLUMN_GAP, MIN_COLUMN_GAP + 3 * max(Counter(columns.values()).values()))
     yield f"digraph {{ rankdir=LR; newrank=true; splines=none; ranksep={gap / _DPI}; nodesep={ROW_GAP / _DPI}"
-    if len(ids) > MAX_PLACES_AT_FULL_EFFORT:
-        yield "mclimit=0.2; nslimit=1"
+    yield from (limits for size, limits in LESS_EFFORT.items() if len(ids) >= size)
     yield 'node [shape=box, fixedsize=true, label="", width=0.02, height=0.02]'
     yield from contents(None)
     for ends in dict.fromkeys(ends for route in routes.values() for ends in pairwise(route)):

@@ -251,7 +251,7 @@
     return embedded[distances.indexOf(Math.min(...distances))] ?? part("problem").textContent;
   }
 
-  let shown = { folded: view.folded, only: false };
+  let shown = { folded, only: false }; // what the drawing on show was made for
 
   /** Draws the graph as `view` now says, and returns whether it did. Otherwise the last drawing stays. */
   async function redraw(changed = []) {
@@ -275,7 +275,7 @@
     const why = open.has(stuck) ? "cannot fold, because a path leaves it and comes back" : "is too large to unfold here";
     say(stuck === undefined ? "" : `${names[stuck]} ${why}.`);
     view.folded = includes.filter((include) => boxes.has(include) || (folds.has(include) && !open.has(include)));
-    shown = { folded: view.folded, only: view.only };
+    shown = { folded: view.folded, only: view.only, ...(view.only && { traced: view.traced }) };
     setZoom(view.zoom ?? 1);
     return true;
   }

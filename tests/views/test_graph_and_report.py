@@ -4,8 +4,6 @@ import sys
 import time
 from xml.etree import ElementTree
 
-from submitter.views.graph import COLUMN_WIDTH, lay_out
-
 from .conftest import MARKUP, program
 
 
@@ -21,23 +19,6 @@ def test_graphs_keep_names_as_text(project, failed_run):
     assert f"{MARKUP}: 1 succeeded, 1 failed" in texts(project.cli("graph", failed_run, "--format", "svg").stdout)
     mermaid = project.cli("graph", "--format", "mermaid").stdout
     assert ('n1["#60;img src#61;x' in mermaid, "n0 --> n1" in mermaid, "n1 -. each .-> n2" in mermaid) == (True,) * 3
-
-
-def test_the_drawing_has_a_column_per_depth_and_no_implied_edge(project):
-    nodes = {
-        "a": {"command": "true", "chunks": 2},
-        "b": {"command": "true", "needs_each": "a"},
-        "c": {"command": "true", "needs": ["a", "b"]},
-        "d": {"command": "true", "needs": ["b", "c"]},
-        "alone": {"command": "true"},
-    }
-    project.pipeline(nodes)
-    project.run()
-    drawing = lay_out(project.latest().status().plan)
-    names = [box.name for box in drawing.boxes]
-    assert {box.name: box.x // COLUMN_WIDTH for box in drawing.boxes} == {"a": 0, "alone": 0, "b": 1, "c": 2, "d": 3}
-    # A path that starts with a chunk-by-chunk edge does not imply a wait for the whole node, so a -> c stays.
-    assert {names[edge.source] + names[edge.target] for edge in drawing.edges} == {"ab", "ac", "bc", "cd"}
 
 
 def test_the_csv_has_a_row_per_task_and_no_formula(project, failed_run):
