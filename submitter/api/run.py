@@ -45,6 +45,7 @@ Progress = Callable[[Status], None]
 POLL_INTERVAL_S = 0.5
 STARTS_AGAIN_REMARK = "The run had stopped, and goes on in the background. Other failed tasks stay failed."
 STOPPED_REMARK = "The run has stopped, so this holds once it goes on."
+RECORDED_REMEDY = "It is recorded, and the run's next follow-up job carries it out. To have that done now, try again."
 NO_QUEUE_REMARK = "Runs on this machine wait in no queue, so a queue or a run's priority changes nothing here."
 
 
@@ -402,16 +403,20 @@ class Run:
                     refuse_common_outputs(state)
                 remarks = [STARTS_AGAIN_REMARK] if starts_again else [] if is_live else [STOPPED_REMARK]
                 if dry_run or not decision.events:
-                    return controls.effect_of(state, decision, *remarks * bool(decision.events))
+                    break
                 if starts_again:
                     prepare_resume(state, warn)
                 with suppress(Conflict):
                     reopening = [RunResumed([])] if starts_again and state.closed else []
                     state.commit(noted(action, decision.text), *reopening, *decision.events)
                     break
-            if is_live or starts_again:
-                self._driver.carry_out_controls(state)
-            return controls.effect_of(state, decision, *remarks)
+            # Also without events: whoever recorded them may have been interrupted.
+            if (is_live or starts_again) and not dry_run:
+                try:
+                    self._driver.carry_out_controls(state)
+                except SchedulerError as error:
+                    raise type(error)(f"{error}\n  {RECORDED_REMEDY}") from None
+            return controls.effect_of(state, decision, *remarks * bool(decision.events))
 
     def history(self) -> list[Action]:
         """Who has paused, resumed, cancelled, retried, skipped or updated what, oldest first."""
