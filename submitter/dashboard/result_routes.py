@@ -64,9 +64,7 @@ def result_routes(cache: RunCache) -> Blueprint:
         with cache.open(run_id) as cached:
             node, chunk = query_task(cached)
             # Without a chunk, it is one of the files that the node's chunks share.
-            recorded = recorded_images(
-                cached.status, node, chunk if "chunk" in request.args or node.total == 1 else None
-            )
+            recorded = recorded_images(cached.status, node, chunk if "chunk" in request.args else None)
             found = next((image for image in recorded if image.id == request.args.get("id")), None)
         if found is None:
             raise InputError(f"no such image is among the results of {node.name!r}", "Load the page again.")
@@ -96,5 +94,7 @@ def _image_response(image: Image, size: str) -> Response:
     with suppress(Changed), image.open() as file:
         name = "".join(character if character.isprintable() else "_" for character in image.name)
         copy = os.fdopen(os.dup(file.fileno()), "rb")
-        return send_file(copy, "application/octet-stream", as_attachment=True, download_name=name)
+        response = send_file(copy, "application/octet-stream", as_attachment=True, download_name=name)
+        response.content_length = image.size
+        return response
     raise InputError(f"{image.path} has changed or gone since this run made it")

@@ -29,6 +29,7 @@ PAGE_READING_S, REPORT_READING_S = 0.2, 20.0
 """How long logs are read for one view of a page, and for a report. A page's next refresh reads on."""
 MIN_LOGS_READ = 200
 SEARCHED_BYTES, SEARCHED_LINES, MAX_LINE_LENGTH = 4096, 20, 300
+LINES_SHOWN = 8
 LOG_DELAY_S = 60  # On NFS, a log can show this much later than its attempt's end.
 
 _SUFFICIENT_REASONS: tuple[Reason, ...] = ("timeout", "out_of_memory", "lost")
@@ -38,12 +39,13 @@ _ERROR = re.compile(
     r"no such|no space|invalid|segmentation fault|core dumped|killed|timed out"
 )
 _NO_CAUSE = re.compile(
-    r"^(?:g?make(?:\[\d+\])?: \*\*\*|srun: error: .*(?:exited with|terminat))|\b(?:0|no) (?:errors?|fail)|errors?[:=] ?0\b"
+    r"^(?:g?make(?:\[\d+\])?: \*\*\*|srun: error: .*(?:exited with|terminat))|"
+    r"\b(?:0|no) (?:errors?|fail)|errors?[:=] ?0\b"
 )
 """Lines that look like errors, but only pass an exit code on or count none."""
 _WORD = re.compile(r"\w+")
-_TOKEN = re.compile(r"[\w./~+@%-]+")
-_VARIES = re.compile(r"[\d/]|\w\.[a-z]{1,5}\.?$")  # a number, an id, a path or a file's name
+_TOKEN = re.compile(r"[\w./~+@%*-]+")
+_VARIES = re.compile(r"[\d/*]|\w\.[a-z]{1,5}\.?$")  # a number, an id, a path or a file's name
 _MASKS = re.compile(r"\*(?:[\s,:]*\*)+")
 
 
@@ -56,7 +58,7 @@ class Cause(NamedTuple):
 
 def error_line(text: str, *, or_last: bool = True) -> str:
     """Find the last line near the end of some output that looks like an error, or else its last line."""
-    shown = (line.rstrip().rpartition("\r")[2].strip() for line in text.rsplit("\n", SEARCHED_LINES))
+    shown = (line.rstrip().rpartition("\r")[2].strip() for line in text.rstrip().split("\n")[-SEARCHED_LINES:])
     lines = [line[:MAX_LINE_LENGTH] for line in shown if line]
     for line in reversed(lines):
         if _ERROR.search(lower := line.lower()) and not _NO_CAUSE.search(lower):
@@ -69,9 +71,7 @@ def masked(line: str, own_values: Collection[str] = (), item_words: Collection[s
     """Put `*` for numbers, paths, a task's own values, and the words in its node's items."""
     for value in own_values:
         if value in line:
-            line = (
-                re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "*", line) if value.isalpha() else line.replace(value, "*")
-            )
+            line = re.sub(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", "*", line)
     line = _TOKEN.sub(lambda token: "*" if _VARIES.search(token[0]) else token[0], line)
     if item_words:
         line = _WORD.sub(lambda word: "*" if word[0] in item_words else word[0], line)
@@ -118,7 +118,7 @@ class _CauseFinder:
             words = set(_WORD.findall(" ".join((chunks and chunks.items) or ())))
             self._item_words[position] = {word for word in words if not _VARIES.search(word)}
         values = [attempt.host or "", *map(field_text, chunks.fields_of(chunk).values() if chunks else ())]
-        own = [value for value in values if len(value) > 2 and not value.isdigit()]
+        own = [value for value in values if len(value) > 2 and (" " in value or not _VARIES.search(value))]
         text = f"{(attempt.detail or '').partition(chr(10))[0]} {line}"
         cause = Cause(attempt.reason, attempt.exit_code, masked(text, own, self._item_words[position]))
         if line or not _is_told_by_log(attempt) or state.closed or time.time() - (attempt.ended or 0) > LOG_DELAY_S:
@@ -175,7 +175,7 @@ class FailureGroup:
         """The end of the example's log, and what the scheduler printed about it."""
         task = self.example
         log = self._state.log_path(self._status.plan.positions[task.node], task.chunk, task.attempts)
-        own = log_tail(log) if _finders[self._state].may_read(log) else ""
+        own = log_tail(log, LINES_SHOWN) if _finders[self._state].may_read(log) else ""
         return "\n".join(filter(None, [own, (task.detail or "").partition("\n")[2]]))
 
     @property

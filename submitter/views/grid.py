@@ -133,7 +133,7 @@ class Cell(NamedTuple):
     @property
     def unfinished(self) -> str:
         """The chunks that the controls can act on, as ranges."""
-        return format_ranges(chunk for chunk in self.chunks if self.node.states[chunk] != "succeeded")
+        return format_ranges(c for c in self.chunks if self.node.states[c] not in ("succeeded", "skipped"))
 
     @property
     def pictured(self) -> int | None:
@@ -182,12 +182,11 @@ class Grid:
     def _tasks(self, row: Row) -> Iterator[tuple[str, int, TaskState]]:
         return ((name, chunk, self._states[name][chunk]) for name, chunk in row.chunks.items())
 
-    def lines(self) -> Iterator[tuple[Row, str, list[Cell]]]:
-        """Yield each row of the page with its label and cells. Away from its group's row, an item is named in full."""
-        group = None
+    def lines(self) -> Iterator[tuple[Row, bool, list[Cell]]]:
+        """Yield each row of the page, whether its group's row stands above it, and its cells."""
+        shown = set(self.rows)
         for row in self.rows:
-            group = row.group if row.group is group else None if row.group else row
-            yield row, row.label if group else row.item, [self._cell(row, node) for node in self.nodes]
+            yield row, row.group in shown, [self._cell(row, node) for node in self.nodes]
 
     @staticmethod
     def _cell(row: Row, node: NodeStatus) -> Cell:

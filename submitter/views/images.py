@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
@@ -22,6 +22,7 @@ from ..store.status import NodeStatus, Status
 SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".bmp", ".tif", ".tiff", ".tga", ".ppm", ".pgm", ".exr")
 MAX_BYTES_HASHED_FOR_A_PAGE = 1 << 20
 """A larger file that has only a new time is compared with its record when its thumbnail is made."""
+MAX_TASKS_SEARCHED = 100
 
 
 class Changed(Exception):
@@ -40,6 +41,7 @@ class Image(NamedTuple):
     size: int
     mtime_ns: int
     digest: str
+    chunk: int | None  # None if the node's chunks share it
     work: str
     is_output: bool  # declared in `outputs`, and so it may be anywhere
 
@@ -133,7 +135,7 @@ def recorded_images(status: Status, node: NodeStatus, chunk: int | None) -> Iter
             for name, size, mtime_ns, content in files:
                 if size > 0 and name.lower().endswith(SUFFIXES):
                     path = os.path.join(status.plan.cwd if is_output else node.out, name)
-                    yield Image(path, size, mtime_ns, content, status.work, is_output)
+                    yield Image(path, size, mtime_ns, content, chunk, status.work, is_output)
 
 
 class Gallery(NamedTuple):
@@ -141,15 +143,19 @@ class Gallery(NamedTuple):
 
     images: list[Image]
     changed: int  # how many of the first are gone, or are no longer as recorded
-    more: int
+    has_more: bool
 
 
 def gallery(status: Status, node: NodeStatus, chunk: int | None, limit: int) -> Gallery:
-    # A node's only task can have all of its files in its own record.
-    recorded = recorded_images(status, node, 0 if node.total == 1 else chunk)
-    first = list(islice(recorded, limit))
-    images = [image for image in first if image.seems_as_recorded()]
-    return Gallery(images, len(first) - len(images), sum(1 for _ in recorded))
+    """List a task's images or, without a chunk, a node's. Those of its tasks are among them, unless a grid has them."""
+    chunks: Sequence[int | None] = [chunk]
+    if node.total == 1:
+        chunks = [0]
+    elif chunk is None and node.total and node.task(0).item is None:
+        chunks = [None, *range(min(node.total, MAX_TASKS_SEARCHED))]
+    first = list(islice((image for one in chunks for image in recorded_images(status, node, one)), limit + 1))
+    images = [image for image in first[:limit] if image.seems_as_recorded()]
+    return Gallery(images, len(first[:limit]) - len(images), len(first) > limit)
 
 
 def first_image(status: Status, node: NodeStatus, chunk: int) -> Image | None:

@@ -1,12 +1,12 @@
-"""Makes small copies of recorded images, with Pillow. Without it, a small image that browsers can show is used as it is."""
+"""Makes small copies of recorded images, with Pillow. Without it, small web images are used as they are."""
 
 from __future__ import annotations
 
 import base64
 import io
 import logging
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple
@@ -27,7 +27,8 @@ REPORT_BYTES, REPORT_DECODING_S = 8 << 20, 30.0
 # Pillow goes by content, and hands some other formats to programs such as Ghostscript.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "TGA")
 _BROWSER_TYPES = {".svg": "svg+xml", ".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
-_decoders = threading.Semaphore(2)  # A decoded 8K frame takes hundreds of megabytes.
+# A decoded 8K frame takes hundreds of megabytes, which the allocator then keeps for the thread that decoded it.
+_decoders = ThreadPoolExecutor(2)
 
 
 class Picture(NamedTuple):
@@ -40,18 +41,18 @@ class Picture(NamedTuple):
 def thumbnail(image: Image, size: Size) -> Picture | None:
     """Return a copy of at most this size, or None if the file cannot be shown. Raises Changed."""
     if size != "small":
-        return _make(image, size)
+        return _decoders.submit(_make, image, size).result()
     with image.open():
         return _make_small(image)
 
 
 @lru_cache(maxsize=4096)
 def _make_small(image: Image) -> Picture | None:
-    return _make(image, "small")
+    return _decoders.submit(_make, image, "small").result()
 
 
 def _make(image: Image, size: Size) -> Picture | None:
-    with _decoders, image.open() as file:
+    with image.open() as file:
         if image.suffix != ".svg":
             try:
                 return _shrunk(_read_exr(file) if image.suffix == ".exr" else _read(file), LONGEST_SIDES[size])
