@@ -4,20 +4,56 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from importlib.resources import files
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from flask import Blueprint, Response, request
 
 from ..api.listing import RUN_STATES, Search
 from ..errors import InputError
+from ..names import suggest
+from ..store.status import NodeStatus, Status, TaskStatus
+from ..views.images import is_within
+from ..views.log_file import log_tail
 from ..views.rendering import render
 from .requests import html_page, query_node, query_number, query_task
 from .run_cache import RunCache
 
 RUNS_PER_PAGE, TASKS_PER_PAGE = 50, 100
 MAX_TASKS_IN_FIRST_PAINT = 5000
+MAX_LINE_LENGTH = 200
+
+
+def _time_s(node: NodeStatus, chunk: int, now: float) -> float | None:
+    """How long the task's latest attempt has taken."""
+    attempt = node.latest_attempts.get(chunk)
+    end = now if node.states[chunk] == "running" else attempt and attempt.ended
+    return end - attempt.started if attempt and attempt.started and end else None
+
+
+def _sorted(node: NodeStatus, chunks: list[int], order: str, now: float) -> list[int]:
+    """Sort by host or, highest first, by a figure. Tasks that have not started come last."""
+    attempts = node.latest_attempts
+    keys: dict[str, Callable[[int], Any]] = {
+        "time": lambda chunk: -(_time_s(node, chunk, now) or 0),
+        "attempts": lambda chunk: -attempts[chunk].number,
+        "host": lambda chunk: attempts[chunk].host or "",
+        "memory": lambda chunk: -(attempts[chunk].peak_mb or 0),
+    }
+    if order not in keys:
+        raise InputError(f"tasks cannot be sorted by {order!r}", suggest(order, keys))
+    return sorted(filter(attempts.__contains__, chunks), key=keys[order]) + [c for c in chunks if c not in attempts]
+
+
+def _last_line(status: Status, task: TaskStatus) -> str:
+    """What a running or failed task last printed."""
+    if task.state not in ("running", "failed"):
+        return ""
+    log = status.run_state.log_path(status.plan.positions[task.node], task.chunk, task.attempts)
+    return log_tail(log, 1, MAX_LINE_LENGTH) if is_within(Path(log), status.work) else ""
 
 
 def page_routes(cache: RunCache) -> Blueprint:
@@ -51,14 +87,24 @@ def page_routes(cache: RunCache) -> Blueprint:
     @routes.get("/runs/<run_id>/node")
     def node(run_id: str) -> Response:
         with cache.open(run_id) as cached:
-            node, only = query_node(cached.status, "name"), request.args.get("state", "")
+            node, only, now = query_node(cached.status, "name"), request.args.get("state", ""), time.time()
             chunks = [chunk for chunk, state in enumerate(node.states) if only in ("", state)]
+            if order := request.args.get("sort", ""):
+                chunks = _sorted(node, chunks, order, now)
             pages = max(1, math.ceil(len(chunks) / TASKS_PER_PAGE))
             page = min(query_number("page") or 1, pages)
             tasks = list(map(node.task, chunks[(page - 1) * TASKS_PER_PAGE :][:TASKS_PER_PAGE]))
-            listing = {"tasks": tasks, "only": only, "page": page, "pages": pages, "now": time.time()}
-            explanation = cached.run.explain(node.name)
-            return html_page("node", status=cached.status, node=node, explanation=explanation, **listing)
+            return html_page(
+                "node",
+                status=cached.status,
+                node=node,
+                explanation=cached.run.explain(node.name),
+                tasks=[(task, _time_s(node, task.chunk, now), _last_line(cached.status, task)) for task in tasks],
+                only=only,
+                order=order,
+                page=page,
+                pages=pages,
+            )
 
     @routes.get("/assets/style.css")
     def style() -> Response:

@@ -9,7 +9,7 @@ const live = (() => {
   const PATIENCE_MS = 15000;
   const SET_IN_THE_BROWSER = ["open", "style"];
   const OFFLINE = "The dashboard is not answering. The run does not depend on it.";
-  const EXPIRED = "The dashboard has a new token. Open the address that `submit dashboard` printed.";
+  const EXPIRED = "the token is missing or has changed. Open the address that `submit dashboard` printed.";
 
   const lastSent = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.outerHTML]));
   let [released, release] = [Promise.resolve(), () => {}];
@@ -32,7 +32,7 @@ const live = (() => {
     const reply = await fetch(url, options).catch(() => Promise.reject(new Error(OFFLINE)));
     if (reply.ok) return reply;
     const answer = await reply.json().catch(() => ({ error: `The dashboard answered with error ${reply.status}.` }));
-    const message = reply.status === 401 ? EXPIRED : answer.error;
+    const message = reply.status === 401 ? EXPIRED : answer.error.replace(/([^.])\n  /, "$1. ");
     throw Object.assign(new Error(message), { answer, status: reply.status });
   }
 
@@ -118,7 +118,7 @@ const live = (() => {
       if (!document.hidden) await refresh();
       say("");
     } catch (error) {
-      say(error.status ? `This page is out of date. ${error.message}` : OFFLINE);
+      say(error.status ? `This page is out of date: ${error.message}` : OFFLINE);
     }
     clearTimeout(overdue);
     // A page that is slow to render is fetched less often.

@@ -26,7 +26,7 @@ def test_watch_a_run_fail_then_resume_and_redo_it(project, engine, dashboard, pa
     expect(page.locator("#runs")).to_contain_text("no runs here yet")
     expect(page).to_have_url(f"{dashboard.base}/")
     command = (
-        f'{TRACE}; echo "$SUBMIT_NODE"; echo SUBMIT_PROGRESS 42; {after("gate")}; [ $SUBMIT_CHUNK = 0 -o -e fixed ]'
+        f'{TRACE}; echo SUBMIT_PROGRESS 42; echo "$SUBMIT_NODE"; {after("gate")}; [ $SUBMIT_CHUNK = 0 -o -e fixed ]'
     )
     nodes = {MARKUP: {"command": command, "chunks": 2, "pack": 1}, "last": {"command": TRACE, "needs": MARKUP}}
     project.pipeline(nodes | {"other": {"command": f"{TRACE}; [ -e also-fixed ]"}})
@@ -48,6 +48,7 @@ def test_watch_a_run_fail_then_resume_and_redo_it(project, engine, dashboard, pa
 
     page.locator("#nodes").get_by_role("link", name=MARKUP).click()
     expect(page.locator("#task-1")).to_contain_text("42%")
+    expect(page.locator("#task-1 .line")).to_have_text(MARKUP)
     page.locator("#chunk-1").focus()
     project.write("gate", "")
     expect(page.locator("#task-1")).to_contain_text("failed exit code 1")
@@ -110,7 +111,7 @@ def test_retry_skip_and_update_while_the_rest_goes_on(project, engine, dashboard
     expect(page.locator("#only-succeeded")).to_have_text("3 succeeded")
 
     page.get_by_role("link", name="Overview").click()
-    page.locator("#trouble [data-action=skip]").click()
+    page.locator("#trouble .cause [data-action=skip]").click()
     confirm(page, saying="Skip: render@14.")
     project.write("gate", "")
     shows(page, "succeeded")

@@ -50,12 +50,18 @@ def test_host_origin_and_cookie(app, failed_run):
 def test_nothing_outside_the_work_folder_is_served(app, project, failed_run):
     secret = project.write("secret.svg", "hidden words")
     run, client = project.latest(), app.test_client()
-    for path in (run.log_path(MARKUP), project.folder / run.status().nodes[MARKUP].out / "plot.svg"):
+    for path in (
+        run.log_path(MARKUP),
+        run.log_path(MARKUP, 1),
+        project.folder / run.status().nodes[MARKUP].out / "plot.svg",
+    ):
         path.unlink()
         path.symlink_to(secret)
     query = {"node": MARKUP, "name": MARKUP}
     assert client.get(f"/api/runs/{failed_run}/log", query_string=query, headers=BEARER).json["text"] == ""
-    assert "data:image" not in client.get(f"/runs/{failed_run}/node", query_string=query, headers=BEARER).text
+    for path in ("", "/node", "/failures"):
+        page = client.get(f"/runs/{failed_run}{path}", query_string=query, headers=BEARER).text
+        assert "data:image" not in page and "hidden words" not in page
     for path in (
         "/assets/../../setup.cfg",
         "/runs/..",
@@ -77,6 +83,9 @@ def test_the_api(app, project, failed_run):
         True,
     )
     assert get("/1/log", node=MARKUP, chunk=1, attempt=1, offset=1)["text"] == f"{MARKUP[1:]}\n"
+    for order, first in (("", 0), ("attempts", 1), ("host", 0)):
+        page = app.test_client().get("/runs/1/node", query_string={"name": MARKUP, "sort": order}, headers=BEARER).text
+        assert page.index(f'id="task-{first}"') < page.index(f'id="task-{1 - first}"')
     assert "whole number" in get("/1/task", node=MARKUP, chunk="-1")["error"]
 
 
