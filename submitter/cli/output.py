@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 import sys
 import textwrap
 from functools import cache
@@ -103,5 +104,10 @@ def _describe_failures(run: Run, status: Status) -> list[str]:
     ):
         paragraphs.append(
             f"`submit resume {status.run}` reruns what failed. After an edit to the pipeline, submit it again."
+        )
+    elif failures and status.is_live and status.shown_state != "cancelling":
+        paragraphs.append(
+            f"`submit retry {status.run} {shlex.quote(failures[0].node)}` tries that node's failed tasks again now, "
+            f"and `submit skip {status.run} NODE@ITEMS` goes on without some."
         )
     return paragraphs

@@ -32,6 +32,11 @@ def guard_job(number: int) -> Job:
     return Job(number, "guard", delay_s=GUARD_DELAY_S)
 
 
+def has_retries(state: RunState, job: Job) -> bool:
+    """Whether any of a work job's chunks may be retried. `submit update` can give single ones retries."""
+    return any(state.nodes[job.node].retries_of(chunk) for pack in job.elements for chunk in pack)
+
+
 class FollowUpTrigger:
     """Decides which follow-ups a run needs, and what starts each."""
 
@@ -55,7 +60,7 @@ class FollowUpTrigger:
             for job in work
             if job.number in choice.unlinkable
             or (job.attempts and any(host in choice.suspects for host in job.avoid))
-            or (state.plan.nodes[job.node].retries and hides_failures(readiness, job))
+            or (hides_failures(readiness, job) and has_retries(state, job))
         )
         self._act_at_end.update(job.number for job in bundles if not job.calls_advance)
         if choice.held_back and self.live:
@@ -78,9 +83,8 @@ class FollowUpTrigger:
 
     def _wanted_when_all_links_must_hold(self) -> list[list[Link]]:
         """Where a job cannot wait for any one of several: one after each of a few urgent jobs, and one after all."""
-        nodes = self._state.plan.nodes
         at_end = self._act_at_end | self._self_advancing
-        urgent = [job for job in self.live if job.number in at_end or nodes[job.node].retries]
+        urgent = [job for job in self.live if job.number in at_end or has_retries(self._state, job)]
         early = [[Link("ended", job.number)] for job in urgent[:MAX_EARLY_FOLLOW_UPS]]
         wanted = [*early, *([[Link("ended", job.number) for job in self.live]] if len(self.live) > len(early) else [])]
         return wanted[:1] if self._is_capped else wanted

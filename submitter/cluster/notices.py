@@ -16,6 +16,9 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
 from ..engine.scheduler import SchedulerEngine
 from ..errors import SchedulerError, SchedulerUnreachable
 from ..names import slug, some_of
@@ -31,7 +34,8 @@ from ..store.status import Status
 from .job_requests import JobRequests
 from .routing import refusal_in_short
 
-WEBHOOK_TIMEOUT_S = 10
+WEBHOOK_TIMEOUT_S = 5
+"""On a cluster, the job that sends a notice stays in the queue for this long at most."""
 MAX_NAMED_TASKS = 20
 _TEXT_ONLY_HOSTS = ("chat.googleapis.com",)
 """Services that refuse a body with keys which they do not know."""
@@ -64,17 +68,14 @@ def webhook_body(state: RunState, notice: Notice) -> dict[str, Any]:
 
 def _post(url: str, body: dict[str, Any]) -> str | None:
     """Post once, or again if the server has surely not taken it. Returns what went wrong."""
-    import requests
-    from urllib3.util import Retry
-
     retry = Retry(2, read=False, other=0, status_forcelist=(429, 503), allowed_methods=None, backoff_factor=1)
     retry.raise_on_status = False
     with requests.Session() as session:
-        session.mount(f"{urlsplit(url).scheme}://", requests.adapters.HTTPAdapter(max_retries=retry))
+        session.mount(f"{urlsplit(url).scheme}://", HTTPAdapter(max_retries=retry))
         try:
-            reply = session.post(url, json=body, timeout=(3, None), allow_redirects=False, stream=True)
+            reply = session.post(url, json=body, allow_redirects=False, stream=True)
         except requests.exceptions.SSLError:
-            return "the server's certificate could not be verified. REQUESTS_CA_BUNDLE names other authorities."
+            return "no secure connection could be made. REQUESTS_CA_BUNDLE names certificates to trust."
         except (OSError, ValueError):
             return f"the server could not be reached from {os.uname().nodename}. HTTPS_PROXY names a proxy."
     return None if reply.status_code < 300 else f"the server answered with HTTP status {reply.status_code}."
@@ -112,14 +113,14 @@ def _send_mail(state: RunState, notice: Notice, address: str) -> str | None:
 def _submit_mail_job(state: RunState, notice: Notice, address: str) -> None:
     """Submit a job that does nothing. The scheduler mails when it ends, and its name and exit code are the news."""
     engine = _engine(state)
-    requests, refusals = JobRequests(state, engine), []
+    job_requests, refusals = JobRequests(state, engine), []
     news = state.closed if notice.event == "end" else "first-failure"
     # The script holds the address. Neither name ends as those of the run's own jobs do, so the run never waits for it.
     folder, name = RunFolder(f"{notice.folder}/job"), f"{slug(state.header.label, 24)}.run-{state.header.id}.{news}"
     os.makedirs(folder.path, mode=0o700, exist_ok=True)
     os.makedirs(folder.jobs, exist_ok=True)
-    for job in requests.follow_ups(Job(0, "follow-up")):
-        request = requests.request(job)
+    for job in job_requests.follow_ups(Job(0, "follow-up")):
+        request = job_requests.request(job)
         request = replace(
             request,
             name=name,

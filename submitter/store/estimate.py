@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
+from .readiness import UNFINISHED_STATES
 from .run_state import RunState
 from .timings import Interval, duration_s, earlier_timings, interval_of, peak
 
@@ -132,10 +133,17 @@ def _between(moments: Sequence[float], first: float, last: float) -> int:
     return bisect_left(moments, last) - bisect_left(moments, first)
 
 
+def _can_be_timed(run: RunState, position: int, status: NodeStatus) -> bool:
+    """A quick test, which spares a graph of thousands of new single tasks the simulation."""
+    has_reports = status.state == "running" and status.running.sampled
+    return bool(has_reports or "succeeded" in status.states or position in earlier_timings(run))
+
+
 def estimate(run: RunState, statuses: Sequence[NodeStatus], now: float) -> Estimate:
-    """Estimate what is left of a run that is going on."""
-    if any(status.counts["paused"] for status in statuses):
-        return Estimate()
+    """Estimate what is left of a run that is going on, and has no task held."""
+    unfinished = {position: status for position, status in enumerate(statuses) if status.state in UNFINISHED_STATES}
+    if unfinished and not any(_can_be_timed(run, *entry) for entry in unfinished.items()):
+        return Estimate(None, [status.name for status in unfinished.values()])
     nodes = [_Node(run, position, status, now) for position, status in enumerate(statuses)]
     left = sum(node.left for node in nodes)
     untimed = [node.planned.name for node in nodes if node.untimed or node.is_unknown]

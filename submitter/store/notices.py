@@ -73,10 +73,10 @@ def _has_failed(state: RunState) -> bool:
 
 
 def _notices(state: RunState, event: NoticeEvent) -> list[Notice]:
-    """An event's notices. A run that is resumed ends again, but has only one first failure."""
+    """An event's notices. A run that is taken up again ends again, but has only one first failure."""
     if event not in state.plan.notify.events or (event == "end" and not state.closed):
         return []
-    folder = f"{state.folder.notices}/{event}" + (f".{len(state.releases)}" if event == "end" else "")
+    folder = f"{state.folder.notices}/{event}" + (f".{state.closed_at}" if event == "end" else "")
     return [Notice(event, channel, folder) for channel in state.plan.notify.channels]
 
 

@@ -178,11 +178,14 @@ class RunningTasks:
 
     def attention(self, get_siblings_s: Callable[[], Sequence[float]]) -> dict[int, str]:
         """Say, by chunk, why someone should look at a task."""
-        found = {}
-        for chunks in (chunks for chunks in self.processes if self.elapsed_s(chunks[0]) > MIN_EXCESS_S):
-            elapsed_s, siblings_s, reasons = self.elapsed_s(chunks[0]), get_siblings_s(), []
+        old = [chunks for chunks in self.processes if self.elapsed_s(chunks[0]) > MIN_EXCESS_S]
+        found, siblings_s = {}, get_siblings_s() if old else ()
+        # If most tasks are that slow, it is those that have ended which are unusual.
+        are_few_late = sum(self.is_overdue(chunks, siblings_s) for chunks in old) <= len(siblings_s)
+        for chunks in old:
+            elapsed_s, reasons = self.elapsed_s(chunks[0]), []
             usual_s = len(chunks) * siblings_s[len(siblings_s) // 2] if siblings_s else 0
-            if self.is_overdue(chunks, siblings_s):
+            if are_few_late and self.is_overdue(chunks, siblings_s):
                 reasons.append(f"has run for {format_time(round(elapsed_s))}, where others take {format_time(usual_s)}")
             if elapsed_s > SILENCE_S and (silent_s := self.silent_s(chunks[0]) or 0) > SILENCE_S:
                 # Many programs greet and then work in silence. That is odd only once they are also late.

@@ -12,6 +12,7 @@ from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
+from ..collector import collector_paused
 from ..errors import RunFailed, storage_errors
 from ..planning.chunks import field_json
 from ..planning.resources import Resources
@@ -157,6 +158,8 @@ class NodeStatus:
         reason, detail = attempt.reason, attempt.detail
         if state == "cancelled" and reason in (None, "interrupted"):
             reason, detail = "cancelled", None
+        elif state == "skipped" and (user := self._node.skipped_by.get(chunk) or self._node.all_skipped_by):
+            reason, detail = "skipped", f"{user} skipped it"
         chunks = self._node.chunks
         return TaskStatus(
             self.name,
@@ -362,9 +365,10 @@ class Status:
 
     @cached_property
     def estimate(self) -> Estimate:
-        if self.shown_state != "running":
+        if self.shown_state != "running" or self.counts["paused"]:
             return Estimate(0.0 if self.is_final else None)
-        return estimate(self._run, list(self.nodes.values()), self._moment.time)
+        with collector_paused():
+            return estimate(self._run, list(self.nodes.values()), self._moment.time)
 
     @property
     def remaining_s(self) -> float | None:
