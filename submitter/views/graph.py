@@ -33,7 +33,9 @@ class Label(NamedTuple):
 
 
 def _short_progress(node: NodeStatus) -> str:
-    """Give the progress as counts, or as a percentage where the counts would not fit in a box."""
+    """Give the progress as counts. Use a percentage if a lone task reports one, or if counts would not fit."""
+    if node.total == 1 and node.state == "running" and node.percent:
+        return f"{node.percent:.0f}%"
     return f"{100 * node.counts['succeeded'] // node.total}%" if node.total and node.total >= 1000 else node.progress
 
 

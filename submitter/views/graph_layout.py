@@ -33,8 +33,7 @@ class Waypoint(NamedTuple):
 
     column: int
     frame: str | None
-    source: str | None
-    target: str | None
+    shared_end: tuple[str, str]
     each: bool
 
 
@@ -117,9 +116,10 @@ def _routes(outline: Outline) -> dict[Edge, list[Place]]:
         around_target = set(_frames_around(outline, target))
         frame = next((frame for frame in _frames_around(outline, source) if frame in around_target), None)
         # Dashed edges that start apart would overlap out of step, and look solid.
-        shared_end = (source, None) if each or leaving[source] >= entering[target] else (None, target)
+        from_source = each or leaving[source] >= entering[target]
+        shared_end = ("from", source) if from_source else ("to", target)
         passed = range(columns[source] + 1, columns[target])
-        routes[edge][1:1] = [Waypoint(column, frame, *shared_end, each) for column in passed]
+        routes[edge][1:1] = [Waypoint(column, frame, shared_end, each) for column in passed]
     return routes
 
 

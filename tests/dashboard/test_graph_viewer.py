@@ -186,9 +186,10 @@ def test_fingers_pan_pinch_and_tap_on_a_small_screen(finished):
 
 
 def test_the_view_survives_refreshes_and_a_visit_to_a_node(project, engine, dashboard, page):
-    write_pipeline(project, f"{after('gate')}; false", 14)
+    write_pipeline(project, f"echo SUBMIT_PROGRESS 42; {after('gate')}; false", 14)
     project.run(*engine)
     visit(page, dashboard.url("/runs/1"))
+    expect(box(page, "qc/stats/count")).to_contain_text("running 42%")
     page.get_by_role("button", name="Fold qc/stats").click()
     expect(box(page, "qc/stats")).to_contain_text("running 0/2 nodes")
     box(page, "qc/trim").locator(".trace").click()
