@@ -94,17 +94,20 @@ class Sheet:
 
 
 @collector_paused()
-def _make_sheets(state: RunState) -> list[Sheet]:
+def _make_sheets(status: Status) -> list[Sheet]:
+    # The run's state can have moved on since the status was taken, and know more chunks.
+    pairs = zip(status.nodes.values(), status.run_state.nodes, strict=True)
+    chunks = [None if shown.total is None else node.chunks for shown, node in pairs]
     families: list[tuple[set[int], set[str]]] = []  # the nodes of each, and the first parts of their items
-    for position, node in enumerate(state.nodes):
-        heads = {item.partition("/")[0] for item in (node.chunks and node.chunks.items) or ()}
-        linked = node.planned.needs_each if heads or node.chunks is None else ()
+    for position, (planned, own) in enumerate(zip(status.plan.nodes, chunks, strict=True)):
+        heads = {item.partition("/")[0] for item in (own and own.items) or ()}
+        linked = planned.needs_each if heads or own is None else ()
         related = [one for one in families if not (one[0].isdisjoint(linked) and one[1].isdisjoint(heads))]
         if heads or related:
             families = [one for one in families if all(one is not other for other in related)]
             families.append(({position}.union(*(one[0] for one in related)), heads.union(*(one[1] for one in related))))
-    columns = ([state.nodes[position] for position in one] for one in sorted(sorted(one[0]) for one in families))
-    return [Sheet({node.planned.name: node.chunks for node in nodes}) for nodes in columns]
+    columns = sorted(sorted(positions) for positions, _ in families)
+    return [Sheet({status.plan.nodes[position].name: chunks[position] for position in one}) for one in columns]
 
 
 _sheets: WeakKeyDictionary[RunState, tuple[list[bool], list[Sheet]]] = WeakKeyDictionary()
@@ -113,9 +116,9 @@ _sheets: WeakKeyDictionary[RunState, tuple[list[bool], list[Sheet]]] = WeakKeyDi
 def sheets_of(status: Status) -> list[Sheet]:
     """A run's sheets. They are made again only when a fan-out has got its items."""
     state = status.run_state
-    known = [node.chunks is not None for node in state.nodes]
+    known = [node.total is not None for node in status.nodes.values()]
     if state not in _sheets or _sheets[state][0] != known:
-        _sheets[state] = known, _make_sheets(state)
+        _sheets[state] = known, _make_sheets(status)
     return _sheets[state][1]
 
 

@@ -16,7 +16,6 @@ from markupsafe import Markup
 from ..spec.units import format_memory, format_time
 from ..store.readiness import TaskState
 from . import failures, graph, grid, images
-from .images import is_within as is_within
 from .state_styles import STATE_STYLES, TASK_STATES, format_counts, format_remaining
 from .thumbnails import Embedder
 from .usage import bundle_usage, format_fits

@@ -1,3 +1,4 @@
+from submitter.store.ledger import ItemListsRead
 from submitter.views.grid import Grid, report_grid, sheets_of
 
 from .conftest import ScriptedRun
@@ -22,7 +23,8 @@ def test_rows_follow_keys_each_and_group(project):
         "files": {"chunks": ["in/p.txt", "in/q.txt", "in/p.txt"]},
         "unknown": {"needs": "counted", "chunks": {"from": "{{ nodes.counted.out }}/list"}},
     }
-    status = ScriptedRun(project, nodes).status()
+    run = ScriptedRun(project, nodes)
+    status = run.status()
     samples, files = sheets_of(status)
     assert (list(samples.columns), list(files.columns)) == (["map", "call", "join", "stats"], ["files"])
     assert layout(Grid(status, samples, 100)) == [
@@ -37,6 +39,12 @@ def test_rows_follow_keys_each_and_group(project):
         ("x", None, None, None, 0),
     ]
     assert layout(Grid(status, files, 100)) == [("in/p.txt", 0), ("in/q.txt", 1), ("in/p.txt", 2)]
+
+    # A fan-out joins a grid with the first status that knows its items.
+    status.run_state.commit(ItemListsRead({status.plan.positions["unknown"]: ["in/q.txt"]}))
+    assert list(sheets_of(status)[1].columns) == ["files"]
+    status = run.status()
+    assert layout(Grid(status, sheets_of(status)[1], 100))[1] == ("in/q.txt", 1, 0)
 
 
 def test_ten_thousand_frames_fold_page_and_filter(project):
