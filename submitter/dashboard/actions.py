@@ -40,7 +40,7 @@ class Preview(NamedTuple):
 
 
 def _tasks(count: int, kind: str = "") -> str:
-    return f"{count:,} {kind}{' ' * bool(kind)}task{'s' * (count != 1)}"
+    return " ".join(filter(None, [f"{count:,}" if count else "no", kind, "task" if count == 1 else "tasks"]))
 
 
 def _count(tasks: Mapping[str, Sequence[int]]) -> int:
@@ -151,11 +151,11 @@ class Action:
         if (status := self.run.status()).is_final:
             raise InputError(f"run {status.run} has already ended: {status.state}")
         running, left = _in_states(status, "running"), _count(_in_states(status, "queued", "waiting", "paused"))
+        busy = _tasks(_count(running), "running")
         if self.name == "pause":
-            summary = f"Holds back {_tasks(left)}, and ends none. {_tasks(_count(running), 'running')} can finish."
-            return Preview(summary, {})
-        summary = f"Ends {_tasks(_count(running), 'running')}, and drops {left:,} that had yet to start."
-        return Preview(f"{summary} Finished tasks are kept, and the run can be resumed.", running)
+            return Preview(f"Holds back {_tasks(left)}, and ends none." + f" {busy} can finish." * bool(running), {})
+        summary = f"Ends {busy}" + f", and drops {left:,} that had yet to start" * bool(left)
+        return Preview(f"{summary}. Finished tasks are kept, and the run can be resumed.", running)
 
     def _preview_resume(self) -> Preview:
         state, status = self._state, self.run.status()

@@ -132,9 +132,10 @@
   }
 
   function onTick(box, extendsRange) {
-    const ends = [boxes().indexOf(lastTicked), boxes().indexOf(box)];
-    const isRange = extendsRange && ends[0] >= 0;
-    tick(isRange ? boxes().slice(Math.min(...ends), Math.max(...ends) + 1) : [], box.checked);
+    // In the grid, a range with both ends in one column stays in it.
+    const line = boxes().filter(({ dataset }) => box.dataset.node !== lastTicked?.dataset.node || dataset.node === box.dataset.node);
+    const ends = [line.indexOf(lastTicked), line.indexOf(box)];
+    tick(extendsRange && ends[0] >= 0 ? line.slice(Math.min(...ends), Math.max(...ends) + 1) : [], box.checked);
     lastTicked = box;
   }
 
