@@ -20,13 +20,9 @@ LINE = "2027-01-01 08:00:00 | INFO | traced 1048576 rays in tile 12 of 96, noise
 LARGE_LINES, SMALL_LINES = 10**9 // (len(LINE) + 1), 10**5 // (len(LINE) + 1)
 LAST_LINE = "ERROR: a texture is missing"
 SUBMIT = [sys.executable, "-m", "submitter"]
-FIRST_ROWS = """new PerformanceObserver((_, observer) => {
-  const view = document.getElementById("log-view");
-  if (!view) return;
-  observer.disconnect();
-  const look = () => view.querySelector(".current") ? (window.shownMs = performance.now()) : setTimeout(look, 1);
-  look();
-}).observe({type: "resource"})"""
+NOTE_WHEN_SHOWN = """new MutationObserver(() => {
+  if (document.querySelector("#log-view .current")) window.shownMs ??= performance.now();
+}).observe(document, {childList: true, subtree: true})"""
 
 
 @contextmanager
@@ -74,10 +70,9 @@ def measurements(scratch: Path) -> Iterator[Comparison]:
         def open_middle(node: str) -> Contender:
             def once() -> Sample:
                 with _dashboard(scratch) as (base, token), browser.new_page() as page:
-                    page.add_init_script(FIRST_ROWS)
+                    page.add_init_script(NOTE_WHEN_SHOWN)
                     page.goto(f"{base}/runs/1/task?node={node}&token={token}#B{lines[node] * len(LINE) // 2}")
                     assert LINE in page.locator("#log-view .current").inner_text()
-                    page.wait_for_function("() => window.shownMs")
                     return Sample(page.evaluate("window.shownMs") / 1000)
 
             return once

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..views.log_file import LogFile
 
-STEP_BYTES = 128 << 10
+STEP_BYTES = 1 << 20
 MAX_LOGS_REMEMBERED = 64
 _SAMPLE_BYTES = 256
 

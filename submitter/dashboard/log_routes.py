@@ -14,8 +14,8 @@ from werkzeug.utils import secure_filename
 from ..errors import InputError, SubmitError
 from ..store.readiness import UNFINISHED_STATES
 from ..store.status import TaskStatus
-from ..views.log_file import LogFile, Row, open_log
 from ..views.images import is_within
+from ..views.log_file import LogFile, Row, open_log
 from ..views.terminal_text import PLAIN
 from .log_lines import line_index
 from .log_search import MAX_TEXT_CHARACTERS, find_error, search, text_finder

@@ -12,12 +12,12 @@ from ..views.terminal_text import ESCAPE, shown_text
 
 STRETCH_BYTES = 128 << 10
 MAX_TEXT_CHARACTERS = 500
-_NOT_A_FIGURE = r"(?![:\s]*(?:-?\d*\.\d|0\b|[Nn]one\b))"  # as in "mean error: 0.03"
+_NOT_A_FIGURE = r"(?![: \t]*(?:-?\d*\.\d+(?![\d.])|(?:0|[Nn]one)(?![^\r\n,;])))"  # as in "mean error: 0.03"
 # Each starts with fixed text, for which Python scans ten times as fast as for one pattern with alternatives.
 _ERROR_PATTERNS = [
     re.compile(pattern.encode())
     for pattern in (
-        rf"ERROR(?<![\w/-]ERROR)(?![\w=/-]){_NOT_A_FIGURE}",
+        rf"ERROR(?<![\w/]ERROR)(?![\w=/]){_NOT_A_FIGURE}",
         rf"""rror(?x: (?<=[Ee]rror)(?<![_/-].rror)(?<![Nn]o\ error)(?:\ ?:|[!\]]|\[E|\ while\ ){_NOT_A_FIGURE}
             | (?<==error)\b | (?<="error)"(?!:) | (?<=Error)(?<![^\n\r]Error)\ (?!rate)[a-z] )""",
         r"FA(?<!\wFA)(?:TAL|ILED)(?![\w=]|: *0)",

@@ -158,7 +158,7 @@ def _cut(block: bytes) -> tuple[int, bool] | None:
 @contextmanager
 def open_log(path: Path | None) -> Iterator[LogFile]:
     """Open a log. A task that has printed nothing has no file, and that reads as an empty log."""
-    with files.retry_if_stale(path.open, "rb") if path and path.is_file() else io.BytesIO() as file:
+    with files.retry_if_stale(lambda: path.open("rb") if path and path.is_file() else io.BytesIO()) as file:
         yield LogFile(file)
 
 

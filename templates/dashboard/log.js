@@ -1,13 +1,12 @@
-// Shows a task's log, whatever its size. The page holds a few thousand rows, and fetches others as the reader nears them.
+// Shows a task's log, whatever its size. The page holds the rows near the view, and fetches others as the reader nears them.
 // The view moves by itself only while it follows the end. Otherwise, what the reader sees stays where it is.
 "use strict";
 
 (() => {
   const POLL_MS = 1000;
-  const MAX_ROWS = 1500;
+  const MAX_HELD_PX = 30000; // about 1,500 lines
   const MARGIN_PX = 1500; // how much is kept ready above and below the view
   const MAX_CATCH_UP_BYTES = 64 << 10; // further behind than this, following skips to the end
-  const MAX_MARKS = 2000;
   const PAST_THE_END = 10 ** 14;
 
   const section = document.getElementById("log");
@@ -24,7 +23,9 @@
   let current = null; // the row that was found or linked to
   let seeksErrors = false;
   let errand = 0; // a search or a jump ends when the reader starts another
+  let sliderErrand = null; // while this is the latest, the slider stays where the reader put it
   let queue = Promise.resolve();
+  let counting = Promise.resolve(); // one count at a time leaves the server free for rows
   let isFillQueued = false;
 
   function part(name) {
@@ -81,49 +82,48 @@
     return element;
   }
 
-  function linkTo(fragment) {
-    return `${location.pathname}?${task}${fragment}`;
-  }
-
-  /** Gives rows their numbers and links. A row that goes on with a huge line is linked to by its offset. */
+  /** Gives rows their numbers and links. A row that may be only a part of its line is linked to by its offset. */
   function label(elements, firstLine) {
     for (const element of elements) {
       const [row, previous] = [rowOf.get(element), rowOf.get(element.previousSibling)];
       const isNumbered = firstLine && (previous?.ends_line ?? true);
       if (firstLine) row.line = firstLine + row.lines_before;
       element.firstChild.dataset.line = isNumbered ? row.line : "";
-      element.firstChild.href = linkTo(isNumbered && row.ends_line && (previous || !row.start) ? `#L${row.line}` : `#B${row.start}`);
+      const fragment = isNumbered && (previous || !row.start) ? `#L${row.line}` : `#B${row.start}`;
+      element.firstChild.href = `${location.pathname}?${task}${fragment}`;
     }
   }
 
   /** Numbers new rows. Far into a large log the lines must first be counted, and the rows do not wait for that. */
-  async function number(elements, { start, line }) {
+  function number(elements, { start, line }) {
     label(elements, line);
-    while (!line && elements.some((element) => element.isConnected)) {
-      // If the server is away, `describe` says so.
-      const answer = await ask("line", { offset: start }).catch(() => new Promise((done) => setTimeout(done, POLL_MS)));
-      if ((line = answer?.line)) label(elements, line), describe();
-    }
+    if (line) return;
+    counting = counting.then(async () => {
+      while (!line && elements.some((element) => element.isConnected)) {
+        // If the server is away, the status line says so.
+        const answer = await ask("line", { offset: start }).catch(() => new Promise((done) => setTimeout(done, POLL_MS)));
+        if ((line = answer?.line)) label(elements, line);
+      }
+    });
   }
 
-  /** Marks the text that is searched for, without changing the elements, so that a selection survives. */
+  /** Marks the text that is searched for in the rows in view. The elements do not change, so a selection survives. */
   function markMatches() {
     const [wanted, marks] = [seeksErrors ? "" : query.value, []];
     const pattern = new RegExp(wanted.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), wanted === wanted.toLowerCase() ? "gi" : "g");
-    const [walker, nodes] = [document.createTreeWalker(view, NodeFilter.SHOW_TEXT), []];
-    while (wanted && walker.nextNode()) nodes.push(walker.currentNode);
+    const shown = wanted ? rows().filter((row) => isInView(row) || isInView(row.previousSibling)) : [];
+    const nodes = shown.flatMap((row) => [...row.childNodes].slice(1).map((node) => node.firstChild ?? node));
     let [index, passed] = [0, 0];
-    const point = (at) => {
-      while (at > passed + nodes[index].length) passed += nodes[index++].length;
-      return [nodes[index], at - passed];
+    const placeOf = (character) => {
+      while (character >= passed + nodes[index].length) passed += nodes[index++].length;
+      return [nodes[index], character - passed];
     };
-    for (const match of wanted ? view.textContent.matchAll(pattern) : []) {
+    for (const match of wanted ? nodes.map((node) => node.data).join("").matchAll(pattern) : []) {
       const range = new Range();
-      range.setStart(...point(match.index + 1));
-      range.setStart(range.startContainer, range.startOffset - 1);
-      range.setEnd(...point(match.index + match[0].length));
-      if (marks.length < MAX_MARKS || range.startContainer.parentElement.closest(".current")) marks.push(range);
-      if (marks.length > 2 * MAX_MARKS) break;
+      range.setStart(...placeOf(match.index));
+      const [node, last] = placeOf(match.index + match[0].length - 1);
+      range.setEnd(node, last + 1);
+      marks.push(range);
     }
     CSS.highlights?.set("log-match", new Highlight(...marks));
     return marks;
@@ -136,7 +136,12 @@
   const hasEnd = () => held.end >= facts.size;
   const isSelected = (element) => !getSelection().isCollapsed && getSelection().containsNode(element, true);
   const isFollowing = () => wantsEnd && !isPressed && !isSelected(view);
-  const topRow = () => rows().find((row) => row.offsetTop + row.offsetHeight > view.scrollTop + 1);
+  const topRow = () => rows().find((row) => isInView(row));
+
+  function isInView(row, margin = 0) {
+    const top = row?.offsetTop - view.scrollTop;
+    return top + row?.offsetHeight > 1 - margin && top < view.clientHeight + margin;
+  }
 
   function scrollTo(top) {
     view.scrollTop = top;
@@ -157,7 +162,7 @@
 
   function append(answer) {
     const stale = rows().filter((element) => rowOf.get(element).start >= answer.start);
-    // An unfinished row is drawn again, which would end a selection in it. The status line says that there is more.
+    // An unfinished row is drawn again, which would end a selection in it. `statusMessage` says so.
     if (stale.some(isSelected)) return false;
     const elements = answer.rows.map(drawRow);
     steadily(() => {
@@ -181,10 +186,8 @@
 
   /** Drops rows that are far from the view, unless they are selected. */
   function trim() {
-    const [all, far] = [rows(), 3 * MARGIN_PX];
-    if (all.length <= MAX_ROWS && view.scrollHeight < 40 * MARGIN_PX) return;
-    const isKept = (row) =>
-      isSelected(row) || (row.offsetTop + row.offsetHeight > view.scrollTop - far && row.offsetTop < view.scrollTop + view.clientHeight + far);
+    if (view.scrollHeight < MAX_HELD_PX) return;
+    const [all, isKept] = [rows(), (row) => isInView(row, 3 * MARGIN_PX) || isSelected(row)];
     const [first, last] = [all.findIndex(isKept), all.findLastIndex(isKept)];
     if (first > 0) held.start = rowOf.get(all[first]).start;
     if (last < all.length - 1) held.end = held.next = rowOf.get(all[last + 1]).start;
@@ -208,7 +211,6 @@
         hasChanged = (answer = await load("rows", { before: held.start })) && prepend(answer);
       }
       trim();
-      // A log that grows all the time is fetched at the next poll, and not as fast as the server can answer.
       if (hasChanged) fill();
     });
   }
@@ -235,7 +237,6 @@
 
   /** Shows the row that holds an offset, or the next if that one is overwritten. Returns its element. */
   async function showOffset(offset, { isMarked }) {
-    const holder = () => rows().find((element) => rowOf.get(element).end > offset) ?? view.lastChild;
     wantsEnd = false;
     if (!held || offset < held.start || offset >= held.end) {
       const turn = errand;
@@ -243,14 +244,16 @@
       while (after && !after.rows.length && after.end < after.size && turn === errand) after = await load("rows", { from: after.next });
       const before = after && (await load("rows", { before: after.start }));
       if (!before) return null;
-      // At the very end, the row that is being written would be in both.
-      replace(...(before.end > after.start ? [before] : [before, after]));
+      replace(before, after);
     }
-    const element = holder();
+    const element = rows().find((row) => rowOf.get(row).end > offset) ?? view.lastChild;
     if (isMarked) mark(element);
-    const match = markMatches().find((range) => isMarked && element?.contains(range.startContainer));
-    const inRow = match ? match.getBoundingClientRect().top - element.getBoundingClientRect().top : 0;
-    if (element) scrollTo(offset || isMarked ? element.offsetTop + inRow - (isMarked ? view.clientHeight / 3 : 0) : 0);
+    scrollTo(offset && element ? element.offsetTop : 0);
+    if (element && isMarked) {
+      // In a row that wraps, the match may be far below the row's top.
+      const match = markMatches().find((range) => element.contains(range.startContainer)) ?? element;
+      scrollTo(view.scrollTop + match.getBoundingClientRect().top - view.getBoundingClientRect().top - view.clientHeight / 3);
+    }
     fill();
     return element;
   }
@@ -263,7 +266,7 @@
 
   function noticeScrolling() {
     if (!held || Math.abs(view.scrollTop - ownScrollTop) < 1) return;
-    ownScrollTop = view.scrollTop;
+    [ownScrollTop, sliderErrand] = [view.scrollTop, null];
     // The end of the rows counts, though a busy log has grown a little since they were fetched.
     wantsEnd = below() < 4 && held.end >= facts.size - (facts.may_grow ? MAX_CATCH_UP_BYTES : 0);
   }
@@ -285,9 +288,14 @@
     live.write(result, message);
   }
 
-  function following() {
+  function statusMessage() {
     if (problem) return `Not following. ${problem}`;
     if (!held) return "Loading…";
+    if (!facts.attempt && !facts.size) return facts.may_grow ? "The task has not started yet." : "The task has not run.";
+    if (!facts.may_grow && !hasEnd() && held.next < held.end && view.lastChild && isSelected(view.lastChild)) {
+      return "The rest is shown when this line is no longer selected.";
+    }
+    if (!facts.may_grow && held.start > 0 && !view.scrollTop) return "Loading earlier lines…";
     if (!facts.may_grow) return facts.size ? (hasEnd() && below() < 4 ? "End of the log." : "") : "Nothing was printed.";
     if (isFollowing()) return facts.size ? "Following the end." : "Following. Nothing has been printed yet.";
     return isSelected(view) ? "Not following, because text is selected." : "Not following.";
@@ -298,9 +306,11 @@
     if (wantsEnd && !isFollowing() && below() >= 4) wantsEnd = false;
     const [top, isLive] = [rowOf.get(topRow()), facts.may_grow && isFollowing() && !problem];
     const share = (held && hasEnd() && below() < 4) || !facts.size ? 1 : (top?.start ?? 0) / facts.size;
-    if (status.textContent !== following().replaceAll("`", "")) live.write(status, following());
+    const message = statusMessage();
+    // A screen reader would repeat a message that is written again.
+    if (status.textContent !== message.replaceAll("`", "")) live.write(status, message);
     status.className = problem ? "failed" : isLive ? "running" : "";
-    if (!slider.matches(":active")) slider.value = share * slider.max;
+    if (errand !== sliderErrand) slider.value = share * slider.max;
     slider.ariaValueText = `${Math.floor(100 * share)}%`;
     part("size").textContent = facts.size ? `${slider.ariaValueText} of ${bytes(facts.size)}` : "";
     part("end").textContent = facts.may_grow && !isLive ? "Follow" : "End";
@@ -374,15 +384,18 @@
     return null;
   }
 
+  /** A search goes on from the marked row. If the reader has left that, it starts with the rows in view. */
+  function searchStart(isBackward) {
+    if (isInView(view.querySelector(".current"))) return isBackward ? current.start : current.start + 1;
+    const shown = rows().filter((row) => isInView(row));
+    return isBackward ? rowOf.get(shown.at(-1))?.end : rowOf.get(shown[0])?.start;
+  }
+
   function find({ isBackward = false, isFirst = false }) {
     if (!seeksErrors && !query.value) return query.focus();
     const wanted = seeksErrors ? { errors: 1 } : { text: query.value };
     const [side, edge] = isBackward ? ["before", PAST_THE_END] : ["from", 0];
-    const marked = view.querySelector(".current");
-    const isInView = marked && marked.offsetTop + marked.offsetHeight > view.scrollTop && marked.offsetTop < view.scrollTop + view.clientHeight;
-    const last = rows().findLast((row) => row.offsetTop < view.scrollTop + view.clientHeight);
-    const here = isInView ? current.start + !isBackward : isBackward ? rowOf.get(last)?.end : rowOf.get(topRow())?.start;
-    const offset = isFirst ? 0 : (here ?? edge);
+    const offset = isFirst ? 0 : (searchStart(isBackward) ?? edge);
     return start(async (isWanted) => {
       let [found, note] = [await scan(wanted, side, offset, isWanted), ""];
       if (found === null && offset !== edge) {
@@ -429,11 +442,14 @@
   part("error").addEventListener("click", findFirstError);
   part("start").addEventListener("click", () => goToShare(0));
   part("end").addEventListener("click", goToEnd);
-  slider.addEventListener("input", () => goToShare(slider.value / slider.max));
+  slider.addEventListener("input", () => (goToShare(slider.value / slider.max), (sliderErrand = errand)));
+  part("expand").addEventListener("click", ({ target }) => {
+    target.textContent = section.classList.toggle("expanded") ? "Shrink" : "Expand";
+  });
   addEventListener("hashchange", openAddress);
   addEventListener("keydown", ({ key }) => key === "Escape" && start(() => {}));
 
-  view.addEventListener("scroll", () => (noticeScrolling(), describe(), fill()));
+  view.addEventListener("scroll", () => (noticeScrolling(), markMatches(), describe(), fill()));
   view.addEventListener("keydown", (event) => {
     if (event.key === "Home" || event.key === "End") event.preventDefault(), goToShare(event.key === "End" ? 1 : 0);
     if (event.key === "/") event.preventDefault(), query.select();
@@ -456,7 +472,7 @@
     event.clipboardData.setData("text/plain", getSelection().getRangeAt(0).toString());
     event.preventDefault();
   });
-  new ResizeObserver(() => held && isFollowing() && scrollTo(view.scrollHeight)).observe(view);
+  new ResizeObserver(() => held && steadily(() => {})).observe(view);
 
   openAddress().then(() => setTimeout(poll, POLL_MS));
 })();

@@ -34,15 +34,16 @@ LOWEST_CONTRAST = """() => {
 
 
 def row(page, text):
-    return page.locator("#log-view .row", has_text=re.compile(rf"^{re.escape(text)}\n?$"))
+    """With so many rows in the page, XPath and ids cost far less than Playwright's search by text or role."""
+    return page.locator(f"//pre[@id='log-view']/span[.='{text}' or .='{text}\n']")
 
 
 def button(page, name):
-    return page.locator("#log").get_by_role("button", name=name, exact=True)
+    return page.locator(f"//section[@id='log']//button[.='{name}']")
 
 
 def enter(page, label, text):
-    page.get_by_label(label, exact=True).fill(text)
+    page.locator(f"input[aria-label='{label}']").fill(text)
     page.keyboard.press("Enter")
 
 
@@ -53,19 +54,20 @@ def expect_marked(page, text, line):
     expect(marked.locator("a")).to_have_attribute("data-line", str(line))
 
 
-def test_any_line_of_a_long_log_is_reached_searched_linked_and_downloaded(project, engine, dashboard, page):
+def test_any_line_of_a_long_log_is_reached_searched_linked_and_downloaded(project, dashboard, page):
     lines = [f"line {number} error=0.5" for number in range(1, LINES + 1)]
     lines[99_999], lines[199_999] = "\x1b[31mERROR\x1b[0m: no <b>texture</b>", "OSError: no texture"
     lines[249_999] = "é" * 200_000 + "a needle" + "é" * 200_000
     printed = project.write("printed", "\n".join([*lines, ""]))
     project.pipeline({"a": {"command": "cat printed; false"}})
-    project.run(*engine)
-    project.cli("wait", code=1)
+    project.run(code=1)
     page.goto(dashboard.url("/runs/1/task?node=a"))
     page.locator("#log").scroll_into_view_if_needed()
     expect(row(page, lines[-1])).to_be_in_viewport()
+    expect(row(page, lines[-1]).locator("a")).to_have_attribute("data-line", str(LINES))
     expect(page.locator("#log-status")).to_have_text("End of the log.")
     expect(page.locator("#attempts")).to_contain_text("exit code 1")
+    expect(page.locator("#why")).to_contain_text("a[0] failed: it exited with code 1")
     expect(page.locator("#why code").first).to_contain_text("submit ")
     assert "`" not in page.locator("main").inner_text()
 
@@ -111,6 +113,12 @@ def test_any_line_of_a_long_log_is_reached_searched_linked_and_downloaded(projec
         assert held == lines[lines.index(held[0]) :][: len(held)]
         assert len(held) < 2500
 
+    button(page, "Expand").click()
+    assert page.locator("#log").bounding_box()["height"] == page.viewport_size["height"]
+    page.locator("#log-view").press("Home")
+    row(page, lines[4]).locator("a").click()
+    expect(page).to_have_url(re.compile("#L5$"))
+
     page.goto("about:blank")
     page.goto(link)
     expect_marked(page, "OSError: no texture", 200_000)
@@ -119,7 +127,7 @@ def test_any_line_of_a_long_log_is_reached_searched_linked_and_downloaded(projec
     assert Path(download.value.path()).read_bytes() == printed.read_bytes()
 
 
-def test_a_growing_log_is_followed_only_at_its_end(project, engine, dashboard, page):
+def test_a_growing_log_is_whole_and_is_followed_only_at_its_end(project, engine, dashboard, page):
     feed, status = project.write("feed", ""), page.locator("#log-status")
 
     def write(text):
@@ -136,7 +144,7 @@ def test_a_growing_log_is_followed_only_at_its_end(project, engine, dashboard, p
     expect(status).to_have_text("Following. Nothing has been printed yet.")
     write_lines("first", 500)
     write("SUBMIT_PROGRESS 42\n")
-    expect(page.get_by_role("progressbar", name="Progress")).to_have_attribute("value", re.compile("^42"))
+    expect(page.locator("#why progress")).to_have_attribute("value", re.compile("^42"))
     expect(status).to_have_text("Following the end.")
     status.scroll_into_view_if_needed()
     expect(row(page, "first 500")).to_be_in_viewport()
@@ -160,6 +168,13 @@ def test_a_growing_log_is_followed_only_at_its_end(project, engine, dashboard, p
     expect(row(page, "second 40000")).to_be_in_viewport()
     expect(status).to_have_text("Following the end.")
 
+    # The start is now half a megabyte away.
+    enter(page, "Search the log", "first 77")
+    expect_marked(page, "first 77", 77)
+    expect(status).to_have_text("Not following.")
+    page.locator("#log-view").press("End")
+    expect(status).to_have_text("Following the end.")
+
     # A selection stops the view and says so. It is kept, and new rows still arrive below.
     row(page, "second 39995").click(click_count=3)
     expect(status).to_have_text("Not following, because text is selected.")
@@ -173,17 +188,26 @@ def test_a_growing_log_is_followed_only_at_its_end(project, engine, dashboard, p
     page.mouse.wheel(0, 10_000)
     expect(status).to_have_text("Following the end.")
 
-    # A retry does not take the failed attempt's log away.
-    write("the last words\n")
-    expect(row(page, "the last words")).to_be_in_viewport()
+    # A selection in the line that is being written is kept too, and the line catches up afterwards.
+    write("the last")
+    row(page, "the last").evaluate("row => getSelection().selectAllChildren(row)")
+    expect(status).to_have_text("Not following, because text is selected.")
+    with page.expect_response(re.compile("/log/rows")):
+        write(" words\n")
     project.write("gate", "")
+    expect(status).to_have_text("The rest is shown when this line is no longer selected.")
+    assert page.evaluate("getSelection().toString()") == "the last"
+    page.evaluate("getSelection().removeAllRanges()")
+
+    # A retry does not take the failed attempt's log away.
+    expect(row(page, "the last words")).to_be_in_viewport()
     expect(page.locator("#head .state")).to_contain_text("failed")
     page.locator("#head").get_by_role("button", name="Retry").click()
-    confirm(page)
-    later = page.get_by_role("link", name="Show attempt 2")
-    expect(later).to_be_visible()
+    page.locator("#confirm").click()
+    later = page.locator("#log-later a")
+    expect(later).to_contain_text("Show attempt 2")
     expect(row(page, "the last words")).to_be_attached()
-    later.click()
+    later.dispatch_event("click")  # The dialog is still open if it had more to say.
     expect(page.locator("#log-view")).to_have_text("again")
 
 

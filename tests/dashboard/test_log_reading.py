@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from itertools import accumulate
 
 import pytest
@@ -11,6 +12,7 @@ from submitter.dashboard.app import make_app
 from submitter.dashboard.log_lines import LineIndex
 from submitter.dashboard.log_search import find_error, search, text_finder
 from submitter.dashboard.run_cache import RunCache
+from submitter.store.status import NodeStatus
 from submitter.views.log_file import BLOCK_BYTES, LogFile, log_tail
 from submitter.views.terminal_text import Look, Terminal, shown_text
 from tests.helpers import Project
@@ -130,13 +132,13 @@ def test_the_middle_of_a_huge_log_is_opened_without_reading_the_rest(unit):
 
         def read(self, count):
             self.bytes_read += count
-            return (unit * (count + 20))[self.position % len(unit) :][:count]
+            return (unit * (count // len(unit) + 2))[self.position % len(unit) :][:count]
 
     log = LogFile(file := Endless())
     assert log.window_from(1 << 39).rows[0].start > (1 << 39) - 2 * BLOCK_BYTES
     assert LineIndex().line_at(log, 1 << 39, seconds=0) is None
     assert search(log, find_error, 1 << 39, backward=True, seconds=0).resume < 1 << 39
-    assert file.bytes_read < 1 << 20
+    assert file.bytes_read < 2 << 20
 
 
 def test_the_tail(tmp_path):
@@ -182,6 +184,8 @@ def test_a_match_across_the_rows_of_a_huge_line_is_found_once(monkeypatch):
 ERRORS = """\
 00:00:12  1204MB ERROR   |  [texturesys] could not read
 ValueError: bad shape
+ERROR: 0 frames were written
+ERROR 10.0.0.7 does not answer
 main.c:3:5: error: expected ';'
 [12:00:01.5][error] no images
 Error in library(x) : there is no package
@@ -224,6 +228,7 @@ def ran(tmp_path_factory):
         "retried": {"command": retried, "retries": 1, "chunks": ['a"b/é']},
         "roles": {"roles": {"worker": {"command": "echo rank $SUBMIT_RANK", "count": 2}}},
         "batch": {"command": "echo frames {{ batch.items }}", "chunks": {"frames": "1-3"}, "batch": 3},
+        "image": {"command": "echo '<svg xmlns=\"http://www.w3.org/2000/svg\"/>' > {{ out }}/plot.svg"},
         "silent": {"command": "true"},
         "linked": {"command": "echo replaced"},
     }
@@ -231,14 +236,18 @@ def ran(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("XDG_CONFIG_HOME", "XDG_CONFIG_DIRS", "XDG_STATE_HOME"):
             patch.setenv(name, str(project.folder / "home"))
-        project.run("--engine", "local", "--slots", 4)
+        for _ in range(2):
+            project.run("--engine", "local", "--slots", 4)
     return project
 
 
 @pytest.fixture
-def get(ran):
-    client = make_app(str(ran.folder / ".submit"), TOKEN).test_client()
+def client(ran):
+    return make_app(str(ran.folder / ".submit"), TOKEN).test_client()
 
+
+@pytest.fixture
+def get(client):
     def get(route, headers=(), **query):
         return client.get(f"/api/runs/1/log{route}", query_string={"token": TOKEN, **query}, headers=dict(headers))
 
@@ -258,6 +267,19 @@ def test_attempts_roles_and_batches(get):
     offset = get("/line", node="retried", line=50_001).json["offset"]
     assert get("/search", node="retried", text="50000").json["found"] == offset
     assert get("/line", node="retried", offset=offset).json["line"] == 50_001
+
+
+def test_a_reused_task_has_the_log_of_the_run_that_did_it(client, ran):
+    assert ran.latest().status().nodes["batch"].reused == 3
+    assert first_row(client.get(f"/api/runs/2/log/rows?node=batch@2&token={TOKEN}")) == "frames 1 2 3"
+
+
+def test_the_task_page_shows_images_and_what_needs_attention(client, monkeypatch):
+    real_task = NodeStatus.task
+    monkeypatch.setattr(NodeStatus, "task", lambda *args: real_task(*args)._replace(attention="It is <slow>."))
+    page = client.get(f"/runs/1/task?node=image&token={TOKEN}").text
+    assert "It is &lt;slow&gt;." in page
+    assert re.search(r"<img [^>]*plot\.svg", page)
 
 
 def test_the_released_route_gives_the_raw_text(get, ran):
