@@ -10,7 +10,9 @@ from submitter.store.layout import RunFolder
 
 JOB = {"number": 2, "kind": "guard", "links": [["ended", 1]], "delay_s": 15, "node": -1, "chunks": "", "pack": 1}
 JOB |= {"attempts": {}, "slots": 1, "memory_mb": None, "time_s": None, "held": False}
+ACTION = {"time": 1.5, "user": "owner", "host": "login", "action": "skip", "text": "Skip: a."}
 STORED = [
+    (ledger.ActionNoted(ACTION), {"action": ACTION}),
     (ledger.JobsPlanned([ledger.Job(2, "guard", [ledger.Link("ended", 1)], 15)]), {"jobs": [JOB]}),
     (ledger.JobsAbandoned([3]), {"void": [3]}),
     (ledger.ElementsSettled({2: {0, 1, 2, 7}}), {"settled": {"2": "0-2,7"}}),
@@ -22,6 +24,12 @@ STORED = [
     (ledger.HoldsChanged({2: True}), {"held": {"2": True}}),
     (ledger.AttemptsJudged([ledger.Verdict(0, 3, 1, "lost")]), {"verdicts": [[0, 3, 1, "lost", None, None]]}),
     (ledger.RunResumed([[0, 3, 1]]), {"resumed": [[0, 3, 1]]}),
+    (ledger.TasksRetried([[0, 3, 1]], [[0, 4, 2]]), {"retried": [[0, 3, 1]], "restarted": [[0, 4, 2]]}),
+    (ledger.SkipsRequested([[0, "3-5"], [1, None]]), {"to_skip": [[0, "3-5"], [1, None]]}),
+    (ledger.SkipsConfirmed([[0, "3"]]), {"skipped": [[0, "3"]]}),
+    (ledger.FailuresAllowed([2]), {"allowed": [2]}),
+    (ledger.RequestsUpdated([[0, None, {"memory_mb": 5}]]), {"updated": [[0, None, {"memory_mb": 5}]]}),
+    (ledger.RunPriorityChanged(2, 8), {"priority": 2, "niceness": 8}),
     (ledger.ItemListsRead({1: ["x"], 2: "no such file"}), {"expanded": {"1": ["x"], "2": "no such file"}}),
     (ledger.ReuseDecided({1: {"error": "no key"}}), {"decided": {"1": {"error": "no key"}}}),
     (ledger.ResumeTimeNoted(1.5), {"released_at": 1.5}),
@@ -29,6 +37,7 @@ STORED = [
     (ledger.RunCancelled(), {"cancelled": True}),
     (ledger.HiddenJobsGivenUp(), {"given_up": True}),
     (ledger.RunClosed("failed", 2, []), {"closed": "failed", "final_exit_code": 2, "spans": []}),
+    (ledger.CloseTimeNoted(2.5), {"closed_at": 2.5}),
     (ledger.PublishingFailed("no room"), {"publish_error": "no room"}),
     (ledger.DriverChanged(None), {"driver": None}),
     (ledger.CapLearned(5), {"learned_cap": 5}),
