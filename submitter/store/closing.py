@@ -54,10 +54,12 @@ def close(state: RunState, outcome: FinalState, *also: Event, should_stop: Calla
                 write_listing(state)
         with suppress(OSError):
             save_timings(state)
-    exit_code = _run_finally(state, outcome, should_stop) if state.plan.final_argv else None
+    # Taken before `finally`, so that the command reads the status that the run is left with.
+    ended = time.time()
+    exit_code = _run_finally(state, outcome, ended, should_stop) if state.plan.final_argv else None
     own = ((result for chunk, result in node.results.items() if chunk not in node.reused) for node in state.nodes)
     spans = list(map(span_of, own)) if outcome == "succeeded" else []
-    state.commit(RunClosed(outcome, exit_code, spans), CloseTimeNoted(time.time()), *also)
+    state.commit(RunClosed(outcome, exit_code, spans), CloseTimeNoted(ended), *also)
     if notices.send_due(state):
         notices.wait_for_senders(NOTICE_WAIT_S)
 
@@ -105,7 +107,7 @@ def _note_added_inputs(state: RunState) -> None:
         files.replace(state.folder.added_inputs, files.encode(added))
 
 
-def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[], bool]) -> int:
+def _run_finally(state: RunState, outcome: FinalState, ended: float, should_stop: Callable[[], bool]) -> int:
     import subprocess
     import tempfile
 
@@ -113,7 +115,7 @@ def _run_finally(state: RunState, outcome: FinalState, should_stop: Callable[[],
     argv = files.with_script_file(
         [render(word, paths) for word in state.plan.final_argv or ()], state.folder.finally_log
     )
-    report = Status(state, Activity(driven=False)).json_pieces(state=outcome)
+    report = Status(state, Activity(driven=False)).json_pieces(state=outcome, ended=ended)
     env = {name: value for name, value in os.environ.items() if name not in state.plan.secret_variables}
     env |= {"SUBMIT_RUN": state.header.id, "SUBMIT_STATE": outcome, "SUBMIT_FINALLY": os.urandom(6).hex()}
     with open(state.folder.finally_log, "ab") as log, tempfile.TemporaryFile(dir=state.folder.path) as status:

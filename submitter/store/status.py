@@ -361,7 +361,10 @@ class Status:
         end = self._moment.time if self.is_live else self._closed_at
         if end is None:
             end = max((node.span[1] or 0 for node in self.nodes.values() if node.span), default=self.created)
-        return round(max(0.0, end - self.created), 3)
+        return self._since_submission_s(end)
+
+    def _since_submission_s(self, moment: float) -> float:
+        return round(max(0.0, moment - self.created), 3)
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -432,15 +435,19 @@ class Status:
     def to_json(self) -> StatusJson:
         return {**self.summary(), "nodes": {name: node.to_json() for name, node in self.nodes.items()}}
 
-    def json_pieces(self, *, state: OverallState | None = None, compact: bool = False) -> Iterator[str]:
+    def json_pieces(
+        self, *, state: OverallState | None = None, ended: float | None = None, compact: bool = False
+    ) -> Iterator[str]:
         """The text of `to_json()`, in pieces that stay small however many tasks there are.
 
         The run folder is read before this returns, so an error in reading it never cuts the text short.
+        `state` and `ended` are for a run that is about to close.
         """
         for node in self.nodes.values():
             _ = node.latest_attempts
         encoder = json.JSONEncoder(check_circular=False, separators=(",", ":") if compact else None)
-        ending = {"state": state, "shown_state": state, "remaining_s": 0.0} if state else {}
+        ending: dict[str, Any] = {"state": state, "shown_state": state, "remaining_s": 0.0} if state else {}
+        ending |= {"elapsed_s": self._since_submission_s(ended)} if ended else {}
         start = encoder.encode({**self.summary(), **ending, "nodes": {}}).removesuffix("}}")
         nodes = (
             node.json_pieces(encoder, encoder.item_separator * (at > 0) + encoder.encode(name) + encoder.key_separator)
