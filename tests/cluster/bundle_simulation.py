@@ -292,7 +292,8 @@ def simulate(seed):
         return world.faults + world.seen
 
 
-if __name__ == "__main__":
+def play_seeds(simulate, what):
+    """Plays the seeds that the command line names, and exits with 1 if any has broken a promise."""
     first, count = map(int, sys.argv[1:])
     seen, broken = Counter(), 0
     for seed in range(first, first + count):
@@ -301,5 +302,9 @@ if __name__ == "__main__":
         except AssertionError as error:
             broken += 1
             print(error, flush=True)
-    print(f"{count - broken} of {count} seeds kept the promises with bundles. Injected and seen: {dict(seen)}")
+    print(f"{count - broken} of {count} seeds kept the promises with {what}. Injected and seen: {dict(seen)}")
     sys.exit(bool(broken))
+
+
+if __name__ == "__main__":
+    play_seeds(simulate, "bundles")

@@ -6,15 +6,14 @@ The seeds take turns: a plain pipeline or one with items, with or without bundle
 """
 
 import contextlib
-import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from submitter import InputError
 from submitter.api.run import Run
 from submitter.cluster.cluster_driver import ClusterDriver
 from submitter.store.run_state import RunState
 
-from .bundle_simulation import BundleWorld
+from .bundle_simulation import BundleWorld, play_seeds
 from .pipelines import item_pipeline, plain_pipeline
 from .simulation import World, open_world
 
@@ -163,13 +162,4 @@ def simulate(seed):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    seen, broken = Counter(), 0
-    for seed in range(first, first + count):
-        try:
-            seen += simulate(seed)
-        except AssertionError as error:
-            broken += 1
-            print(error, flush=True)
-    print(f"{count - broken} of {count} seeds kept the promises with controls. Injected and seen: {dict(seen)}")
-    sys.exit(bool(broken))
+    play_seeds(simulate, "controls")
