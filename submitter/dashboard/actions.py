@@ -94,7 +94,9 @@ class Action:
         tasks = self._arguments.get("node") if tasks is None else tasks
         if isinstance(tasks, str):
             name, chunks = self.run.select(tasks)
-            tasks = {name: self._text("chunk") or chunks}
+            tasks = {name: chunks or self._text("chunk") or None}
+        elif self._text("chunk"):
+            raise InputError("this needs a node", "Give `node` too, or name the chunk in `tasks`.", place="chunk")
         if tasks is not None and not (isinstance(tasks, dict) and tasks):
             raise InputError(
                 "this names no tasks", 'Write it like "render@1010" or {"render": "0-3,7"}.', place="tasks"
@@ -233,8 +235,8 @@ def action_routes(cache: RunCache) -> Blueprint:
             raise InputError("the request's body is not a JSON object")
         arguments = {**request.args, **body}
         known = ("token", "dry_run", "expect", "tasks", "node", "chunk", "state", *SETTINGS)
-        # A misspelt `dry_run` or `tasks` would do more than was meant.
-        for key in arguments.keys() - set(known) if action in CONTROLS else ():
+        # A misspelt `dry_run` or `tasks` would do more than was meant. The older actions allow any query.
+        for key in (arguments if action in CONTROLS else body).keys() - set(known):
             raise InputError(f"unknown argument {key!r}", suggest(key, known))
         with cache.acting_on(run_id) as folder:
             asked = Action(folder, action, arguments)

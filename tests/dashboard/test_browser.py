@@ -126,6 +126,7 @@ def test_retry_skip_and_update_while_the_rest_goes_on(project, engine, dashboard
 def test_a_cancelled_run_is_not_running_while_finally_is(project, engine, dashboard, page):
     project.pipeline({"a": {"command": "sleep 600"}}, **{"finally": after("gate")})
     run = project.run(*engine)["run"]
+    page.expected_errors.append(502)  # if a follow-up job runs `finally`, the answer is that it has not ended yet
     with open_page() as watcher:
         watcher.goto(dashboard.url("/"))
         page.goto(dashboard.url(f"/runs/{run}/node?name=a"))
@@ -141,7 +142,7 @@ def test_a_cancelled_run_is_not_running_while_finally_is(project, engine, dashbo
         shows(watcher, "cancelling")
         project.write("gate", "")
         shows(watcher, "cancelled")
-    expect(page.get_by_role("dialog")).to_be_hidden()
+    expect(page.locator("#dialog")).not_to_have_attribute("aria-busy", "true")
     expect(page.locator("#task-0 td:has(.state)")).to_have_text("■ cancelled")
 
 

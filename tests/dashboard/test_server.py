@@ -177,7 +177,8 @@ def test_the_controls_in_the_api(app, project, failed_run):
 
     for tasks in (None, {}, [], 3, "nope", {MARKUP: "9"}, {MARKUP: "0-99999999999"}, {MARKUP: []}, {MARKUP: [-1]}):
         post("skip", 409, tasks=tasks)
-    assert "Did you mean 'dry_run'?" in post("skip", 409, tasks=MARKUP, dryrun=True)["error"]
+    assert "Did you mean 'dry_run'?" in post("resume", 409, dryrun=True)["error"]
+    assert "needs a node" in post("update", 409, chunk=1, memory="1G")["error"]
     assert "none of these tasks is running" in post("skip", 409, state="running")["error"]
     assert "already ended" in post("pause", 409, dry_run=True)["error"]
     for arguments in ({"tasks": f"{MARKUP}@@x"}, {"node": MARKUP}, {"state": "failed"}, {"tasks": {MARKUP: [0, 1]}}):
