@@ -47,7 +47,9 @@ class Judge:
 
     def note_never_started(self, elements: Elements) -> None:
         """Note elements that were cancelled while pending. They wrote nothing, so they need no grace period."""
-        self._never_started.update(element_keys(elements))
+        # One that is pending because it was requeued may still have a runner on a host that hangs.
+        state = self._client.state
+        self._never_started.update(k for k in element_keys(elements) if all(j.end for j in state.element_journals(*k)))
 
     def judge_ended(self, read_at: float) -> bool:
         """Record how elements ended. Returns False while a journal may still be on its way."""
@@ -100,14 +102,14 @@ class Judge:
 
     def _revoke_claim(self, element: _EndedElement) -> bool:
         """Tell a runner that may have outlived its job to stop, and start the wait for that. Returns False if done."""
-        journals, key = element.journals, (element.job.number, element.index)
-        if not journals or journals[-1].end or not journals[-1].header or journals[-1].path in self._revoked:
-            return False
-        files.create(element.state.folder.claim_revoked(*key, len(journals) - 1), "")
-        self._revoked.add(journals[-1].path)
-        wait_s = max(self._client.requests.grace_s, journals[-1].header.get("stops_within_s", 0))
-        self._wait_until[key] = time.monotonic() + wait_s
-        return True
+        key, wait_s = (element.job.number, element.index), None
+        for claim, journal in enumerate(element.journals):
+            if journal.header and not journal.end and journal.path not in self._revoked:
+                files.create(element.state.folder.claim_revoked(*key, claim), "")
+                self._revoked.add(journal.path)
+                wait_s = max(self._client.requests.grace_s, journal.header.get("stops_within_s", 0))
+                self._wait_until[key] = time.monotonic() + wait_s
+        return wait_s is not None
 
 
 def confirm_failures(client: SchedulerClient, retry: Job) -> bool:
@@ -164,7 +166,9 @@ class _EndedElement:
         if end == "finished" or not (self.unstarted or self.cut_short):
             return True
         # After a stop the scheduler may have started it again, unless it says why it ended it.
-        if end == "stopped" and self.reason in ("timeout", "cancelled", "preempted", "out_of_memory"):
+        # It may also have been stopped while it was still waiting for an earlier runner to end.
+        have_all_ended = end and all(journal.end for journal in self.journals)
+        if have_all_ended and self.reason in ("timeout", "cancelled", "preempted", "out_of_memory"):
             return True
         if self.cut_short:
             return False

@@ -248,13 +248,13 @@ def _shown(key: str, value: Any) -> str:
 
 def confirm_skips(state: RunState, held: Collection[Task]) -> None:
     """Let the run go on without the tasks to be skipped, except those that may still be running. Raises Conflict."""
-    rows = [
-        (position, ranges)
-        for position, node in enumerate(state.nodes)
-        if (ranges := format_ranges(chunk for chunk in node.unconfirmed_skips if (position, chunk) not in held))
-    ]
-    if rows:
-        state.commit(SkipsConfirmed(rows))
+    event = SkipsConfirmed([], [])
+    for position, node in enumerate(state.nodes):
+        if free := {chunk for chunk in node.unconfirmed_skips if (position, chunk) not in held}:
+            for rows, chunks in zip(event, (free - node.results.keys(), free & node.results.keys()), strict=True):
+                rows += [(position, format_ranges(chunks))] if chunks else []
+    if any(event):
+        state.commit(event)
 
 
 def record_allowed_failures(state: RunState) -> None:

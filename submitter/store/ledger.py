@@ -220,6 +220,8 @@ class SkipsRequested(NamedTuple):
 class SkipsConfirmed(NamedTuple):
     skipped: list[tuple[int, str]]
     """Chunks that were to be skipped, and that nothing can be running any more. The run goes on without them."""
+    too_late: list[tuple[int, str]]
+    """Those that succeeded first. A host that has yet to see their results must not go on without them."""
 
 
 class FailuresAllowed(NamedTuple):

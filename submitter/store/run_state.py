@@ -267,10 +267,8 @@ class RunState:
                 ledger.TasksRetried() | ledger.SkipsRequested() | ledger.RequestsUpdated() | ledger.RunPriorityChanged()
             ):
                 self._apply_control(event)
-            case ledger.SkipsConfirmed(tasks):
-                self.jobs_before_skip = len(self.jobs)
-                for position, ranges in tasks:
-                    self.nodes[position].unconfirmed_skips.difference_update(parse_ranges(ranges))
+            case ledger.SkipsConfirmed():
+                self._confirm_skips(event)
             case ledger.FailuresAllowed(positions):
                 for position in positions:
                     self.nodes[position].allowed_in_ledger = True
@@ -368,6 +366,14 @@ class RunState:
             node.skipped_by[chunk] = action["user"]
             node.unconfirmed_skips.add(chunk)
             node.controlled_at.setdefault(chunk, []).append(action["time"])
+
+    def _confirm_skips(self, event: ledger.SkipsConfirmed) -> None:
+        self.jobs_before_skip = len(self.jobs) if event.skipped else self.jobs_before_skip
+        for position, ranges in (*event.skipped, *event.too_late):
+            self.nodes[position].unconfirmed_skips.difference_update(parse_ranges(ranges))
+        for position, ranges in event.too_late:
+            for chunk in parse_ranges(ranges):
+                del self.nodes[position].skipped_by[chunk]
 
     def _update(self, rows: list[tuple[int, str | None, dict[str, Any]]]) -> None:
         niceness = self.niceness_by_node()

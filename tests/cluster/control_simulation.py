@@ -11,6 +11,7 @@ from collections import defaultdict
 from submitter import InputError
 from submitter.api.run import Run
 from submitter.cluster.cluster_driver import ClusterDriver
+from submitter.store.ledger import read_events
 from submitter.store.run_state import RunState
 
 from .bundle_simulation import BundleWorld, play_seeds
@@ -142,7 +143,7 @@ class WithControls:
         ]
         self.seen["ended to skip"] += any("to skip it" in detail for detail in details)
         self.seen["ended to retry"] += any("to run it again" in detail for detail in details)
-        self.seen["skip too late"] += any(node.skipped_by.keys() & node.results.keys() for node in state.nodes)
+        self.seen["skip too late"] += any(getattr(event, "too_late", None) for event in read_events(self.folder))
 
 
 class ControlWorld(WithControls, World):

@@ -26,7 +26,7 @@ STORED = [
     (ledger.RunResumed([[0, 3, 1]]), {"resumed": [[0, 3, 1]]}),
     (ledger.TasksRetried([[0, 3, 1]], [[0, 4, 2]]), {"retried": [[0, 3, 1]], "restarted": [[0, 4, 2]]}),
     (ledger.SkipsRequested([[0, "3-5"], [1, None]]), {"to_skip": [[0, "3-5"], [1, None]]}),
-    (ledger.SkipsConfirmed([[0, "3"]]), {"skipped": [[0, "3"]]}),
+    (ledger.SkipsConfirmed([[0, "3"]], [[0, "4"]]), {"skipped": [[0, "3"]], "too_late": [[0, "4"]]}),
     (ledger.FailuresAllowed([2]), {"allowed": [2]}),
     (ledger.RequestsUpdated([[0, None, {"memory_mb": 5}]]), {"updated": [[0, None, {"memory_mb": 5}]]}),
     (ledger.RunPriorityChanged(2, 8), {"priority": 2, "niceness": 8}),
