@@ -123,14 +123,26 @@ def _routes(outline: Outline) -> dict[Edge, list[Place]]:
     return routes
 
 
-def _dot_source(outline: Outline, routes: dict[Edge, list[Place]], ids: dict[Place, str]) -> Iterator[str]:
-    """Describe the outline to Graphviz by sizes and `ids` alone, so that no user's text reaches it."""
-    columns = outline.columns
+def _box_sizes(outline: Outline) -> dict[str, Point]:
+    """Give each box's width, with the arrows that point at it, and its height. A column's boxes are equally wide."""
     widths: dict[int, int] = defaultdict(int)
-    for name, column in columns.items():
+    for name, column in outline.columns.items():
         least = MIN_FOLDED_WIDTH if name in outline.folded else MIN_BOX_WIDTH
         widths[column] = max(widths[column], least, _text_size(name)[0] + BOX_PADDING_X)
-    members = defaultdict(list)
+    return {
+        name: (widths[column] + ARROW_LENGTH, _text_size(name)[1] + BOX_PADDING_Y)
+        for name, column in outline.columns.items()
+    }
+
+
+def _column_gap(outline: Outline) -> int:
+    # The edges of a tall column need more room to be told apart.
+    return min(MAX_COLUMN_GAP, MIN_COLUMN_GAP + 3 * max(Counter(outline.columns.values()).values()))
+
+
+def _dot_source(outline: Outline, routes: dict[Edge, list[Place]], ids: dict[Place, str]) -> Iterator[str]:
+    """Describe the outline to Graphviz by sizes and `ids` alone, so that no user's text reaches it."""
+    sizes, gap, members = _box_sizes(outline), _column_gap(outline), defaultdict(list)
     for place in ids:
         members[place.frame if isinstance(place, Waypoint) else outline.parents.get(place)].append(place)
 
@@ -138,16 +150,14 @@ def _dot_source(outline: Outline, routes: dict[Edge, list[Place]], ids: dict[Pla
         for place in members[frame]:
             if isinstance(place, Waypoint):
                 yield ids[place]
-            elif place in columns:
-                width, height = widths[columns[place]] + ARROW_LENGTH, _text_size(place)[1] + BOX_PADDING_Y
+            elif place in sizes:
+                width, height = sizes[place]
                 yield f"{ids[place]} [width={width / _DPI}, height={height / _DPI}]"
             else:
                 width, height = _text_size(place)
                 title = f'<table fixedsize="true" width="{width + 24}" height="{height}"><tr><td></td></tr></table>'
                 yield from (f"subgraph {ids[place]} {{ margin=10; label=<{title}>", *contents(place), "}")
 
-    # The edges of a tall column need more room to be told apart.
-    gap = min(MAX_COLUMN_GAP, MIN_COLUMN_GAP + 3 * max(Counter(columns.values()).values()))
     yield f"digraph {{ rankdir=LR; newrank=true; splines=none; ranksep={gap / _DPI}; nodesep={ROW_GAP / _DPI}"
     yield from (limits for size, limits in LESS_EFFORT.items() if len(ids) >= size)
     yield 'node [shape=box, fixedsize=true, label="", width=0.02, height=0.02]'
@@ -159,39 +169,67 @@ def _dot_source(outline: Outline, routes: dict[Edge, list[Place]], ids: dict[Pla
     yield "}"
 
 
+class _Placement(NamedTuple):
+    centres: dict[Place, Point]
+    frames: list[Box]
+    size: Point
+
+
 def _numbers(text: str) -> list[float]:
     return [float(number) for number in text.split(",")]
 
 
-def lay_out(outline: Outline, time_limit_s: float | None = None) -> Drawing:
-    """Lay an outline out from left to right. Raises LayoutError."""
-    routes, frame_names = _routes(outline), sorted(set(outline.parents.values()))
-    places = dict.fromkeys([*outline.columns, *(place for route in routes.values() for place in route)])
+def _place_with_graphviz(
+    outline: Outline, routes: dict[Edge, list[Place]], places: list[Place], time_limit_s: float | None
+) -> _Placement | None:
+    frame_names = sorted(set(outline.parents.values()))
     ids: dict[Place, str] = {place: f"n{index}" for index, place in enumerate(places)}
     ids.update((name, f"cluster{index}") for index, name in enumerate(frame_names))
-    layout = run_dot("\n".join(_dot_source(outline, routes, ids)), time_limit_s)
+    if (layout := run_dot("\n".join(_dot_source(outline, routes, ids)), time_limit_s)) is None:
+        return None
     placed = {entry["name"]: entry for entry in layout["objects"]}
     left, bottom, right, top = _numbers(layout["bb"])
 
     def point(x: float, y: float) -> Point:
         return round(x - left) + MARGIN, round(top - y) + MARGIN
 
-    centres = {place: point(*_numbers(placed[ids[place]]["pos"])) for place in places}
-    half_widths: dict[int, int] = defaultdict(int)  # of each column, by the x of its centre
-    boxes, frames = [], []
-    for name in outline.columns:
-        width, height = (round(float(placed[ids[name]][side]) * _DPI) for side in ("width", "height"))
-        x, y = centres[name]
-        half_widths[x] = max(half_widths[x], half := width // 2)
-        boxes.append(Box(name, wrap(name), x - half + ARROW_LENGTH, y - height // 2, 2 * half - ARROW_LENGTH, height))
+    frames = []
     for name in frame_names:
         x0, y0, x1, y1 = _numbers(placed[ids[name]]["bb"])
         frames.append(Box(name, wrap(name), *point(x0, y1), round(x1 - x0), round(y1 - y0)))
+    centres = {place: point(*_numbers(placed[ids[place]]["pos"])) for place in places}
+    return _Placement(centres, frames, (round(right - left) + 2 * MARGIN, round(top - bottom) + 2 * MARGIN))
+
+
+def _stack(outline: Outline, places: list[Place]) -> _Placement:
+    """Stack each column from the top, in the plan's order and with no frames, for hosts that lack Graphviz."""
+    sizes, gap, columns = _box_sizes(outline), _column_gap(outline), defaultdict(list)
+    for place in places:
+        column, size = (outline.columns[place], sizes[place]) if isinstance(place, str) else (place.column, (0, 0))
+        columns[column].append((place, size))
+    centres, left, bottom = {}, MARGIN, 0
+    for _, members in sorted(columns.items()):
+        width, top = max(size[0] for _, size in members), MARGIN
+        for place, (_, height) in members:
+            centres[place], top = (left + width // 2, top + height // 2), top + height + ROW_GAP
+        left, bottom = left + width + gap, max(bottom, top)
+    return _Placement(centres, [], (left - gap + MARGIN, bottom - ROW_GAP + MARGIN))
+
+
+def lay_out(outline: Outline, time_limit_s: float | None = None) -> Drawing:
+    """Lay an outline out from left to right. Raises LayoutError."""
+    routes = _routes(outline)
+    places = list(dict.fromkeys([*outline.columns, *(place for route in routes.values() for place in route)]))
+    centres, frames, size = _place_with_graphviz(outline, routes, places, time_limit_s) or _stack(outline, places)
+    half_widths: dict[int, int] = defaultdict(int)  # of each column, by the x of its centre
+    boxes = []
+    for name, (width, height) in _box_sizes(outline).items():
+        x, y = centres[name]
+        half_widths[x] = max(half_widths[x], half := width // 2)
+        boxes.append(Box(name, wrap(name), x - half + ARROW_LENGTH, y - height // 2, 2 * half - ARROW_LENGTH, height))
 
     def gap_ends(route: list[Place]) -> Iterator[Point]:
         for (x0, y0), (x1, y1) in pairwise(centres[place] for place in route):
             yield from ((x0 + half_widths[x0], y0), (x1 - half_widths[x1], y1))
 
-    curves = [Curve(edge, list(gap_ends(route))) for edge, route in routes.items()]
-    width, height = round(right - left) + 2 * MARGIN, round(top - bottom) + 2 * MARGIN
-    return Drawing(boxes, frames, curves, width, height)
+    return Drawing(boxes, frames, [Curve(edge, list(gap_ends(route))) for edge, route in routes.items()], *size)

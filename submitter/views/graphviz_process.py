@@ -6,6 +6,7 @@ Graphviz is not thread-safe, cannot be interrupted and writes to standard error,
 from __future__ import annotations
 
 import json
+import logging
 import subprocess
 import sys
 from functools import lru_cache
@@ -14,10 +15,9 @@ from typing import Any
 from ..errors import SubmitError
 from ..interpreter import module_command
 
-_SYSTEM_LIBRARIES = (
-    "Graphviz needs the system's X11 and GLib libraries, but no display: "
-    "`apt install libxrender1 libxext6 libglib2.0-0 libexpat1`, or `dnf install libXrender libXext glib2 expat`."
-)
+logger = logging.getLogger(__name__)
+
+_NOT_INSTALLED = 69
 
 
 class LayoutError(SubmitError):
@@ -28,22 +28,30 @@ class LayoutError(SubmitError):
 
 
 @lru_cache(maxsize=32)
-def run_dot(source: str, time_limit_s: float | None) -> dict[str, Any]:
-    """Lay out a graph in the DOT language, and return Graphviz's `json0` output. Callers share the result."""
+def run_dot(source: str, time_limit_s: float | None) -> dict[str, Any] | None:
+    """Lay out a graph in the DOT language, and return Graphviz's `json0` output. Callers share the result.
+
+    Returns None if Graphviz is not installed, or lacks a system library.
+    """
     argv = module_command(sys.executable, __name__)
     try:
         done = subprocess.run(argv, input=source, capture_output=True, text=True, timeout=time_limit_s)
     except subprocess.TimeoutExpired:
         remedy = "`submit graph --format svg` has no time limit."
         raise LayoutError(f"its layout takes over {time_limit_s:g} seconds", remedy) from None
+    if done.returncode == _NOT_INSTALLED:
+        logger.info("drawing the graph without Graphviz: %s", done.stderr.strip())
+        return None
     if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"Graphviz ended with code {done.returncode}"
-        raise LayoutError(cause, _SYSTEM_LIBRARIES) if "shared object" in cause else LayoutError(cause)
+        raise LayoutError(done.stderr.strip().rpartition("\n")[2] or f"Graphviz ended with code {done.returncode}")
     layout: dict[str, Any] = json.loads(done.stdout)
     return layout
 
 
 def main() -> None:
-    from pygraphviz import AGraph
-
+    try:
+        from pygraphviz import AGraph
+    except ImportError as error:
+        print(error, file=sys.stderr)
+        sys.exit(_NOT_INSTALLED)
     sys.stdout.buffer.write(AGraph(string=sys.stdin.read()).draw(format="json0", prog="dot"))

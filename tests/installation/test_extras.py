@@ -10,7 +10,13 @@ def test_the_hint_names_one_extras_requirements_and_never_our_own_name(monkeypat
     monkeypatch.setattr(registry, "find_spec", lambda name: name == "pip")
     words = shlex.split(registry.install_hint("dashboard").removeprefix("Install the dashboard extra: "))
     assert words[:4] == [sys.executable, "-m", "pip", "install"]
-    assert [word.partition(">=")[0] for word in words[4:]] == ["flask", "pillow", "prometheus-client", "waitress"]
+    assert [word.partition(">=")[0] for word in words[4:]] == [
+        "flask",
+        "pillow",
+        "prometheus-client",
+        "pygraphviz",
+        "waitress",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -223,11 +223,10 @@ def test_a_page_has_limits_and_the_svg_file_has_none(project, monkeypatch):
     assert (drawings, "it has 2 boxes" in problem, len(graph.whole_drawing(plan).boxes)) == ([], True, 2)
 
 
-def test_without_the_systems_libraries_the_remedy_is_named_and_the_report_is_written(project, monkeypatch):
+def test_without_graphviz_the_drawing_is_still_true(project, monkeypatch):
     missing = "libXrender.so.1: cannot open shared object file: No such file or directory"
     monkeypatch.setenv("PYTHONPATH", str(project.write("site/pygraphviz.py", f"raise ImportError({missing!r})").parent))
-    project.pipeline({"a": node()})
-    project.run()
-    assert "apt install libxrender1" in project.cli("graph", "--format", "svg", code=1).stderr
-    project.cli("report", "--html", "report.html")
-    assert "apt install libxrender1" in (project.folder / "report.html").read_text()
+    project.pipeline(nodes := random_nodes(random.Random(1), 60))
+    drawn = project.cli("graph", "pipeline.json", "--format", "svg", "-v")
+    assert missing in drawn.stderr
+    Picture(drawn.stdout).check().check_against(nodes)
