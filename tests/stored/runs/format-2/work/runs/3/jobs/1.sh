@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.guard.3-wxu5zc.1
-#SBATCH --comment=dag-submitter:label=farm:node=guard:run=3-wxu5zc.1
+#SBATCH --job-name=farm.guard.3-kwvex5.1
+#SBATCH --comment=dag-submitter:label=farm:node=guard:run=3-kwvex5.1
 #SBATCH --begin=now+15
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

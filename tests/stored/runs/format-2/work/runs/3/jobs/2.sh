@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.a.3-wxu5zc.2
-#SBATCH --comment=dag-submitter:label=farm:node=a:run=3-wxu5zc.2
+#SBATCH --job-name=farm.a.3-kwvex5.2
+#SBATCH --comment=dag-submitter:label=farm:node=a:run=3-kwvex5.2
 #SBATCH --array=0-1
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

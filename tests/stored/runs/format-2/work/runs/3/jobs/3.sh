@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.b.3-wxu5zc.3
-#SBATCH --comment=dag-submitter:label=farm:node=b:run=3-wxu5zc.3
+#SBATCH --job-name=farm.b.3-kwvex5.3
+#SBATCH --comment=dag-submitter:label=farm:node=b:run=3-kwvex5.3
 #SBATCH --array=0-0
 #SBATCH --dependency=afterok:2
 #SBATCH --kill-on-invalid-dep=yes

@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.follow-up.3-wxu5zc.4
-#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=3-wxu5zc.4
+#SBATCH --job-name=farm.follow-up.3-kwvex5.4
+#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=3-kwvex5.4
 #SBATCH --dependency=afternotok:2?afterany:3
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

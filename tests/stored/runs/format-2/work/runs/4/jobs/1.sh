@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.guard.4-aqeffq.1
-#SBATCH --comment=dag-submitter:label=farm:node=guard:run=4-aqeffq.1
+#SBATCH --job-name=farm.guard.4-2tk4em.1
+#SBATCH --comment=dag-submitter:label=farm:node=guard:run=4-2tk4em.1
 #SBATCH --begin=now+15
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

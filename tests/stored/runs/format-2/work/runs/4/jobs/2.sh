@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.a.4-aqeffq.2
-#SBATCH --comment=dag-submitter:label=farm:node=a:run=4-aqeffq.2
+#SBATCH --job-name=farm.a.4-2tk4em.2
+#SBATCH --comment=dag-submitter:label=farm:node=a:run=4-2tk4em.2
 #SBATCH --array=0-1
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.b.4-aqeffq.3
-#SBATCH --comment=dag-submitter:label=farm:node=b:run=4-aqeffq.3
+#SBATCH --job-name=farm.b.4-2tk4em.3
+#SBATCH --comment=dag-submitter:label=farm:node=b:run=4-2tk4em.3
 #SBATCH --array=0-0
 #SBATCH --dependency=afterok:7
 #SBATCH --kill-on-invalid-dep=yes

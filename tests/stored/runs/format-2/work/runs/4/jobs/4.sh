@@ -1,6 +1,6 @@
 #!/bin/bash
-#SBATCH --job-name=farm.follow-up.4-aqeffq.4
-#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=4-aqeffq.4
+#SBATCH --job-name=farm.follow-up.4-2tk4em.4
+#SBATCH --comment=dag-submitter:label=farm:node=follow-up:run=4-2tk4em.4
 #SBATCH --dependency=afternotok:7?afterany:8
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
