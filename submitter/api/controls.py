@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import getpass
+import operator
 import os
 import re
+import reprlib
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -52,11 +54,17 @@ def select(state: RunState, tasks: Tasks) -> Selection:
         if tasks in plan.includes and tasks not in plan.positions:
             return {plan.positions[name]: None for name in plan.includes[tasks] if name in plan.positions}
         return dict([state.select(tasks)])
-    selection = {state.locate(name, None): None if c is None else sorted(set(c)) for name, c in tasks.items()}
-    for name, chunks in zip(tasks, selection.values(), strict=True):
+    try:
+        named = {str(name): None if c is None else sorted({*map(operator.index, c)}) for name, c in tasks.items()}
+    except (AttributeError, TypeError):
+        named = {}
+    if not named or [] in named.values():
+        remedy = """Give "NODE", "NODE@ITEMS", or chunk numbers by node, as in {"render": [3, 7], "comp": None}."""
+        raise InputError(f"{reprlib.repr(tasks)} names no tasks", remedy, place="tasks")
+    for name, chunks in named.items():
         for chunk in (chunks[0], chunks[-1]) if chunks else ():
             state.locate(name, chunk)
-    return selection
+    return {state.locate(name, None): chunks for name, chunks in named.items()}
 
 
 def parse_update(typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +81,11 @@ def parse_update(typed: Mapping[str, Any]) -> dict[str, Any]:
     if not (given := {key: value for key, value in typed.items() if value is not None}):
         raise InputError("nothing is to be changed", f"Give at least one of: {', '.join(typed)}.")
     if isinstance(given.get("slots"), str):
-        given["slots"] = re.split(r"\s*[-,]\s*", given["slots"].strip("[] "))
+        ends = re.fullmatch(r"[\[\s]*([0-9]{1,6})(?:\s*[-,]\s*([0-9]{1,6}))?[\s\]]*", given["slots"])
+        if not ends or int(ends[1]) > int(ends[2] or ends[1]):
+            remedy = "Give a number, or the least and the most, as in 2-8."
+            raise InputError(f"{given['slots']!r} is not a count or a range", remedy, place="slots")
+        given["slots"] = [ends[1], ends[2] or ends[1]]
     update = validate(Update, given, Document(given, ""))
     return plan_fields({key: getattr(update, key) for key in given})
 

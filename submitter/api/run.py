@@ -43,7 +43,9 @@ logger = logging.getLogger(__name__)
 
 Progress = Callable[[Status], None]
 POLL_INTERVAL_S = 0.5
-STARTS_AGAIN_REMARK = "The run had stopped, and goes on in the background. Other failed tasks stay failed."
+STARTS_AGAIN_REMARK = (
+    "The run had stopped, and goes on in the background. Other failed tasks stay failed until `submit resume`."
+)
 STOPPED_REMARK = "The run has stopped, so this holds once it goes on."
 RECORDED_REMEDY = "It is recorded, and the run's next follow-up job carries it out. To have that done now, try again."
 NO_QUEUE_REMARK = "Runs on this machine wait in no queue, so a queue or a run's priority changes nothing here."
@@ -326,8 +328,8 @@ class Run:
         self,
         tasks: Tasks | None = None,
         *,
-        memory: str | int | None = None,
-        time: str | int | None = None,
+        memory: str | None = None,
+        time: str | None = None,
         slots: str | int | tuple[int, int] | None = None,
         queue: str | None = None,
         retries: int | None = None,
@@ -346,6 +348,7 @@ class Run:
         of_run = values.pop("priority", None) if tasks is None else None
         others = [] if of_run is None else list(controls.other_live_runs(self._state))
         top = max(0, of_run or 0, *(other.priority for other in others))
+        behind = [other for other in others if other.niceness != top - other.priority]
 
         def decide(state: RunState) -> Decision:
             decision = Decision([], {}, "")
@@ -358,13 +361,17 @@ class Run:
                 decision = decision._replace(remarks=[*decision.remarks, NO_QUEUE_REMARK])
             if of_run is None:
                 return decision
+            if behind and self._driver.has_queue:
+                runs = some_of([other.header.id for other in behind])
+                remark = f"Queued again, in the new order: the waiting jobs of {runs}."
+                decision = decision._replace(remarks=[*decision.remarks, remark])
             text = f"{decision.text} Set the run's priority to {of_run}.".lstrip()
             return decision._replace(events=[*decision.events, RunPriorityChanged(of_run, top - of_run)], text=text)
 
         effect = self._control("update", decide, dry_run, warn)
         if of_run is not None and not dry_run and self._driver.has_queue:
             controls.note_priority(self._state)
-            for other in (other for other in others if other.niceness != top - other.priority):
+            for other in behind:
                 try:
                     Run(other)._make_way(self.id, top, warn)
                 except SubmitError as error:
@@ -383,12 +390,16 @@ class Run:
 
     def _control(self, action: ActionName, decide: Callable[[RunState], Decision], dry_run: bool, warn: Warn) -> Effect:
         """Record a decision, made anew after each conflict, and have it carried out."""
+        from ..store.controls import left_alone
         from ..store.resuming import check_resumable, prepare_resume
 
         state, has_lease = self._state, False
         with storage_errors(), ExitStack() as stack:
             self._require_in_place(f"take a {action}" if action != "update" else "be updated")
             self._require_visible()
+            if action == "retry" and not state.closed and not state.cancelled:
+                # A task whose job was cancelled or lost counts as failed only once that is recorded.
+                self._driver.judge(state)
             while True:
                 is_driven = self._observe(fresh=True).driven
                 if state.closed == "succeeded":
@@ -399,7 +410,7 @@ class Run:
                     has_lease = stack.enter_context(work_lease(state.folder.work)) or True
                     continue
                 if starts_again:
-                    check_resumable(state, is_live=False)
+                    check_resumable(state, is_live=False, left_alone=left_alone(state, decision))
                     refuse_common_outputs(state)
                 remarks = [STARTS_AGAIN_REMARK] if starts_again else [] if is_live else [STOPPED_REMARK]
                 if dry_run or not decision.events:

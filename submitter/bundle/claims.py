@@ -75,8 +75,12 @@ class ClaimLog:
         known here will have been made in the light of the last retry, skip or update.
         """
         self.read()
-        self.close(-state.last_control)  # No bundle has this number, so it only adds that entry, and only once.
+        self._mark(state.last_control)
         return {(claim.node, claim.chunk) for claim in self.holders if claim.is_open(state)}
+
+    def _mark(self, ledger_entry: int) -> None:
+        """Add an entry that changes no claim, once for this ledger entry. It closes a bundle that cannot exist."""
+        self.close(-ledger_entry)
 
     def _apply(self, entry: dict[str, Any]) -> list[Claim]:
         job, claimed = entry["job"], list(_from_rows(entry["claimed"]))

@@ -94,6 +94,9 @@ def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None
     rest = list(words)
     # A file without an extension is taken for a node, because a script may have the name of the node that runs it.
     is_file = bool(rest) and os.path.isfile(rest[0]) and bool(os.path.splitext(rest[0])[1])
+    if len(selectors := [word for word in rest[is_file:] if "@" in word]) > 1:
+        remedy = "Name one node at a time, with commas between its items, as in render@3,7."
+        raise InputError(f"{selectors[1]} comes after {selectors[0]}", remedy)
     run = Run.open(rest.pop(0) if len(rest) > 2 or is_file or (rest and is_run_id(rest[0])) else None, work=work)
     if (
         len(rest) == 1

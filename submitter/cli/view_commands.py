@@ -207,8 +207,10 @@ def results(words: tuple[str, ...], sort: str | None, csv: str | None, work: str
             write_rows([*map(list, rows[:1]), *(row.values() for row in rows)], file)
     if as_json:
         print_json({"run": run.id, "node": run.select(node)[0], "rows": rows})
-    else:
+    elif rows:
         print_table(tables.results_table(rows, printable))
+    else:
+        click.echo(printable(f"{node} has no chunks, so there are no results."), err=True)
 
 
 @click.command()

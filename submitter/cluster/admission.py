@@ -29,6 +29,7 @@ TARGET_JOB_S = 300.0
 MAX_CHUNKS_PER_JOB = 1000
 JOBS_WITHOUT_HISTORY = 100
 RUNS_CONSULTED = 10
+CHANGE_THE_NODE = "Change the node's levels or resources, or the site profile."
 
 
 def admit(plan: Plan, work: str, engine: SchedulerEngine, site: Site | None, warn: Warn) -> Plan:
@@ -56,7 +57,7 @@ def check_update(plan: Plan, updated: Sequence[PlannedNode], work: str, engine: 
     router = Router(plan, engine, engine.site())
     check = _HostCheck(router, engine, replace(plan, file=None), work, warn)
     for node in updated:
-        check.refuse_if_it_cannot_run(node)
+        check.refuse_if_it_cannot_run(node, "Ask for less, or name another queue.")
         routes = router.routes(node, node.job_resources) if engine.capabilities.verifies else []
         refusals = [router.try_job(route, work) for route in routes]
         if refusals and refusals[0] and all(refusal and type(refusal) is not QueueFull for refusal in refusals):
@@ -118,9 +119,8 @@ class _HostCheck:
         self._refuse_unless_accepted(placed, cause, f"Lower the {what}' counts or levels.", f"nodes.{node.name}.{key}")
         return placed
 
-    def refuse_if_it_cannot_run(self, node: PlannedNode) -> None:
+    def refuse_if_it_cannot_run(self, node: PlannedNode, remedy: str = CHANGE_THE_NODE) -> None:
         route, place = self._route(node), f"nodes.{node.name}"
-        remedy = "Change the node's levels or resources, or the site profile."
         kind, count = "batch" if node.program.batch else "pack", node.chunks_per_job
         remedy += f" A {kind} of {count} gets {count} times the time." if count > 1 else ""
         remedy += " With `checkpoint`, `time` is the limit for one start." if node.program.checkpoint else ""

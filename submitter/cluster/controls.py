@@ -82,9 +82,9 @@ class Controls:
             self.to_fence.setdefault(job.number, set()).add(index)
 
     def _is_outdated(self, job: Job, chunks: list[int]) -> bool:
-        """Whether a pending element has another priority by now, or expects a result that a skip has taken away."""
+        """Whether a pending element is out of order by now, or expects a result that a skip has taken away."""
         state, node = self._state, self._state.nodes[job.node]
-        if job.number <= max(state.jobs_before_priority, node.jobs_before_priority):
+        if job.number <= max(state.jobs_before_priority, node.jobs_before_reordering):
             return True
         if job.number > state.jobs_before_skip or not job.links:
             return False

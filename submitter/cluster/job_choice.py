@@ -272,7 +272,8 @@ class JobChooser:
             alike = self._linkable_packs(position, candidates, request.partners)
             for avoid, packs in self._by_hosts_to_avoid(position, alike, request) if alike else ():
                 # Two arrays of a throttled node take turns, so that one is running while the next is submitted.
-                most = (self._window(position) or 0) // 2 if position in self.throttled else len(packs)
+                window = self._window(position)
+                most = window // 2 if window and position in self.throttled else len(packs)
                 while packs and (size := self._room_for(min(len(packs), most))):
                     self._add_job(position, packs[:size], needed, request, avoid)
                     packs = packs[size:]
@@ -358,12 +359,26 @@ class JobChooser:
         if not limit:
             return True
         live = {job.number: len(self.queue.live(job)) for job in self.by_node.get(position, ()) if self.queue.live(job)}
+        if linkable != "none" and self._is_overtaking(position):
+            if is_full := sum(live.values()) + chosen >= limit:
+                self.throttled.add(position)
+                rows = (row for number in live for row in self.queue.live(self.jobs[number]).values())
+                self.result.polls |= chosen > 1 or any(row.phase != "waiting" for row in rows)
+            return not is_full
         if window := self._window(position):
             queued = sum(len(self.state.open_elements(self.jobs[number])) for number in live)
             if is_full := queued + chosen >= window:
                 self.throttled.add(position)
             return not is_full
         return self._can_link(live) if linkable == "batch" else sum(live.values()) + chosen < limit
+
+    def _is_overtaking(self, position: int) -> bool:
+        """Whether new elements of a node with `max_parallel` are queued only as places come free, and wait for no turn.
+
+        That holds while a job lives from before a retry, skip or update. It may be kept alive by a task that hangs.
+        """
+        older = (job for job in self.by_node.get(position, ()) if job.number <= self.state.jobs_before_control)
+        return any(map(self.queue.live, older))
 
     def _window(self, position: int) -> int | None:
         """How many of a node's elements may be queued, if dependencies make its arrays take turns."""
@@ -426,7 +441,8 @@ class JobChooser:
     def _links(self, job: Job, awaited: list[Awaited]) -> list[Link]:
         """Choose the scheduler's dependencies. The runner checks its prerequisites too, so `ended` is always safe."""
         conditions: dict[int, Condition] = {}
-        if self.state.plan.nodes[job.node].max_parallel and self.requests.capabilities.dependencies != "none":
+        is_limited, linkable = self.state.plan.nodes[job.node].max_parallel, self.requests.capabilities.dependencies
+        if is_limited and linkable != "none" and not self._is_overtaking(job.node):
             # A scheduler's throttle is for one array, so a node's arrays take turns.
             for earlier in self.by_node.get(job.node, ()):
                 if earlier.id is None or self.queue.live(earlier).keys() - self.result.stale.get(earlier.number, set()):

@@ -98,7 +98,10 @@ class LocalDriver(Driver):
             self.advance(state)
 
     def check_update(self, plan: Plan, updated: Sequence[PlannedNode], work: str, warn: Warn) -> None:
-        self.admit(replace(plan, nodes=updated, file=None), work, lambda _: None, dry_run=False)
+        try:
+            self.admit(replace(plan, nodes=updated), work, lambda _: None, dry_run=False)
+        except InputError as error:
+            raise InputError(error.cause, "Ask for less.", place=error.place) from None
 
     def judge(self, state: RunState) -> None:
         with lease(state.folder.lease):

@@ -238,9 +238,11 @@ class WorkerPool(ABC):
                 self._handle_death(worker)
                 continue
             for ended, is_busy in answers:
+                # An interrupted worker is about to exit. All of its attempts are judged then.
+                if not is_busy and any(attempt.reason == "interrupted" for attempt in ended):
+                    continue
                 self._record_progress(worker, ended if is_busy else ended[:-1])
-                # An interrupted worker is about to exit, and is dealt with then.
-                if not is_busy and ended[-1].reason != "interrupted":
+                if not is_busy:
                     self._finish(worker, ended[-1])
                     self._idle += [worker] * (worker not in self._told_to_end)
 

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..names import some_of
+from ..planning.program import is_in_own_folder, is_per_chunk
 from ..planning.selection import name_tasks
 from ..ranges import format_ranges
 from ..spec.units import format_memory, format_time
 from .driver import SUBMIT_AGAIN
 from .ledger import Event, FailuresAllowed, RequestsUpdated, SkipsConfirmed, SkipsRequested, TasksRetried
-from .left_out import update_left_out
+from .left_out import is_cut_off, update_left_out
+from .leftovers import outputs_that_stay
 from .node_state import NodeState
 from .readiness import Task
-from .recording import has_own_files
+from .recording import own_in_out
 from .retries import has_failed_for_good
 from .run_state import RunState
 
@@ -40,6 +42,8 @@ class Decision(NamedTuple):
     text: str
     """For the run's history."""
     remarks: Sequence[str] = ()
+    left_out: Mapping[int, Sequence[int]] = {}
+    """By node: the chunks that will not run because of it, with the dependents that it passes on to."""
 
 
 def _chunks_of(state: RunState, selection: Selection, test: Callable[[NodeState, int], object]) -> Chosen:
@@ -125,7 +129,8 @@ def decide_retry(state: RunState, selection: Selection) -> Decision:
         if errors := [node for node in map(state.nodes.__getitem__, selection) if node.error]:
             cause = f"{errors[0].planned.name} has no tasks to retry: {errors[0].error}"
             raise InputError(cause, "Put that right, and then give `submit resume`.")
-        raise InputError("none of these tasks has failed or is running", "To run finished tasks again, use --redo.")
+        remedy = "`submit explain` says what holds the others up. To run finished ones again, submit with --redo."
+        raise InputError("none of these tasks has failed or is running", remedy)
 
     def rows(chosen: Chosen) -> list[tuple[int, int, int]]:
         return [(p, chunk, _last_attempt(state.nodes[p], chunk)) for p, chunks in chosen.items() for chunk in chunks]
@@ -157,62 +162,86 @@ def decide_skip(state: RunState, selection: Selection) -> Decision:
     )
     running = _chunks_of(state, tasks, _is_running)
     chosen: Chosen = tasks | {position: [] for position in unknown}
+    skipped_too = _skipped_too(state, tasks, unknown)
+    left_out = {p: [*chosen.get(p, ()), *skipped_too.get(p, ())] for p in {*chosen, *skipped_too}}
+    publishing = {p: sorted(chunks) for p, chunks in left_out.items() if state.plan.nodes[p].program.publish}
     remarks = [
         *_line(state, "Running, and ended for that", running),
         *_batch_remark(state, running),
-        *_line(state, "Skipped too, for lack of those", _skipped_too(state, tasks, unknown)),
+        *_line(state, "Skipped too, for lack of those", skipped_too),
+        *_line(state, "What earlier runs have published is withdrawn for", publishing),
         *_line(state, "Succeeded, and kept", succeeded),
         *_unknown_leftovers(state, tasks),
     ]
-    return Decision([event], chosen, _line(state, "Skip", chosen)[0], remarks)
+    return Decision([event], chosen, _line(state, "Skip", chosen)[0], remarks, left_out)
 
 
 def _skipped_too(state: RunState, tasks: Chosen, unknown: Collection[int]) -> Chosen:
     """The dependents that a skip passes on to."""
-    nodes, found = list(map(copy, state.nodes)), Chosen()
-    for position, (node, before) in enumerate(zip(nodes, state.nodes, strict=True)):
-        node.skipped_by, node.unconfirmed_skips = node.skipped_by | dict.fromkeys(tasks.get(position, ()), ""), set()
-        node.all_skipped_by = "" if position in unknown else node.all_skipped_by
-        update_left_out(nodes, position)
+    found, now, then = Chosen(), _if_skipped(state, {}, ()), _if_skipped(state, tasks, unknown)
+    for position, (before, node) in enumerate(zip(now, then, strict=True)):
         new = node.left_out.keys() - before.left_out.keys() - node.skipped_by.keys()
-        if skipped := sorted(chunk for chunk in new if node.left_out[chunk] == "skipped"):
+        skipped = sorted(chunk for chunk in new if node.left_out[chunk] == "skipped")
+        if skipped or (node.chunks is None and node.is_left_out > before.is_left_out and position not in unknown):
             found[position] = skipped
     return found
 
 
+def _if_skipped(state: RunState, tasks: Chosen, unknown: Collection[int]) -> list[NodeState]:
+    """Copies of the nodes, as they will be once these skips and the earlier ones have taken effect."""
+    nodes = list(map(copy, state.nodes))
+    for position, node in enumerate(nodes):
+        node.skipped_by, node.unconfirmed_skips = node.skipped_by | dict.fromkeys(tasks.get(position, ()), ""), set()
+        node.all_skipped_by = "" if position in unknown else node.all_skipped_by
+        update_left_out(nodes, position)
+        node.is_left_out = is_cut_off(nodes, position) if node.chunks is None else node.is_left_out
+    return nodes
+
+
 def _unknown_leftovers(state: RunState, tasks: Chosen) -> Iterator[str]:
+    """Say where half-written or outdated files may stay, because they cannot be moved out of the way."""
     for position, chunks in tasks.items():
-        node = state.nodes[position]
-        is_shared = node.total > 1 and "out" in node.planned.program.uses
-        has_begun = not node.running_or_failed.keys().isdisjoint(chunks)
-        if is_shared and has_begun and not has_own_files(node.planned.program, is_only_chunk=False):
+        node, program = state.nodes[position], state.plan.nodes[position].program
+        places = [state.out(position)] * ("out" in program.uses and not own_in_out(program))
+        if not all(is_per_chunk(output) or is_in_own_folder(output) for output in program.outputs):
+            places.append("the `outputs` that its chunks share")
+        if node.total > 1 and places and (node.reused or not node.running_or_failed.keys().isdisjoint(chunks)):
             yield (
-                f"What {node.planned.name} has half written stays in {state.out(position)}, because the node "
-                "declares no `outputs` that tell one chunk's files from another's."
+                f"Half-written or older files of {node.planned.name} may stay in {' and in '.join(places)}, because "
+                "it declares no `outputs` there that tell one chunk's files from another's."
             )
+        if paths := outputs_that_stay(state, position, chunks):
+            yield f"There before the task began, and left as it has written them: {some_of(paths)}."
+
+
+def left_alone(state: RunState, decision: Decision) -> dict[int, set[int]]:
+    """By node: the chunks that will not run if a run that has stopped starts again for this decision."""
+    failed = _chunks_of(state, dict.fromkeys(range(len(state.nodes))), _has_failed)
+    staying = {p: set(chunks).difference(decision.tasks.get(p, ())) for p, chunks in failed.items()}
+    return staying | {p: staying.get(p, set()).union(chunks) for p, chunks in decision.left_out.items()}
 
 
 def decide_update(state: RunState, selection: Selection, values: Mapping[str, Any]) -> Decision:
     """Give new `values` to the attempts of these tasks that have not started."""
     unfinished = _chunks_of(state, selection, _is_unfinished)
-    unfinished |= {position: [] for position in selection if state.nodes[position].chunks is None}
+    unfinished |= {p: [] for p in selection if state.nodes[p].chunks is None and not is_cut_off(state.nodes, p)}
     if not unfinished:
         raise InputError("none of these tasks is still to run", "Edit the pipeline for later runs.")
     rows: list[tuple[int, str | None, dict[str, Any]]] = []
+    unchanged = _chunks_of(state, unfinished, _is_running) if values.keys() - {"retries", "priority"} else {}
     for position, chunks in unfinished.items():
         node, is_whole = state.nodes[position], selection[position] is None
         _check_update(node, chunks, values, is_whole)
-        if others := {key: value for key, value in values.items() if key != "retries"}:
-            rows.append((position, None if is_whole else format_ranges(chunks), others))
-        if "retries" in values:
-            # No task fails or comes back to life just because of the new number.
-            kept = [chunk for chunk in chunks if _keeps_its_retries(node, chunk, values["retries"])]
-            ranges = None if is_whole and not kept else format_ranges(set(chunks).difference(kept))
-            rows.append((position, ranges, {"retries": values["retries"]}))
+        # No task fails or comes back to life just because of a new number of retries.
+        kept = [chunk for chunk in chunks if "retries" in values and _keeps_its_retries(node, chunk, values["retries"])]
+        row = {**values, "kept": format_ranges(kept)} if kept else dict(values)
+        rows.append((position, None if is_whole else format_ranges(chunks), row))
+        if begun := [chunk for chunk in kept if not _has_failed(node, chunk)]:
+            unchanged[position] = sorted({*unchanged.get(position, ()), *begun})
     changes = ", ".join(f"{_FIELD_NAMES.get(key, key)} to {_shown(key, value)}" for key, value in values.items())
     whole = {p: list(range(state.nodes[p].total)) for p in unfinished if selection[p] is None}
     remarks = [
-        *_line(state, "Running, and unchanged unless retried", _chunks_of(state, unfinished, _is_running)),
+        *_line(state, "Begun, and unchanged unless retried", unchanged),
         *_line(state, "Failed, and not run again until retried", _chunks_of(state, unfinished, _has_failed)),
     ]
     return Decision([RequestsUpdated(rows)], unfinished, _line(state, f"Set {changes}", unfinished | whole)[0], remarks)

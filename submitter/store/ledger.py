@@ -231,7 +231,10 @@ class FailuresAllowed(NamedTuple):
 
 class RequestsUpdated(NamedTuple):
     updated: list[tuple[int, str | None, dict[str, Any]]]
-    """A node, its chunks as ranges or None for all, and new values for `Resources`, `retries` or `priority`."""
+    """A node, its chunks as ranges or None for all, and new values for `Resources`, `retries` or `priority`.
+
+    Beside `retries`, `kept` has the chunks that keep their old number until they are retried or resumed.
+    """
 
 
 class RunPriorityChanged(NamedTuple):

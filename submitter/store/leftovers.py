@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..planning.program import Program
+from ..planning.paths import is_plain
+from ..planning.program import Program, render
 from ..ranges import parse_ranges
 from . import files
 from .journal import Attempt
@@ -19,6 +20,21 @@ from .recording import has_own_files, list_outputs, own_outputs, record_task
 from .records import Checker, Hasher, shown
 from .run_state import RunState
 from .task_checks import input_files, writer_name
+
+
+def outputs_that_stay(state: RunState, position: int, chunks: Iterable[int]) -> list[str]:
+    """The files that these chunks have changed or may be changing, but did not create. They are never moved."""
+    node, manifest, cwd = state.nodes[position], state.node_manifest(position), state.plan.cwd
+    outputs = [manifest.program.outputs[index] for index in own_outputs(manifest.program, node.total == 1)]
+    found: list[str] = []
+    for chunk in chunks:
+        if attempt := node.latest(chunk):
+            # Until an attempt ends, it has recorded only the files that it creates.
+            values = manifest.result_values(chunk, attempt)
+            names = (shown(render(output, values), cwd) for output in outputs if is_plain(output))
+            is_new = dict.fromkeys(names, False) | dict(state.records[position].written.get(chunk, {}))
+            found += (name for name in is_new if not is_new[name] and os.path.isfile(os.path.join(cwd, name)))
+    return found
 
 
 class Leftovers:

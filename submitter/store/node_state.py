@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from ..planning.chunks import task_name
 from ..planning.plan import PlannedNode
 from ..planning.resources import with_overrides
+from ..ranges import parse_ranges
 from .journal import Attempt
 from .ledger import Span, Verdict
 
@@ -64,9 +65,11 @@ class NodeState:
         """By chunk, and under None for all: the fields of `Resources` that users have changed."""
         self.jobs_before_update: dict[int | None, int] = {}
         """Likewise: how many jobs the run had then."""
-        self.jobs_before_priority = 0
-        """How many jobs the run had when this node's priority last changed, as the scheduler sees it."""
+        self.jobs_before_reordering = 0
+        """How many jobs the run had when a user last changed the order in which this node's jobs are to start."""
         self._retries: dict[int, int] = {}
+        self._retries_until_retried: dict[int, int] = {}
+        """By chunk: the number that it had before an update which would have failed or revived it."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
         self._variants: dict[str, PlannedNode] = {}
 
@@ -101,17 +104,24 @@ class NodeState:
         return bool(self.chunks and self.chunks.resources) or len(self.updates) > (None in self.updates)
 
     def retries_of(self, chunk: int) -> int:
-        return self._retries.get(chunk, self.planned.retries)
+        return self._retries_until_retried.get(chunk, self._retries.get(chunk, self.planned.retries))
+
+    def count_retries_anew(self, chunk: int, last_attempt: int) -> None:
+        self.resumed_after[chunk] = last_attempt
+        self._retries_until_retried.pop(chunk, None)
 
     def update(self, chunks: Sequence[int] | None, values: Mapping[str, Any], job_count: int) -> None:
         """Change what some chunks or, with None, all ask for. The run has `job_count` jobs so far."""
         of_node = {key: values[key] for key in ("retries", "priority") if key in values}
-        resources = {key: value for key, value in values.items() if key not in of_node}
+        resources = {key: value for key, value in values.items() if key not in (*of_node, "kept")}
+        kept = {chunk: self.retries_of(chunk) for chunk in parse_ranges(values.get("kept", ""))}
         if chunks is None:
             self.planned = replace(self.planned, resources=with_overrides(self.planned.resources, resources), **of_node)
             self._variants = {}
         if "retries" in values:
             self._retries = {} if chunks is None else self._retries | dict.fromkeys(chunks, values["retries"])
+            others = () if chunks is None else self._retries_until_retried.keys() - set(chunks)
+            self._retries_until_retried = {chunk: self._retries_until_retried[chunk] for chunk in others} | kept
         targets: Iterable[int | None] = [None, *self.updates] if chunks is None else chunks
         for target in targets if resources else ():
             self.updates[target] = self.updates.get(target, {}) | resources

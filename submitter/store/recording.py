@@ -36,10 +36,10 @@ def common_outputs(program: Program, values: Mapping[str, str]) -> list[int]:
 
 def has_own_files(program: Program, is_only_chunk: bool) -> bool:
     """Whether any file can be known to be one chunk's."""
-    return "chunk.out" in program.uses or bool(_own_in_out(program) or own_outputs(program, is_only_chunk))
+    return "chunk.out" in program.uses or bool(own_in_out(program) or own_outputs(program, is_only_chunk))
 
 
-def _own_in_out(program: Program) -> list[Template]:
+def own_in_out(program: Program) -> list[Template]:
     """The paths in the shared `out` that the node's text gives to one chunk."""
     sources = [source_in_folder(program, source) for _, source in program.publish]
     return [path for path in (*program.outputs, *sources) if path[:1] == [["out"]] and is_per_chunk(path)]
@@ -97,7 +97,7 @@ def record_task(
     """Record the files that are one chunk's. `outputs` are those outside the node's folder."""
     out = values["out"]
     names = [values["chunk.out"][len(out) + 1 :]] if "chunk.out" in values else []
-    if (program.outputs or program.publish) and (declared := _own_in_out(program)):
+    if (program.outputs or program.publish) and (declared := own_in_out(program)):
         names += _matches(declared, values, cwd, out)
     hasher.holds_path = None
     own = hasher.add_digests(out, list_files(out, names)) if names else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ..errors import InputError, StorageError
@@ -17,7 +17,7 @@ from .history import FileHistory
 from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
 from .left_out import allowed_failures
 from .lookup import edit_warning, newest_first
-from .readiness import is_done
+from .readiness import done_chunks, is_done
 from .recording import missing_output
 from .records import Checker, shown
 from .repeats import forget_later_listings
@@ -27,8 +27,9 @@ from .task_checks import added_inputs, input_files
 from .temporary import still_needed
 
 
-def check_resumable(state: RunState, *, is_live: bool) -> None:
-    for obstacle in _obstacles(state, is_live):
+def check_resumable(state: RunState, *, is_live: bool, left_alone: Mapping[int, Collection[int]] | None = None) -> None:
+    """Refuse to carry on a run whose files have changed. `left_alone` has, by node, chunks that will not run."""
+    for obstacle in _obstacles(state, is_live, left_alone or {}):
         raise InputError(f"run {state.header.id} cannot resume: {obstacle}", SUBMIT_AGAIN)
 
 
@@ -39,7 +40,7 @@ def check_retryable(state: RunState, tasks: Mapping[int, Sequence[int]]) -> None
         raise InputError(f"these tasks cannot be retried in this run: {change}", remedy)
 
 
-def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
+def _obstacles(state: RunState, is_live: bool, left_alone: Mapping[int, Collection[int]]) -> Iterator[str]:
     for _, later in newest_first(state.folder.work):
         if later.number <= state.header.number:
             break
@@ -49,7 +50,7 @@ def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
             # Deciding for a deferred node could take away files that the later run has only reused.
             if later.keys.get(key := node.planned.key) or (node.deferred is not None and key in later.keys):
                 yield f"run {later.id} has since taken over {node.planned.name!r}"
-    yield from _changed_inputs(state)
+    yield from _changed_inputs(state, left_alone)
     for position, node in enumerate(state.nodes):
         if (node.results and not os.path.isdir(state.out(position))) or state.records[position].lost_folder:
             yield f"{state.out(position)} has been removed"
@@ -58,14 +59,14 @@ def _obstacles(state: RunState, is_live: bool) -> Iterator[str]:
             yield from _changed_results(state, position)
 
 
-def _changed_inputs(state: RunState) -> Iterator[str]:
-    """Name the inputs of unfinished tasks that are not as they were at submission."""
-    needed = [
-        file
-        for position, node in enumerate(state.nodes)
-        if node.planned.inputs and not is_done(node)
-        for file in _inputs_of(state, position, (chunk for chunk in range(node.total) if chunk not in node.results))
-    ]
+def _changed_inputs(state: RunState, left_alone: Mapping[int, Collection[int]]) -> Iterator[str]:
+    """Name the inputs of the tasks still to run that are not as they were at submission."""
+    needed: list[InputFile] = []
+    for position, node in enumerate(state.nodes):
+        if node.planned.inputs and not is_done(node):
+            chunks = set(range(node.total)).difference(done_chunks(node), node.skipped_by, left_alone.get(position, ()))
+            is_to_run = chunks or not (node.total or position in left_alone or node.all_skipped_by is not None)
+            needed += _inputs_of(state, position, sorted(chunks)) if is_to_run else ()
     yield from _edits(state, needed)
     # While tasks have been running, there is no telling who has added a file.
     has_begun = any(node.running_or_failed or len(node.results) > len(node.reused) for node in state.nodes)

@@ -73,9 +73,10 @@ class RunState:
         self.releases: list[float] = []
         self.actions: list[ledger.Action] = []
         self.priority = self.niceness = 0
-        self.jobs_before_priority = self.jobs_before_skip = self.last_control = 0
-        """How many jobs there were at the last change of `niceness`, and at the last skip; and the number of the last
-        entry that retried, skipped or updated anything."""
+        self.last_control = 0
+        """The number of the last entry that retried, skipped or updated anything."""
+        self.jobs_before_control = self.jobs_before_priority = self.jobs_before_skip = 0
+        """How many jobs there were then, at the last change of `niceness`, and at the last confirmed skip."""
         self.may_leave_out = plan.may_leave_out
         """Whether the run can succeed with tasks that are skipped or have failed."""
 
@@ -339,15 +340,17 @@ class RunState:
     def _apply_control(
         self, event: ledger.TasksRetried | ledger.SkipsRequested | ledger.RequestsUpdated | ledger.RunPriorityChanged
     ) -> None:
-        self.last_control = self.entries + 1
+        self.last_control, self.jobs_before_control = self.entries + 1, len(self.jobs)
         match event:
             case ledger.TasksRetried(retried, restarted):
                 for position, chunk, number in retried:
-                    self.nodes[position].resumed_after[chunk] = number
+                    self.nodes[position].count_retries_anew(chunk, number)
                 for position, chunk, number in restarted:
                     self.nodes[position].restarted_by[chunk, number] = self.actions[-1]["user"]
                 for position, chunk, _ in {*map(tuple, retried), *map(tuple, restarted)}:
-                    self.nodes[position].controlled_at.setdefault(chunk, []).append(self.actions[-1]["time"])
+                    (node := self.nodes[position]).controlled_at.setdefault(chunk, []).append(self.actions[-1]["time"])
+                    if node.planned.max_parallel:  # The retry must not wait behind all of the node's other jobs.
+                        node.jobs_before_reordering = len(self.jobs)
             case ledger.SkipsRequested(tasks):
                 self.may_leave_out = True
                 for position, ranges in tasks:
@@ -381,7 +384,7 @@ class RunState:
             self.nodes[position].update(None if ranges is None else parse_ranges(ranges), values, len(self.jobs))
         self.plan = replace(self.plan, nodes=[node.planned for node in self.nodes])
         for node, before, now in zip(self.nodes, niceness, self.niceness_by_node(), strict=True):
-            node.jobs_before_priority = node.jobs_before_priority if before == now else len(self.jobs)
+            node.jobs_before_reordering = node.jobs_before_reordering if before == now else len(self.jobs)
         # A task that a job has must not also fit a bundle once it asks for less.
         for job in self.work_jobs() if self.plan.bundles else ():
             self.nodes[job.node].unbundled.update(chunk for pack in job.elements for chunk in pack)
@@ -403,7 +406,7 @@ class RunState:
 
     def _resume(self, last_failures: list[tuple[int, int, int]]) -> None:
         for position, chunk, number in last_failures:
-            self.nodes[position].resumed_after[chunk] = number
+            self.nodes[position].count_retries_anew(chunk, number)
         for node in self.nodes:
             if node.chunks is None:
                 node.error = None
@@ -446,6 +449,8 @@ class RunState:
         if node not in positions:
             raise InputError(f"run {self.header.id} has no node {node!r}", suggest(node, positions))
         total = self.nodes[positions[node]].total
+        if chunk is not None and self.nodes[positions[node]].chunks is None:
+            raise InputError(f"the chunks of {node!r} are not known yet", "Name the node alone.", place=place)
         if chunk is not None and not 0 <= chunk < total:
             raise InputError(f"{node!r} has no chunk {chunk}", f"It has {total}, numbered from 0.", place=place)
         return positions[node]

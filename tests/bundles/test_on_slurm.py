@@ -59,6 +59,17 @@ def test_a_graph_with_a_retry_and_a_fan_out_waits_in_the_queue_once(bundled, slu
     assert "<h2>Bundles</h2>" in (project.folder / "report.html").read_text()
 
 
+def test_skipping_one_chunk_of_a_batch_costs_the_others_no_retry(bundled):
+    loop = "for f in {{ batch.items }}; do echo $f > {{ out }}/$f; echo $f >> trace; [ $f != 2 ] || sleep 600; done"
+    node = {"chunks": {"frames": "1-4"}, "batch": 4, "command": loop, "outputs": ["{{ out }}/{{ item.frame }}"]}
+    run, bench = bundled({"render": node})
+    eventually(lambda: len(bench.lines()) == 2)
+    run.skip("render@2")
+    node = bench.finish(run).nodes["render"]
+    assert node.states == ["succeeded", "skipped", "succeeded", "succeeded"]
+    assert (bench.lines(), sorted(os.listdir(node.out))) == (list("1234"), list("134"))
+
+
 def test_bundles_share_a_run_with_few_claims(bundled, slurm):
     meet = 'echo $SLURM_JOB_ID >> jobs; until [ "$(sort -u jobs | wc -l)" = 3 ]; do sleep 0.05; done'
     nodes = {"a": {"command": f"{TRACE}; [ $SUBMIT_CHUNK -gt 11 ] || {{ {meet}; }}", "chunks": 600}}

@@ -130,6 +130,10 @@ class WithControls:
     def check_start(self, task):
         with self.users_skips(starting=task):
             super().check_start(task)
+        node = self.nodes[task[0]]
+        has_unseen_jobs = any(self.faults[name] for name in ("hung host", "late arrival", "colleague"))
+        if node.get("max_parallel") and "batch" not in node and not has_unseen_jobs:
+            assert sum(name == task[0] for name, _ in self.running) < node["max_parallel"], f"{task} broke max_parallel"
 
     def check_end(self, state):
         with self.users_skips():

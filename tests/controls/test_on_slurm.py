@@ -67,6 +67,29 @@ def test_a_pack_s_running_task_is_not_disturbed_by_what_is_done_to_the_others(be
     assert bench.lines() == ["a.0", "a.1", "a.0", "a.3"]
 
 
+def test_a_hung_frame_does_not_hold_up_a_node_with_max_parallel(bench):
+    stages = f"0.1) exit 1;; 1.*) {after('end')};; 2.*) {after('gate')};;"
+    command = f"{TRACE}; case $SUBMIT_CHUNK.$SUBMIT_ATTEMPT in {stages} esac"
+    run = bench.submit({"a": {"chunks": 5, "max_parallel": 2, "command": command, "resources": {"memory": "100M"}}})
+    bench.until(run, lambda status: status.nodes["a"].states[:3] == ["failed", "running", "running"])
+    run.update("a", memory="200M")
+    run.retry({"a": [0]})
+    bench.open()
+    bench.until(run, lambda status: status.nodes["a"].states == ["succeeded", "running"] + ["succeeded"] * 3)
+    bench.open("end")
+    assert [task.memory_mb for task in bench.finish(run).nodes["a"].tasks] == [200, 100, 100, 200, 200]
+
+
+def test_a_task_whose_job_was_cancelled_in_the_scheduler_can_be_retried(bench):
+    run = bench.submit({"a": {"chunks": 2, "command": f"{TRACE}; {after('gate')}", "resources": {"slots": 1}}})
+    eventually(lambda: len(bench.lines()) == 2)
+    subprocess.run(["scancel", job := run.status().nodes["a"].attempts(0)[0].job], check=True)
+    eventually(lambda: job not in subprocess.check_output(["squeue", "-h", "-r", "-o", "%i"], text=True).split())
+    assert run.retry({"a": [0]}).tasks == {"a": [0]}
+    bench.open()
+    assert [task.attempts for task in bench.finish(run).nodes["a"].tasks] == [2, 1]
+
+
 def test_an_update_that_could_not_run_leaves_the_jobs_in_the_queue(bench):
     run = bench.submit({"a": {"command": "true"}}, paused=True)
     before = queued(run, "%i")

@@ -107,7 +107,12 @@ def test_a_paused_run_and_a_fan_out_that_is_not_known_yet(bench):
         "render": render("*) ;;"),
     }
     run = bench.submit(nodes, paused=True)
+    with pytest.raises(InputError, match="not known yet"):
+        run.skip({"fan": [1]})
+    assert "Skipped too, for lack of those: fan, after." in run.skip("list", dry_run=True).summary
     assert run.skip("fan").tasks == {"fan": []}
+    with pytest.raises(InputError, match="still to run"):
+        run.update("fan", memory="70M")
     run.skip({"render": [0, 2]})
     assert run.status().state == "paused"
     run.resume()
@@ -147,10 +152,14 @@ def test_raised_memory_is_tried_as_it_is_after_running_out(bench):
         ("retry", "render", {}, "none of these tasks has failed or is running"),
         ("skip", "render@9", {}, "has no item '9'"),
         ("skip", {"render": [3]}, {}, "has no chunk 3"),
+        ("skip", {"render": []}, {}, "names no tasks"),
+        ("skip", {"render": "1"}, {}, "names no tasks"),
+        ("skip", ["render"], {}, "names no tasks"),
         ("update", "render", {}, "at least one of: memory"),
         ("update", "render", {"memory": "lots"}, "^memory: "),
         ("update", "render", {"time": "-1"}, "^time: "),
-        ("update", "render", {"slots": "4-2"}, "minimum 4 is above"),
+        ("update", "render", {"slots": "4-2"}, "not a count or a range"),
+        ("update", "render", {"slots": "many"}, "not a count or a range"),
         ("update", "render", {"slots": 99}, "this machine has 4"),
         ("update", "render", {"queue": "a b; rm"}, "not one word"),
         ("update", "render", {"retries": -1}, "^retries: "),
@@ -174,6 +183,38 @@ def test_a_task_is_not_ended_for_a_retry_that_would_fail_on_an_edited_input(benc
     assert run.status().nodes["render"].states == ["running"]
 
 
+def test_a_failed_task_can_be_skipped_after_its_input_was_edited(bench):
+    for frame in "12":
+        (bench.folder / f"scene{frame}").write_text("1")
+    run = bench.submit({"render": render("2.*) exit 1;;", "1-2", inputs=["scene{{ item.frame }}"])})
+    bench.finish(run, "failed")
+    (bench.folder / "scene2").write_text("22")
+    run.skip("render@2")
+    assert states(bench.finish(run)) == {"render": ["succeeded", "skipped"]}
+
+
+def test_a_failed_task_has_its_new_retries_once_it_is_retried(bench):
+    run = bench.submit({"render": render("1.[123]) exit 1;;", "1")})
+    bench.finish(run, "failed")
+    run.update("render", retries=2)
+    assert run.status().nodes["render"].states == ["failed"]
+    run.retry("render")
+    assert bench.finish(run).nodes["render"].task(0).attempts == 4
+
+
+def test_a_skip_warns_of_the_files_that_it_leaves_and_withdraws(bench):
+    (bench.folder / "old1").write_text("from last week")
+    outputs, publish = ["old{{ item.frame }}", "index"], {"final/{{ item.frame }}": "f"}
+    run = bench.submit({"render": render(f"*) {after('gate')};;", "1-2", outputs=outputs, publish=publish)})
+    eventually(lambda: len(bench.lines()) == 2)
+    summary = run.skip("render@1", dry_run=True).summary
+    assert "may stay in the `outputs` that its chunks share" in summary
+    assert "published is withdrawn for: render@1." in summary
+    assert summary.endswith("left as it has written them: old1.")
+    (bench.folder / "old2").write_text("half")
+    assert "old2" not in run.skip("render@2", dry_run=True).summary
+
+
 def test_the_commands_say_what_they_do_and_who_did_it(bench, project):
     shared = {"chunks": 2, "command": f"touch {{{{ out }}}}/x; {after('gate')}", "resources": {"slots": 1}}
     nodes = {
@@ -187,6 +228,7 @@ def test_the_commands_say_what_they_do_and_who_did_it(bench, project):
         "Running, and ended for that: render@8.",
         "Skipped too, for lack of those: comp@8.",
     ]
+    assert "commas between" in project.cli("skip", "render@7", "render@8", code=2).stderr
     assert "declares no `outputs`" in run.skip("shared", dry_run=True).summary
     assert run.history() == [] and run.status().counts["running"] == 4
     assert project.json("retry", run.id, "render", "0")["tasks"] == {"render": [0]}

@@ -90,3 +90,10 @@ def test_results_are_fields_and_metrics_in_one_table(project):
     assert [(row["state"], row["loss"]) for row in rows[1:]] == [("succeeded", 0.5), ("failed", None)]
     assert next(csv.DictReader(project.lines("table.csv")))["name"] == "'=1+1"
     assert project.cli("results", "fit@lr=0.5").stdout.split()[6:] == ["0.5", "succeeded", "0.5", "0.5", "NaN", "=1+1"]
+
+
+def test_results_of_a_node_without_chunks_say_so(project):
+    fit = {"chunks": {"from": "{{ nodes.list.out }}/items"}, "command": "true"}
+    project.pipeline({"list": {"command": "touch {{ out }}/items"}, "fit": fit})
+    project.run()
+    assert "fit has no chunks" in project.cli("results", "fit").stderr
