@@ -26,8 +26,8 @@ class WithControls:
         self.control_rate, self.controls, self.acting = self.rng.choice([0.03, 0.1, 0.3]), 0, 0
         self.targets = set()
         """The tasks that someone has tried to retry or skip."""
-        self.skipped_since, self.updated_since, self.began_at = {}, {}, {}
-        """By task: when a command returned that skipped or updated it. By element: when it started."""
+        self.skipped_since, self.updated_since, self.began_at = {}, {}, defaultdict(list)
+        """By task: when a command returned that skipped or updated it. By element: each time it started."""
         self.memories_mb, self.retried_attempts = defaultdict(set), {}
         return super().prepare(folder, patch)
 
@@ -94,14 +94,15 @@ class WithControls:
 
     def move(self, element):
         if element.phase != "running":
-            self.began_at[element.id, element.index] = self.now
+            self.began_at[element.id, element.index].append(self.now)
         super().move(element)
 
     def start_tasks(self, real, element, journal, chunks, resources):
-        began = self.began_at[element.id, element.index]
+        first_began, began = min(starts := self.began_at[element.id, element.index]), max(starts)
         for task in ((real.node.name, chunk) for chunk in chunks):
             assert self.skipped_since.get(task, began) >= began, f"{task} started in a job that began after its skip"
-            if self.updated_since.get(task, began) < began:
+            # A job that the scheduler requeues asks for what it did before.
+            if self.updated_since.get(task, first_began) < first_began:
                 allowed = self.memories_mb[task[0]]
                 has_grown = self.seen["out_of_memory"] and resources.memory_mb > min(allowed)
                 assert resources.memory_mb in allowed or has_grown, f"{task} did not get its new memory"

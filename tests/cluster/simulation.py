@@ -438,7 +438,9 @@ class World:
     def check_host(self, task, element):
         state = RunState.load(self.folder, journals=False)
         job, avoided = state.jobs[element.request.number], element.request.resources.exclude_hosts
-        if job.pack == 1 and (failed := self.last_failed_on.get(task)) and failed[1] == job.attempt(task[1]) - 1:
+        # The chunks of a pack or batch may have failed on all hosts between them.
+        is_alone = job.pack == 1 and len(job.elements[element.index]) == 1
+        if is_alone and (failed := self.last_failed_on.get(task)) and failed[1] == job.attempt(task[1]) - 1:
             assert failed[0] != element.host or set(state.bad_hosts) - {element.host}, f"{task} went back to its host"
         if len(state.bad_hosts) == 1 and job.number > state.jobs_before_bad_host:
             assert set(state.bad_hosts) <= set(avoided), f"{task} may run on a host that is known to be bad"
