@@ -24,11 +24,12 @@ def eventually(
     condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180, pause_s: float = 0.05
 ) -> T:
     """Poll until the condition gives a true value, and return that. Fail the test on a timeout."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited_s := time.monotonic() - began) > timeout_s:
             pytest.fail(f"waited {timeout_s:g} s for {what}")
-        time.sleep(pause_s)
+        # A long wait looks less often, which leaves the processor to the work that it waits for.
+        time.sleep(max(pause_s, min(0.5, waited_s / 10)))
     return value
 
 
