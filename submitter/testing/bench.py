@@ -23,12 +23,15 @@ TRACE = "echo $SUBMIT_NODE.$SUBMIT_CHUNK >> trace"
 def eventually(
     condition: Callable[[], T], what: str = "a condition", timeout_s: float = 180, pause_s: float = 0.05
 ) -> T:
-    """Poll until the condition gives a true value, and return that. Fail the test on a timeout."""
+    """Poll until the condition gives a true value, and return that. Fail the test on a timeout.
+
+    `pause_s` is the shortest pause between polls. The pause grows with the wait, up to half a second.
+    """
     began = time.monotonic()
     while not (value := condition()):
         if (waited_s := time.monotonic() - began) > timeout_s:
             pytest.fail(f"waited {timeout_s:g} s for {what}")
-        # A long wait looks less often, which leaves the processor to the work that it waits for.
+        # Frequent polling takes CPU time from the jobs under test.
         time.sleep(max(pause_s, min(0.5, waited_s / 10)))
     return value
 
