@@ -94,7 +94,7 @@ def test_the_local_engine_starts_a_chunk_as_soon_as_it_is_ready(tmp_path, awaite
 @pytest.mark.slow
 def test_a_cluster_run_keeps_its_promises(monkeypatch, awaited):
     monkeypatch.setattr(World, "partners", staticmethod(awaited))
-    assert sum(simulate(seed).total() for seed in range(75)) > 50
+    assert sum(simulate(seed).total() for seed in range(150)) > 100
 
 
 def test_dependents_go_on_after_another_way_of_being_done(tmp_path, monkeypatch):
