@@ -33,6 +33,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from importlib import import_module
 
+        if name in ("Pipeline", "Run") and (why := import_module(".errors", __name__).why_unsupported()):
+            raise ImportError(why)
         module = {"Pipeline": "api.pipeline", "Run": "api.run"}.get(
             name, "store.status" if name.endswith("Status") else "errors"
         )

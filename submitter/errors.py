@@ -59,6 +59,15 @@ class RunFailed(SubmitError):
     """A run ended in a state other than `succeeded`."""
 
 
+def why_unsupported() -> str | None:
+    """Say so if this system lacks what runs are built on, as Windows does."""
+    import signal
+
+    if hasattr(signal, "SIGHUP"):
+        return None
+    return "dag-submitter runs on Linux, and not on Windows. Use it on a Linux host, or in WSL."
+
+
 def cause_and_remedy(error: ValueError | str) -> tuple[str, str]:
     """Split the message of one of our parsers or validators. Its last sentence is the remedy."""
     cause, _, remedy = str(error).rpartition(". ")

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from submitter.hosts import read_graph
-
 from . import SHIM_FOLDER, saved_project
 from .meshroom_pipeline import MeshroomPipeline
+from .node_types import STOCK_TYPES
+from .snapshot import joined
 
 MESHROOM_TIMEOUT_S = 300
 
@@ -32,7 +32,12 @@ def read_project(path: Path) -> MeshroomPipeline:
     except _MeshroomUnavailable as error:
         described = saved
         notes.append(f"{error}, so chunks are as saved in {path.name}, and levels come from a table by node type")
-    return MeshroomPipeline(read_graph(described, str(path)), notes)
+        if unknown := sorted({node["type"] for node in saved["nodes"] if node["chunks"]} - STOCK_TYPES):
+            remedy = "If they need more, set it under `node_types` in the profile."
+            notes.append(
+                f"these types are not in the table, and get the default levels: {', '.join(unknown)}. {remedy}"
+            )
+    return MeshroomPipeline.from_description(described, str(path), notes)
 
 
 def _ask_meshroom(program: str | None, path: Path) -> Any:
@@ -42,9 +47,9 @@ def _ask_meshroom(program: str | None, path: Path) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "graph.json"
         env = {**os.environ, "SUBMIT_DESCRIBE_TO": str(answer)}
-        env["MESHROOM_NODES_PATH"] = _append_path(env.get("MESHROOM_NODES_PATH"), SHIM_FOLDER)
+        env["MESHROOM_NODES_PATH"] = joined(env.get("MESHROOM_NODES_PATH", ""), str(SHIM_FOLDER))
         if (root := Path(program).parent.parent).joinpath("meshroom/__init__.py").exists():
-            env["PYTHONPATH"] = _append_path(env.get("PYTHONPATH"), root)
+            env["PYTHONPATH"] = joined(env.get("PYTHONPATH", ""), str(root))
         argv = [program, os.path.abspath(path), "--submitter", "DagSubmitter"]
         try:
             done = subprocess.run(
@@ -59,7 +64,3 @@ def _ask_meshroom(program: str | None, path: Path) -> Any:
     raise _MeshroomUnavailable(
         f"Meshroom could not describe the project ({(done.stderr.strip().splitlines() or ['no answer'])[-1]})"
     )
-
-
-def _append_path(paths: str | None, folder: Path) -> str:
-    return os.pathsep.join(dict.fromkeys([*filter(None, (paths or "").split(os.pathsep)), str(folder)]))

@@ -12,19 +12,12 @@ from typing import TYPE_CHECKING, Any
 from submitter import InputError
 from submitter.hosts import read_data
 
+from .node_types import levels_of
 from .status_files import status_of
 
 if TYPE_CHECKING:
     import networkx as nx
 
-LEVELS = {
-    "StructureFromMotion": {"cpu": "intensive", "ram": "intensive"},
-    "DepthMap": {"gpu": "intensive"},
-    "DepthMapFilter": {"gpu": "normal"},
-    "Meshing": {"cpu": "intensive", "ram": "intensive"},
-    "Texturing": {"cpu": "intensive", "ram": "intensive"},
-}
-"""Other node types have the default levels."""
 MAX_NODES, MAX_CHUNKS = 2_000, 1_000_000
 _LINK = re.compile(r"\{([^.{}]+)\.([^{}]+)\}")
 _SAVE_IT = "Open it in Meshroom, add your images, and save it as a project."
@@ -35,17 +28,17 @@ def describe(path: Path, compute: list[str]) -> dict[str, Any]:
     data = read_data(path)
     nodes = _nodes_of(data, path)
     header = data["header"] if isinstance(data.get("header"), dict) else {}
-    # Before 2025 this node was not intensive.
-    is_old = str(header.get("fileVersion", "1")).startswith(("0", "1"))
-    levels = {name: entry for name, entry in LEVELS.items() if not (is_old and name == "StructureFromMotion")}
+    is_before_2025 = str(header.get("fileVersion", "1")).startswith(("0", "1"))
     project, links, described = Path(os.path.abspath(path)), _link_graph(nodes, path), {}
     for name, node in nodes.items():
         with _reading(name, path):
             needs = _prerequisites(links, name)
-            described[name] = _describe_node(name, node, needs, project, compute) | levels.get(node["nodeType"], {})
+            levels = levels_of(node["nodeType"], is_before_2025=is_before_2025)
+            described[name] = _describe_node(name, node, needs, project, compute) | levels
     wanted = _wanted(described)
     return {
         "project": str(project),
+        "env": dict(os.environ),
         "nodes": [node if name in wanted else {**node, "chunks": []} for name, node in described.items()],
     }
 
@@ -98,6 +91,8 @@ def _describe_node(
     folder = project.parent / "MeshroomCache" / node["nodeType"] / str(uid)
     files = {str(index): folder / f"{index}.status" for index in range(count)} if is_split else {"": folder / "status"}
     chunks = [chunk for chunk, file in files.items() if count and status_of(file) != "SUCCESS"]
+    status_files = {chunk: str(files[chunk]) for chunk in chunks}
+    computed = [str(file) for chunk, file in files.items() if count and chunk not in status_files]
     return {
         "name": name,
         "uid": uid or name,
@@ -105,7 +100,7 @@ def _describe_node(
         "needs": needs,
         "command": [*compute, "--node", name, str(project), "--extern", *(["--iteration"] if is_split else [])],
         "chunks": chunks,
-        "data": {"folder": str(folder), "status_files": {chunk: str(files[chunk]) for chunk in chunks}, "count": count},
+        "data": {"folder": str(folder), "status_files": status_files, "computed": computed, "count": count},
     }
 
 

@@ -15,6 +15,7 @@ from ..planning.selection import split_selector
 from ..ranges import parse_spans
 from ..spec.text import MAX_CHUNKS
 from ..store import files, lookup
+from ..store.change_reports import report_change
 from ..store.common_outputs import set_aside_common_outputs
 from ..store.creation import Draft, draft_repeat, draft_run, prepare_work_folder, write_run
 from ..store.driver import SUBMIT_AGAIN, Driver, Warn
@@ -126,6 +127,7 @@ def _begin(state: RunState, driver: Driver, paused: bool, attach: bool) -> Run:
         with suppress(SubmitError):
             run.cancel()
         raise
+    report_change(state)
     return run
 
 

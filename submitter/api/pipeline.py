@@ -115,6 +115,8 @@ class RunOptions(PlanOptions, total=False):
 class Pipeline:
     """A graph of nodes. It is validated as a whole, when it is planned or submitted."""
 
+    _other_types: Sequence[str] = ()
+
     def __init__(
         self,
         name: str = "pipeline",
@@ -251,6 +253,7 @@ class Pipeline:
             # Keys stay the same, through whichever link the user has entered the project.
             relative_cwd=os.path.relpath(self._folder, real_work),
             targets=targets,
+            other_types=self._other_types,
         )
         for message in (*shortcomings(plan), *self._outdated_functions()):
             options.get("warn", warn_in_python)(message)

@@ -16,6 +16,7 @@ from ..names import some_of
 from ..planning.plan import Plan
 from ..planning.selection import split_selector
 from ..store import files, lookup
+from ..store.change_reports import report_change
 from ..store.driver import SUBMIT_AGAIN, Activity, Driver, Warn
 from ..store.layout import RunFolder, rank_log, reserve_file
 from ..store.lease import lease
@@ -38,6 +39,7 @@ from .controls import Effect, Tasks, noted
 
 if TYPE_CHECKING:
     from ..store.controls import Decision
+    from ..views.explain import Explainer
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +105,17 @@ def work_in_one_line(run: Run) -> str:
     from ..views.forecast import in_one_line
 
     return in_one_line(run._state.nodes)
+
+
+def explainer_of(run: Run, *, fresh: bool = False) -> Explainer:
+    """Take a snapshot of a run that can explain each of its tasks."""
+    from ..views.explain import Explainer
+
+    with storage_errors():
+        activity = run._observe(fresh)
+        if run._state.closed == "succeeded":
+            run._state.read_journals()
+        return Explainer(run._state, activity)
 
 
 def warn_in_python(message: str) -> None:
@@ -264,6 +277,7 @@ class Run:
             self._require_visible()
             if self._commit(lambda: [noted("pause", "Pause the run."), PauseChanged(True)]):
                 self._driver.advance(self._state)
+                report_change(self._state)
             return self.status(fresh=True)
 
     def resume(self, *, attach: bool = False, warn: Warn = warn_in_python) -> None:
@@ -296,6 +310,7 @@ class Run:
                 if not was_closed:
                     raise
             self._observe(fresh=True)
+            report_change(state)
 
     def retry(self, tasks: Tasks, *, dry_run: bool = False, warn: Warn = warn_in_python) -> Effect:
         """Try failed or running tasks again now, while the rest goes on. A run that has failed starts again for them.
@@ -317,8 +332,14 @@ class Run:
     def skip(self, tasks: Tasks, *, dry_run: bool = False, warn: Warn = warn_in_python) -> Effect:
         """Go on without these tasks, and end those that are running. A run that has failed starts again."""
         from ..store.controls import decide_skip
+        from ..store.resuming import check_not_submitted_again
 
-        effect = self._control("skip", lambda state: decide_skip(state, controls.select(state, tasks)), dry_run, warn)
+        def decide(state: RunState) -> Decision:
+            decision = decide_skip(state, controls.select(state, tasks))
+            check_not_submitted_again(state, decision.tasks)
+            return decision
+
+        effect = self._control("skip", decide, dry_run, warn)
         nodes = ((self._state.nodes[self._state.plan.positions[name]], chunks) for name, chunks in effect.tasks.items())
         if late := [node.name_of(chunk) for node, chunks in nodes for chunk in chunks if chunk in node.results]:
             return effect._replace(summary=f"{effect.summary}\nSucceeded just before that, and kept: {some_of(late)}.")
@@ -427,6 +448,7 @@ class Run:
                     self._driver.carry_out_controls(state)
                 except SchedulerError as error:
                     raise type(error)(f"{error}\n  {RECORDED_REMEDY}") from None
+                report_change(state)
             return controls.effect_of(state, decision, *remarks * bool(decision.events))
 
     def history(self) -> list[Action]:
@@ -495,13 +517,7 @@ class Run:
 
     def explain(self, node: str | None = None, chunk: int | None = None) -> str:
         """Say in plain words why tasks wait, failed or will run again."""
-        from ..views.explain import Explainer
-
-        with storage_errors():
-            activity = self._observe()
-            if self._state.closed == "succeeded":
-                self._state.read_journals()
-            explainer = Explainer(self._state, activity)
+        explainer = explainer_of(self)
         return explainer.run() if node is None else explainer.node(*self._state.select(node, chunk))
 
     def result(self, node: str) -> Any:

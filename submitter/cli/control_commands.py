@@ -29,13 +29,13 @@ def _control(metavar: str) -> Callable[[Callable[..., None]], click.Command]:
     return decorate
 
 
-def _open(words: tuple[str, ...], work: str | None) -> tuple[Run, Tasks | None]:
-    run, node, chunk = options.open_task(words, work)
-    return run, node if node is None or chunk is None else {node: [chunk]}
+def _open(words: tuple[str, ...], work: str | None) -> tuple[list[Run], Tasks | None]:
+    runs, node, chunk = options.open_tasks(words, work)
+    return runs, node if node is None or chunk is None else {node: [chunk]}
 
 
 def _open_named(words: tuple[str, ...], work: str | None) -> tuple[Run, Tasks]:
-    run, tasks = _open(words, work)
+    (run, *_), tasks = _open(words, work)
     if tasks is None:
         raise InputError("no node is named", f"Add one of: {some_of(run.node_names, 20)}.")
     return run, tasks
@@ -48,6 +48,13 @@ def _print(run: Run, effect: Effect, dry_run: bool, as_json: bool) -> None:
         click.echo(printable(effect.summary) + "\nNothing has been done. Leave --dry-run out to do it." * dry_run)
 
 
+def _carry_on_later_runs(run: Run, dry_run: bool) -> None:
+    if "host_nodes" in run.metadata and not dry_run:
+        from ..hosts import retry_waits_for
+
+        retry_waits_for(run, warn)
+
+
 @_control("[RUN] NODE[@ITEMS]")
 def retry(words: tuple[str, ...], work: str | None, dry_run: bool, as_json: bool) -> None:
     """Try failed or running tasks again now, while the rest of the run goes on.
@@ -56,6 +63,7 @@ def retry(words: tuple[str, ...], work: str | None, dry_run: bool, as_json: bool
     """
     run, tasks = _open_named(words, work)
     _print(run, run.retry(tasks, dry_run=dry_run, warn=warn), dry_run, as_json)
+    _carry_on_later_runs(run, dry_run)
 
 
 @_control("[RUN] NODE[@ITEMS]")
@@ -63,6 +71,7 @@ def skip(words: tuple[str, ...], work: str | None, dry_run: bool, as_json: bool)
     """Have the run go on without these tasks, and end those that are running."""
     run, tasks = _open_named(words, work)
     _print(run, run.skip(tasks, dry_run=dry_run, warn=warn), dry_run, as_json)
+    _carry_on_later_runs(run, dry_run)
 
 
 @_control("[RUN] [NODE[@ITEMS]]")
@@ -74,8 +83,12 @@ def skip(words: tuple[str, ...], work: str | None, dry_run: bool, as_json: bool)
 @click.option("--priority", type=int, metavar="N", help="Higher starts first. Without a node: among your runs.")
 def update(words: tuple[str, ...], work: str | None, dry_run: bool, as_json: bool, **values: Any) -> None:
     """Change what tasks ask for that have not started. Without a node, all nodes change."""
-    run, tasks = _open(words, work)
+    runs, tasks = _open(words, work)
+    run, *others = options.runs_to_control(runs)
     _print(run, run.update(tasks, dry_run=dry_run, warn=warn, **values), dry_run, as_json)
+    for other in others:
+        summary = other.update(dry_run=dry_run, warn=warn, **values).summary
+        click.echo(printable(f"In run {other.id} of this project: {summary}"), err=True)
 
 
 @click.command()

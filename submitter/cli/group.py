@@ -13,7 +13,7 @@ from itertools import dropwhile
 import click
 
 from .. import __version__
-from ..errors import InputError, SubmitError
+from ..errors import InputError, SubmitError, why_unsupported
 from ..names import suggest
 from . import control_commands, run_commands, setup_commands, view_commands
 from .options import COMPLETION_VARIABLE, VERBOSE_FLAGS
@@ -93,6 +93,8 @@ def commands() -> None:
 
 
 def main() -> None:
+    if why := why_unsupported():
+        sys.exit(f"error: {why}")
     # Most commands build many objects and free none, so frequent garbage collection would take a third of the time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)

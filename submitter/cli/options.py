@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -75,19 +76,64 @@ def pass_run(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_run(target: str | None, work: str | None, **flags: Any) -> Any:
-        from ..api.run import Run
-
-        return command(Run.open(target, work=work), **flags)
+        return command(open_runs(target, work, latest_only=True)[0], **flags)
 
     return click.argument("target", metavar="[RUN]", required=False)(work(with_run))
 
 
-def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
-    """Parse `[RUN] [NODE [CHUNK]]`, and open the run. `NODE:CHUNK` means the same as `NODE CHUNK`.
+def pass_runs(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Do as `pass_run`, but pass the list from `open_runs`."""
 
-    `NODE@ITEMS` is returned as it is, for `Run.select`.
-    """
+    @wraps(command)
+    def with_runs(target: str | None, work: str | None, **flags: Any) -> Any:
+        return command(open_runs(target, work), **flags)
+
+    return click.argument("target", metavar="[RUN]", required=False)(work(with_runs))
+
+
+def open_runs(target: str | None, work: str | None, *, latest_only: bool = False) -> list[Run]:
+    """Open the run that `[RUN]` names. A host application's project names all of its runs, newest first."""
     from ..api.run import Run
+
+    file = target if target and os.path.isfile(target) else None
+    try:
+        latest = Run.open(target, work=work)
+    except InputError:
+        from ..registry import installed
+
+        is_project = file and os.path.splitext(file)[1].lower().removeprefix(".") in installed("reader")
+        if file and is_project and (runs := _runs_of_project(file, work)):
+            return runs
+        raise
+    return _runs_of_project(file, work) if file and "host_nodes" in latest.metadata and not latest_only else [latest]
+
+
+def _runs_of_project(file: str, work: str | None) -> list[Run]:
+    from ..hosts import runs_of_project
+
+    return runs_of_project(file, work)
+
+
+def runs_to_control(runs: list[Run], *, with_awaited: bool = False) -> list[Run]:
+    """Of the runs from `open_runs`, choose those that a command for a whole run acts on."""
+    if len(runs) == 1:
+        return runs
+    from ..hosts import project_runs
+
+    return project_runs.runs_to_control(runs, with_awaited=with_awaited)
+
+
+def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
+    """Do as `open_tasks`, and return only the latest run."""
+    runs, node, chunk = open_tasks(words, work)
+    return runs[0], node, chunk
+
+
+def open_tasks(words: tuple[str, ...], work: str | None) -> tuple[list[Run], str | None, int | None]:
+    """Parse `[RUN] [NODE [CHUNK]]`, and open the runs. `NODE:CHUNK` means the same as `NODE CHUNK`.
+
+    `NODE@ITEMS` is returned as it is, for `Run.select`. With a node, there is only the run that has its tasks.
+    """
     from ..planning.selection import split_selector
     from ..store.lookup import is_run_id
 
@@ -97,7 +143,12 @@ def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None
     if len(selectors := [word for word in rest[is_file:] if "@" in word]) > 1:
         remedy = "Name one node at a time, with commas between its items, as in render@3,7."
         raise InputError(f"{selectors[1]} comes after {selectors[0]}", remedy)
-    run = Run.open(rest.pop(0) if len(rest) > 2 or is_file or (rest and is_run_id(rest[0])) else None, work=work)
+    runs = open_runs(rest.pop(0) if len(rest) > 2 or is_file or (rest and is_run_id(rest[0])) else None, work)
+    if rest and len(runs) > 1:
+        from ..hosts.project_runs import run_with_tasks
+
+        runs = [run_with_tasks(runs, re.sub(r":[0-9]+$", "", rest[0]))]
+    run = runs[0]
     if (
         len(rest) == 1
         and split_selector(rest[0], run.node_names)[0] not in run.node_names
@@ -108,4 +159,4 @@ def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None
         raise InputError(f"{' '.join(rest[1:])!r} is not a chunk's number", "Give a node, and then a number from 0.")
     if len(rest) == 2 and "@" in rest[0] and rest[0] not in run.node_names:
         raise InputError(f"{rest[0]} names its items already", "Leave the chunk's number out.")
-    return run, rest[0] if rest else None, int(rest[1]) if len(rest) == 2 else None
+    return runs, rest[0] if rest else None, int(rest[1]) if len(rest) == 2 else None

@@ -94,7 +94,8 @@ def _describe_failures(run: Run, status: Status) -> list[str]:
         log = run.log_path(task.node, task.chunk)
         if task.reason != "cannot_start" and (tail := log_tail(str(log), LOG_LINES_SHOWN)):
             lines += [textwrap.indent(tail, "  | ", lambda _: True), f"  log: {log}"]
-        paragraphs.append("\n".join([*lines, *filter(None, [textwrap.indent(remedy_for(task.reason), "  ")])]))
+        remedy = textwrap.indent(remedy_for(task.reason, status.plan), "  ")
+        paragraphs.append("\n".join([*lines, *filter(None, [remedy])]))
     if (not_shown := len(failures) - MAX_FAILURES_SHOWN) > 0:
         paragraphs.append(f"{not_shown:,} more failed. `submit explain {status.run}` lists them.")
     if (

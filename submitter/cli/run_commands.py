@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from ..errors import InputError
 from ..spec.units import format_size
 from . import options, tables
 from .output import print_json, print_status, print_table, warn
@@ -58,31 +59,47 @@ def host(graph: TextIO, **flags: Any) -> None:
 
 
 @click.command()
-@options.pass_run
+@options.pass_runs
 @click.option("--abandon", is_flag=True, help="Give up the run's jobs even if the scheduler hides them from you.")
 @options.as_json
-def cancel(run: Run, abandon: bool, as_json: bool) -> None:
+def cancel(runs: list[Run], abandon: bool, as_json: bool) -> None:
     """Stop a run. Finished tasks are kept."""
-    print_status(run, run.cancel(abandon=abandon), as_json)
+    run, *others = options.runs_to_control(runs)
+    status = run.cancel(abandon=abandon)
+    for other in runs:
+        if other in others:
+            click.echo(f"Run {other.id} of this project is {other.cancel(abandon=abandon).state} too.", err=True)
+        elif other is not run and other.status().is_live:
+            warn(f"run {other.id} of another project shares nodes, and goes on. `submit cancel {other.id}` stops it.")
+    print_status(run, status, as_json)
 
 
 @click.command()
-@options.pass_run
+@options.pass_runs
 @options.as_json
-def pause(run: Run, as_json: bool) -> None:
+def pause(runs: list[Run], as_json: bool) -> None:
     """Start no more of a run's tasks. Running ones finish."""
+    run, *others = options.runs_to_control(runs)
+    for other in others:
+        click.echo(f"Run {other.id} of this project is {other.pause().state} too.", err=True)
     print_status(run, run.pause(), as_json)
 
 
 @click.command()
-@options.pass_run
+@options.pass_runs
 @options.wait
 @options.detach
 @options.as_json
-def resume(run: Run, wait: bool, detach: bool, as_json: bool) -> int:
+def resume(runs: list[Run], wait: bool, detach: bool, as_json: bool) -> int:
     """Continue a paused, failed, cancelled or stalled run. Finished tasks are kept."""
     from .progress import follow_or_return
 
+    run, *others = options.runs_to_control(runs, with_awaited=True)
+    for other in reversed(others):
+        try:
+            other.resume(warn=warn)
+        except InputError as error:
+            warn(error.cause)
     run.resume(attach=not detach, warn=warn)
     return follow_or_return(run, wait, as_json)
 

@@ -16,6 +16,7 @@ from ..names import slug, some_of
 from ..planning.plan import Plan, PlannedNode
 from ..ranges import format_ranges, parse_ranges
 from ..store import files
+from ..store.change_reports import report_change
 from ..store.driver import RESUME_HINT, Activity, Driver, Placement, Warn
 from ..store.lease import is_held, lease
 from ..store.ledger import HiddenJobsGivenUp, Job, RunCancelled
@@ -173,7 +174,10 @@ class ClusterDriver(Driver):
         needs_help = not self._has_follow_up or (over and not os.path.exists(state.folder.lease))
         if needs_help and time.monotonic() >= self._next_advance:
             try:
+                entries = state.entries
                 self.advance(state)
+                if state.entries != entries:
+                    report_change(state)
             except (SchedulerUnreachable, JobsHidden):
                 time.sleep(seconds)
             self._next_advance = time.monotonic() + (1 if over else self._engine.options.poll_s)

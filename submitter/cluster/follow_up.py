@@ -21,6 +21,7 @@ from ..engine.scheduler import SchedulerEngine
 from ..errors import JobsHidden, SchedulerError, exit_on_error
 from ..registry import load_plugin
 from ..store import files, notices
+from ..store.change_reports import report_change
 from ..store.layout import RunFolder
 from ..store.lease import lease
 from ..store.ledger import NoteChanged
@@ -123,5 +124,7 @@ def main() -> None:
             actions = {"": _follow_up, "runner": _advance_for_runner, "confirm": _confirm, "notify": _notify}
             try:
                 actions[purpose](state, engine, job)
+                if purpose in ("", "runner"):
+                    report_change(state)
             finally:
                 notices.wait_for_senders()

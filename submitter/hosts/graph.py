@@ -27,6 +27,8 @@ class HostNode(Model):
     cpu: Level = "normal"
     ram: Level = "normal"
     gpu: Level = "none"
+    memory_level: Level | None = None
+    """With `adapt_memory`: the ram level whose memory it gets, where its own is known to be too low."""
     licenses: Words = Field(default_factory=list)
     command: Texts = Field(default_factory=list)
     """The command's arguments, with no placeholders. The chunk is appended as the last one."""
@@ -48,6 +50,12 @@ class HostGraph(Model):
     nodes: list[HostNode]
     env: dict[str, Text] = Field(default_factory=dict)
     final_command: Texts = Field(default_factory=list, alias="finally")
+    on_change: Texts = Field(default_factory=list)
+    """A command that runs after a submission, a failed attempt or a user's control, to show it in the application."""
+    adapt_memory: bool = False
+    """Size memory to the hosts, retry a lack of it and lost hosts, and remember what each node has needed."""
+    types: Texts = Field(default_factory=list)
+    """All of the application's node types, to tell a misspelt one in the profile's `node_types`."""
 
 
 def read_json(file: TextIO) -> Any:

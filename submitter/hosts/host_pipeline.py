@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,15 @@ from ..api import launch
 from ..api.pipeline import Pipeline, PlanOptions, RunOptions
 from ..api.run import Run
 from ..errors import InputError, storage_errors
-from ..interpreter import module_command
+from ..interpreter import added_python_path, isolated_command, module_command
 from ..planning.plan import Plan
 from ..spec.documents import Document
-from ..spec.profile import find_profile
+from ..spec.profile import Profile, find_profile
 from ..store.lease import lease
-from ..store.lookup import work_folder
+from ..store.lookup import as_typed, work_folder
 from .graph import WHOLE, HostGraph, HostNode
 from .live_runs import InFlight, in_flight
+from .memory import with_adapted_memory
 
 _NO_RESOURCES = {"cpu": "none", "ram": "none"}
 
@@ -34,12 +35,18 @@ class HostPipeline(Pipeline):
         project = os.path.abspath(graph.project)
         super().__init__(Path(project).stem, folder=os.path.dirname(project))
         self._file, self.graph, self._notes = project, graph, list(notes)
+        self._other_types = graph.types
         self.flights: dict[str, list[InFlight]] = {}
+        self.work = work_folder(None, self._folder)
+        """The work folder of the submission that is being made."""
         self._todo: list[HostNode] | None = None
 
     def is_done(self, node: HostNode, chunk: str) -> bool:
         """Tell whether a chunk is done. It is asked just before submission, in case a live run has finished it."""
         return False
+
+    def before_submitting(self) -> None:
+        """Act once other submissions have been made to wait, even if this one then has nothing to do."""
 
     @contextmanager
     def handing_over(self, nodes: Sequence[HostNode]) -> Iterator[None]:
@@ -48,6 +55,13 @@ class HostPipeline(Pipeline):
 
     def final_command(self, python: str) -> list[str]:
         return self.graph.final_command
+
+    def change_command(self, python: str) -> list[str]:
+        return self.graph.on_change
+
+    def task_command(self, node: HostNode, start: Callable[[str], list[str]]) -> list[str]:
+        """Return a node's command. `start` gives the command that calls a Python module's `main` on a worker."""
+        return node.command
 
     def submit(self, *, attach: bool = False, **options: Unpack[RunOptions]) -> Run:
         with self._locked_todo(options) as todo:
@@ -63,8 +77,11 @@ class HostPipeline(Pipeline):
             cause = "--force and --redo do not apply here: the application's cache decides what is done"
             raise InputError(cause, "Clear the node's data in the application.", file=self.graph.project)
         plan, work, label, redo, warn = self._launch_arguments(options)
-        with self.handing_over([node for node in todo if node.name in plan.positions and node.has_work]):
-            return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
+        try:
+            with self.handing_over([node for node in todo if node.name in plan.positions and node.has_work]):
+                return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
+        except InputError as error:
+            raise _in_terms_of_profile(error, todo, find_profile(options.get("engine"))) from None
 
     @contextmanager
     def _locked_todo(self, options: PlanOptions) -> Iterator[list[HostNode]]:
@@ -76,8 +93,9 @@ class HostPipeline(Pipeline):
                 for run in Run.all(work=work, unfinished=True):
                     if (status := run.status(fresh=True)).plan.is_from_host and status.state == "stalled":
                         run.cancel()
-                self._todo = self._remaining_work(work)
+                self.work, self._todo = as_typed(work), self._remaining_work(work)
                 try:
+                    self.before_submitting()
                     yield self._todo
                 finally:
                     self._todo = None
@@ -99,20 +117,54 @@ class HostPipeline(Pipeline):
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
         work = work_folder(options.get("work"), self._folder)
         todo = self._remaining_work(work) if self._todo is None else self._todo
-        python = (find_profile(options.get("engine")).file.options or {}).get("python") or sys.executable
+        self.work, profile = as_typed(work), find_profile(options.get("engine"))
+        python = (named := (profile.file.options or {}).get("python")) or sys.executable
+
+        def start(module: str) -> list[str]:
+            # The profile's `setup` may set PYTHONHOME or PYTHONPATH for the application's own Python.
+            return module_command(python, module) if named else isolated_command(python, module, added_python_path())
+
+        to_run = [
+            node.model_copy(update={"command": self.task_command(node, start)}) if node.has_work else node
+            for node in todo
+        ]
+        nodes, waits_for = _pipeline_nodes(to_run, self.flights, work, python)
         env = dict(zip(self.graph.env, _literal(list(self.graph.env.values())), strict=True))
         # The application decides what is reused. A random value gives each submission's nodes keys of their own.
         env["SUBMIT_SUBMISSION"] = os.urandom(6).hex()
         data = {
             "defaults": {"env": env},
-            "nodes": _pipeline_nodes(todo, self.flights, work, python),
+            "nodes": nodes,
             "finally": _literal(self.final_command(python)) or None,
-            "metadata": {"host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo}},
+            "metadata": {
+                "host_nodes": {node.name: {"uid": node.uid, "data": node.data} for node in todo},
+                "on_change": self.change_command(python),
+                "waits_for": waits_for,
+            },
         }
         self._document = Document(data, self.graph.project)
         for note in self._notes if "warn" in options else ():
             options["warn"](note)
-        return super()._plan(options)
+        plan, work = super()._plan(options)
+        if self.graph.adapt_memory:
+            plan = with_adapted_memory(plan, todo, profile, work, verify=self._todo is not None)
+        return plan, work
+
+
+def _in_terms_of_profile(error: InputError, nodes: Sequence[HostNode], profile: Profile) -> InputError:
+    """Reword the refusal of a node's resources, which only the profile can change."""
+    for node in nodes:
+        if f"{error.place}.".startswith(f"nodes.{node.name}."):
+            entry = f"`node_types.{node.type}`" if node.type else "`levels`"
+            has_file = os.path.isfile(profile.document.name)
+            where = f"the profile {profile.document.name}" if has_file else "a profile, from `submit init --profile`"
+            key = error.place.removeprefix(f"nodes.{node.name}").rpartition(".")[2]
+            cause = f"{key}: " * bool(key) + error.cause.replace("its `resources`", entry)
+            remedy = f"Set what it asks for under {entry} in {where}, and submit again."
+            return InputError(
+                cause, "\n".join([remedy, *error.remedy.splitlines()[1:]]), file=error.file, place=node.name
+            )
+    return error
 
 
 def _literal(words: Sequence[str]) -> list[str]:
@@ -120,9 +172,14 @@ def _literal(words: Sequence[str]) -> list[str]:
     return [word.replace("{", "{{ '{' }}") if "{{" in word else word for word in words]
 
 
-def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[InFlight]], work: str, python: str) -> dict[str, Any]:
-    """Translate the nodes into pipeline nodes, adding one that waits for each prerequisite that a live run has."""
-    listing = {node.chunks_from for node in todo}
+def _pipeline_nodes(
+    todo: list[HostNode], flights: dict[str, list[InFlight]], work: str, python: str
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Translate the nodes into pipeline nodes, adding one that waits for each prerequisite that a live run has.
+
+    Also return the run that each added node waits for.
+    """
+    listing, waits_for = {node.chunks_from for node in todo}, {}
     nodes = {node.name: _pipeline_node(node, node.name in listing) for node in todo}
     for node in _awaited(todo):
         for flight in flights.get(node.uid, ()):
@@ -131,8 +188,10 @@ def _pipeline_nodes(todo: list[HostNode], flights: dict[str, list[InFlight]], wo
             command = _literal([*module_command(python, "submitter.hosts.live_runs"), *arguments])
             for other in nodes.values():
                 other["needs"] += [name] if node.name in other["needs"] else []
-            nodes[name] = {"command": command, "needs": [], **_NO_RESOURCES}
-    return nodes
+            # In a bundle, it would keep all of that job's slots idle.
+            nodes[name] = {"command": command, "needs": [], "bundle": False, **_NO_RESOURCES}
+            waits_for[name] = flight.run
+    return nodes, waits_for
 
 
 def _awaited(nodes: list[HostNode]) -> list[HostNode]:

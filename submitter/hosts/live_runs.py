@@ -48,9 +48,14 @@ def main() -> None:
         status = run.status()
         node = status.nodes[name]
         states = {task.state for task in node.tasks if (task.item or "") in chunks} if chunks else {node.state}
-        if states == {"succeeded"}:
+        # As in that run, dependents go on without a few chunks that a user has skipped.
+        if states == {"succeeded"} or node.state == "succeeded":
             return
-        if not status.is_live or not states <= {"succeeded", *UNFINISHED_STATES}:
+        if not status.is_live or not states <= {
+            "succeeded",
+            *UNFINISHED_STATES,
+            *["skipped"] * (node.state != "skipped"),
+        }:
             sys.exit(f"{name} did not finish in run {run_id}.\n{run.explain(name)}")
         time.sleep(pause_s)
         pause_s = min(1.2 * pause_s, 10.0)

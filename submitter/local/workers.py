@@ -17,6 +17,7 @@ from ..planning.chunks import Chunks
 from ..planning.program import NodeManifest
 from ..runner.task import SharedJob
 from ..store import fan_outs, files, notices, task_checks
+from ..store.change_reports import ChangeReporter
 from ..store.controls import record_allowed_failures
 from ..store.journal import Attempt, JournalReader
 from ..store.ledger import AttemptsJudged, Verdict
@@ -144,6 +145,7 @@ class WorkerPool(ABC):
         """The workers that have been stopped for a user's retry or skip, with the reason."""
         self._seen_entries, self._next_read = state.entries, 0.0
         self._poll, self._failure_watch = select.poll(), notices.FailureWatch(state)
+        self._change_reporter = ChangeReporter(state)
 
     def stop(self, *_: object) -> None:
         self._stopping = True
@@ -152,6 +154,7 @@ class WorkerPool(ABC):
         try:
             while not self._stopping and not self._read_and_step():
                 self._failure_watch.check()
+                self._change_reporter.check()
                 self._wait()
         finally:
             self._stop_workers()
@@ -253,6 +256,7 @@ class WorkerPool(ABC):
     def _finish(self, worker: Worker, attempt: Attempt) -> None:
         if assignment := worker.assignment:
             worker.assignment = None
+            self._change_reporter.is_due |= attempt.reason is not None or attempt.number > 1
             self._dispatcher.finish(assignment, attempt)
 
     def _finish_dead(self, worker: Worker, attempts: list[Attempt]) -> None:
@@ -267,7 +271,7 @@ class WorkerPool(ABC):
         worker.reap(others=self._children())
 
     def _children(self) -> list[int]:
-        return [*(worker.pid for worker in self._workers.values()), *notices.sender_pids()]
+        return [*(worker.pid for worker in self._workers.values()), *notices.sender_pids(), *self._change_reporter.pids]
 
     def _handle_death(self, worker: Worker) -> None:
         self._remove(worker)
@@ -296,3 +300,4 @@ class WorkerPool(ABC):
             self._remove(worker)
             if worker.assignment:
                 self._finish_dead(worker, worker.recorded(worker.assignment))
+        self._change_reporter.wait()

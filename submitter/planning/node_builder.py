@@ -92,7 +92,7 @@ class NodeBuilder:
             has_own_chunks=node.chunks is not None or not node.needs_each,
             # A task that is about to be restarted must not hold up others in its job.
             pack=1 if node.checkpoint else node.pack if isinstance(node.pack, int) else 0,
-            retries=node.retries,
+            retries=self._retries(node),
             reuse=node.reuse,
             max_parallel=node.max_parallel,
             priority=node.priority,
@@ -218,6 +218,10 @@ class NodeBuilder:
             checkpoint = Checkpoint(rule.signal, before_s, rule.max)
             planned = replace(planned, program=planned.program._replace(checkpoint=checkpoint))
         return planned
+
+    def _retries(self, node: Node) -> int:
+        for_type = self._profile.file.node_types.get(node.type or "")
+        return for_type.retries or 0 if for_type and "retries" not in node.model_fields_set else node.retries
 
     def _resources(self, node: Node) -> Resources:
         own = node.resources

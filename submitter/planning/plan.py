@@ -85,6 +85,8 @@ class PlannedNode:
     """Whether its tasks may share a bundle."""
     progress: str | None = None
     """A regular expression that finds a task's progress in its log."""
+    retry_on: Sequence[str] = ()
+    """If given, `retries` apply only to failures with these reasons."""
 
     @property
     def may_leave_out(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,10 +86,12 @@ def make_plan(
     work: str,
     relative_cwd: str,
     targets: Sequence[str] = (),
+    other_types: Collection[str] = (),
 ) -> Plan:
     """Plan a pipeline for a profile. With `targets`, only those nodes and their prerequisites are included.
 
     `relative_cwd` leads from `work` to `cwd`. It is part of every key, as pipelines can share a work folder.
+    `other_types` are the node types that a host application has, whether or not this pipeline uses them.
     """
     options = engine_options(profile)
     engine = engine_class(profile.file.engine)(options)
@@ -137,7 +139,7 @@ def make_plan(
         python_path=None if options.get("python") else added_python_path(),
         pickles={digest: data for name in selected for digest, data in compiled[name].compiler.pickles.items()},
         includes=pipeline.includes,
-        warnings=[*pipeline.warnings, *builder.warnings],
+        warnings=[*pipeline.warnings, *builder.warnings, *_misspelt_types(pipeline, profile, other_types)],
         notify=notify,
     )
     if not _is_for_cluster(profile):
@@ -148,6 +150,22 @@ def make_plan(
         remedy = "Turn them on with --bundle, `bundle` in the profile, or `submit(bundle=True)`."
         return replace(plan, warnings=[*plan.warnings, f"a node's `bundle: true` only allows bundles. {remedy}"])
     return plan
+
+
+def _misspelt_types(pipeline: ValidPipeline, profile: Profile, other_types: Collection[str]) -> Iterator[str]:
+    """Warn of keys in `node_types` that look meant for these nodes. Others may be for another pipeline."""
+    if not (given := profile.file.node_types):
+        return
+    from difflib import get_close_matches
+
+    known = {node.type for node in pipeline.nodes.values() if node.type}.union(other_types)
+    without_entry = sorted(known - given.keys())
+    for name in (name for name in given if name not in known):
+        is_near = get_close_matches(name.lower(), [other.lower() for other in without_entry], n=1, cutoff=0.8)
+        # Applications write their types in CamelCase.
+        if is_near or (other_types and name[0].isupper()):
+            place = f"{profile.document.name}: node_types.{name}"
+            yield f"{place}: no node has this type, so it has no effect. {suggest(name, without_entry)}"
 
 
 def _with_bundles(plan: Plan, settings: BundleSettings) -> Plan:

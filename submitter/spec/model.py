@@ -180,7 +180,7 @@ class Node(Work):
     needs_each: Texts = Field(default_factory=list)
     """Chunk i waits only for chunk i of these nodes."""
     type: Name | None = None
-    """A kind of work, whose resources a profile's `node_types` can set."""
+    """A kind of work, whose resources and retries a profile's `node_types` can set."""
     chunks: AnyChunks | None = None
     pack: Pack = 1
     """How many chunks run in each scheduler job."""

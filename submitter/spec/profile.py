@@ -99,6 +99,15 @@ def _merge(first: Any, second: Any) -> Any:
     return second if isinstance(first, str) else max(first, second)
 
 
+class NodeType(ResourceRequest):
+    """What the profile sets for the nodes of one `type`."""
+
+    retries: Count | None = None
+
+    def specified(self) -> dict[str, Any]:
+        return {name: value for name, value in super().specified().items() if name != "retries"}
+
+
 class Ceiling(Model):
     """The upper limits for a retry that asks for more memory or time."""
 
@@ -226,7 +235,7 @@ class ProfileFile(TrainingSettings):
     version: Positive = FORMAT_VERSION
     engine: Name
     levels: Levels | None = None
-    node_types: dict[Name, ResourceRequest] = Field(default_factory=dict)
+    node_types: dict[Name, NodeType] = Field(default_factory=dict)
     ceiling: Ceiling | None = None
     queues: dict[Word, QueueEntry] | None = None
     qos_limits: dict[Name, JobLimits] | None = None

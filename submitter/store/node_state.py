@@ -68,6 +68,7 @@ class NodeState:
         self.jobs_before_reordering = 0
         """How many jobs the run had when a user last changed the order in which this node's jobs are to start."""
         self._retries: dict[int, int] = {}
+        self._has_new_retries = False
         self._retries_until_retried: dict[int, int] = {}
         """By chunk: the number that it had before an update which would have failed or revived it."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
@@ -106,6 +107,11 @@ class NodeState:
     def retries_of(self, chunk: int) -> int:
         return self._retries_until_retried.get(chunk, self._retries.get(chunk, self.planned.retries))
 
+    def retry_reasons(self, chunk: int) -> Sequence[str]:
+        """The only reasons for which the chunk is retried, if any. Retries that a user gives apply to every failure."""
+        is_updated = (self._has_new_retries or chunk in self._retries) and chunk not in self._retries_until_retried
+        return () if is_updated else self.planned.retry_on
+
     def count_retries_anew(self, chunk: int, last_attempt: int) -> None:
         self.resumed_after[chunk] = last_attempt
         self._retries_until_retried.pop(chunk, None)
@@ -119,6 +125,7 @@ class NodeState:
             self.planned = replace(self.planned, resources=with_overrides(self.planned.resources, resources), **of_node)
             self._variants = {}
         if "retries" in values:
+            self._has_new_retries |= chunks is None
             self._retries = {} if chunks is None else self._retries | dict.fromkeys(chunks, values["retries"])
             others = () if chunks is None else self._retries_until_retried.keys() - set(chunks)
             self._retries_until_retried = {chunk: self._retries_until_retried[chunk] for chunk in others} | kept

@@ -14,6 +14,7 @@ from .common_outputs import set_aside_common_outputs
 from .creation import link_latest
 from .driver import SUBMIT_AGAIN, Warn
 from .history import FileHistory
+from .later_work import LaterWork
 from .ledger import Event, PauseChanged, ResumeTimeNoted, RunResumed
 from .left_out import allowed_failures
 from .lookup import edit_warning, newest_first
@@ -38,14 +39,36 @@ def check_retryable(state: RunState, tasks: Mapping[int, Sequence[int]]) -> None
     for change in _edits(state, (file for p, chunks in tasks.items() for file in _inputs_of(state, p, chunks))):
         remedy = f"Skip them for now, or let the run end. {SUBMIT_AGAIN}"
         raise InputError(f"these tasks cannot be retried in this run: {change}", remedy)
+    check_not_submitted_again(state, tasks)
+
+
+def check_not_submitted_again(state: RunState, tasks: Mapping[int, Sequence[int]]) -> None:
+    """Refuse to act on tasks that a host application has handed to a later run. Both runs could then start one."""
+    for obstacle in _submitted_again(state, tasks) if state.plan.is_from_host else ():
+        raise InputError(obstacle, f"Name that run, or the project's file, in place of run {state.header.id}.")
+
+
+def _submitted_again(state: RunState, tasks: Mapping[int, Collection[int]]) -> Iterator[str]:
+    """Name those of a host application's tasks that a later run has too, from whichever project file."""
+    later_work = LaterWork(state)
+    for position, chunks in tasks.items():
+        node = state.nodes[position]
+        for chunk in sorted(chunks):
+            if later := later_work.run_with(node, chunk):
+                yield f"{node.name_of(chunk)} has since been submitted again, in run {later}"
 
 
 def _obstacles(state: RunState, is_live: bool, left_alone: Mapping[int, Collection[int]]) -> Iterator[str]:
+    # Releasing a paused run gives no failed task another try.
+    if state.plan.is_from_host and (state.closed or not state.paused):
+        to_run = {
+            position: set(range(node.total)).difference(done_chunks(node), left_alone.get(position, ()))
+            for position, node in enumerate(state.nodes)
+        }
+        yield from _submitted_again(state, to_run)
     for _, later in newest_first(state.folder.work):
         if later.number <= state.header.number:
             break
-        if state.closed and state.plan.is_from_host and later.file == state.header.file:
-            yield f"the project has since been submitted as run {later.id}"
         for node in state.nodes:
             # Deciding for a deferred node could take away files that the later run has only reused.
             if later.keys.get(key := node.planned.key) or (node.deferred is not None and key in later.keys):

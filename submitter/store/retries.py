@@ -47,7 +47,13 @@ def has_failed_for_good(node: NodeState, chunk: int) -> bool:
     if chunk in node.results or chunk not in node.running_or_failed:
         return False
     failures = counted_failures(node, chunk)
-    return len(failures) > node.retries_of(chunk) or any(a.reason in FINAL_REASONS for a in failures)
+    if len(failures) > node.retries_of(chunk) or any(a.reason in FINAL_REASONS for a in failures):
+        return True
+    if not (reasons := node.retry_reasons(chunk)):
+        return False
+    # Running out twice with the same amount shows that there is no more to be had.
+    too_little = [a.memory_mb for a in failures if a.reason == "out_of_memory" and a.memory_mb]
+    return len(set(too_little)) < len(too_little) or any(a.reason not in reasons for a in failures)
 
 
 def has_no_restart_left(node: NodeState, chunk: int) -> bool:

@@ -6,6 +6,7 @@ from itertools import islice
 
 from ..bundle.demand import kind_of
 from ..names import some_of
+from ..planning.plan import Plan
 from ..planning.selection import name_tasks
 from ..spec.units import format_memory, format_time
 from ..store.driver import SUBMIT_AGAIN, Activity
@@ -25,6 +26,12 @@ _REMEDIES: dict[Reason | None, str] = {
     "cannot_start": "Check that the program exists, and is on the PATH, where the task runs.",
     "lost": "Give `retries` to have lost tasks run again by themselves.",
 }
+_HOST_REMEDIES: dict[Reason | None, str] = {
+    "out_of_memory": "Give it more with `submit update NODE --memory`, or for good under `node_types` in the profile.",
+    "timeout": "Give it longer with `submit update NODE --time`, or for good under `node_types` in the profile.",
+    "lost": "",
+}
+"""An application's project has no `resources` or `retries` to edit."""
 
 
 def describe_failure(reason: Reason | None, exit_code: int | None, detail: str | None) -> str:
@@ -33,19 +40,19 @@ def describe_failure(reason: Reason | None, exit_code: int | None, detail: str |
     return detail or reason or ""
 
 
-def remedy_for(reason: Reason | None) -> str:
-    return _REMEDIES.get(reason, "")
+def remedy_for(reason: Reason | None, plan: Plan) -> str:
+    return (_REMEDIES | _HOST_REMEDIES if plan.is_from_host else _REMEDIES).get(reason, "")
 
 
 class Explainer:
     def __init__(self, state: RunState, activity: Activity) -> None:
         self._state, self._activity = state, activity
-        self._status, self._readiness = Status(state, activity), Readiness(state)
-        self._nodes = list(self._status.nodes.values())
+        self.status, self._readiness = Status(state, activity), Readiness(state)
+        self._nodes = list(self.status.nodes.values())
         self._allowed_failures: dict[int, set[int]] = {}
 
     def run(self) -> str:
-        status = self._status
+        status = self.status
         positions = [
             p for p, node in enumerate(self._nodes) if node.state != "succeeded" or self._state.nodes[p].left_out
         ] or range(len(self._nodes))
@@ -56,12 +63,12 @@ class Explainer:
         node, known = self._nodes[position], self._state.nodes[position]
         if chunks and len(chunks) == 1:
             history = [f"  {self._attempt(attempt)}" for attempt in known.history(chunks[0])]
-            return "\n".join([f"{node.name_of(chunks[0])} {self._task(position, chunks[0], is_alone=True)}", *history])
+            return "\n".join([f"{node.name_of(chunks[0])} {self.task(position, chunks[0], is_alone=True)}", *history])
         if node.error or not node.states:
             return f"{node.name} {self._without_chunks(position)}"
         groups: dict[str, list[int]] = {}
         for index in chunks or range(len(node.states)):
-            groups.setdefault(self._task(position, index), []).append(index)
+            groups.setdefault(self.task(position, index), []).append(index)
         shown = islice(groups.items(), MAX_GROUPS + 1)
         lines = [f"{name_tasks(node.name, known.chunks, members)} {text}" for text, members in shown]
         more = [f"... and more: name a chunk of {node.name} to see it."] if len(lines) > MAX_GROUPS else []
@@ -84,7 +91,8 @@ class Explainer:
         then = f" Its items are then read from {self._state.item_list_path(position)}." if source else ""
         return f"waits for {self._awaited(position, None) or 'its item list'}.{then}"
 
-    def _task(self, position: int, chunk: int, *, is_alone: bool = False) -> str:
+    def task(self, position: int, chunk: int, *, is_alone: bool = False) -> str:
+        """Return the words that follow the task's name."""
         state, node = self._nodes[position].states[chunk], self._state.nodes[position]
         latest = node.latest(chunk)
         if state == "succeeded":
@@ -99,13 +107,14 @@ class Explainer:
             return f"is blocked: {self._blocking_failure(position, chunk)}."
         if state == "failed" and latest:
             cause = describe_failure(latest.reason, latest.exit_code, latest.detail)
-            used = " Its retries are used up." if node.retries_of(chunk) else ""
+            used = " Its retries are used up." if node.retries_of(chunk) and not node.retry_reasons(chunk) else ""
+            remedy = remedy_for(latest.reason, self._state.plan)
             if latest.reason == "changed_input":
-                return f"failed ({latest.reason}): {cause}. {remedy_for(latest.reason)}"
+                return f"failed ({latest.reason}): {cause}. {remedy}"
             is_allowed = chunk in node.left_out or chunk in self._allowed(position)
             again = "`allow_failures` permits that, and the next submission tries it again." if is_allowed else ""
-            again = again or f"`submit {'resume' if self._status.is_final else 'retry'}` runs it again."
-            advice = f"{remedy_for(latest.reason)} {again}".lstrip()
+            again = again or f"`submit {'resume' if self.status.is_final else 'retry'}` runs it again."
+            advice = f"{remedy} {again}".lstrip()
             kind = "" if latest.reason == "exit" else f" ({latest.reason})"
             return f"failed{kind}: {cause}.{used if latest.reason != 'refused' else ''} {advice}"
         if state == "cancelled":

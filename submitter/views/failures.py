@@ -161,7 +161,7 @@ class FailureGroup:
 
     @property
     def remedy(self) -> str:
-        return remedy_for(self.cause.reason)
+        return remedy_for(self.cause.reason, self._status.plan)
 
     @property
     def error_line(self) -> str:

@@ -15,6 +15,8 @@ HERE = Path(__file__).parent
 STAND_IN = HERE / "stand_in"
 REAL = [Path(root) for root in os.environ.get("MESHROOM_ROOT", "").split(os.pathsep) if root]
 """Checkouts of Meshroom. Several can be named, as in PATH."""
+LOCAL_OPTIONS = {"slots": 4, "memory_mb": 64 << 10}
+OK = ["SUCCESS"]
 
 
 class Meshroom:
@@ -60,6 +62,23 @@ class Meshroom:
 
         return {name: list(map(read, files)) for name, files in self.status_files.items()}
 
+    def log(self, node, chunk=0):
+        """The text of the node's Log tab."""
+        file = Path(str(self.status_files[node][chunk]).removesuffix("status") + "log")
+        return file.read_text() if file.exists() else ""
+
+    def clear_pending_status(self):
+        for file in (file for files in self.status_files.values() for file in files):
+            if (record := json.loads(file.read_text()))["status"] in ("SUBMITTED", "RUNNING"):
+                file.write_text(json.dumps({**record, "status": "NONE", "execMode": "NONE"}))
+
+    def add_to_profile(self, **keys):
+        profile = Path(os.environ["SUBMIT_ENGINE"])
+        profile.write_text(json.dumps(json.loads(profile.read_text()) | keys))
+
+    def shows(self, **statuses):
+        eventually(lambda: self.statuses() == statuses or print(self.statuses()), f"the colours {statuses}")
+
     def runs(self):
         return list(Run.all(self.project.folder))
 
@@ -76,6 +95,10 @@ class Meshroom:
             (run.explain(), [run.log(task.node, task.chunk) for task in run.status().failures()]) for run in self.runs()
         ]
         assert [run.status().notes for run in self.runs()] == [[]] * len(states)
+        assert [path.read_text() for path in self.project.folder.glob(".submit/runs/*/finally.log")] == [""] * len(
+            states
+        )
+        assert list(self.project.folder.glob(".*.mg")) == []
 
 
 @pytest.fixture
@@ -98,7 +121,7 @@ def root(request):
 
 @pytest.fixture(params=["local", pytest.param("slurm", marks=pytest.mark.cluster)])
 def engine(request, monkeypatch, tmp_path):
-    options = request.getfixturevalue("slurm").site().options if request.param == "slurm" else {"slots": 4}
+    options = request.getfixturevalue("slurm").site().options if request.param == "slurm" else LOCAL_OPTIONS
     (tmp_path / "site.json").write_text(json.dumps({"engine": request.param, "options": options}))
     monkeypatch.setenv("SUBMIT_ENGINE", str(tmp_path / "site.json"))
 

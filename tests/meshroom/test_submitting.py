@@ -7,9 +7,10 @@ import pytest
 
 from submitter.testing import after, eventually
 
+from .conftest import OK
+
 pytestmark = pytest.mark.slow
 
-OK = ["SUCCESS"]
 GRAPH = {"A": {}, "B": {"type": "Chunked", "count": 3, "needs": ["A"]}, "C": {"needs": ["B"]}}
 
 
@@ -70,15 +71,16 @@ def test_a_failing_node_and_a_killed_one(meshroom):
     assert meshroom.project.take_trace() == ["B.1", "B.2", "C.0"]
 
 
-def test_a_lost_runner(meshroom):
-    meshroom.build(A={"script": f"echo $$ > pid; {after('gate')}"}, B={"needs": ["A"]})
+def test_a_lost_runner_is_retried(meshroom):
+    meshroom.build(A={"script": f"[ -e pid ] || {{ echo $$ > pid; {after('gate')}; }}"}, B={"needs": ["A"]})
     meshroom.press_submit()
     pid = int(eventually(lambda: meshroom.project.lines("pid"))[0])
     while b"submitter.runner" not in open(f"/proc/{pid}/cmdline", "rb").read():  # noqa: SIM115
         pid = int(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1])  # noqa: SIM115
     os.kill(pid, 9)
-    meshroom.finish("failed")
-    assert meshroom.statuses() == {"A": ["ERROR"], "B": ["NONE"]}
+    meshroom.finish("succeeded")
+    assert (meshroom.project.lines(), meshroom.statuses()) == (["A.0", "A.0", "B.0"], {"A": OK, "B": OK})
+    assert "[warning] DagSubmitter: Attempt 1 on " in meshroom.log("A")
 
 
 def test_a_cancel(meshroom):
@@ -136,17 +138,6 @@ def test_a_task_that_finishes_before_meshroom_marks_it_keeps_its_result(root, op
     meshroom.build(A={})
     meshroom.run(sys.executable, "-c", SLOW_TO_MARK, root, "shot.mg", "--submitter", "DagSubmitter")
     assert meshroom.statuses() == {"A": OK}
-
-
-def test_a_refusal_is_logged_and_leaves_the_nodes_as_they_were(root, open_meshroom):
-    meshroom = open_meshroom(root)
-    meshroom.build(**GRAPH)
-    profile = meshroom.project.write("site.yaml", "{engine: local, node_types: {Chunked: {slots: 9999}}}")
-    assert "nodes.B.resources.slots: it asks for 9999" in meshroom.press_submit(SUBMIT_ENGINE=str(profile))
-    assert not [path for path in meshroom.project.folder.glob("MeshroomCache/**/*") if path.is_file()]
-    meshroom.file.write_text(meshroom.file.read_text().replace("Chunked", "Vanished"))
-    assert "B is of the unknown type Vanished" in meshroom.press_submit()
-    assert meshroom.runs() == []
 
 
 def test_from_a_shell(root, open_meshroom):

@@ -58,14 +58,52 @@ def test_the_installation_keeps_what_the_variables_hold_and_can_be_repeated():
 
 
 def test_the_shim_is_plain_python_3_6_and_never_raises_at_import():
-    tree = ast.parse((SHIM_FOLDER / "dagSubmitter/__init__.py").read_text(), feature_version=(3, 6))
-    imported = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    trees = [ast.parse(file.read_text(), feature_version=(3, 6)) for file in SHIM_FOLDER.rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module.partition(".")[0] for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     assert imported - (sys.stdlib_module_names - {"__future__"}) == {"meshroom"}
     done = subprocess.run(
         [sys.executable, "-BSc", "import dagSubmitter"], cwd=SHIM_FOLDER, capture_output=True, text=True
     )
     assert (done.returncode, "not available" in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "sys.argv[1:] = ['shot.mg']; from submitter.cli import main; main()",
+        "try:\n from submitter import Pipeline\nexcept ImportError as error:\n sys.exit(str(error))",
+        "from dagSubmitter.parts.commands import *\ntry:\n call_submit([])\nexcept Refused as e:\n sys.exit(str(e))",
+    ],
+    ids=["command", "python", "shim"],
+)
+def test_windows_gets_a_plain_message(code):
+    script = f"import signal, sys; del signal.SIGHUP\n{code}"
+    done = subprocess.run([sys.executable, "-Bc", script], cwd=SHIM_FOLDER, capture_output=True, text=True)
+    assert (done.returncode, "not on Windows" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_the_table_has_meshrooms_levels_and_names_unknown_types(project):
+    expected = {
+        "ImageSegmentation": ["gpu"],
+        "LdrToHdrCalibration": ["cpu"],
+        "PanoramaSeams": ["cpu", "ram"],
+        "PanoramaCompositing": ["cpu", "ram"],
+        "PanoramaMerging": ["ram"],
+        "PanoramaPostProcessing": ["ram"],
+        "PanoramaWarping": [],
+        "StructureFromMotion": [],
+        "StudioDenoise": [],
+    }
+    saved = {
+        name: {"nodeType": name, "uid": name, "parallelization": {"blockSize": 0, "split": 1}} for name in expected
+    }
+    levels = {axis: {"intensive": {"features": axis}} for axis in ("cpu", "ram", "gpu")}
+    profile = project.write("site.json", {"engine": "local", "levels": levels})
+    done = project.cli("plan", project.write("a.mg", {"graph": saved}), "--engine", profile, "--json")
+    assert {node["name"]: node["features"] for node in json.loads(done.stdout)["nodes"]} == expected
+    assert "not in the table, and get the default levels: StudioDenoise." in done.stderr
 
 
 def test_another_application_submits_through_submit_host(project):

@@ -38,3 +38,14 @@ class Chunked(Single):
 
 class OnGpu(Single):
     gpu = desc.Level.INTENSIVE
+
+
+class Program(desc.AVCommandLineNode):
+    """Runs the project's `program.sh`, as AliceVision's nodes run their programs."""
+
+    inputs, outputs = Single.inputs, Single.outputs
+    commandLine = "bash ../../../program.sh"
+
+
+class Frugal(Program):
+    ram = desc.Level.NONE

@@ -1,5 +1,5 @@
 from meshroom.core import desc
-from toyNodes.toys import Chunked
+from toyNodes.toys import Chunked, Single
 
 
 class Expanding(Chunked):
@@ -13,3 +13,7 @@ class Expanding(Chunked):
 
     def getSubmissionSettings(self, node):
         return {"postprocess": {"gpu": desc.Level.NORMAL}}
+
+
+class Staged(Single):
+    hasPreprocess = hasPostprocess = True

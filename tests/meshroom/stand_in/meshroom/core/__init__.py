@@ -6,7 +6,7 @@ import sys
 from . import desc
 
 submitters = {}
-node_types = {}
+node_types = nodesDesc = {}
 
 
 def initNodes():

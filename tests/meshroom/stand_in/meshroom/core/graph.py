@@ -12,6 +12,7 @@ class Chunk:
     def __init__(self, node, iteration, file):
         self.node, self.range = node, SimpleNamespace(iteration=iteration)
         self.statusFile = os.path.join(node.graph.cacheDir, node.internalFolder, file)
+        self.logFile, self.returnCode = self.statusFile.removesuffix("status") + "log", None
         self.read()
 
     def read(self):
@@ -26,7 +27,7 @@ class Chunk:
         self.word, file = word, Path(self.statusFile)
         file.parent.mkdir(parents=True, exist_ok=True)
         temporary = file.with_name(f"{file.name}.{os.getpid()}")
-        temporary.write_text(json.dumps({"status": word, "execMode": "EXTERN"}))
+        temporary.write_text(json.dumps({"status": word, "execMode": "EXTERN", "returnCode": self.returnCode}))
         temporary.replace(file)
 
     def process(self, work):
@@ -66,6 +67,9 @@ class Node:
         self._chunksCreated = (
             not getattr(self.nodeDesc, "expands", False) or Path(self.record.statusFile + ".made").exists()
         )
+        self._postprocessChunk = None
+        if getattr(self.nodeDesc, "hasPostprocess", False):
+            self._postprocessChunk = Chunk(self, "postprocess", "postprocess.status")
         if self.nodeDesc and self.isParallelized:
             self.chunks = [Chunk(self, i, f"{i}.status") for i in range(self.inputs["count"] * self._chunksCreated)]
         else:
@@ -73,7 +77,8 @@ class Node:
 
     @property
     def isComputed(self):
-        return bool(self.chunks) and all(chunk.word == "SUCCESS" for chunk in self.chunks)
+        chunks = [*self.chunks, *filter(None, [self._postprocessChunk])]
+        return bool(self.chunks) and all(chunk.word == "SUCCESS" for chunk in chunks)
 
     def updateStatusFromCache(self):
         for chunk in self.chunks:

@@ -1,0 +1,101 @@
+"""The program of each task. Its arguments are `SNAPSHOT_FOLDER COMMAND...`. Stored runs name this module.
+
+It runs Meshroom's command on the frozen project, and succeeds only if Meshroom has then marked the chunk as computed.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from . import status_files
+from .snapshot import Snapshot, with_recorded_variables, working_copy
+
+STOP_CHECK_S = 2.0
+MAX_WAIT_FOR_REPORT_S = 10.0
+STOPPED = "It was stopped from Meshroom."
+
+
+def _check_prerequisites(snapshot: Snapshot, name: str, run_id: str) -> None:
+    """Refuse to compute from a node whose data has been deleted since. Meshroom does not look."""
+    from_nodes = {
+        Path(file): other
+        for other in snapshot.nodes[name]["needs"]
+        for data in [snapshot.nodes[other]["data"]]
+        for file in (*data.get("computed", ()), *data["status_files"].values())
+    }
+
+    def is_lacking(file: Path) -> bool:
+        record = status_files.read(file)
+        return record.get("status") != "SUCCESS" and not record.get("skipped")
+
+    if lacking := list(filter(is_lacking, from_nodes)):
+        from .repair import update_live_runs
+
+        # A user may have skipped them a moment ago.
+        update_live_runs(snapshot.work)
+        for file in filter(is_lacking, lacking):
+            sys.exit(f"{from_nodes[file]} is no longer computed, and run {run_id} cannot go on from it. Submit again.")
+
+
+def _mark_and_wait(path: Path, snapshot: Snapshot, record: Mapping[str, str]) -> None:
+    """Make sure that the window watches this chunk, and that no older report can overwrite Meshroom's result."""
+    if status_files.status_of(path) not in ("SUBMITTED", "SUCCESS"):
+        status_files.mark(path, "SUBMITTED", record)
+    holder, deadline = status_files.read(Path(snapshot.report_lease)), time.monotonic() + MAX_WAIT_FOR_REPORT_S
+    while holder and holder == status_files.read(Path(snapshot.report_lease)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _compute(argv: Sequence[str], env: Mapping[str, str], is_stopped: Callable[[], bool]) -> int:
+    try:
+        process = subprocess.Popen(argv, env=env)
+    except OSError as error:
+        print(f"{argv[0]} cannot be started: {error.strerror}. Workers need Meshroom at that path.", file=sys.stderr)
+        return 127
+    while not is_stopped():
+        with suppress(subprocess.TimeoutExpired):
+            code = process.wait(STOP_CHECK_S)
+            return code if code >= 0 else 128 - code
+    # The runner ends whatever Meshroom has started.
+    process.terminate()
+    process.wait()
+    sys.exit(STOPPED)
+
+
+def main() -> None:
+    folder, run_id, name = Path(sys.argv[1]), os.environ["SUBMIT_RUN"], os.environ["SUBMIT_NODE"]
+    snapshot, attempt = Snapshot.load(folder), int(os.environ["SUBMIT_ATTEMPT"])
+    data = snapshot.nodes[name]["data"]
+    path = status_files.status_file(data, os.environ.get("SUBMIT_ITEM", ""))
+
+    def is_stopped() -> bool:
+        return status_files.is_stop_requested(path, run_id, attempt)
+
+    if is_stopped():
+        sys.exit(STOPPED)
+    _check_prerequisites(snapshot, name, run_id)
+    try:
+        if not status_files.lists_chunks(data):
+            _mark_and_wait(path, snapshot, data["record"])
+        with working_copy(folder, Path(snapshot.project), run_id) as copy:
+            argv = [str(copy) if word == snapshot.project else word for word in sys.argv[2:]]
+            code = _compute(argv, with_recorded_variables(os.environ, snapshot.variables), is_stopped)
+    except OSError as error:
+        sys.exit(f"Workers must be able to write in the project's folder: {error}")
+    record = status_files.read(path)
+    if code:
+        # Meshroom exits with 1 however its program ended. The runner must see a kill, to tell a lack of memory.
+        was_killed = record.get("returnCode") in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        sys.exit(128 + signal.SIGKILL if was_killed else code)
+    if record.get("status") != "SUCCESS" and not status_files.lists_chunks(data):
+        sys.exit(
+            f"Meshroom has ended without computing {path.parent}. "
+            "Check that workers have the same version of Meshroom and of this node as the window."
+        )

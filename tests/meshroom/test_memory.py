@@ -1,0 +1,136 @@
+"""Memory that follows the hosts, grows after a lack of it, and is told to AliceVision."""
+
+import sys
+
+import pytest
+
+from .conftest import OK
+
+pytestmark = pytest.mark.slow
+
+GB = 1024
+
+
+def needing(megabytes):
+    """A program that holds this much memory, and stays to be killed if it has not been granted it."""
+    code = f"import os, signal; held = b'x' * ({megabytes} << 20); "
+    code += f"int(os.environ['SUBMIT_MEMORY_MB']) > {megabytes} or signal.pause()"
+    return f'echo "$@" >> ../../../told; exec {sys.executable} -c "{code}"'
+
+
+def planned_memory(project, file, *flags):
+    nodes = project.json("plan", file, *flags)["nodes"]
+    return {node["name"].removesuffix("_1"): node["memory_mb"] for node in nodes}
+
+
+@pytest.mark.parametrize(
+    ("profile", "normal", "intensive"),
+    [
+        ({"options": {"memory_mb": 12 * GB}}, 4, 12),
+        ({"options": {"memory_mb": 24 * GB}}, 4, 16),
+        ({"options": {"memory_mb": 64 * GB}}, 4, 32),
+        ({"options": {"memory_mb": 512 * GB}}, 8, 64),
+        ({"options": {"memory_mb": 64 * GB}, "ceiling": {"memory": "20G"}}, 4, 20),
+        ({"levels": {"ram": {"normal": {"memory": "2G"}, "intensive": {"memory": "6G"}}}}, 2, 6),
+        ({"engine": "slurm", "options": {"check_hosts": False}}, 4, 16),
+        ({"engine": "slurm", "options": {"check_hosts": False}, "queues": {"small": {"memory": "10G"}}}, 4, 10),
+    ],
+)
+def test_memory_follows_the_hosts_unless_the_profile_has_its_own(project, shared_data, profile, normal, intensive):
+    file = project.write("site.json", {"engine": "local", "options": {"memory_mb": 64 * GB}, **profile})
+    memory = planned_memory(project, shared_data("meshroom") / "photo100.mg", "--engine", file)
+    large = {"StructureFromMotion", "Meshing", "Texturing"}
+    assert memory == {name: GB * (intensive if name in large else normal) for name in memory}
+
+
+@pytest.mark.cluster
+def test_the_unedited_profile_plans_a_real_scan_and_finishes_a_node_that_needs_double(
+    root, slurm, open_meshroom, shared_data, monkeypatch
+):
+    meshroom = open_meshroom(root)
+    meshroom.project.cli("init", "--profile", "--engine", "slurm")
+    monkeypatch.setenv("SUBMIT_ENGINE", str(meshroom.project.folder / "profile.yaml"))
+    with monkeypatch.context() as without_meshroom:
+        without_meshroom.setenv("PATH", "/usr/bin:/bin")
+        for flags in ([], ["--engine", "slurm"]):
+            memory = planned_memory(meshroom.project, shared_data("meshroom") / "photo100.mg", *flags)
+            assert [memory[name] for name in ("StructureFromMotion", "Meshing", "Texturing")] == [16 * GB] * 3
+    # This type has no ram level, so it gets Slurm's 300M for each core, and the test need not fill 8G.
+    meshroom.project.write("program.sh", needing("(int(open('../../../told').read().split()[0][12:]) >> 20) * 7 // 4"))
+    meshroom.build(A={"type": "Frugal"}, B={"needs": ["A"]})
+    meshroom.press_submit()
+    meshroom.finish("succeeded")
+    first, second = meshroom.runs()[0].status().nodes["A"].attempts(0)
+    assert (first.reason, second.memory_mb >= 2 * first.memory_mb) == ("out_of_memory", True)
+    assert meshroom.statuses() == {"A": OK, "B": OK}
+
+
+def test_a_lack_of_memory_is_retried_with_more_which_is_remembered(meshroom):
+    meshroom.add_to_profile(node_types={"Program": {"memory": "200M", "slots": 1}})
+    meshroom.project.write("program.sh", needing(250))
+    meshroom.build(A={"type": "Program"})
+    meshroom.press_submit()
+    meshroom.finish("succeeded")
+    assert "Attempt 1 on " in meshroom.log("A")
+    assert "ran out of memory with 200M" in meshroom.log("A")
+    meshroom.build(A={"type": "Program", "script": "another setting"})
+    meshroom.press_submit()
+    meshroom.finish("succeeded", "succeeded")
+    assert meshroom.project.lines("told") == [f"--maxMemory={mb << 20} --maxCores=1" for mb in (200, 400, 400)]
+    meshroom.project.cli("clean", "--yes")
+    meshroom.clear("A")
+    assert (len(meshroom.runs()), planned_memory(meshroom.project, "shot.mg")) == (1, {"A": 400})
+
+
+def test_at_the_ceiling_it_is_tried_once_more_and_the_advice_is_for_an_artist(root, open_meshroom, monkeypatch):
+    meshroom = open_meshroom(root)
+    profile = {"engine": "local", "node_types": {"Program": {"memory": "200M"}}, "ceiling": {"memory": "200M"}}
+    monkeypatch.setenv("SUBMIT_ENGINE", str(meshroom.project.write("site.json", profile)))
+    meshroom.project.write("program.sh", needing(250))
+    meshroom.build(A={"type": "Program"})
+    printed = meshroom.project.cli("shot.mg", code=1).stderr + meshroom.project.cli("explain", "shot.mg").stdout
+    assert (len(meshroom.project.lines("told")), meshroom.statuses()) == (2, {"A": ["ERROR"]})
+    assert "[error] DagSubmitter: Press Submit to try with more memory" in meshroom.log("A")
+    assert ("`node_types`" in printed, "resources.memory" in printed + meshroom.log("A")) == (True, False)
+
+
+def test_a_program_that_is_killed_shows_as_killed_and_other_failures_are_not_retried(root, open_meshroom):
+    meshroom = open_meshroom(root)
+    meshroom.project.write("program.sh", "kill -9 $$")
+    meshroom.build(A={"type": "Program"})
+    (task,) = meshroom.project.json("shot.mg", code=1)["nodes"]["A"]["tasks"]
+    assert (task["exit_code"], task["attempts"]) == (137, 1)
+
+
+def test_node_types_take_retries_and_a_misspelt_one_is_named(meshroom):
+    meshroom.add_to_profile(
+        node_types={
+            "Single": {"retries": 1},
+            "Chunkd": {"time": "1h"},
+            "Meshing": {"time": "1h"},
+            "align": {"slots": 1},
+        }
+    )
+    meshroom.build(A={"script": "[ -e tried ] || { touch tried; false; }"})
+    warnings = [line for line in meshroom.press_submit().splitlines() if "node_types" in line]
+    meshroom.finish("succeeded")
+    assert [line.partition("site.json: ")[2] for line in warnings] == [
+        "node_types.Chunkd: no node has this type, so it has no effect. Did you mean 'Chunked'?"
+    ]
+    assert meshroom.project.lines() == ["A.0", "A.0"]
+
+
+@pytest.mark.cluster
+def test_a_figure_that_the_site_refuses_is_halved(open_meshroom, slurm, tmp_path, monkeypatch):
+    slurm.run("scontrol", "create", "PartitionName=capped", "Nodes=rs01", "MaxMemPerNode=3000")
+    try:
+        meshroom = open_meshroom()
+        options = slurm.site(queue="capped").options
+        monkeypatch.setenv(
+            "SUBMIT_ENGINE", str(meshroom.project.write("site.json", {"engine": "slurm", "options": options}))
+        )
+        meshroom.build(A={})
+        assert meshroom.project.json("shot.mg", "--wait")["nodes"]["A"]["tasks"][0]["memory_mb"] == 2 * GB
+    finally:
+        slurm.drain_jobs()
+        slurm.run("scontrol", "delete", "PartitionName=capped")
