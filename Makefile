@@ -3,7 +3,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 
-.PHONY: bench install demo clusters test quick lint check-wheel check-upgrade check-install check-pythons
+.PHONY: bench install demo clusters test quick lint check-wheel check-upgrade check-install check-pythons check-meshroom check-window
 
 install: .venv/installed
 
@@ -45,6 +45,15 @@ check-upgrade: install clusters
 
 check-install: install clusters
 	$(BIN)/pytest --timeout 1800 tests/installation/check_*.py
+
+# These need real checkouts of Meshroom, named by MESHROOM_ROOT: 2023.3.0 for its templates, and 2025.1.0 for its window.
+check-meshroom: install clusters
+	$(BIN)/pytest --numprocesses 3 tests/meshroom/test_*.py tests/meshroom/check_templates.py
+
+check-window: install
+	tests/meshroom/install_window.sh .meshroom-window/venv
+	$(BIN)/pytest tests/meshroom/check_window.py
+	@echo "The screenshots are in .meshroom-window"
 
 check-pythons:
 	tests/installation/core_tests.sh $(OLDEST_PYTHON) lowest

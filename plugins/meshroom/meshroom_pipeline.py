@@ -81,6 +81,7 @@ class MeshroomPipeline(HostPipeline):
                     path = status_file(node.data, chunk)
                     before[path] = path.read_bytes() if path.exists() else None
                     status_files.mark(path, "SUBMITTED", node.data["record"])
+                    status_files.clear_notes(path)
             yield
         except BaseException:
             for path, content in before.items():

@@ -106,7 +106,9 @@ class _Reporter:
         if task.state == "running":
             return _Shown("RUNNING")
         waiting = f"In run {run_id}, it {report.explanation}".replace("`submit resume`", f"`submit resume {run_id}`")
-        return _Shown("SUBMITTED", "warning" if report.failures else "info", "\n".join([*report.failures, waiting]))
+        advice = [f"What it asks for is set under {_entry(node)}."] * report.is_stuck
+        lines = [*report.failures, waiting, *advice]
+        return _Shown("SUBMITTED", "warning" if len(lines) > 1 else "info", "\n".join(lines))
 
     def _output(self, report: TaskReport) -> str:
         lines = self._run.log(report.task.node, report.task.chunk).splitlines()[-LOG_LINES:]
@@ -114,7 +116,6 @@ class _Reporter:
 
     def _remedy(self, node: NodeReport, report: TaskReport) -> str:
         task, project = report.task, shlex.quote(Path(self._status.plan.file or "").name)
-        entry = f"`node_types.{node.data.get('record', {}).get('nodeType', 'TYPE')}` in the farm's profile"
         retry = f"`submit retry {project} {shlex.quote(task.node if task.item is None else task.name)}`"
         if task.reason == "out_of_memory":
             return (
@@ -122,12 +123,16 @@ class _Reporter:
                 "If they do not, lower the node's settings: a larger Downscale, or fewer points."
             )
         if task.reason == "timeout":
-            return f"Give it more `time` under {entry}, and press Submit."
+            return f"Give it more `time` under {_entry(node)}, and press Submit."
         if task.reason == "refused":
-            return f"Change what it asks for under {entry}, and press Submit."
+            return f"Change what it asks for under {_entry(node)}, and press Submit."
         if task.reason == "lost":
             return "The farm is at fault, and not the node. Press Submit to try again."
         return f"Put the cause right and press Submit. {retry} tries it again as it was submitted."
+
+
+def _entry(node: NodeReport) -> str:
+    return f"`node_types.{node.data.get('record', {}).get('nodeType') or 'TYPE'}` in the farm's profile"
 
 
 def repair(run: Run, work: str, *, is_over: bool = True) -> None:

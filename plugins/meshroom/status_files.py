@@ -81,6 +81,12 @@ def has_own_output(path: Path) -> bool:
     return any(line and f"] {AUTHOR}: " not in line for line in _log_tail(path).splitlines())
 
 
+def clear_notes(path: Path) -> None:
+    """Remove a log that has only our notes, which are out of date once the chunk is submitted or started anew."""
+    if not has_own_output(path):
+        _log_file(path).unlink(missing_ok=True)
+
+
 def add_note(path: Path, level: str, text: str) -> None:
     """Append to a chunk's log, unless that is its last note. Meshroom colours the levels `warning` and `error`."""
     note = "".join(f"[{level}] {AUTHOR}: {line}\n" for line in text.splitlines()).encode(errors="replace")

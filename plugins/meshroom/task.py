@@ -84,6 +84,8 @@ def main() -> None:
     try:
         if not status_files.lists_chunks(data):
             _mark_and_wait(path, snapshot, data["record"])
+            if attempt == 1:
+                status_files.clear_notes(path)
         with working_copy(folder, Path(snapshot.project), run_id) as copy:
             argv = [str(copy) if word == snapshot.project else word for word in sys.argv[2:]]
             code = _compute(argv, with_recorded_variables(os.environ, snapshot.variables), is_stopped)

@@ -317,6 +317,10 @@ class SchedulerEngine(Engine, ABC):
         """List the user's accounts and the like, and the spellings that some sites insist on."""
         return []
 
+    def max_memory_by_queue(self) -> Mapping[str, int]:
+        """Return the limits, in MB, of the queues that give a job less than a whole host's memory."""
+        return {}
+
     def site_faults(self) -> Iterator[SiteFault]:
         return iter(())
 

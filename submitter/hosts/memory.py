@@ -130,7 +130,9 @@ class _Sizer:
             if hosts or not (self._router.site and self._router.site.hosts):
                 queue = rules.queues.get(route.resources.queue or "", Limits())
                 qos = rules.qos.get(_qos(route.options, self._plan.options), Limits())
-                limits.append(lowest(max((h.memory_mb for h in hosts), default=None), queue.memory_mb, qos.memory_mb))
+                limits.append(
+                    lowest(max(map(self._router.max_memory_mb, hosts), default=None), queue.memory_mb, qos.memory_mb)
+                )
         return list(sizes.values()), max(filter(None, limits)) if limits and all(limits) else None
 
     def _accepted(self, planned: PlannedNode, memory_mb: int) -> int | None:

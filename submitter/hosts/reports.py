@@ -21,6 +21,8 @@ class TaskReport(NamedTuple):
     """What `submit explain` says after the task's name."""
     failures: list[str]
     """A sentence for each attempt that has failed."""
+    is_stuck: bool
+    """Whether the scheduler will never start its job as it is."""
 
 
 class NodeReport(NamedTuple):
@@ -48,7 +50,9 @@ def reporting(run: Run, work: str) -> Iterator[tuple[Status, list[NodeReport]]]:
             position = status.plan.positions[node.name]
             stored = status.run_state.nodes[position]
             tasks = [
-                TaskReport(task, explainer.task(position, task.chunk), _failures(status, task))
+                TaskReport(
+                    task, explainer.task(position, task.chunk), _failures(status, task), node.is_stuck(task.chunk)
+                )
                 for task in node.tasks
                 if not later_work.run_with(stored, task.chunk)
             ]

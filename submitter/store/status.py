@@ -224,6 +224,9 @@ class NodeStatus:
     def name_of(self, chunk: int) -> str:
         return self._run.nodes[self._position].name_of(chunk)
 
+    def is_stuck(self, chunk: int) -> bool:
+        return chunk in self._placements and self._placements[chunk].is_stuck
+
     def requested(self, chunk: int) -> Resources:
         return self._run.nodes[self._position].planned_for(chunk).resources
 

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
-from .conftest import OK
+from tests.clusters.slurm import Slurm
+
+from .conftest import OK, STAND_IN, Meshroom
 
 pytestmark = pytest.mark.slow
 
@@ -98,8 +100,9 @@ def test_a_program_that_is_killed_shows_as_killed_and_other_failures_are_not_ret
     meshroom = open_meshroom(root)
     meshroom.project.write("program.sh", "kill -9 $$")
     meshroom.build(A={"type": "Program"})
-    (task,) = meshroom.project.json("shot.mg", code=1)["nodes"]["A"]["tasks"]
-    assert (task["exit_code"], task["attempts"]) == (137, 1)
+    meshroom.press_submit()
+    meshroom.finish("failed")
+    assert [attempt.exit_code for attempt in meshroom.runs()[0].status().nodes["A"].attempts(0)] == [137]
 
 
 def test_node_types_take_retries_and_a_misspelt_one_is_named(meshroom):
@@ -121,16 +124,20 @@ def test_node_types_take_retries_and_a_misspelt_one_is_named(meshroom):
 
 
 @pytest.mark.cluster
-def test_a_figure_that_the_site_refuses_is_halved(open_meshroom, slurm, tmp_path, monkeypatch):
-    slurm.run("scontrol", "create", "PartitionName=capped", "Nodes=rs01", "MaxMemPerNode=3000")
-    try:
-        meshroom = open_meshroom()
-        options = slurm.site(queue="capped").options
-        monkeypatch.setenv(
-            "SUBMIT_ENGINE", str(meshroom.project.write("site.json", {"engine": "slurm", "options": options}))
-        )
-        meshroom.build(A={})
-        assert meshroom.project.json("shot.mg", "--wait")["nodes"]["A"]["tasks"][0]["memory_mb"] == 2 * GB
-    finally:
-        slurm.drain_jobs()
-        slurm.run("scontrol", "delete", "PartitionName=capped")
+def test_memory_stays_within_the_limits_of_the_site_and_of_its_partitions(tmp_path, monkeypatch):
+    partitions = "PartitionName=capped Nodes=rs01 MaxMemPerNode=350\nPartitionName=by-core Nodes=rs01 MaxMemPerCPU=200"
+    with Slurm(EXTRA_CONF=f"MaxMemPerNode=3000\n{partitions}") as slurm:
+        slurm.use(monkeypatch)
+        meshroom = Meshroom(STAND_IN, tmp_path / "project", monkeypatch)
+        types = {"Program": {"queue": "capped", "memory": "200M"}, "Chunked": {"queue": "by-core"}}
+        profile = {"engine": "slurm", "options": slurm.site().options, "node_types": types}
+        monkeypatch.setenv("SUBMIT_ENGINE", str(meshroom.project.write("site.json", profile)))
+        meshroom.project.write("program.sh", needing(230))
+        meshroom.build(A={}, B={"type": "Program"}, C={"type": "Chunked"})
+        meshroom.press_submit()
+        status = meshroom.runs()[0].wait(100).check()
+        assert {name: node.tasks[0].memory_mb for name, node in status.nodes.items()} == {
+            "A": 3000,
+            "B": 350,
+            "C": 2048,
+        }

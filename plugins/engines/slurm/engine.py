@@ -164,6 +164,11 @@ class SlurmEngine(SlurmBase):
         hosts = [] if reply.code and replies.is_denied(reply.stderr) else reply.read(replies.parse_hosts)
         return Site(hosts, replies.max_array_elements(self._limits), self._limits)
 
+    def max_memory_by_queue(self) -> Mapping[str, int]:
+        # Without EnforcePartLimits, Slurm takes a job that asks for more, and never starts it.
+        partitions = self._run("scontrol", "--oneliner", "show", "partition").stdout
+        return replies.parse_memory_limits(partitions, self._config.get("MaxMemPerNode", ""))
+
     def choices(self) -> list[Choice]:
         user, cluster = user_name(), self._config.get("ClusterName")
         where = [f"user={user}", *([f"cluster={cluster}"] if cluster else [])]

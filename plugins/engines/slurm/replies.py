@@ -227,6 +227,13 @@ def parse_partitions(output: str) -> list[Partition]:
     ]
 
 
+def parse_memory_limits(output: str, of_cluster: str) -> dict[str, int]:
+    """Find each partition's MaxMemPerNode in `scontrol --oneliner show partition`, or else take the cluster's."""
+    found = re.findall(r"^PartitionName=(\S+) .* MaxMemPerNode=(\S+)", output, re.MULTILINE)
+    limits = {name: own if own.isdigit() else of_cluster for name, own in found}
+    return {name: int(limit) for name, limit in limits.items() if limit.isdigit() and int(limit)}
+
+
 def parse_hosts(output: str) -> list[Host]:
     """Parse `sinfo --Node`, which has a line for each host in each partition."""
     hosts = []

@@ -85,7 +85,8 @@ def _submitter(api: Any) -> Any:
                 flags = ["--label=" + submitLabel] + ["--already-marked"] * bool(job_class)
                 output, warnings = call_submit(["meshroom", "accept", *flags], json.dumps(describe(nodes, filepath)))
             except Refused as error:
-                window.show_refusal(list(nodes) if filepath else [], str(error))
+                text = str(error).replace(os.path.abspath(filepath) + ": ", "")
+                window.show_refusal(list(nodes) if filepath else [], text)
                 return False
             run = json.loads(output.splitlines()[-1])["run"]
             window.show_warnings(warnings)
