@@ -25,7 +25,7 @@ class MeshroomPipeline(HostPipeline):
         self._snapshot_name, self._variables = os.urandom(6).hex(), variables or {}
         nodes = [self._completed(node) for node in graph.nodes]
         types = sorted(STOCK_TYPES.union(graph.types))
-        super().__init__(graph.model_copy(update={"nodes": nodes, "types": types, "adapt_memory": True}), notes)
+        super().__init__(graph.model_copy(update={"nodes": nodes, "types": types, "adapt_requests": True}), notes)
         try:
             self._project_bytes = Path(graph.project).read_bytes()
         except OSError as error:
@@ -107,6 +107,7 @@ def _restore(path: Path, content: bytes | None) -> None:
     with suppress(OSError):
         if status_of(path) == "SUCCESS":
             return
+        status_files.clear_notes(path)
         if content is not None:
             status_files.replace(path, content)
             return

@@ -29,12 +29,11 @@ def describe(path: Path, compute: list[str]) -> dict[str, Any]:
     nodes = _nodes_of(data, path)
     header = data["header"] if isinstance(data.get("header"), dict) else {}
     is_before_2025 = str(header.get("fileVersion", "1")).startswith(("0", "1"))
-    project, links, described = Path(os.path.abspath(path)), _link_graph(nodes, path), {}
+    project, needs, described = Path(os.path.abspath(path)), _prerequisites(nodes, path), {}
     for name, node in nodes.items():
         with _reading(name, path):
-            needs = _prerequisites(links, name)
             levels = levels_of(node["nodeType"], is_before_2025=is_before_2025)
-            described[name] = _describe_node(name, node, needs, project, compute) | levels
+            described[name] = _describe_node(name, node, needs[name], project, compute) | levels
     wanted = _wanted(described)
     return {
         "project": str(project),
@@ -131,15 +130,24 @@ def _link_graph(nodes: dict[str, Any], path: Path) -> nx.DiGraph[Any]:
                 graph.add_node(link, is_output=is_output)
                 graph.add_edge(name, link)
                 if not is_output:
-                    graph.add_edges_from((link, onward) for onward in _links(_inputs(other).get(attribute), nodes))
+                    value = _inputs(other).get(attribute)
+                    onward = ((link, target) for target in _links(value, nodes))
+                    graph.add_edges_from(onward, is_element=not isinstance(value, str))
     return graph
 
 
-def _prerequisites(links: nx.DiGraph[Any], name: str) -> list[str]:
-    """Return the nodes that this one depends on. Only a chain of links that ends at an output is a dependency."""
+def _prerequisites(nodes: dict[str, Any], path: Path) -> dict[str, list[str]]:
+    """Return the nodes that each depends on. Only a chain of links that ends at an output is a dependency."""
     import networkx as nx
 
-    return sorted({link[0] for link in nx.descendants(links, name) if links.nodes[link]["is_output"]})
+    def reached(graph: nx.DiGraph[Any], name: str) -> set[str]:
+        return {link[0] for link in nx.descendants(graph, name) if links.nodes[link]["is_output"]}
+
+    links = _link_graph(nodes, path)
+    whole_links = nx.subgraph_view(links, filter_edge=lambda one, other: not links[one][other].get("is_element"))
+    needs = nx.from_dict_of_lists({name: reached(whole_links, name) for name in nodes}, nx.DiGraph)
+    # Meshroom does not follow a link on into a list's elements. We do where nothing else gives the order.
+    return {name: sorted({*needs[name], *(reached(links, name) - nx.descendants(needs, name))}) for name in nodes}
 
 
 def _wanted(nodes: dict[str, dict[str, Any]]) -> set[str]:

@@ -109,7 +109,7 @@ def open_runs(target: str | None, work: str | None, *, latest_only: bool = False
 
 
 def _runs_of_project(file: str, work: str | None) -> list[Run]:
-    from ..hosts import runs_of_project
+    from ..hosts.project_runs import runs_of_project
 
     return runs_of_project(file, work)
 

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -77,20 +76,12 @@ class Router:
         self._refused_queues.setdefault(node.name, set()).add(self.route(node, resources).resources.queue)
         return any(route.resources.queue for route in self._open_routes(node, resources))
 
-    @cached_property
-    def _max_memory_by_queue(self) -> Mapping[str, int]:
-        return self._engine.max_memory_by_queue()
-
-    def max_memory_mb(self, host: Host) -> int:
-        """The most that one job can have on a host, in the queue that offers it."""
-        return min(host.memory_mb, self._max_memory_by_queue.get(host.queue or "", host.memory_mb))
-
     def limits(self, node: PlannedNode) -> tuple[int | None, int | None]:
         """The most memory and time that a job of this node can have, in any queue that it may go to."""
         memory_mb, times_s = 0, []
         for route in self.routes(node, node.resources):
             hosts = self.hosts(route.resources)
-            memory_mb = max([memory_mb, *map(self.max_memory_mb, hosts)])
+            memory_mb = max([memory_mb, *map(self._engine.max_memory_mb, hosts)])
             times_s.append(lowest(route.max_time_s, _max_time_s(hosts)))
         return memory_mb or None, max(filter(None, times_s)) if all(times_s) else None
 

@@ -17,7 +17,7 @@ from ..store import files
 from ..store.layout import RunFolder
 from ..store.ledger import Condition, Link, Owner
 from .base import Engine, Presets
-from .site import MAX_ELEMENTS, Site
+from .site import MAX_ELEMENTS, Host, Site
 
 Phase = Literal["waiting", "queued", "held", "never", "parked", "running", "ended"]
 """A job's state in the queue. A `waiting` job waits for a dependency or a scheduling pass, and a `queued` one for room.
@@ -317,9 +317,9 @@ class SchedulerEngine(Engine, ABC):
         """List the user's accounts and the like, and the spellings that some sites insist on."""
         return []
 
-    def max_memory_by_queue(self) -> Mapping[str, int]:
-        """Return the limits, in MB, of the queues that give a job less than a whole host's memory."""
-        return {}
+    def max_memory_mb(self, host: Host) -> int:
+        """Return the most that one job can have on a host. Its queue may allow less than all."""
+        return host.memory_mb
 
     def site_faults(self) -> Iterator[SiteFault]:
         return iter(())

@@ -4,7 +4,7 @@ from ..interpreter import module_command
 from .graph import HostGraph, HostNode, read_data, read_graph, read_json
 from .host_pipeline import HostPipeline
 from .live_runs import in_flight, tasks_of
-from .project_runs import retry_waits_for, runs_of_project, uids_of
+from .project_runs import retry_waits_for, uids_of
 from .reports import NodeReport, TaskReport, report_lease, reporting
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "report_lease",
     "reporting",
     "retry_waits_for",
-    "runs_of_project",
     "tasks_of",
     "uids_of",
 ]

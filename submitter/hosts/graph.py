@@ -28,7 +28,7 @@ class HostNode(Model):
     ram: Level = "normal"
     gpu: Level = "none"
     memory_level: Level | None = None
-    """With `adapt_memory`: the ram level whose memory it gets, where its own is known to be too low."""
+    """With `adapt_requests`: the ram level whose memory it gets, where its own is known to be too low."""
     licenses: Words = Field(default_factory=list)
     command: Texts = Field(default_factory=list)
     """The command's arguments, with no placeholders. The chunk is appended as the last one."""
@@ -52,8 +52,8 @@ class HostGraph(Model):
     final_command: Texts = Field(default_factory=list, alias="finally")
     on_change: Texts = Field(default_factory=list)
     """A command that runs after a submission, a failed attempt or a user's control, to show it in the application."""
-    adapt_memory: bool = False
-    """Size memory to the hosts, retry a lack of it and lost hosts, and remember what each node has needed."""
+    adapt_requests: bool = False
+    """Size memory and time to the site, retry a lack of them and lost hosts, and remember each node's memory."""
     types: Texts = Field(default_factory=list)
     """All of the application's node types, to tell a misspelt one in the profile's `node_types`."""
 

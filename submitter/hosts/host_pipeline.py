@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 from ..api import launch
 from ..api.pipeline import Pipeline, PlanOptions, RunOptions
 from ..api.run import Run
-from ..errors import InputError, storage_errors
+from ..errors import InputError, SchedulerError, SubmitError, storage_errors
 from ..interpreter import added_python_path, isolated_command, module_command
 from ..planning.plan import Plan
 from ..spec.documents import Document
@@ -23,7 +23,7 @@ from ..store.lease import lease
 from ..store.lookup import as_typed, work_folder
 from .graph import WHOLE, HostGraph, HostNode
 from .live_runs import InFlight, in_flight
-from .memory import with_adapted_memory
+from .sizing import with_adapted_requests
 
 _NO_RESOURCES = {"cpu": "none", "ram": "none"}
 
@@ -80,7 +80,7 @@ class HostPipeline(Pipeline):
         try:
             with self.handing_over([node for node in todo if node.name in plan.positions and node.has_work]):
                 return launch.start(plan, work, label, redo, warn, paused=options.get("paused", False), attach=attach)
-        except InputError as error:
+        except (InputError, SchedulerError) as error:
             raise _in_terms_of_profile(error, todo, find_profile(options.get("engine"))) from None
 
     @contextmanager
@@ -146,24 +146,25 @@ class HostPipeline(Pipeline):
         for note in self._notes if "warn" in options else ():
             options["warn"](note)
         plan, work = super()._plan(options)
-        if self.graph.adapt_memory:
-            plan = with_adapted_memory(plan, todo, profile, work, verify=self._todo is not None)
+        if self.graph.adapt_requests:
+            plan = with_adapted_requests(plan, todo, profile, work, verify=self._todo is not None)
         return plan, work
 
 
-def _in_terms_of_profile(error: InputError, nodes: Sequence[HostNode], profile: Profile) -> InputError:
+def _in_terms_of_profile(error: SubmitError, nodes: Sequence[HostNode], profile: Profile) -> SubmitError:
     """Reword the refusal of a node's resources, which only the profile can change."""
+    has_file = os.path.isfile(profile.document.name)
+    where = f"the profile {profile.document.name}" if has_file else "a profile, from `submit init --profile`"
     for node in nodes:
-        if f"{error.place}.".startswith(f"nodes.{node.name}."):
-            entry = f"`node_types.{node.type}`" if node.type else "`levels`"
-            has_file = os.path.isfile(profile.document.name)
-            where = f"the profile {profile.document.name}" if has_file else "a profile, from `submit init --profile`"
+        entry = f"`node_types.{node.type}`" if node.type else "`levels`"
+        remedy = f"Set what it asks for under {entry} in {where}, and submit again."
+        if isinstance(error, InputError) and f"{error.place}.".startswith(f"nodes.{node.name}."):
             key = error.place.removeprefix(f"nodes.{node.name}").rpartition(".")[2]
             cause = f"{key}: " * bool(key) + error.cause.replace("its `resources`", entry)
-            remedy = f"Set what it asks for under {entry} in {where}, and submit again."
-            return InputError(
-                cause, "\n".join([remedy, *error.remedy.splitlines()[1:]]), file=error.file, place=node.name
-            )
+            remedy = "\n".join([remedy, *error.remedy.splitlines()[1:]])
+            return InputError(cause, remedy, file=error.file, place=node.name)
+        if isinstance(error, SchedulerError) and f"the node {node.name!r}" in str(error):
+            return type(error)(f"{error}\n  {remedy}")
     return error
 
 

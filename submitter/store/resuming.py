@@ -55,7 +55,8 @@ def _submitted_again(state: RunState, tasks: Mapping[int, Collection[int]]) -> I
         node = state.nodes[position]
         for chunk in sorted(chunks):
             if later := later_work.run_with(node, chunk):
-                yield f"{node.name_of(chunk) if node.total > 1 else node.planned.name} has since been submitted again, in run {later}"
+                name = node.name_of(chunk) if node.total > 1 else node.planned.name
+                yield f"{name} has since been submitted again, in run {later}"
 
 
 def _obstacles(state: RunState, is_live: bool, left_alone: Mapping[int, Collection[int]]) -> Iterator[str]:

@@ -1,12 +1,16 @@
 """Memory that follows the hosts, grows after a lack of it, and is told to AliceVision."""
 
+import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.clusters.site import at_site, site_cluster  # noqa: F401
 from tests.clusters.slurm import Slurm
 
-from .conftest import OK, STAND_IN, Meshroom
+from .conftest import HERE, OK, STAND_IN, Meshroom
 
 pytestmark = pytest.mark.slow
 
@@ -139,5 +143,28 @@ def test_memory_stays_within_the_limits_of_the_site_and_of_its_partitions(tmp_pa
         assert {name: node.tasks[0].memory_mb for name, node in status.nodes.items()} == {
             "A": 3000,
             "B": 350,
-            "C": 2048,
+            "C": 3200,
         }
+
+
+@pytest.mark.cluster
+def test_an_ordinary_user_at_a_strict_site(at_site, shared_data):  # noqa: F811
+    project, python = at_site.init(), at_site.site.python
+    scan = shutil.copy(shared_data("meshroom") / "photo100.mg", project.folder)
+    meshing = next(node for node in project.json("plan", scan)["nodes"] if node["name"] == "Meshing_1")
+    assert (meshing["queue"], meshing["memory_mb"], meshing["time_s"] >= 3600) == ("long", 16 * GB, True)
+    for name in ("stand_in", "toys"):
+        shutil.copytree(HERE / name, project.folder / name)
+    project.env |= {"PYTHONPATH": f"{project.folder}/stand_in", "MESHROOM_NODES_PATH": f"{project.folder}/toys"}
+    project.env["PATH"] = f"{project.folder}/stand_in/bin:{Path(python).parent}:{project.env['PATH']}"
+    nodes = {"A": {"script": "#A"}, "B": {"script": "#B", "needs": ["A"]}}
+    project.execute(python, shutil.copy(HERE / "build_project.py", project.folder), "shot.mg", json.dumps(nodes))
+    # No listing that we read has this limit, so only the scheduler's refusal shows it.
+    project.site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxTRESPerJob=mem=3000")
+    try:
+        project.cli("shot.mg")
+        status = project.finish()
+    finally:
+        project.site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxTRESPerJob=mem=-1")
+    assert [node["tasks"][0]["memory_mb"] for node in status["nodes"].values()] == [2 * GB] * 2
+    assert project.lines() == ["A.0", "B.0"]

@@ -23,7 +23,15 @@ def test_a_saved_project_is_planned_from_the_table(project, shared_data):
     assert (len(nodes), sum(node["tasks"] for node in nodes.values())) == (11, 31)
     assert (nodes["DepthMap_1"]["features"], nodes["Meshing_1"]["slots"]) == (["cuda16G"], [2, 4])
     assert nodes["DepthMap_1"]["needs"] == ["PrepareDenseScene_1", "StructureFromMotion_1"]
+    assert nodes["FeatureMatching_1"]["needs"] == ["CameraInit_1", "ImageMatching_1"]
     assert "levels come from a table" in done.stderr
+
+
+def test_a_link_into_a_list_orders_nodes_that_nothing_else_does(project):
+    node = {"nodeType": "X", "outputs": {"out": ""}, "parallelization": {"blockSize": 0, "split": 1}}
+    inputs = {"A": {}, "B": {"files": ["{A.out}"]}, "C": {"files": "{B.files}"}}
+    file = project.write("a.mg", {"graph": {name: {**node, "uid": name, "inputs": inputs[name]} for name in inputs}})
+    assert {node["name"]: node["needs"] for node in project.json("plan", file)["nodes"]}["C"] == ["A"]
 
 
 def test_the_command_of_a_chunk_and_a_profiles_node_type(project, shared_data):
@@ -123,6 +131,40 @@ def test_another_application_submits_through_submit_host(project):
         ["write "],
     )
     assert "Did you mean 'twin'?" in project.cli("host", input=graph.replace('["twin"]', '["twn"]'), code=2).stderr
+
+
+def test_another_application_hears_of_changes_and_can_have_memory_adapted(project):
+    node = {
+        "name": "blur",
+        "uid": "1",
+        "type": "Blur",
+        "command": ["bash", "-c", "echo $SUBMIT_MEMORY_MB >> trace; false"],
+    }
+    gated = {"name": "gated", "uid": "2", "ram": "none", "command": ["bash", "-c", after("gate")]}
+    graph = {"project": "comp.graph", "nodes": [node, gated], "adapt_requests": True, "types": ["Blur", "Grade"]}
+    graph["on_change"] = ["bash", "-c", "cat >> changes; echo >> changes"]
+    profile = {"engine": "local", "options": {"memory_mb": 8192, "slots": 2}, "node_types": {"Grades": {"slots": 1}}}
+    done = project.cli("host", "--engine", project.write("site.json", profile), input=json.dumps(graph))
+    assert "node_types.Grades: no node has this type, so it has no effect. Did you mean 'Grade'?" in done.stderr
+    run = project.latest()
+    eventually(lambda: len(project.lines("changes")) == 2)
+    assert json.loads(project.lines("changes")[1]) == {"run": run.id, "work": str(project.folder / ".submit")}
+    # Retries that a user asks for apply to every failure, but revive no task by themselves.
+    assert "Failed, and not run again until retried: blur" in run.update("blur", retries=2).summary
+    assert (run.status().nodes["blur"].state, project.lines()) == ("failed", ["4096"])
+    run.retry("blur")
+    project.write("gate", "")
+    assert (run.wait().state, project.lines()) == ("failed", ["4096"] * 4)
+
+
+def test_node_types_give_retries_to_any_pipeline_and_are_checked_against_its_types(project):
+    types = {"align": {"retries": 2}, "renders": {"retries": 5}, "Meshing": {"memory": "1G"}}
+    nodes = {"a": {"type": "align"}, "b": {"type": "align", "retries": 0}, "c": {"type": "render"}}
+    file = project.pipeline({name: {"command": "true", **keys} for name, keys in nodes.items()})
+    profile = project.write("site.json", {"engine": "local", "node_types": types})
+    done = project.cli("plan", file, "--engine", profile, "--json")
+    assert [node["retries"] for node in json.loads(done.stdout)["nodes"]] == [2, 0, 0]
+    assert (done.stderr.count("warning"), "Did you mean 'render'?" in done.stderr) == (1, True)
 
 
 def test_a_null_header_and_a_node_linked_to_itself(project):

@@ -15,6 +15,7 @@ from typing import Any
 from submitter.engine import (
     Capabilities,
     Choice,
+    Host,
     JobRequest,
     Owner,
     Prerequisite,
@@ -164,10 +165,19 @@ class SlurmEngine(SlurmBase):
         hosts = [] if reply.code and replies.is_denied(reply.stderr) else reply.read(replies.parse_hosts)
         return Site(hosts, replies.max_array_elements(self._limits), self._limits)
 
-    def max_memory_by_queue(self) -> Mapping[str, int]:
-        # Without EnforcePartLimits, Slurm takes a job that asks for more, and never starts it.
-        partitions = self._run("scontrol", "--oneliner", "show", "partition").stdout
-        return replies.parse_memory_limits(partitions, self._config.get("MaxMemPerNode", ""))
+    @cached_property
+    def _partitions_text(self) -> str:
+        return self._run("scontrol", "--oneliner", "show", "partition").stdout
+
+    @cached_property
+    def _memory_limits(self) -> dict[str, replies.MemoryLimit]:
+        return replies.parse_memory_limits(self._partitions_text, self._config)
+
+    def max_memory_mb(self, host: Host) -> int:
+        # `sbatch --test-only` passes a job that asks for more, and without EnforcePartLimits it then waits for ever.
+        if (limit := self._memory_limits.get(host.queue or "")) is None:
+            return host.memory_mb
+        return min(host.memory_mb, limit.memory_mb * (host.slots if limit.is_per_cpu else 1))
 
     def choices(self) -> list[Choice]:
         user, cluster = user_name(), self._config.get("ClusterName")
@@ -175,7 +185,7 @@ class SlurmEngine(SlurmBase):
         rows = self._accounting("assoc", "where", *where, f"format={accounting.ASSOCIATION_FORMAT}")
         default = rows and self._accounting("user", "where", *where, "format=defaultaccount").strip()
         qos = accounting.parse_qos(rows and self._accounting("qos", f"format={accounting.QOS_FORMAT}"))
-        partitions = replies.parse_partitions(self._run("scontrol", "--oneliner", "show", "partition").stdout)
+        partitions = replies.parse_partitions(self._partitions_text)
         associations = accounting.parse_associations(rows, default)
         return accounting.to_choices(associations, qos, partitions, self.options.account)
 

@@ -227,11 +227,20 @@ def parse_partitions(output: str) -> list[Partition]:
     ]
 
 
-def parse_memory_limits(output: str, of_cluster: str) -> dict[str, int]:
-    """Find each partition's MaxMemPerNode in `scontrol --oneliner show partition`, or else take the cluster's."""
-    found = re.findall(r"^PartitionName=(\S+) .* MaxMemPerNode=(\S+)", output, re.MULTILINE)
-    limits = {name: own if own.isdigit() else of_cluster for name, own in found}
-    return {name: int(limit) for name, limit in limits.items() if limit.isdigit() and int(limit)}
+class MemoryLimit(NamedTuple):
+    memory_mb: int
+    is_per_cpu: bool
+
+
+def parse_memory_limits(partitions: str, config: Mapping[str, str]) -> dict[str, MemoryLimit]:
+    """Find each partition's MaxMemPerNode or MaxMemPerCPU, or else the cluster's."""
+    of_cluster = [(unit, config.get(f"MaxMemPer{unit}", "")) for unit in ("Node", "CPU")]
+    limits: dict[str, MemoryLimit] = {}
+    for name, *own in re.findall(r"^PartitionName=(\S+) .* MaxMemPer(Node|CPU)=(\S+)", partitions, re.MULTILINE):
+        for unit, amount in (own, *of_cluster):
+            if amount.isdigit() and int(amount):
+                limits.setdefault(name, MemoryLimit(int(amount), unit == "CPU"))
+    return limits
 
 
 def parse_hosts(output: str) -> list[Host]:

@@ -1,4 +1,4 @@
-"""Chooses memory and retries for a graph with `adapt_memory`, whose users cannot say what each node needs."""
+"""Chooses memory, time and retries for a graph with `adapt_requests`, whose users cannot say what each node needs."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from .graph import HostNode
 
 GB = 1024
 DEFAULT_RETRIES = 3
+LONG_TIME_S = 12 * 3600
 RUNS_CONSULTED = 10
 """Each run passes on what it knew, so more than the last is needed only for runs that were live together."""
 
@@ -42,8 +43,8 @@ SHARES = {
 }
 
 
-def with_adapted_memory(plan: Plan, nodes: Sequence[HostNode], profile: Profile, work: str, *, verify: bool) -> Plan:
-    """Size each node's memory, and retry the failures that are not the node's own.
+def with_adapted_requests(plan: Plan, nodes: Sequence[HostNode], profile: Profile, work: str, *, verify: bool) -> Plan:
+    """Size each node's memory and time, and retry the failures that are not the node's own.
 
     With `verify`, the scheduler is asked whether it would take each figure, which writes a test script.
     """
@@ -56,11 +57,14 @@ def with_adapted_memory(plan: Plan, nodes: Sequence[HostNode], profile: Profile,
             return replace(planned, retries=DEFAULT_RETRIES, retry_on=("lost", "timeout"))
         if not node.has_work:
             return planned
+        # A time that the profile gives the node guards against a hang. The site's default is only a guess.
+        reasons = ("out_of_memory", "lost", *(() if planned.resources.time_s else ("timeout",)))
+        planned = replace(planned, resources=replace(planned.resources, time_s=sizer.time_s(node, planned)))
         planned = _with_memory(planned, sizer.memory_mb(node, planned, raised.get(node.name)))
         for_type = profile.file.node_types.get(node.type or "")
         if for_type and for_type.retries is not None:
             return planned
-        return replace(planned, retries=DEFAULT_RETRIES, retry_on=("out_of_memory", "lost"))
+        return replace(planned, retries=DEFAULT_RETRIES, retry_on=reasons)
 
     return replace(plan, nodes=list(map(adapt, plan.nodes)), metadata={**plan.metadata, "raised_memory_mb": raised})
 
@@ -92,7 +96,7 @@ class _Sizer:
         self._machine_mb: int | None = None
         self._router: Router | None = None
         self._refusals: dict[str, bool] = {}
-        engine = load_plugin("engine", plan.engine)(plan.options)
+        self._engine = engine = load_plugin("engine", plan.engine)(plan.options)
         if isinstance(engine, MachineEngine):
             self._machine_mb = engine.machine().memory_mb
             return
@@ -102,6 +106,17 @@ class _Sizer:
             site = engine.site() if engine.options.check_hosts else None
         self._router = Router(plan, engine, site)
         self._verifies = verify and site is not None and engine.capabilities.verifies
+
+    def time_s(self, node: HostNode, planned: PlannedNode) -> int | None:
+        """Give an intensive node that has no time enough to pass over a short queue, if there is a longer one."""
+        given_s = planned.resources.time_s
+        is_intensive = not {"intensive", "extreme"}.isdisjoint((node.cpu, node.ram, node.gpu, node.memory_level))
+        if given_s or planned.preset_time_s or not is_intensive or self._router is None:
+            return given_s
+        first_limit_s = self._router.route(planned, planned.resources).max_time_s
+        limits_s = (self._router.limits(planned)[1], self._plan.ceiling_time_s)
+        wanted_s = lowest(self._plan.queue_rules.default_time_s or LONG_TIME_S, *limits_s)
+        return wanted_s if first_limit_s and wanted_s and wanted_s > first_limit_s else None
 
     def memory_mb(self, node: HostNode, planned: PlannedNode, raised_mb: int | None) -> int | None:
         """Size the node's level to the hosts, unless the profile has a figure of its own. Never go below that."""
@@ -131,7 +146,7 @@ class _Sizer:
                 queue = rules.queues.get(route.resources.queue or "", Limits())
                 qos = rules.qos.get(_qos(route.options, self._plan.options), Limits())
                 limits.append(
-                    lowest(max(map(self._router.max_memory_mb, hosts), default=None), queue.memory_mb, qos.memory_mb)
+                    lowest(max(map(self._engine.max_memory_mb, hosts), default=None), queue.memory_mb, qos.memory_mb)
                 )
         return list(sizes.values()), max(filter(None, limits)) if limits and all(limits) else None
 
