@@ -52,8 +52,8 @@ def has_failed_for_good(node: NodeState, chunk: int) -> bool:
     if not (reasons := node.retry_reasons(chunk)):
         return False
     # Running out twice with the same amount shows that there is no more to be had.
-    too_little = [(a.reason, a.memory_mb) for a in failures if a.reason == "out_of_memory"]
-    too_little += [(a.reason, a.time_s) for a in failures if a.reason == "timeout"]
+    too_little = [("memory", a.memory_mb) for a in failures if a.reason == "out_of_memory"]
+    too_little += [("time", a.time_s) for a in failures if a.reason == "timeout"]
     return len(set(too_little)) < len(too_little) or any(a.reason not in reasons for a in failures)
 
 
