@@ -42,7 +42,8 @@ class MeshroomPipeline(HostPipeline):
     def _completed(self, node: HostNode) -> HostNode:
         record = {"nodeName": node.data.get("node", node.name), "nodeType": node.type}
         data = {**node.data, "record": record, "snapshot": self._snapshot_name}
-        return node.model_copy(update={"data": data, "memory_level": memory_level(node.type, node.ram)})
+        sizing = {"memory_level": memory_level(node.type, node.ram), "is_partial": bool(data.get("computed"))}
+        return node.model_copy(update={"data": data, **sizing})
 
     def is_done(self, node: HostNode, chunk: str) -> bool:
         return status_of(status_file(node.data, chunk)) == "SUCCESS"
@@ -74,6 +75,10 @@ class MeshroomPipeline(HostPipeline):
         They are marked before any task can start, so that a mark never overwrites a result.
         """
         before: dict[Path, bytes | None] = {}
+        for node in nodes:
+            for path in (status_file(node.data, chunk) for chunk in node.chunks):
+                if status_files.is_computed_locally(status_files.read(path)):
+                    raise InputError(*status_files.local_compute_error(path), place=node.name)
         self._save_snapshot()
         try:
             for node in nodes:

@@ -56,8 +56,8 @@ class _Reporter:
             if task.state == "succeeded" and report.failures and was == "SUCCESS":
                 status_files.add_note(path, "warning", "\n".join([*report.failures, "It was then computed."]))
             return "SUCCESS"
-        if was in UNFINISHED and record.get("execMode") == "LOCAL":
-            return str(was)  # The artist is computing it.
+        if status_files.is_computed_locally(record):
+            return str(was)
         shown = self._describe(node, report, path, record)
         if status_files.lists_chunks(node.data):
             pass

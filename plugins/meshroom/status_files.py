@@ -46,6 +46,17 @@ def status_of(path: Path) -> str:
     return str(read(path).get("status", "NONE"))
 
 
+def is_computed_locally(record: Mapping[str, Any]) -> bool:
+    """Whether the artist's own Meshroom is computing the chunk, or is about to."""
+    return record.get("status") in UNFINISHED and record.get("execMode") == "LOCAL"
+
+
+def local_compute_error(path: Path) -> tuple[str, str]:
+    """Return the cause and the remedy for a chunk that is not started because of that."""
+    remedy = f"Let that end, and submit again. If it has died, use Clear Pending Status, or remove {path}."
+    return "Meshroom is computing it outside the farm", remedy
+
+
 def replace(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}")

@@ -19,11 +19,13 @@ from .snapshot import Snapshot, with_recorded_variables, working_copy
 
 STOP_CHECK_S = 2.0
 MAX_WAIT_FOR_REPORT_S = 10.0
+MAX_WAIT_FOR_QUEUED_S = 600.0
+"""A prerequisite that has been submitted again may be waiting for the very slots that this task holds."""
 STOPPED = "It was stopped from Meshroom."
 
 
 def _check_prerequisites(snapshot: Snapshot, name: str, run_id: str) -> None:
-    """Refuse to compute from a node whose data has been deleted since. Meshroom does not look."""
+    """Refuse to compute from a node whose data has been deleted, or wait while it is computed again."""
     from_nodes = {
         Path(file): other
         for other in snapshot.nodes[name]["needs"]
@@ -35,18 +37,29 @@ def _check_prerequisites(snapshot: Snapshot, name: str, run_id: str) -> None:
         record = status_files.read(file)
         return record.get("status") != "SUCCESS" and not record.get("skipped")
 
-    if lacking := list(filter(is_lacking, from_nodes)):
+    lacking, pause_s, queued_s = list(filter(is_lacking, from_nodes)), 0.1, 0.0
+    while lacking:
         from .repair import update_live_runs
 
-        # A user may have skipped them a moment ago.
+        # A user may have skipped them a moment ago, or the run that has them may have been killed.
         update_live_runs(snapshot.work)
-        for file in filter(is_lacking, lacking):
-            sys.exit(f"{from_nodes[file]} is no longer computed, and run {run_id} cannot go on from it. Submit again.")
+        statuses = {file: status_files.status_of(file) for file in lacking if is_lacking(file)}
+        # Nothing corrects the status of a local compute that has died.
+        running = (file for file, status in statuses.items() if status == "RUNNING")
+        is_on_farm = any(not status_files.is_computed_locally(status_files.read(file)) for file in running)
+        queued_s = 0 if is_on_farm else queued_s + pause_s
+        for file, status in statuses.items():
+            if status not in (*status_files.UNFINISHED, "SUCCESS") or queued_s > MAX_WAIT_FOR_QUEUED_S:
+                sys.exit(f"{from_nodes[file]} is no longer computed, and run {run_id} cannot go on. Submit again.")
+        if lacking := list(statuses):
+            time.sleep(pause_s := min(1.5 * pause_s, 15.0))
 
 
 def _mark_and_wait(path: Path, snapshot: Snapshot, record: Mapping[str, str]) -> None:
     """Make sure that the window watches this chunk, and that no older report can overwrite Meshroom's result."""
-    if status_files.status_of(path) not in ("SUBMITTED", "SUCCESS"):
+    if status_files.is_computed_locally(found := status_files.read(path)):
+        sys.exit(". ".join(status_files.local_compute_error(path)))
+    if found.get("status") not in ("SUBMITTED", "SUCCESS"):
         status_files.mark(path, "SUBMITTED", record)
     holder, deadline = status_files.read(Path(snapshot.report_lease)), time.monotonic() + MAX_WAIT_FOR_REPORT_S
     while holder and holder == status_files.read(Path(snapshot.report_lease)) and time.monotonic() < deadline:

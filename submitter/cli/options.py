@@ -94,14 +94,18 @@ def pass_runs(command: Callable[..., Any]) -> Callable[..., Any]:
 def open_runs(target: str | None, work: str | None, *, latest_only: bool = False) -> list[Run]:
     """Open the run that `[RUN]` names. A host application's project names all of its runs, newest first."""
     from ..api.run import Run
+    from ..store.lookup import is_run_id
 
-    file = target if target and os.path.isfile(target) else None
+    # A file that has been renamed still names its runs.
+    file = target if target and (os.path.isfile(target) or not (os.path.isdir(target) or is_run_id(target))) else None
     try:
         latest = Run.open(target, work=work)
     except InputError:
         from ..registry import installed
 
-        is_project = file and os.path.splitext(file)[1].lower().removeprefix(".") in installed("reader")
+        is_project = (
+            file and os.path.isfile(file) and os.path.splitext(file)[1].lower().removeprefix(".") in installed("reader")
+        )
         if file and is_project and (runs := _runs_of_project(file, work)):
             return runs
         raise

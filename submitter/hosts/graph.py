@@ -34,6 +34,8 @@ class HostNode(Model):
     """The command's arguments, with no placeholders. The chunk is appended as the last one."""
     chunks: Texts = Field(default_factory=lambda: [WHOLE])
     """The chunks still to do. A node with none runs nothing, but its dependents still wait for its prerequisites."""
+    is_partial: bool = False
+    """Whether it has other chunks, which are done. Its dependents then go on even if a user skips all of `chunks`."""
     chunks_from: Name | None = None
     """Instead of `chunks`: a node that writes them, one per line, into the file named by SUBMIT_ITEMS."""
     data: dict[str, Any] = Field(default_factory=dict)

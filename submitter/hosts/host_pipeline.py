@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,9 @@ class HostPipeline(Pipeline):
                 remaining.append(node.model_copy(update={"chunks": [], "chunks_from": None}))
                 continue
             free = (chunk for chunk in node.chunks if not any(chunk in (chunks or ()) for chunks in taken))
-            remaining.append(
-                node.model_copy(update={"chunks": [chunk for chunk in free if not self.is_done(node, chunk)]})
-            )
+            chunks = [chunk for chunk in free if not self.is_done(node, chunk)]
+            is_partial = node.is_partial or len(chunks) < len(node.chunks)
+            remaining.append(node.model_copy(update={"chunks": chunks, "is_partial": is_partial}))
         return remaining
 
     def _plan(self, options: PlanOptions) -> tuple[Plan, str]:
@@ -146,6 +147,8 @@ class HostPipeline(Pipeline):
         for note in self._notes if "warn" in options else ():
             options["warn"](note)
         plan, work = super()._plan(options)
+        partial = {node.name for node in todo if node.is_partial}
+        plan = replace(plan, nodes=[replace(node, is_partial=node.name in partial) for node in plan.nodes])
         if self.graph.adapt_requests:
             plan = with_adapted_requests(plan, todo, profile, work, verify=self._todo is not None)
         return plan, work

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..api.run import Run
+from ..errors import InputError
 from ..store.readiness import UNFINISHED_STATES
 from ..store.status import NodeStatus, Status
 
@@ -43,19 +44,20 @@ def in_flight(work: str, *, besides: str | None = None) -> dict[str, list[InFlig
 def main() -> None:
     """Wait for a node of another run, and fail if it does. The arguments are `WORK RUN NODE [CHUNK ...]`."""
     work, run_id, name, *chunks = sys.argv[1:]
-    run, pause_s = Run.open(run_id, work=work), 0.1
+    try:
+        run, pause_s = Run.open(run_id, work=work), 0.1
+    except InputError:
+        sys.exit(f"{name} was left to run {run_id}, which has been removed. Submit the project again.")
     while True:
         status = run.status()
         node = status.nodes[name]
         states = {task.state for task in node.tasks if (task.item or "") in chunks} if chunks else {node.state}
-        # As in that run, dependents go on without a few chunks that a user has skipped.
-        if states == {"succeeded"} or node.state == "succeeded":
+        # As in that run, dependents go on without some chunks that a user has skipped, but not without all.
+        is_left_out = status.run_state.nodes[status.plan.positions[name]].is_left_out
+        done = {"succeeded"} if is_left_out else {"succeeded", "skipped"}
+        if states <= done and not ("skipped" in states and node.state in UNFINISHED_STATES):
             return
-        if not status.is_live or not states <= {
-            "succeeded",
-            *UNFINISHED_STATES,
-            *["skipped"] * (node.state != "skipped"),
-        }:
+        if not status.is_live or not states <= {*done, *UNFINISHED_STATES}:
             sys.exit(f"{name} did not finish in run {run_id}.\n{run.explain(name)}")
         time.sleep(pause_s)
         pause_s = min(1.2 * pause_s, 10.0)

@@ -25,7 +25,10 @@ def runs_of_project(file: str, work: str | None = None) -> list[Run]:
         return own if len(wanted) == len(own) else [run for run in everything if run.id in wanted]
     pipeline = Pipeline.load(file)
     uids = {node.uid for node in pipeline.graph.nodes if node.has_work} if isinstance(pipeline, HostPipeline) else set()
-    return [run for run in everything if uids & uids_of(run).keys()]
+    runs = list(everything)
+    sharing = [run for run in runs if uids & uids_of(run).keys()]
+    old_names = {run._state.plan.file for run in sharing if not os.path.exists(run._state.plan.file or "")}
+    return [run for run in runs if run in sharing or run._state.plan.file in old_names]
 
 
 def uids_of(run: Run) -> dict[str, str]:

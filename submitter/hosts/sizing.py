@@ -60,33 +60,42 @@ def with_adapted_requests(plan: Plan, nodes: Sequence[HostNode], profile: Profil
         # A time that the profile gives the node guards against a hang. The site's default is only a guess.
         reasons = ("out_of_memory", "lost", *(() if planned.resources.time_s else ("timeout",)))
         planned = replace(planned, resources=replace(planned.resources, time_s=sizer.time_s(node, planned)))
-        planned = _with_memory(planned, sizer.memory_mb(node, planned, raised.get(node.name)))
+        raised_mb = raised.get((node.name, planned.resources.memory_mb))
+        planned = _with_memory(planned, sizer.memory_mb(node, planned, raised_mb))
         for_type = profile.file.node_types.get(node.type or "")
         if for_type and for_type.retries is not None:
             return planned
         return replace(planned, retries=DEFAULT_RETRIES, retry_on=reasons)
 
-    return replace(plan, nodes=list(map(adapt, plan.nodes)), metadata={**plan.metadata, "raised_memory_mb": raised})
+    memory = {
+        "raised_memory": [[*key, memory_mb] for key, memory_mb in raised.items()],
+        "profile_memory_mb": {node.name: node.resources.memory_mb for node in plan.nodes},
+    }
+    return replace(plan, nodes=list(map(adapt, plan.nodes)), metadata={**plan.metadata, **memory})
 
 
 def _with_memory(node: PlannedNode, memory_mb: int | None) -> PlannedNode:
     return replace(node, resources=replace(node.resources, memory_mb=memory_mb))
 
 
-def _raised_memory(work: str) -> dict[str, int]:
-    """By node name: what it was given after it ran out of memory, or would have been given next."""
-    raised: dict[str, int] = {}
-    for run in islice((run for run in Run.all(work=work) if "host_nodes" in run.metadata), RUNS_CONSULTED):
-        found = list(run.metadata.get("raised_memory_mb", {}).items())
+def _raised_memory(work: str) -> dict[tuple[str, int | None], int]:
+    """What nodes were given after they ran out of memory, or would have been given next.
+
+    The key is a node's name and the profile's figure for it, so that a new figure in the profile is tried as it is.
+    """
+    raised: dict[tuple[str, int | None], int] = {}
+    for run in islice((run for run in Run.all(work=work) if "raised_memory" in run.metadata), RUNS_CONSULTED):
+        found = list(run.metadata["raised_memory"])
         with suppress(StorageError):
-            for node in run.status().nodes.values():
+            for name, node in run.status().nodes.items():
                 # Reading the latest attempts makes a run that has succeeded read its journals.
                 for attempts in map(node.attempts, node.latest_attempts):
-                    if any(attempt.reason == "out_of_memory" for attempt in attempts):
-                        last = [attempt for attempt in attempts if attempt.memory_mb][-1:]
-                        found += [(node.name, (a.memory_mb or 0) * (1 + (a.reason == "out_of_memory"))) for a in last]
-        for name, memory_mb in found:
-            raised[name] = max(memory_mb, raised.get(name, 0))
+                    sized = [attempt for attempt in attempts if attempt.memory_mb]
+                    if sized and any(attempt.reason == "out_of_memory" for attempt in attempts):
+                        memory_mb = (sized[-1].memory_mb or 0) * (2 if sized[-1].reason == "out_of_memory" else 1)
+                        found.append([name, run.metadata["profile_memory_mb"][name], memory_mb])
+        for name, profile_mb, memory_mb in found:
+            raised[name, profile_mb] = max(memory_mb, raised.get((name, profile_mb), 0))
     return raised
 
 

@@ -87,6 +87,8 @@ class PlannedNode:
     """A regular expression that finds a task's progress in its log."""
     retry_on: Sequence[str] = ()
     """If given, `retries` apply only to failures with these reasons."""
+    is_partial: bool = False
+    """A host application has other chunks of this node, so skipping all of these does not skip its dependents."""
 
     @property
     def may_leave_out(self) -> bool:

@@ -1,5 +1,6 @@
 """Runs that the release made must carry on after its environment is upgraded in place to the working tree."""
 
+import json
 import shutil
 import warnings
 import zipfile
@@ -81,6 +82,7 @@ class Upgrade(NamedTuple):
     queued: InstalledProject
     old_statuses: dict[str, dict]
     old_job_ids: list[str]
+    meshroom: InstalledProject
 
 
 def installed_files(environment):
@@ -112,6 +114,18 @@ def stop_starting_jobs(slurm, queued):
     assert pending - {"guard"} == {*PENDING_NODES, "follow-up"}
 
 
+def paused_meshroom_run(environment):
+    """Submit the stand-in's project, in which A is to be computed and Edited will be changed before it starts."""
+    project, tests = InstalledProject(environment, "meshroom", "local", {}), REPOSITORY / "tests/meshroom"
+    variables = {"PYTHONPATH": "stand_in", "MESHROOM_ROOT": "stand_in", "MESHROOM_NODES_PATH": "toys"}
+    settings = [f"{name}={tests / folder}" for name, folder in variables.items()]
+    for script, then in (("# submitted", ["submit", "shot.mg", "--paused"]), ("# edited", ["true"])):
+        nodes = json.dumps({"A": {"script": "# A"}, "Edited": {"script": script, "needs": ["A"]}})
+        for argv in (["python", tests / "build_project.py", "shot.mg", nodes], then):
+            environment.run("env", *settings, *argv, cwd=project.folder)
+    return project
+
+
 @pytest.fixture(scope="module")
 def release_source(tmp_path_factory):
     return export_release(tmp_path_factory.mktemp("release") / "source")
@@ -133,12 +147,13 @@ def upgrade(slurm_cluster, release_source, wheel, tmp_path_factory):
         failed[engine] = InstalledProject(environment, f"failed-{engine}", engine, SHORT_PIPELINE)
         failed[engine].run("--wait", code=1)
 
+    meshroom = paused_meshroom_run(environment)
     stop_starting_jobs(slurm_cluster, queued)
     upgrade_in_place(environment, wheel)
     assert queued.lines() == ["finished.0", "running.0"]
     old_job_ids = slurm_cluster.queue("%i")
     slurm_cluster.run("scontrol", "update", "partition=main", "state=up")
-    return Upgrade(finished, failed, queued, old_statuses, old_job_ids)
+    return Upgrade(finished, failed, queued, old_statuses, old_job_ids, meshroom)
 
 
 class TestUpgradeFromTheRelease:
@@ -182,6 +197,12 @@ class TestUpgradeFromTheRelease:
         assert "succeeded" in finished.cli("explain", 1).stdout
         assert finished.run("--wait")["state"] == "succeeded"
         assert sorted(finished.lines()) == SHORT_TASKS
+
+    def test_a_meshroom_run_goes_on_and_marks_only_what_was_computed(self, upgrade):
+        upgrade.meshroom.cli("resume", "shot.mg")
+        records = [json.loads(path.read_text()) for path in upgrade.meshroom.folder.glob("MeshroomCache/*/*/status")]
+        # That run has no frozen project, so it computes the edited node, and not the one that was submitted.
+        assert sorted(record["status"] for record in records) == ["NONE", "SUCCESS", "SUCCESS"]
 
     def test_the_interface_has_only_grown(self, release_source):
         listing = "tests/stored/interface.txt"

@@ -105,6 +105,29 @@ def test_a_skipped_chunk_is_never_green(meshroom):
     assert "skipped it in run" in meshroom.log("A", 1)
 
 
+def test_skipping_the_last_chunk_of_a_node_that_was_submitted_again(root, open_meshroom):
+    meshroom = open_meshroom(root)
+    meshroom.build(A={"type": "Chunked", "count": 2, "script": "test $CHUNK = 0"}, B={"needs": ["A"]})
+    for count in (1, 2):
+        meshroom.press_submit()
+        meshroom.finish(*["failed"] * count)
+    meshroom.project.cli("skip", "shot.mg", "A@1")
+    meshroom.finish("failed", "succeeded")
+    assert meshroom.statuses() == {"A": ["SUCCESS", "STOPPED"], "B": OK}
+
+
+def test_a_renamed_project_names_all_the_runs_of_its_old_name(open_meshroom):
+    meshroom = open_meshroom()
+    for name in ("shot.mg", "v2.mg"):
+        meshroom.file = meshroom.file.with_name("shot.mg")
+        for edit in (1, 2):
+            meshroom.build(A={"script": f"{after('gate')} # {name} {edit}"})
+            meshroom.press_submit()
+        meshroom.file.rename(meshroom.file.with_name("v2.mg"))
+        meshroom.project.cli("cancel", name)
+        assert {run.status().state for run in meshroom.runs()} == {"cancelled"}
+
+
 def test_the_project_file_names_all_of_its_runs(meshroom):
     meshroom.build(A={"script": f"{after('gate')}; test -e fixed"}, B={"needs": ["A"]})
     meshroom.press_submit("--toNode", "A")
@@ -113,6 +136,7 @@ def test_the_project_file_names_all_of_its_runs(meshroom):
     meshroom.project.cli("cancel", "shot.mg")
     meshroom.finish("cancelled", "cancelled")
     assert meshroom.statuses() in [{"A": [word], "B": NONE} for word in ("STOPPED", "ERROR")]
+    meshroom.project.cli("clean", "--yes")
     meshroom.project.cli("resume", "shot.mg", "--detach")
     meshroom.project.write("gate", "")
     meshroom.finish("failed", "failed")

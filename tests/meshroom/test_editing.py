@@ -74,6 +74,34 @@ def test_nothing_is_computed_from_data_that_has_been_deleted(root, open_meshroom
     assert "A is no longer computed" in meshroom.log("B")
 
 
+def test_a_node_waits_for_a_prerequisite_that_has_been_submitted_again(root, open_meshroom):
+    meshroom = open_meshroom(root)
+    meshroom.build(
+        A={"script": f"[ ! -e again ] || {after('gate')}; touch made"}, B={"script": "test -e made", "needs": ["A"]}
+    )
+    meshroom.compute("A")
+    meshroom.project.cli("shot.mg", "--paused")
+    meshroom.clear("A")
+    (meshroom.project.folder / "made").rename(meshroom.project.folder / "again")
+    meshroom.press_submit()
+    meshroom.project.cli("resume", "1", "--detach")
+    eventually(lambda: meshroom.runs()[1].status().nodes["B"].state == "running")
+    meshroom.project.write("gate", "")
+    meshroom.finish("succeeded", "succeeded")
+    assert meshroom.project.lines() == ["A.0", "A.0", "B.0"]
+
+
+def test_a_chunk_that_the_artist_is_computing_is_not_started_again(root, open_meshroom):
+    meshroom = open_meshroom(root)
+    meshroom.build(A={"script": "false"})
+    meshroom.press_submit()
+    meshroom.finish("failed")
+    meshroom.status_files["A"][0].write_text(local := json.dumps({"status": "RUNNING", "execMode": "LOCAL"}))
+    assert "A: Meshroom is computing it outside the farm" in meshroom.press_submit()
+    assert "Clear Pending Status" in meshroom.project.cli("resume", "shot.mg", code=1).stderr
+    assert (meshroom.project.lines(), meshroom.status_files["A"][0].read_text()) == (["A.0"], local)
+
+
 def test_resuming_from_a_shell_that_knows_nothing_of_meshroom(meshroom):
     meshroom.build(A={"script": "test -e gate; echo $REZ_RESOLVE $MY_SUBREQUIRES $ALICEVISION_TOKEN > seen"})
     meshroom.press_submit(REZ_RESOLVE="meshroom-2025 $HOME", MY_SUBREQUIRES="{{ x }}", ALICEVISION_TOKEN="hidden")

@@ -86,6 +86,8 @@ def test_a_lack_of_memory_is_retried_with_more_which_is_remembered(meshroom):
     meshroom.project.cli("clean", "--yes")
     meshroom.clear("A")
     assert (len(meshroom.runs()), planned_memory(meshroom.project, "shot.mg")) == (1, {"A": 400})
+    meshroom.add_to_profile(node_types={"Program": {"memory": "300M"}})
+    assert planned_memory(meshroom.project, "shot.mg") == {"A": 300}
 
 
 def test_at_the_ceiling_it_is_tried_once_more_and_the_advice_is_for_an_artist(root, open_meshroom, monkeypatch):
