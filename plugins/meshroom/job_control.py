@@ -24,7 +24,7 @@ def _tasks(project: str, uid: str, iteration: int) -> Iterator[tuple[Run, TaskSt
         for step, name in uids_of(run).items():
             if step.partition(":")[0] != uid:
                 continue
-            for task in run.status().nodes[name].tasks:
+            for task in run.status(fresh=True).nodes[name].tasks:
                 is_chunk = step == uid and int(task.item or 0) == iteration
                 is_meant = iteration == WHOLE_NODE or is_chunk or (iteration, step) == (PREPROCESS, f"{uid}:preprocess")
                 if is_meant and (step, task.item) not in seen:

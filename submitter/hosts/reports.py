@@ -10,6 +10,7 @@ from ..api.run import Run, explainer_of
 from ..spec.units import format_memory
 from ..store.later_work import LaterWork
 from ..store.lease import lease
+from ..store.readiness import UNFINISHED_STATES
 from ..store.status import Status, TaskStatus
 from ..views.explain import describe_failure
 from .live_runs import tasks_of
@@ -53,12 +54,18 @@ def reporting(run: Run, work: str) -> Iterator[tuple[Status, list[NodeReport]]]:
                 TaskReport(
                     task, explainer.task(position, task.chunk), _failures(status, task), node.is_stuck(task.chunk)
                 )
-                for task in node.tasks
+                for task in (_as_journaled(task, status) for task in node.tasks)
                 if not later_work.run_with(stored, task.chunk)
             ]
             if node.total != 0:
                 nodes.append(NodeReport(node.name, known["data"], tasks, bool(later_work.run_with(stored))))
         yield status, nodes
+
+
+def _as_journaled(task: TaskStatus, status: Status) -> TaskStatus:
+    """Count a task as running once its journal says so. The queue's listing can be older, and show it as pending."""
+    is_open = task.attempts > 0 and task.reason is None and task.state in UNFINISHED_STATES
+    return task._replace(state="running") if is_open and status.is_live else task
 
 
 def _failures(status: Status, task: TaskStatus) -> list[str]:

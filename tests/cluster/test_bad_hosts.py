@@ -11,7 +11,7 @@ from submitter.store.node_state import NodeState
 
 def record(*histories, reason="exit", retries=3):
     """Each history is one chunk's hosts in turn. A capital letter is a success, and time goes on from left to right."""
-    node, clock = NodeState(SimpleNamespace(chunks=None, input_stamps=(), retries=retries)), 0
+    node, clock = NodeState(SimpleNamespace(chunks=None, input_stamps=(), retries=retries, retry_on=())), 0
     for chunk, history in enumerate(histories):
         for number, host in enumerate(history, 1):
             clock += 1

@@ -182,6 +182,22 @@ def test_a_run_whose_jobs_are_all_killed_turns_red_at_a_refresh(open_meshroom, s
 
 
 @pytest.mark.cluster
+def test_an_old_listing_of_the_queue_does_not_turn_a_running_chunk_blue(open_meshroom, slurm, monkeypatch):
+    meshroom = open_meshroom()
+    profile = {"engine": "slurm", "options": slurm.site(poll_s=600).options}
+    monkeypatch.setenv("SUBMIT_ENGINE", str(meshroom.project.write("site.json", profile)))
+    meshroom.build(A={"script": after("gate")})
+    slurm.run("scontrol", "update", "partition=main", "state=down")
+    try:
+        meshroom.press_submit()
+    finally:
+        slurm.run("scontrol", "update", "partition=main", "state=up")
+    meshroom.shows(A=RUNNING)
+    meshroom.project.cli("meshroom", "refresh", ".submit")
+    assert meshroom.statuses() == {"A": RUNNING}
+
+
+@pytest.mark.cluster
 def test_bundles(root, open_meshroom, slurm, monkeypatch):
     meshroom = open_meshroom(root)
     profile = {"engine": "slurm", "options": slurm.site().options, "bundle": True}
