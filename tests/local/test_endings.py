@@ -3,6 +3,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -58,6 +59,28 @@ def test_a_task_that_outlived_all_its_keepers_is_ended_before_it_runs_again(proj
     assert processes.identify(task)["birth"] is None
 
 
+def can_be_resumed(project):
+    """False if the kill came while the run's folders were being made. Such a run has to be submitted again."""
+    number = project.latest().id.partition("-")[0]
+    return not (project.folder / f".submit/runs/{number}/unprepared").exists()
+
+
+def test_a_submission_killed_while_making_its_folders_is_submitted_again(project):
+    project.pipeline({"a": {"command": TRACE}})
+    project.run()
+    project.pipeline({"a": {"command": TRACE}, "b": {"command": TRACE}})
+    dying = (
+        "import os, submitter.store.creation as creation; from submitter import Pipeline\n"
+        "creation.keep_records = lambda *_: os._exit(9)\n"
+        "Pipeline.load('pipeline.json').submit()"
+    )
+    assert subprocess.run([sys.executable, "-c", dying], cwd=project.folder).returncode == 9
+    assert not can_be_resumed(project)
+    assert "its submission was cut short" in project.cli("resume", code=2).stderr
+    assert project.run()["state"] == "succeeded"
+    assert project.lines() == ["a.0", "b.0"]
+
+
 @pytest.mark.slow
 def test_fifty_kills_lose_and_redo_no_recorded_result(project):
     rng = random.Random(7)
@@ -73,11 +96,12 @@ def test_fifty_kills_lose_and_redo_no_recorded_result(project):
     )
     recorded = {}
     for round_number in range(50):
-        victim = project.start(*(["resume"] if recorded and rng.random() < 0.6 else ["pipeline.json", "--slots", "2"]))
+        resume = recorded and rng.random() < 0.6 and can_be_resumed(project)
+        victim = project.start(*(["resume"] if resume else ["pipeline.json", "--slots", "2"]))
         executed = len(project.lines())
         # Half of the kills land anywhere in start-up, the others while tasks run.
         if round_number % 2:
-            eventually(lambda: len(project.lines()) > executed)  # noqa: B023
+            eventually(lambda: len(project.lines()) > executed or victim.poll() is not None)  # noqa: B023
         time.sleep(rng.uniform(0, 0.1 if round_number % 2 else 0.9))
         assert victim.poll() is None, victim.communicate()
         driver = [int(line.split()[0]) for line in processes_in(project.folder) if "submitter.local.loop" in line]
@@ -96,7 +120,7 @@ def test_fifty_kills_lose_and_redo_no_recorded_result(project):
         recorded = done
     project.write("gate", "")
     executed = len(project.lines())
-    assert project.json("resume")["state"] == "succeeded"
+    assert project.json("resume" if can_be_resumed(project) else "pipeline.json")["state"] == "succeeded"
     assert not set(project.lines()[executed:]) & recorded.keys()
     assert "twice" not in project.lines()
     assert len(set(project.lines())) == 1001
