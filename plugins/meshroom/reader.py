@@ -13,7 +13,7 @@ from typing import Any
 from . import SHIM_FOLDER, saved_project
 from .meshroom_pipeline import MeshroomPipeline
 from .node_types import STOCK_TYPES
-from .snapshot import joined
+from .snapshot import join_search_paths
 
 MESHROOM_TIMEOUT_S = 300
 
@@ -47,9 +47,9 @@ def _ask_meshroom(program: str | None, path: Path) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "graph.json"
         env = {**os.environ, "SUBMIT_DESCRIBE_TO": str(answer)}
-        env["MESHROOM_NODES_PATH"] = joined(env.get("MESHROOM_NODES_PATH", ""), str(SHIM_FOLDER))
+        env["MESHROOM_NODES_PATH"] = join_search_paths(env.get("MESHROOM_NODES_PATH", ""), str(SHIM_FOLDER))
         if (root := Path(program).parent.parent).joinpath("meshroom/__init__.py").exists():
-            env["PYTHONPATH"] = joined(env.get("PYTHONPATH", ""), str(root))
+            env["PYTHONPATH"] = join_search_paths(env.get("PYTHONPATH", ""), str(root))
         argv = [program, os.path.abspath(path), "--submitter", "DagSubmitter"]
         try:
             done = subprocess.run(

@@ -51,30 +51,18 @@ class _Reporter:
         task = report.task
         path = status_files.status_file(node.data, task.item or "")
         record = status_files.read(path)
-        was = record.get("status", "NONE")
-        if was == "SUCCESS" or (task.state == "succeeded" and status_files.lists_chunks(node.data)):
+        was, lists_chunks = record.get("status", "NONE"), status_files.lists_chunks(node.data)
+        if was == "SUCCESS" or (task.state == "succeeded" and lists_chunks):
             if task.state == "succeeded" and report.failures and was == "SUCCESS":
                 status_files.add_note(path, "warning", "\n".join([*report.failures, "It was then computed."]))
             return "SUCCESS"
         if status_files.is_computed_locally(record):
             return str(was)
         shown = self._describe(node, report, path, record)
-        if status_files.lists_chunks(node.data):
-            pass
-        elif shown.status == "RUNNING":
-            # A compute that has started writes this itself, and may be about to write SUCCESS.
-            if was == "NONE" or (was == "SUBMITTED" and "markedBy" not in record):
-                status_files.mark(path, "RUNNING", {**node.data.get("record", {}), **record})
-        elif shown.status == "SUBMITTED":
-            if was != "SUBMITTED":
-                status_files.mark(path, "SUBMITTED", node.data.get("record", {}))
-        elif task.state == "skipped" and shown.status == "STOPPED":
-            if record and not record.get("skipped"):
-                status_files.mark(path, "STOPPED", {**record, "skipped": True})
-        elif was in UNFINISHED:
-            status_files.mark(path, shown.status, record)
-        # Without a status, the artist has deleted the node's data, and is done with this run's news of it.
-        if shown.note and (record or shown.status == "SUBMITTED" or status_files.lists_chunks(node.data)):
+        if not lists_chunks:
+            _update_status(path, record, shown.status, node, is_skipped=task.state == "skipped")
+        # If the status file is gone, the artist has deleted the node's data, and a note would bring its log back.
+        if shown.note and (record or shown.status == "SUBMITTED" or lists_chunks):
             status_files.add_note(path, shown.level, shown.note)
         return shown.status
 
@@ -106,7 +94,7 @@ class _Reporter:
         if task.state == "running":
             return _Shown("RUNNING")
         waiting = f"In run {run_id}, it {report.explanation}".replace("`submit resume`", f"`submit resume {run_id}`")
-        advice = [f"What it asks for is set under {_entry(node)}."] * report.is_stuck
+        advice = [f"What it asks for is set under {_profile_entry(node)}."] * report.is_stuck
         lines = [*report.failures, waiting, *advice]
         return _Shown("SUBMITTED", "warning" if len(lines) > 1 else "info", "\n".join(lines))
 
@@ -123,15 +111,32 @@ class _Reporter:
                 "If they do not, lower the node's settings: a larger Downscale, or fewer points."
             )
         if task.reason == "timeout":
-            return f"Give it more `time` under {_entry(node)}, and press Submit."
+            return f"Give it more `time` under {_profile_entry(node)}, and press Submit."
         if task.reason == "refused":
-            return f"Change what it asks for under {_entry(node)}, and press Submit."
+            return f"Change what it asks for under {_profile_entry(node)}, and press Submit."
         if task.reason == "lost":
             return "The farm is at fault, and not the node. Press Submit to try again."
         return f"Put the cause right and press Submit. {retry} tries it again as it was submitted."
 
 
-def _entry(node: NodeReport) -> str:
+def _update_status(path: Path, record: dict[str, object], status: str, node: NodeReport, *, is_skipped: bool) -> None:
+    """Change a chunk's status file, which holds `record`, to `status`, unless that would undo Meshroom's own update."""
+    was = record.get("status", "NONE")
+    if status == "RUNNING":
+        # A compute that has started writes this itself, and may be about to write SUCCESS.
+        if was == "NONE" or (was == "SUBMITTED" and "markedBy" not in record):
+            status_files.mark(path, "RUNNING", {**node.data.get("record", {}), **record})
+    elif status == "SUBMITTED":
+        if was != "SUBMITTED":
+            status_files.mark(path, "SUBMITTED", node.data.get("record", {}))
+    elif is_skipped and status == "STOPPED":
+        if record and not record.get("skipped"):
+            status_files.mark(path, "STOPPED", {**record, "skipped": True})
+    elif was in UNFINISHED:
+        status_files.mark(path, status, record)
+
+
+def _profile_entry(node: NodeReport) -> str:
     return f"`node_types.{node.data.get('record', {}).get('nodeType') or 'TYPE'}` in the farm's profile"
 
 

@@ -76,7 +76,7 @@ def recorded_variables(env: Mapping[str, str]) -> dict[str, str]:
     """Choose the variables by which Meshroom finds its nodes, plugins, programs and Rez packages."""
     chosen = {name: value for name, value in env.items() if _RECORDED.fullmatch(name) and not _SECRET.search(name)}
     # The shim tells AliceVision what a task has been granted.
-    chosen["MESHROOM_NODES_PATH"] = joined(env.get("MESHROOM_NODES_PATH", ""), str(SHIM_FOLDER))
+    chosen["MESHROOM_NODES_PATH"] = join_search_paths(env.get("MESHROOM_NODES_PATH", ""), str(SHIM_FOLDER))
     return {"MESHROOM_USE_MULTI_CHUNKS": "True", **chosen}
 
 
@@ -86,12 +86,13 @@ def with_recorded_variables(env: Mapping[str, str], recorded: Mapping[str, str])
     for name in recorded.keys() & {"PATH", "LD_LIBRARY_PATH"}:
         # Only what is missing goes in front, so that the profile's `setup` keeps its effect.
         present = env.get(name, "").split(os.pathsep)
-        merged[name] = joined(*(entry for entry in recorded[name].split(os.pathsep) if entry not in present), *present)
+        missing = [entry for entry in recorded[name].split(os.pathsep) if entry not in present]
+        merged[name] = join_search_paths(*missing, *present)
     if "PYTHONPATH" in recorded:
-        merged["PYTHONPATH"] = joined(recorded["PYTHONPATH"], env.get("PYTHONPATH", ""))
+        merged["PYTHONPATH"] = join_search_paths(recorded["PYTHONPATH"], env.get("PYTHONPATH", ""))
     return merged
 
 
-def joined(*search_paths: str) -> str:
+def join_search_paths(*search_paths: str) -> str:
     """Join search paths, without repeats or empty entries."""
     return os.pathsep.join(dict.fromkeys(filter(None, os.pathsep.join(search_paths).split(os.pathsep))))

@@ -39,7 +39,7 @@ def _check_prerequisites(snapshot: Snapshot, name: str, run_id: str) -> None:
 
     lacking, pause_s, queued_s = list(filter(is_lacking, from_nodes)), 0.1, 0.0
     while lacking:
-        from .repair import update_live_runs
+        from .repair import update_live_runs  # slow to import, and most tasks never come here
 
         # A user may have skipped them a moment ago, or the run that has them may have been killed.
         update_live_runs(snapshot.work)
@@ -56,7 +56,7 @@ def _check_prerequisites(snapshot: Snapshot, name: str, run_id: str) -> None:
 
 
 def _mark_and_wait(path: Path, snapshot: Snapshot, record: Mapping[str, str]) -> None:
-    """Make sure that the window watches this chunk, and that no older report can overwrite Meshroom's result."""
+    """Mark the chunk SUBMITTED, and wait for any `repair` in progress, which could overwrite Meshroom's result."""
     if status_files.is_computed_locally(found := status_files.read(path)):
         sys.exit(". ".join(status_files.local_compute_error(path)))
     if found.get("status") not in ("SUBMITTED", "SUCCESS"):

@@ -139,8 +139,8 @@ class _Kept:
         # A host application's run may leave nodes to an earlier one, and needs it to be resumed.
         is_resumable = state.plan.is_from_host and state.closed != "succeeded"
         for run_id in state.plan.metadata.get("waits_for", {}).values() if is_resumable else ():
-            folder = RunFolder.numbered(state.folder.work, number := int(run_id.partition("-")[0]))
-            if number not in self.runs and (awaited := self._earlier.load(folder, results=False)):
+            awaited = self._earlier.load(RunFolder.of_run(state.folder.work, run_id), results=False)
+            if awaited and awaited.header.number not in self.runs:
                 self.add(awaited, range(len(awaited.nodes)))
         for node in (state.nodes[position] for position in positions):
             self.keys.add(node.planned.key)

@@ -126,7 +126,7 @@ def other_live_runs(state: RunState, *, only_raised: bool = False) -> Iterator[R
     for run_id, work in folders.items():
         # A folder that has gone, or is out of reach, holds no run to wait for.
         with suppress(SubmitError, OSError, ValueError):
-            folder = RunFolder.numbered(work, int(run_id.partition("-")[0]))
+            folder = RunFolder.of_run(work, run_id)
             if run_id != state.header.id and not has_ended(folder):
                 other = RunState.load(folder, journals=False)
                 is_alike = other.header.id == run_id and other.header.engine == state.header.engine

@@ -107,12 +107,12 @@ def work_in_one_line(run: Run) -> str:
     return in_one_line(run._state.nodes)
 
 
-def explainer_of(run: Run, *, fresh: bool = False) -> Explainer:
+def explainer_of(run: Run) -> Explainer:
     """Take a snapshot of a run that can explain each of its tasks."""
     from ..views.explain import Explainer
 
     with storage_errors():
-        activity = run._observe(fresh)
+        activity = run._observe()
         if run._state.closed == "succeeded":
             run._state.read_journals()
         return Explainer(run._state, activity)

@@ -50,9 +50,9 @@ def _print(run: Run, effect: Effect, dry_run: bool, as_json: bool) -> None:
 
 def _carry_on_later_runs(run: Run, dry_run: bool) -> None:
     if "host_nodes" in run.metadata and not dry_run:
-        from ..hosts import retry_waits_for
+        from ..hosts import retry_dependent_runs
 
-        retry_waits_for(run, warn)
+        retry_dependent_runs(run, warn)
 
 
 @_control("[RUN] NODE[@ITEMS]")

@@ -82,7 +82,7 @@ def pass_run(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def pass_runs(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Do as `pass_run`, but pass the list from `open_runs`."""
+    """Add the `[RUN]` argument and `--work`, and pass the command all the runs that they name."""
 
     @wraps(command)
     def with_runs(target: str | None, work: str | None, **flags: Any) -> Any:
@@ -128,7 +128,7 @@ def runs_to_control(runs: list[Run], *, with_awaited: bool = False) -> list[Run]
 
 
 def open_task(words: tuple[str, ...], work: str | None) -> tuple[Run, str | None, int | None]:
-    """Do as `open_tasks`, and return only the latest run."""
+    """Parse `[RUN] [NODE [CHUNK]]` for a command that acts on one run. Of several runs, it takes the latest."""
     runs, node, chunk = open_tasks(words, work)
     return runs[0], node, chunk
 

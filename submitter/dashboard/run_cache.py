@@ -105,7 +105,7 @@ class RunCache:
                 return folder, header
         found, damage = [], None
         for work in self.folders.paths() if is_run_id(run_id) else ():
-            folder = RunFolder.numbered(work, int(run_id.partition("-")[0]))
+            folder = RunFolder.of_run(work, run_id)
             if os.path.isdir(folder.path) and (not tag or tag == _folder_tag(work)):
                 try:
                     header = read_header(folder)

@@ -4,7 +4,7 @@ from ..interpreter import module_command
 from .graph import HostGraph, HostNode, read_data, read_graph, read_json
 from .host_pipeline import HostPipeline
 from .live_runs import in_flight, tasks_of
-from .project_runs import retry_waits_for, uids_of
+from .project_runs import node_names_by_uid, retry_dependent_runs
 from .reports import NodeReport, TaskReport, report_lease, reporting
 
 __all__ = [
@@ -15,12 +15,12 @@ __all__ = [
     "TaskReport",
     "in_flight",
     "module_command",
+    "node_names_by_uid",
     "read_data",
     "read_graph",
     "read_json",
     "report_lease",
     "reporting",
-    "retry_waits_for",
+    "retry_dependent_runs",
     "tasks_of",
-    "uids_of",
 ]

@@ -26,12 +26,12 @@ def runs_of_project(file: str, work: str | None = None) -> list[Run]:
     pipeline = Pipeline.load(file)
     uids = {node.uid for node in pipeline.graph.nodes if node.has_work} if isinstance(pipeline, HostPipeline) else set()
     runs = list(everything)
-    sharing = [run for run in runs if uids & uids_of(run).keys()]
+    sharing = [run for run in runs if uids & node_names_by_uid(run).keys()]
     old_names = {run._state.plan.file for run in sharing if not os.path.exists(run._state.plan.file or "")}
     return [run for run in runs if run in sharing or run._state.plan.file in old_names]
 
 
-def uids_of(run: Run) -> dict[str, str]:
+def node_names_by_uid(run: Run) -> dict[str, str]:
     """The names of the application's nodes that have tasks in this run, by uid."""
     totals = {node.name: node.chunks and node.chunks.total for node in run._state.plan.nodes}
     known = run.metadata.get("host_nodes", {})
@@ -42,7 +42,7 @@ def run_with_tasks(runs: Sequence[Run], text: str) -> Run:
     """Choose the newest run in which `NODE[@ITEMS]` has tasks. If none has, the latest will say what is wrong."""
     for run in runs:
         with suppress(InputError):
-            if split_selector(text, run.node_names)[0] in uids_of(run).values() and run.select(text):
+            if split_selector(text, run.node_names)[0] in node_names_by_uid(run).values() and run.select(text):
                 return run
     return runs[0]
 
@@ -62,12 +62,12 @@ def runs_to_control(runs: Sequence[Run], *, with_awaited: bool = False) -> list[
     return [run for run in runs if run.id in chosen]
 
 
-def retry_waits_for(run: Run, warn: Warn) -> None:
-    """Have later runs wait again for this one, if they had given up on a task that has now been retried or skipped."""
-    for other in reversed(list(Run.all(work=run.status().work))):
+def retry_dependent_runs(run: Run, warn: Warn) -> None:
+    """Retry the tasks of later runs that waited for this run and failed with it. Call it after a retry or a skip."""
+    for other in reversed(list(Run.all(work=run._state.folder.work))):
         if waits := [name for name, awaited in other.metadata.get("waits_for", {}).items() if awaited == run.id]:
             nodes = other.status().nodes
             if failed := [name for name in waits if name in nodes and nodes[name].state == "failed"]:
                 with suppress(InputError):
                     other.retry(dict.fromkeys(failed), warn=warn)
-                    retry_waits_for(other, warn)
+                    retry_dependent_runs(other, warn)

@@ -48,6 +48,8 @@ def reporting(run: Run, work: str) -> Iterator[tuple[Status, list[NodeReport]]]:
         status, nodes = explainer.status, []
         later_work = LaterWork(status.run_state)
         for known, node in tasks_of(run, status):
+            if node.total == 0:
+                continue
             position = status.plan.positions[node.name]
             stored = status.run_state.nodes[position]
             tasks = [
@@ -57,8 +59,7 @@ def reporting(run: Run, work: str) -> Iterator[tuple[Status, list[NodeReport]]]:
                 for task in (_as_journaled(task, status) for task in node.tasks)
                 if not later_work.run_with(stored, task.chunk)
             ]
-            if node.total != 0:
-                nodes.append(NodeReport(node.name, known["data"], tasks, bool(later_work.run_with(stored))))
+            nodes.append(NodeReport(node.name, known["data"], tasks, bool(later_work.run_with(stored))))
         yield status, nodes
 
 

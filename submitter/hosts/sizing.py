@@ -100,10 +100,13 @@ def _raised_memory(work: str) -> dict[tuple[str, int | None], int]:
 
 
 class _Sizer:
+    """Works out a node's memory and time from this machine, or from a cluster's hosts and queues."""
+
     def __init__(self, plan: Plan, profile: Profile, work: str, verify: bool) -> None:
         self._plan, self._levels, self._work = plan, profile.file.levels, work
         self._machine_mb: int | None = None
         self._router: Router | None = None
+        self._verifies = False
         self._refusals: dict[str, bool] = {}
         self._engine = engine = load_plugin("engine", plan.engine)(plan.options)
         if isinstance(engine, MachineEngine):

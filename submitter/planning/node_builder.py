@@ -221,7 +221,9 @@ class NodeBuilder:
 
     def _retries(self, node: Node) -> int:
         for_type = self._profile.file.node_types.get(node.type or "")
-        return for_type.retries or 0 if for_type and "retries" not in node.model_fields_set else node.retries
+        if for_type is None or "retries" in node.model_fields_set:
+            return node.retries
+        return for_type.retries or 0
 
     def _resources(self, node: Node) -> Resources:
         own = node.resources

@@ -48,6 +48,11 @@ class RunFolder:
     def numbered(cls, work: str, number: int) -> RunFolder:
         return cls(f"{work}/runs/{number}")
 
+    @classmethod
+    def of_run(cls, work: str, run_id: str) -> RunFolder:
+        """The folder of the run with this id, which begins with the run's number."""
+        return cls.numbered(work, int(run_id.partition("-")[0]))
+
     def entry(self, number: int) -> str:
         return f"{self.ledger}/{number}.json"
 

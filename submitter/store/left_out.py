@@ -31,8 +31,9 @@ def update_left_out(nodes: Sequence[NodeState], position: int) -> None:
     if node.total - len(node.results) - len(node.left_out) <= _allowance(node):
         node.left_out.update(dict.fromkeys(allowed := allowed_failures(node), "failed"))
         node.has_allowed_failures = bool(allowed)
-    is_whole = cut_off or (node.total > 0 and not node.planned.is_partial)
-    node.is_left_out = is_whole and len(node.left_out) == node.total
+    # A partial node has finished chunks outside this run, so its dependents still have something to go on with.
+    can_be_left_out = cut_off or (node.total > 0 and not node.planned.is_partial)
+    node.is_left_out = can_be_left_out and len(node.left_out) == node.total
 
 
 def is_cut_off(nodes: Sequence[NodeState], position: int) -> bool:

@@ -132,7 +132,7 @@ def _registered_types() -> List[str]:
 
 
 def describe(nodes: Iterable[Any], filepath: str) -> Dict[str, Any]:
-    """Return the nodes to compute, and all that they depend on, as a graph for `submit host`."""
+    """Return the nodes to compute, and all that they depend on, as a graph for `submit meshroom accept`."""
     project, found = os.path.abspath(filepath), list(nodes)
     wanted = {node.name for node in found}
     seen = set(wanted)
