@@ -49,6 +49,8 @@ def _the_users_settings(monkeypatch):
 
 def ranks_of(bench, program, mpi, **keys):
     shutil.copy(program, bench.folder)
+    # A job may get its scheduler's PATH, in which an activated environment puts MPICH's mpiexec first.
+    keys.setdefault("setup", "PATH=/usr/bin:$PATH")
     bench.finish(bench.submit({"solve": {"command": REPORT, "mpi": mpi, "cpu": "none", "ram": "none", **keys}}))
     return [path.read_text().split() for path in sorted(bench.folder.glob("rank.*"))]
 
