@@ -7,18 +7,19 @@ from __future__ import annotations
 
 from submitter.stage import Stage, Task, install_hint
 
-from .graph_settings import PrepareArgs, PullArgs, SampleArgs, TrainArgs
+from .data_settings import PrepareStageArgs
+from .graph_settings import PullArgs, SampleArgs, TrainArgs
 
 
-class Prepare(Stage[PrepareArgs]):
+class Prepare(Stage[PrepareStageArgs]):
     """Convert a graph folder into arrays and a feature table that every task memory-maps."""
 
-    args = PrepareArgs
+    args = PrepareStageArgs
     uses = ()
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
 
-    def run(self, args: PrepareArgs, task: Task) -> None:
+    def run(self, args: PrepareStageArgs, task: Task) -> None:
         from .prepare import prepare
 
         prepare(args, task)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from numba import types
 
 from .arrays import Array, Int32s, Int64s
+from .data_settings import TaskName
 from .kernels import ahead, kernel, prefetch, readonly
 from .storage import FolderReader, FolderWriter
 
@@ -60,11 +62,22 @@ class Adjacency:
 
 
 @dataclass(frozen=True)
+class Links:
+    """Pairs of nodes to predict links between, as arrays of shape (pairs, 2)."""
+
+    present: Int32s
+    absent: Int32s
+    """As many pairs that are not linked. Training has none, since it draws its own."""
+
+
+@dataclass(frozen=True)
 class Graph:
     """A prepared graph. Nodes are numbered from 0, and a node's number is its key in the feature table."""
 
     adjacency: Adjacency
-    labels: Int32s
+    labels: Array
+    """For `classify`, a class number or NO_LABEL. For `regress`, a float32 or NaN. For `multilabel`, an int8 row with
+    0 or 1 for each class, or NO_LABEL throughout. For `link`, NO_LABEL."""
     splits: Array
     classes: list[str]
     encoded_ids: Array
@@ -72,9 +85,23 @@ class Graph:
     generated: bool = False
     identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Changes each time the graph is prepared, so that a checkpoint of an earlier graph is not resumed."""
+    task: TaskName = "classify"
+    transform: str | None = None
+    """With "log", `labels` holds the natural logarithms of the user's amounts."""
+    directed: bool = False
+    links: Mapping[Split, Links] = field(default_factory=dict)
+    """For `link`, the pairs of each split. `adjacency` then holds only the training edges."""
+
+    @property
+    def labelled(self) -> Array:
+        """Whether each node has a label."""
+        labels = self.labels if self.labels.ndim == 1 else self.labels[:, 0]
+        has_label: Array = ~np.isnan(labels) if self.task == "regress" else labels != NO_LABEL
+        return has_label
 
     def nodes_in(self, split: Split) -> Int32s:
-        return np.flatnonzero(self.splits == split).astype(np.int32)
+        """Return the nodes of a split that have a label."""
+        return np.flatnonzero((self.splits == split) & self.labelled).astype(np.int32)
 
     def node_ids(self) -> list[str]:
         return list(json.loads(self.encoded_ids.tobytes()))
@@ -86,13 +113,23 @@ class Graph:
         writer.add("labels", self.labels)
         writer.add("splits", self.splits)
         writer.add("ids", self.encoded_ids)
-        writer.finish(classes=self.classes, generated=self.generated, identity=self.identity)
+        for split, links in self.links.items():
+            writer.add(f"links-{split.name.lower()}", links.present)
+            writer.add(f"non-links-{split.name.lower()}", links.absent)
+        facts = ("classes", "generated", "identity", "task", "transform", "directed")
+        writer.finish(**{name: getattr(self, name) for name in facts})
 
     @classmethod
     def load(cls, folder: Path) -> Graph:
         stored = FolderReader(folder, "graph")
         adjacency = Adjacency(stored["offsets"], stored["sources"])
-        return cls(adjacency, stored["labels"], stored["splits"], encoded_ids=stored["ids"], **stored.facts)
+        links = {
+            split: Links(stored[f"links-{split.name.lower()}"], stored[f"non-links-{split.name.lower()}"])
+            for split in (Split.TRAIN, Split.VAL, Split.TEST)
+            if stored.facts.get("task") == "link"
+        }
+        labels, splits = stored["labels"], stored["splits"]
+        return cls(adjacency, labels, splits, encoded_ids=stored["ids"], links=links, **stored.facts)
 
 
 @kernel(readonly(types.int64), readonly(types.int32))

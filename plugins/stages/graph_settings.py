@@ -7,17 +7,16 @@ from __future__ import annotations
 
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from submitter.stage import StageArgs
 
-from .model_base import Level, Model, Port, Seed, TrainSettings
+from .data_settings import PrepareArgs
+from .model_base import OPTIONAL, Level, Model, Port, Seed, Settings, TrainSettings
 
 ALL_NEIGHBOURS = -1
-
-Scaling = Literal["auto", "rows", "columns", "none"]
 
 
 class SamplingSettings(StageArgs):
@@ -58,7 +57,7 @@ class SamplingSettings(StageArgs):
         return self
 
 
-class TrainingSettings(StageArgs):
+class TrainingSettings(Settings):
     """The settings of the network and its training loop."""
 
     hidden: PositiveInt = 16
@@ -69,14 +68,7 @@ class TrainingSettings(StageArgs):
     validate_every: PositiveInt = Field(1, description="Epochs between validations")
     checkpoint_seconds: float = Field(10, ge=0, description="Time between checkpoints within a pass")
     seed: Seed = 0
-
-
-class PrepareArgs(StageArgs):
-    data: str = Field("", description="A graph folder; empty generates a graph")
-    directed: bool = Field(False, description="Keep edges one-way instead of adding their reverses")
-    scaling: Scaling = "auto"
-    shards: int = Field(4, ge=1, le=1024)
-    seed: Seed = Field(0, description="For a generated graph or split")
+    network: Annotated[str, OPTIONAL] = Field("gcn", description="gcn, sage, gat, or the user's own as module:Class")
 
 
 class SampleArgs(SamplingSettings):
@@ -90,6 +82,7 @@ class PullArgs(StageArgs):
 
 class TrainArgs(TrainingSettings, PullArgs):
     rows: Path = Field(description="The folder of the pull node")
+    trainer: Annotated[str | None, OPTIONAL] = Field(None, description="The user's own trainer, as module:Class")
 
 
 class PoolSettings(SamplingSettings):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, field_validator, model_serializer
 
 from submitter.stage import InputError, StageArgs, Task
 
@@ -29,6 +29,26 @@ HIGHEST_PORT = 65535
 Level = Literal["none", "normal", "intensive", "extreme"]
 Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+OPTIONAL = "optional"
+"""Marks a setting, as `Annotated[..., OPTIONAL]`, that counts only where it is given. No parameter implies it."""
+
+
+class Settings(StageArgs):
+    """Settings whose dump leaves out the optional ones that have their default.
+
+    A dump goes into a node's key. So a new setting is made optional, and earlier results are still reused.
+    """
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if OPTIONAL not in fields[name].metadata or getattr(self, name) != fields[name].default
+        }
 
 
 class Layout(StageArgs):
@@ -49,7 +69,7 @@ class Layout(StageArgs):
         return self.start_port + {SERVER: 0, WORKER: self.server_num}[role] + rank
 
 
-class TrainSettings(StageArgs):
+class TrainSettings(Settings):
     """The base class of a model's `train` section."""
 
     trainer: str | None = Field(None, description="The user's own trainer, as module:Class")

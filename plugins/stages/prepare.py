@@ -9,8 +9,8 @@ import numpy as np
 from submitter.stage import Task
 
 from .arrays import Floats
+from .data_settings import PrepareArgs
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Adjacency, Graph, Split, encode_ids
-from .graph_settings import PrepareArgs
 from .reading.features import Features, ScaledFeatures
 from .reading.graph_folder import read_graph_folder
 from .table import write_table

@@ -8,7 +8,8 @@ from typing import Any
 
 from submitter.stage import Task
 
-from ..graph_settings import GcnModel, GcnSamplerSettings, GcnTrainSettings, PrepareArgs
+from ..data_settings import PrepareArgs
+from ..graph_settings import GcnModel, GcnSamplerSettings, GcnTrainSettings
 from ..model_base import Role
 from ..task_helpers import SAMPLER, SERVER, WORKER
 

@@ -14,7 +14,7 @@ from scipy import sparse
 from submitter.stage import InputError
 
 from ..arrays import Array
-from ..graph_settings import Scaling
+from ..data_settings import Scaling
 from ..table import rows_per_piece
 
 SAVE_AS_MATRIX = "Save a matrix of numbers, one row per node, with numpy.save or scipy.sparse.save_npz."
