@@ -6,10 +6,10 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,7 +19,12 @@ from submitter.stage import InputError
 
 from .arrays import Array
 
-FORMAT = 1
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+FORMAT = 2
+"""The highest format that this version reads. Format 2 added sparse tables."""
+FIRST_FORMAT = 1
+"""Everything is written in the lowest format that holds it, so that earlier versions refuse only what they must."""
 MANIFEST = "manifest.json"
 REDO = "Run the node that wrote it again, with --redo."
 
@@ -46,37 +51,52 @@ def write_text(path: Path, text: str) -> None:
 class FolderWriter:
     """Writes `.npy` files and then a manifest. A folder without a manifest is incomplete, and is never read."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self._folder = folder
-        self._kind = kind
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / MANIFEST).unlink(missing_ok=True)
+    def __init__(self, folder: AnyPath, kind: str, version: int = FIRST_FORMAT) -> None:
+        self._folder = Path(folder)
+        self._kind, self._version = kind, version
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / MANIFEST).unlink(missing_ok=True)
 
     def add(self, name: str, array: Array) -> None:
         self.add_pieces(name, [array], array.dtype, array.shape[1:])
 
     def add_pieces(self, name: str, pieces: Iterable[Array], dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
         """Store the concatenation of `pieces`, holding one of them at a time."""
+        with self.appending(name, dtype, row_shape) as append:
+            for piece in pieces:
+                append(piece)
+
+    @contextmanager
+    def appending(
+        self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()
+    ) -> Iterator[Callable[[Array], None]]:
+        """Give a function that appends a piece to an array, so that several arrays can be written side by side."""
+        length = 0
+
+        def append(piece: Array) -> None:
+            nonlocal length
+            if piece.shape[1:] != row_shape:
+                raise ValueError(f"{name} has rows of shape {row_shape}, not {piece.shape[1:]}")
+            file.write(np.ascontiguousarray(piece, dtype).data)
+            length += len(piece)
+
         header = {"descr": np.dtype(dtype).str, "fortran_order": False}
         with replacing(self._folder / f"{name}.npy") as file:
             npy.write_array_header_1_0(file, {**header, "shape": (0, *row_shape)})
-            length = 0
-            for piece in pieces:
-                file.write(np.ascontiguousarray(piece, dtype).data)
-                length += len(piece)
+            yield append
             file.seek(0)  # NumPy pads the header so that the first axis can grow in place
             npy.write_array_header_1_0(file, {**header, "shape": (length, *row_shape)})
 
     def finish(self, **facts: object) -> None:
         """Complete the folder by writing its manifest. `facts` are JSON values for `FolderReader.facts`."""
-        write_text(self._folder / MANIFEST, _manifest(self._kind, facts))
+        write_text(self._folder / MANIFEST, _manifest(self._kind, facts, self._version))
 
 
 class FolderReader:
     """Memory-maps what a `FolderWriter` wrote."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: AnyPath, kind: str) -> None:
+        self._folder = folder = Path(folder)
         manifest = folder / MANIFEST
         if not manifest.is_file():
             remedy = "Check that the argument names the right node's folder, and that the node has run."
@@ -104,8 +124,8 @@ def load_archive(path: Path, kind: str) -> tuple[dict[str, Array], dict[str, Any
         return {name: archive[name] for name in archive.files if name != MANIFEST}, facts
 
 
-def _manifest(kind: str, facts: Mapping[str, object]) -> str:
-    return json.dumps({"format": FORMAT, "kind": kind, "facts": facts}) + "\n"
+def _manifest(kind: str, facts: Mapping[str, object], version: int = FIRST_FORMAT) -> str:
+    return json.dumps({"format": version, "kind": kind, "facts": facts}) + "\n"
 
 
 def _checked_facts(text: bytes, kind: str, path: Path) -> dict[str, Any]:

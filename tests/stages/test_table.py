@@ -79,3 +79,19 @@ def test_a_table_is_written_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(table_module, "PIECE_BYTES", 1000)
     write_table(tmp_path, KEYS, Table.from_rows(KEYS, ROWS).pull, width=3, shards=3)
     np.testing.assert_array_equal(Table.load(tmp_path).pull(KEYS), ROWS)
+
+
+def test_rows_of_another_shape_are_not_stored(tmp_path):
+    with pytest.raises(ValueError, match=r"2 keys need rows of shape \(2, 3\), not \(1, 3\)"):
+        write_table(tmp_path, [1, 2], lambda _: ROWS[:1], 3)
+
+
+def test_a_folder_may_be_given_as_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_table("written", KEYS, Table.from_rows(KEYS, ROWS).pull, 3)
+    table = Table.load("written")
+    table.save("saved")
+    table.save_rows("rows", KEYS)
+    table.save_shards("shards").finish(**table.facts)
+    for folder in ("saved", "rows", "shards"):
+        np.testing.assert_array_equal(Table.load(folder).pull(KEYS), ROWS)

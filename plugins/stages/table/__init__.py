@@ -3,5 +3,6 @@
 from .keys import locate
 from .local import RowSource, Table, rows_per_piece, write_table
 from .shard import Embedding, MissingKey
+from .sparse import SparseRows
 
-__all__ = ["Embedding", "MissingKey", "RowSource", "Table", "locate", "rows_per_piece", "write_table"]
+__all__ = ["Embedding", "MissingKey", "RowSource", "SparseRows", "Table", "locate", "rows_per_piece", "write_table"]

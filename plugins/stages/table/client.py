@@ -19,14 +19,15 @@ from submitter import SubmitError
 from submitter.stage import Meeting
 
 from ..arrays import Floats, Int64s, Keys
-from ..storage import FolderWriter
+from ..storage import AnyPath
 from ..task_helpers import SERVER
 from ..transport import TIMEOUT_S, Client, Closing, Message, RemoteError
 from .keys import as_keys, partition
-from .local import KIND, as_gradients
+from .local import as_gradients, table_writer
 from .owner import TableOwner
 from .shard import MissingKey, copy_rows
 from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, SharedBuffer
+from .sparse import Selection, SparseRows, checked_sparse, merge_rows
 
 REPLY_MARGIN_S = 5
 """The client waits this much longer than an owner, because the owner's timeout message says who is late."""
@@ -77,10 +78,13 @@ class TableClient(Closing):
 
     def table(self, name: str) -> ServedTable:
         """Return one table as a `RowSource`."""
-        return ServedTable(self, name, self._facts(name)["width"])
+        facts = self._facts(name)
+        return ServedTable(self, name, facts["width"], facts["sparse"])
 
     def pull(self, table: str, keys: ArrayLike) -> Floats:
         """Return one row per key, in order. A table of features raises `MissingKey` for an unknown key."""
+        if self._facts(table)["sparse"]:
+            return self.pull_sparse(table, keys).dense()
         wanted = as_keys(keys)
         pulled = np.empty((len(wanted), self._facts(table)["width"]), np.float32)
         step = max(1, MAX_PULLED_VALUES // max(1, pulled.shape[1]))
@@ -92,6 +96,18 @@ class TableClient(Closing):
             self._close_buffers()
             raise
         return pulled
+
+    def pull_sparse(self, table: str, keys: ArrayLike) -> SparseRows:
+        """Return one row per key, in order, in sparse form."""
+        wanted, width = as_keys(keys), self._facts(table)["width"]
+        shares = {rank: share for rank, share in self._split(table, wanted).items() if len(share)}
+        header = {"op": "pull_sparse", "table": table}
+        selections = []
+        for rank, part in self._request({rank: Message(header, {"keys": wanted[shares[rank]]}) for rank in shares}):
+            rows = SparseRows(**part.arrays, width=width)
+            positions = shares[rank][part.header["start"] :][: len(rows)]
+            selections.append(Selection(checked_sparse(rows, len(positions), width), np.arange(len(rows)), positions))
+        return merge_rows(selections, len(wanted), width)
 
     def _pull_into(self, pulled: Floats, table: str, keys: Keys) -> None:
         shares = {rank: share for rank, share in self._split(table, keys).items() if len(share)}
@@ -169,12 +185,12 @@ class TableClient(Closing):
         rows = [np.empty((0, width), np.float32), *(part["rows"] for part in parts if "rows" in part)]
         return np.concatenate(keys), np.concatenate(rows)
 
-    def save(self, table: str, folder: Path) -> None:
+    def save(self, table: str, folder: AnyPath) -> None:
         """Have all owners write their shards to a shared folder. `Table.load` reads it with any number of ranks."""
         facts = self._facts(table)
-        writer = FolderWriter(folder, KIND)
+        writer = table_writer(folder, sparse=facts["sparse"])
         self._request_and_wait(
-            dict.fromkeys(self._ranks, Message({"op": "save", "table": table, "folder": str(folder.absolute())}))
+            dict.fromkeys(self._ranks, Message({"op": "save", "table": table, "folder": str(Path(folder).absolute())}))
         )
         writer.finish(**facts)
 
@@ -226,9 +242,13 @@ class ServedTable:
     client: TableClient
     name: str
     width: int
+    sparse: bool = False
 
     def pull(self, keys: ArrayLike) -> Floats:
         return self.client.pull(self.name, keys)
+
+    def pull_sparse(self, keys: ArrayLike) -> SparseRows:
+        return self.client.pull_sparse(self.name, keys)
 
 
 def _pass_fields(table: str, number: int, width: int) -> dict[str, Any]:

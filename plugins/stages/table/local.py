@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Array, Floats, Int64s, Keys
-from ..storage import FolderReader, FolderWriter
+from ..storage import FIRST_FORMAT, AnyPath, FolderReader, FolderWriter
 from .index import build_index
 from .keys import as_keys, partition
-from .shard import Embedding, MissingKey, Shard
+from .shard import Embedding, MissingKey, Shard, SparseShard
+from .sparse import SPARSE_PIECE_ROWS, SparseRows, checked_sparse, merge_rows
 
 KIND = "table"
+SPARSE_FORMAT = 2
 PIECE_BYTES = 32 << 20
+
+ResultT = TypeVar("ResultT")
 
 
 class RowSource(Protocol):
@@ -36,15 +39,19 @@ class Table:
 
     def __init__(
         self,
-        shards: Mapping[int, Shard],
+        shards: Mapping[int, Shard | SparseShard],
         shard_count: int,
         width: int,
         threads: int = 1,
         embedding: Embedding | None = None,
+        *,
+        sparse: bool = False,
     ) -> None:
         self.shard_count = shard_count
         self.width = width
         self.embedding = embedding
+        self.sparse = sparse
+        """Whether the rows are stored as `SparseRows`, so that `pull_sparse` is the cheaper way to get them."""
         self._shards = shards
         self._map = map if threads == 1 else ThreadPoolExecutor(threads).map
 
@@ -54,7 +61,8 @@ class Table:
     @property
     def facts(self) -> dict[str, Any]:
         """The description of the table, which is the same on all ranks."""
-        return {"shards": self.shard_count, "width": self.width, "embedding": self.embedding and asdict(self.embedding)}
+        embedding = self.embedding and asdict(self.embedding)
+        return {"shards": self.shard_count, "width": self.width, "embedding": embedding, "sparse": self.sparse}
 
     @classmethod
     def from_rows(cls, keys: ArrayLike, rows: Array, shards: int = 1, threads: int = 1) -> Table:
@@ -80,29 +88,37 @@ class Table:
         return cls({number: empty_shard() for number in range(rank, shards, ranks)}, shards, width, threads, embedding)
 
     @classmethod
-    def load(cls, folder: Path, *, rank: int = 0, ranks: int = 1, threads: int = 1) -> Table:
+    def load(cls, folder: AnyPath, *, rank: int = 0, ranks: int = 1, threads: int = 1) -> Table:
         """Memory-map the shards that `rank` owns. A shard is copied into memory when it first changes."""
         stored = FolderReader(folder, KIND)
-        count = stored.facts["shards"]
+        count, width, sparse = stored.facts["shards"], stored.facts["width"], stored.facts.get("sparse", False)
         embedding = Embedding(**stored.facts["embedding"]) if stored.facts.get("embedding") else None
-        owned = {
-            n: Shard(stored[f"slots-{n}"], stored[f"rows-{n}"], embedding, stored[f"state-{n}"] if embedding else None)
-            for n in range(rank, count, ranks)
-        }
-        return cls(owned, count, stored.facts["width"], threads, embedding)
 
-    def save(self, folder: Path) -> None:
+        def shard(n: int) -> Shard | SparseShard:
+            slots = stored[f"slots-{n}"]
+            if sparse:
+                offsets, columns, values = (stored[f"{name}-{n}"] for name in ("offsets", "columns", "values"))
+                return SparseShard(slots, SparseRows(offsets, columns, values, width))
+            return Shard(slots, stored[f"rows-{n}"], embedding, stored[f"state-{n}"] if embedding else None)
+
+        return cls({n: shard(n) for n in range(rank, count, ranks)}, count, width, threads, embedding, sparse=sparse)
+
+    def save(self, folder: AnyPath) -> None:
         if len(self._shards) < self.shard_count:
             raise ValueError("only a table that holds all its shards can be saved")
         self.save_shards(folder).finish(**self.facts)
 
-    def save_shards(self, folder: Path) -> FolderWriter:
+    def save_shards(self, folder: AnyPath) -> FolderWriter:
         """Write this rank's shards. The folder is complete only once some rank calls the writer's `finish`."""
-        writer = FolderWriter(folder, KIND)
+        writer = table_writer(folder, sparse=self.sparse)
         for number, shard in self._shards.items():
             for name, array in shard.snapshot().items():
                 writer.add(f"{name}-{number}", array)
         return writer
+
+    def save_rows(self, folder: AnyPath, keys: ArrayLike) -> None:
+        """Save the rows of some distinct keys as a table of features with one shard. It is sparse if this one is."""
+        write_table(folder, keys, self.pull_sparse if self.sparse else self.pull, self.width, sparse=self.sparse)
 
     def pull(self, keys: ArrayLike, width: int | None = None) -> Floats:
         """Return one row per key, in order, or only the first `width` columns of each. Raises `MissingKey`."""
@@ -110,6 +126,14 @@ class Table:
         pulled = np.empty((len(wanted), self.checked_width(width)), np.float32)
         self.pull_into(pulled, wanted)
         return pulled
+
+    def pull_sparse(self, keys: ArrayLike) -> SparseRows:
+        """Return one row per key, in order, in sparse form. Raises `MissingKey`."""
+        if not self.sparse:
+            return SparseRows.from_dense(self.pull(keys))
+        wanted = as_keys(keys)
+        selections = self._on_shards(wanted, lambda shard, positions: shard.select(wanted[positions], positions))
+        return merge_rows(selections, len(wanted), self.width)
 
     def pull_into(self, rows: Floats, keys: Keys) -> None:
         if len(rows) != len(keys):  # the kernel checks no bounds
@@ -136,30 +160,75 @@ class Table:
             raise ValueError(f"the rows have {self.width} columns, so their width cannot be {width}")
         return self.width if width is None else width
 
-    def _on_shards(self, keys: Keys, work: Callable[[Shard, Int64s], None]) -> None:
+    def _on_shards(self, keys: Keys, work: Callable[[Any, Int64s], ResultT]) -> list[ResultT]:
         shares = {number: share for number, share in enumerate(partition(keys, self.shard_count)) if len(share)}
         for number in shares.keys() - self._shards.keys():
             raise MissingKey(int(keys[shares[number][0]]), f": another rank owns its shard, {number}")
-        list(self._map(work, [self._shards[number] for number in shares], shares.values()))
+        return list(self._map(work, [self._shards[number] for number in shares], shares.values()))
 
 
-def write_table(folder: Path, keys: ArrayLike, rows_of: Callable[[Keys], Array], width: int, shards: int = 1) -> None:
-    """Save a table that need not fit in memory: `rows_of` is asked for a few keys at a time."""
+def write_table(
+    folder: AnyPath,
+    keys: ArrayLike,
+    rows_of: Callable[[Keys], Array | SparseRows],
+    width: int,
+    shards: int = 1,
+    *,
+    sparse: bool = False,
+) -> None:
+    """Save a table that need not fit in memory: `rows_of` is asked for a few keys at a time.
+
+    The table is stored in the form that `sparse` says, whether `rows_of` returns arrays or `SparseRows`.
+    """
     keys = as_keys(keys)
-    step = rows_per_piece(width)
+    step = SPARSE_PIECE_ROWS if sparse else rows_per_piece(width)
 
-    def pieces(owned: Keys) -> Iterable[Array]:
-        return (rows_of(owned[start : start + step]) for start in range(0, len(owned), step))
+    def pieces(owned: Keys) -> Iterator[Array | SparseRows]:
+        for start in range(0, len(owned), step):
+            asked = owned[start : start + step]
+            rows = rows_of(asked)
+            if isinstance(rows, SparseRows):
+                yield checked_sparse(rows, len(asked), width)
+            elif (shape := np.shape(rows)) == (len(asked), width):
+                yield np.asarray(rows)
+            else:
+                raise ValueError(f"{len(asked)} keys need rows of shape {(len(asked), width)}, not {shape}")
 
-    writer = FolderWriter(folder, KIND)
+    writer = table_writer(folder, sparse=sparse)
     for number, positions in enumerate(partition(keys, shards)):
-        writer.add(f"slots-{number}", build_index(keys[positions]))
-        writer.add_pieces(f"rows-{number}", pieces(keys[positions]), np.float32, (width,))
-    writer.finish(shards=shards, width=width)
+        owned = keys[positions]
+        writer.add(f"slots-{number}", build_index(owned))
+        if sparse:
+            _add_sparse_rows(writer, number, pieces(owned))
+        else:
+            dense = (rows.dense() if isinstance(rows, SparseRows) else rows for rows in pieces(owned))
+            writer.add_pieces(f"rows-{number}", dense, np.float32, (width,))
+    writer.finish(shards=shards, width=width, sparse=sparse)
+
+
+def _add_sparse_rows(writer: FolderWriter, shard: int, pieces: Iterator[Array | SparseRows]) -> None:
+    with (
+        writer.appending(f"offsets-{shard}", np.int64) as add_offsets,
+        writer.appending(f"columns-{shard}", np.int32) as add_columns,
+        writer.appending(f"values-{shard}", np.float32) as add_values,
+    ):
+        add_offsets(np.zeros(1, np.int64))
+        stored = 0
+        for piece in pieces:
+            rows = piece if isinstance(piece, SparseRows) else SparseRows.from_dense(piece)
+            add_offsets(stored + rows.offsets[1:])
+            add_columns(rows.columns)
+            add_values(rows.values)
+            stored += len(rows.values)
+
+
+def table_writer(folder: AnyPath, *, sparse: bool) -> FolderWriter:
+    return FolderWriter(folder, KIND, SPARSE_FORMAT if sparse else FIRST_FORMAT)
 
 
 def rows_per_piece(width: int) -> int:
-    return max(1, PIECE_BYTES // (width * np.dtype(np.float32).itemsize))
+    """Return how many dense rows to hold in memory at a time."""
+    return max(1, PIECE_BYTES // (max(1, width) * np.dtype(np.float32).itemsize))
 
 
 def as_gradients(gradients: ArrayLike, count: int, width: int) -> Floats:

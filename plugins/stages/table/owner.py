@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..transport import Message
 from .keys import as_keys
 from .local import Table
 from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, BufferCache
+from .sparse import SPARSE_PIECE_ROWS
 
 PIECE_VALUES = 1 << 20
 """Rows go out in pieces of 4 MB, so that one travels while the next is gathered."""
@@ -41,6 +41,8 @@ class TableOwner:
                 table = self._table(name)
                 buffer = self._buffers.open(header.get(ADDRESS_KEY))
                 yield from _pieces(table, as_keys(arrays["keys"]), table.width, buffer)
+            case {"op": "pull_sparse", "table": str(name)} if "keys" in arrays:
+                yield from _sparse_pieces(self._table(name), as_keys(arrays["keys"]))
             case {"op": "push", "table": str(name)} if arrays.keys() == {"keys", "gradients"}:
                 self._table(name).push(arrays["keys"], arrays["gradients"])
             case {"op": "pass_pull", "table": str(name), "client": int(client)} if "keys" in arrays:
@@ -52,7 +54,7 @@ class TableOwner:
                 yield Message({}, {"keys": keys})
                 yield from _pieces(self._table(name), keys, width)
             case {"op": "save", "table": str(name), "folder": str(folder)}:
-                self._table(name).save_shards(Path(folder))
+                self._table(name).save_shards(folder)
             case _:
                 raise ValueError("that is not a request for a table")
 
@@ -78,6 +80,12 @@ def _pieces(table: Table, keys: Keys, width: int, buffer: Floats | None = None) 
         else:
             table.pull_into(buffer[start * width :][: len(piece) * width].reshape(len(piece), width), piece)
             yield Message({"start": start, ROW_COUNT_KEY: len(piece)})
+
+
+def _sparse_pieces(table: Table, keys: Keys) -> Iterator[Message]:
+    for start in range(0, len(keys), SPARSE_PIECE_ROWS):
+        rows = table.pull_sparse(keys[start : start + SPARSE_PIECE_ROWS])
+        yield Message({"start": start}, {"offsets": rows.offsets, "columns": rows.columns, "values": rows.values})
 
 
 class PassName(NamedTuple):

@@ -9,9 +9,10 @@ from typing import Literal
 import numpy as np
 from numba import types
 
-from ..arrays import Floats, Int64s, Keys
+from ..arrays import Array, Floats, Int64s, Keys
 from ..kernels import ahead, below, derive_key, kernel, mix, prefetch, readonly
 from .index import NOT_FOUND, extend_index, find_rows
+from .sparse import Selection, SparseRows, merge_rows
 
 FLOAT_STEPS = 1 << 24
 
@@ -105,7 +106,7 @@ class Shard:
                 step /= np.sqrt(self._state[found] + self._embedding.initial_accumulator)
             self._rows[found] -= self._embedding.learning_rate * step
 
-    def snapshot(self) -> dict[str, Keys | Floats]:
+    def snapshot(self) -> dict[str, Array]:
         """Return the arrays to save, by name."""
         with self._lock:
             if self._embedding is None:
@@ -131,6 +132,41 @@ class Shard:
         self._slots = extend_index(self._slots, self._count, new_keys)
         self._count = count
         return find_rows(self._slots, keys)
+
+
+class SparseShard:
+    """The rows of one shard of a sparse table. They never change."""
+
+    def __init__(self, slots: Keys, rows: SparseRows) -> None:
+        self._slots, self._rows = slots, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def select(self, keys: Keys, positions: Int64s) -> Selection:
+        found = find_rows(self._slots, keys)
+        if found.min() == NOT_FOUND:
+            raise MissingKey(int(keys[found.argmin()]))
+        return Selection(self._rows, found, positions)
+
+    def pull(self, keys: Keys, pulled: Floats, positions: Int64s) -> None:
+        """Write the leading columns of each key's row at its position in `pulled`."""
+        rows = self._copy(keys)
+        wanted = rows.columns < pulled.shape[1]
+        pulled[positions] = 0
+        pulled[np.repeat(positions, np.diff(rows.offsets))[wanted], rows.columns[wanted]] = rows.values[wanted]
+
+    def preload(self, keys: Keys) -> None:
+        """Page in the rows that are on disk."""
+        self._copy(keys)
+
+    def snapshot(self) -> dict[str, Array]:
+        """Return the arrays to save, by name."""
+        rows = self._rows
+        return {"slots": self._slots, "offsets": rows.offsets, "columns": rows.columns, "values": rows.values}
+
+    def _copy(self, keys: Keys) -> SparseRows:
+        return merge_rows([self.select(keys, np.arange(len(keys)))], len(keys), self._rows.width)
 
 
 def _enlarged(rows: Floats, min_rows: int) -> Floats:
