@@ -6,7 +6,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,12 +15,23 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from .errors import InputError, SubmitError
 from .interpreter import module_command
+from .planning.source_code import read_sources
 from .registry import install_hint, load_stage
 from .runner.meeting import Meeting
 from .spec.fields import validate_leniently
 from .spec.text import decode_text
 
-__all__ = ["InputError", "Meeting", "Stage", "StageArgs", "Task", "decode_text", "install_hint", "module_command"]
+__all__ = [
+    "InputError",
+    "Meeting",
+    "Stage",
+    "StageArgs",
+    "Task",
+    "decode_text",
+    "install_hint",
+    "module_command",
+    "read_sources",
+]
 
 
 class StageArgs(BaseModel):
@@ -71,6 +82,10 @@ class Task:
             meeting=Meeting(env["SUBMIT_MEETING"]) if env["SUBMIT_ROLE"] else None,
         )
 
+    def in_chunk_folder(self) -> Task:
+        """Return this task with its chunk's folder as `out`, for a stage with `folder_per_chunk`."""
+        return replace(self, out=self.chunk_out)
+
 
 ArgsT = TypeVar("ArgsT", bound=StageArgs)
 
@@ -86,6 +101,8 @@ class Stage(ABC, Generic[ArgsT]):
     """Part of the node's key: change it when the same arguments give another result."""
     uses: ClassVar[tuple[str, ...]] = ("chunk.index", "chunk.count", "chunk.out")
     """The chunk values that `run` uses. If `chunk.out` is not listed, `task.chunk_out` is the same as `task.out`."""
+    folder_per_chunk: ClassVar[bool] = False
+    """Each task makes a whole result. Several chunks then get a folder each, as if `uses` had `chunk.out`."""
     requires: ClassVar[tuple[str, ...]] = ()
     """Modules that must be installed."""
     install_hint: ClassVar[str] = ""
@@ -93,6 +110,14 @@ class Stage(ABC, Generic[ArgsT]):
     @abstractmethod
     def run(self, args: ArgsT, task: Task) -> None:
         """Do the work. An `InputError` is logged without a traceback; any exception fails the task."""
+
+    @classmethod
+    def input_files(cls, args: ArgsT, folder: Path) -> list[str]:
+        """List the files that the arguments name, which become `inputs`. `folder` is where the task will run.
+
+        Planning calls this. To refuse an argument, raise an `InputError` with the argument's name as its place.
+        """
+        return []
 
     @classmethod
     def missing_modules(cls) -> list[str]:

@@ -5,10 +5,14 @@ Planning imports this module, so heavy libraries are imported inside `run`.
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
+
 from submitter.stage import Stage, Task, install_hint
 
 from .data_settings import PrepareStageArgs
 from .graph_settings import PullArgs, SampleArgs, TrainArgs
+from .model_base import code_files
 
 
 class Prepare(Stage[PrepareStageArgs]):
@@ -16,13 +20,19 @@ class Prepare(Stage[PrepareStageArgs]):
 
     args = PrepareStageArgs
     uses = ()
+    folder_per_chunk = True
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
+
+    @classmethod
+    def input_files(cls, args: PrepareStageArgs, folder: Path) -> list[str]:
+        # `data` counts only where the node lists it, because finished results have it so in their keys.
+        return [path for path in args.input_paths() if path != args.data]
 
     def run(self, args: PrepareStageArgs, task: Task) -> None:
         from .prepare import prepare
 
-        prepare(args, task)
+        prepare(args, task.in_chunk_folder())
 
 
 class Sample(Stage[SampleArgs]):
@@ -36,7 +46,7 @@ class Sample(Stage[SampleArgs]):
     def run(self, args: SampleArgs, task: Task) -> None:
         from .stored_passes import sample_pass
 
-        sample_pass(args, task)
+        sample_pass(args, _as_pass(task))
 
 
 class Pull(Stage[PullArgs]):
@@ -50,7 +60,7 @@ class Pull(Stage[PullArgs]):
     def run(self, args: PullArgs, task: Task) -> None:
         from .stored_passes import pull_pass
 
-        pull_pass(args, task)
+        pull_pass(args, _as_pass(task))
 
 
 class Train(Stage[TrainArgs]):
@@ -58,10 +68,23 @@ class Train(Stage[TrainArgs]):
 
     args = TrainArgs
     uses = ()
+    folder_per_chunk = True
     requires = ("numba", "numpy", "torch")
     install_hint = install_hint("gnn")
+
+    @classmethod
+    def input_files(cls, args: TrainArgs, folder: Path) -> list[str]:
+        return code_files(args, folder)
 
     def run(self, args: TrainArgs, task: Task) -> None:
         from .gcn.training_task import train
 
-        train(args, task)
+        train(args, task.in_chunk_folder())
+
+
+def _as_pass(task: Task) -> Task:
+    """Numbered chunks are the passes of one sampling. A chunk with an item is a sampling of its own, in one pass."""
+    if task.item is None:
+        return task
+    (folder := task.chunk_out / "0").mkdir(exist_ok=True)
+    return replace(task, chunk_out=folder, chunk=0, chunks=1)

@@ -6,17 +6,28 @@ Planning imports this module, so it must not import heavy libraries.
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic import (
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from submitter.stage import InputError, StageArgs, Task
+from submitter.stage import InputError, StageArgs, Task, read_sources
 
 from .task_helpers import SERVER, WORKER
 
@@ -40,6 +51,20 @@ class Settings(StageArgs):
 
     A dump goes into a node's key. So a new setting is made optional, and earlier results are still reused.
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_json_text(cls, values: Any) -> Any:
+        """Read lists, mappings and null that come as JSON text, as they do from `--set` and from a matrix."""
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        for name, setting in cls.model_fields.items():
+            text = values.get(name)
+            if isinstance(text, str) and setting.annotation is not str and text.startswith(("[", "{", "null")):
+                with suppress(ValueError):
+                    values[name] = json.loads(text)
+        return values
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: SerializerFunctionWrapHandler) -> Any:
@@ -148,12 +173,62 @@ def load_trainer(reference: str | None, standard: type[TrainerT]) -> type[Traine
     """Import the subclass of `standard` that `train.trainer` names. If it names none, return `standard`."""
     if reference is None:
         return standard
-    module, _, name = reference.partition(":")
+    found = load_class(reference, "train.trainer")
+    if not (isinstance(found, type) and issubclass(found, standard)):
+        remedy = f"Name a subclass of {standard.__module__}.{standard.__name__}."
+        raise InputError(f"{reference} is not a trainer for this model", remedy, place="train.trainer")
+    return found
+
+
+def load_class(reference: str, place: str) -> object:
+    """Import what `module:Name` names, from an installed module or one in the current folder."""
+    module, name = _split_reference(reference, place)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # tasks run in the model file's folder
-    found = getattr(importlib.import_module(module), name, None)
-    if not (isinstance(found, type) and issubclass(found, standard)):
-        cause = f"{module} has no {name}" if found is None else f"{reference} is not a trainer for this model"
-        remedy = f"Name a subclass of {standard.__module__}.{standard.__name__}."
-        raise InputError(cause, remedy, place="train.trainer")
+    module_file(reference, Path.cwd(), place)
+    if (found := getattr(importlib.import_module(module), name, None)) is None:
+        raise InputError(f"{module} has no {name}", "Define it there, or correct the name.", place=place)
     return found
+
+
+def module_file(reference: str, folder: Path, place: str) -> str | None:
+    """Find the file of the module in `module:Name` without running it, or raise. Some modules have no file."""
+    top, *inner = _split_reference(reference, place)[0].split(".")
+    spec = find_spec(top) or PathFinder.find_spec(top, [str(folder)])
+    for name in inner:
+        spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
+    if spec is None:
+        raise InputError(f"cannot find the module of {reference}", f"Put it in {folder}, or install it.", place=place)
+    return spec.origin if spec.has_location else None
+
+
+def code_files(settings: object, folder: Path) -> list[str]:
+    """List the files of the user's `network` and `trainer`, and of the local modules that they import."""
+    files: list[str] = []
+    for place in ("trainer", "network"):
+        if ":" in (reference := getattr(settings, place, None) or ""):
+            own = module_file(reference, folder, place)
+            imported = _read_code(reference, folder, place)[1]
+            # An empty `__init__.py` is left out, so that a trainer alone in its package keeps its earlier results.
+            files += [*filter(None, [own]), *filter(os.path.getsize, sorted(imported))]
+    return list(dict.fromkeys(files))
+
+
+def code_digest(*references: str | None) -> str:
+    """Digest the user's code behind each `module:Name`, as a task finds it. Built-in names and None give ""."""
+    return "".join(_read_code(one, Path.cwd(), "")[0] for one in references if one and ":" in one)
+
+
+def _read_code(reference: str, folder: Path, place: str) -> tuple[str, dict[str, str]]:
+    try:
+        return read_sources(*_split_reference(reference, place), [*sys.path, str(folder)])
+    except ValueError as error:
+        cause, _, remedy = str(error).partition(". ")
+        raise InputError(cause, remedy, place=place) from None
+
+
+def _split_reference(reference: str, place: str) -> tuple[str, str]:
+    module, _, name = reference.partition(":")
+    if not all(word.isidentifier() for word in (*module.split("."), name)):
+        raise InputError(f"{reference!r} does not name a class", "Write it as module:Class.", place=place)
+    return module, name

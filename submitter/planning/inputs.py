@@ -64,8 +64,15 @@ class InputLister:
 
         shared = [stamp for template in filter(is_shared, node.inputs) for stamp in stamps(template, {})]
         own = [template for template in node.inputs if not is_shared(template)]
-        rows = (chunk_values(chunks, i, node.program.folder) for i in range(chunks.total)) if own and chunks else ()
-        return shared, [digest([stamps(template, values) for template in own]) for values in rows]
+        if not chunks or not (own or node.chunk_inputs):
+            return shared, []
+
+        def digest_of(chunk: int) -> str:
+            values = chunk_values(chunks, chunk, node.program.folder)
+            found = [stamps(template, values) for template in (*own, *node.stage_inputs_of(chunk))]
+            return digest(found) if found else ""
+
+        return shared, list(map(digest_of, range(chunks.total)))
 
     def _list(self, template: Template, values: Mapping[str, str]) -> list[InputFile]:
         """Return the files of a file, folder or glob. An empty field, as for a single-end sample, names none."""

@@ -18,10 +18,10 @@ from ..spec.reader import ValidPipeline
 from ..spec.units import format_time
 from ..spec.validation import validate_options
 from ..spec.values import PerItem, Place
-from .chunks import FROM_FOLDER, chunk_values
+from .chunks import FROM_FOLDER
 from .compiler import BATCH_PLACEHOLDERS, Compiler, as_written
 from .file_rules import check_publish
-from .inputs import InputLister, KnownFiles, Stamp
+from .inputs import InputLister, KnownFiles, Stamp, entry_name, is_shared
 from .items import describe_value, first_leaving_folder
 from .node_chunks import ChunkFinder
 from .node_compiler import Compiled, NodeCompiler
@@ -31,7 +31,6 @@ from .resources import Resources, plan_fields
 from .role_shares import with_mpi_resources, with_role_resources
 
 DEFAULT_CHECKPOINT_BEFORE_S = 120
-MAX_CHECKED_ARGUMENTS = 1000
 _OF_ONE_CHUNK = ("chunk.item", "chunk.index", "chunk.start", "chunk.stop", "chunk.out", "item.frame")
 
 
@@ -116,13 +115,32 @@ class NodeBuilder:
             self._leaving_out.add(len(self.nodes))
         if self._leaving_out:
             self._check_gathered_folders(planned, compiler)
+        if compiler.stage_calls:
+            vars(planned).update(self._stage_inputs(planned, compiler))
         with _errors_at(compiler, ["inputs"]):
-            shared_inputs, input_stamps = self.inputs.stamps(planned, planned.chunks) if inputs else ([], [])
+            shared_inputs, input_stamps = (
+                self.inputs.stamps(planned, planned.chunks) if planned.has_inputs else ([], [])
+            )
         vars(planned).update(key=self._key(node, planned, compiler, shared_inputs), input_stamps=input_stamps)
         if node.publish:
             check_publish(planned, compiler, list(node.publish), self._cwd, self._work)
         self.positions[name] = len(self.nodes)
         self.nodes.append(self._with_processes(node, planned, compiler))
+
+    def _stage_inputs(self, planned: PlannedNode, compiler: NodeCompiler) -> dict[str, Any]:
+        """Return the node's inputs with the files that its stages' arguments name, unless those are listed already."""
+        chunks, cwd, inputs = planned.chunks, self._cwd, list(planned.inputs)
+        must_exist = not (planned.needs or planned.needs_each)  # A prerequisite may write them.
+        listed = {os.path.realpath(os.path.join(cwd, entry_name(path, {}))) for path in filter(is_shared, inputs)}
+        by_chunk: dict[int, dict[str, None]] = {}
+        for call in compiler.stage_calls:
+            for path in call.shared_files(chunks, cwd, must_exist=must_exist):
+                if (real := os.path.realpath(os.path.join(cwd, path))) not in listed:
+                    listed.add(real)
+                    inputs.append([path])
+            for chunk, own in enumerate(call.files_by_chunk(chunks, cwd, must_exist=must_exist)):
+                by_chunk.setdefault(chunk, {}).update(dict.fromkeys(own))
+        return {"inputs": inputs, "chunk_inputs": list(map(list, by_chunk.values())) if any(by_chunk.values()) else ()}
 
     def _key(self, node: Node, planned: PlannedNode, compiler: NodeCompiler, shared_inputs: list[Stamp]) -> str:
         program = planned.program
@@ -159,9 +177,8 @@ class NodeBuilder:
                 self.warnings.append(
                     f"in {planned.name}, {describe_value(chunks, name, chunk)} leads a path out of its folder"
                 )
-        if node.stage and chunks and planned.program.fields:
-            for chunk in range(min(chunks.total, MAX_CHECKED_ARGUMENTS)):
-                compiler.check_stage_args(node.stage, planned.program.stage_args, chunk_values(chunks, chunk))
+        for call in compiler.stage_calls:
+            call.check(chunks)
 
     def _check_placeholder(self, name: str, node: Node, planned: PlannedNode, compiler: Compiler) -> None:
         if name in BATCH_PLACEHOLDERS and (not node.batch or name in placeholders_in(planned.program.when)):

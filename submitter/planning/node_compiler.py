@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
@@ -18,7 +18,6 @@ from ..spec.placeholders import (
     map_strings,
 )
 from ..spec.reader import ValidPipeline
-from ..spec.validation import validate
 from ..spec.values import Place, ScopedText
 from . import shell
 from .compiler import Compiler, as_written
@@ -31,10 +30,11 @@ from .program import (
     Program,
     Role,
     Template,
+    is_per_chunk,
     is_word_list,
     placeholders_in,
-    render_args,
 )
+from .stage_calls import StageCall
 
 _FIELD_AS_CONDITION = f"""shopt -s nocasematch
 case %s in {"|".join(TRUE_WORDS)}) ;; {"|".join(FALSE_WORDS)}|'') exit 1;;
@@ -49,6 +49,8 @@ class NodeCompiler(Compiler):
         self.work_uses: set[str] = set()
         """The values that the work itself uses, without those of `outputs` and `publish`."""
         self.stage_version: str | None = None
+        self.stage_calls: list[StageCall] = []
+        self._out_is_chunks_folder = False
 
     def program(self, node: Node) -> Program:
         program = self._with_roles(node) if node.roles else self._work(node)
@@ -67,7 +69,7 @@ class NodeCompiler(Compiler):
         is_one_shell = isinstance(node.command, str) and not node.wrapper and not node.mpi
         argv: list[Template]
         if node.stage is not None:
-            stage_args, argv = self._stage_args(node.stage, node.args), [*_python("submitter.stage"), [node.stage]]
+            stage_args, argv = self._stage_args(node.stage, node), [*_python("submitter.stage"), [node.stage]]
         elif node.function:
             call, argv = CallCompiler(self, node).call(), _python("submitter.calls")
             call["is_shared"] = not (node.wrapper or node.checkpoint)
@@ -118,17 +120,22 @@ class NodeCompiler(Compiler):
     def _with_files(self, program: Program, node: Node) -> Program:
         if not node.outputs and not node.publish and not node.function:
             return program
-        outputs = self.paths(node.outputs, ["outputs"], node)
+        outputs = list(map(self._where_written, self.paths(node.outputs, ["outputs"], node)))
         outputs += [[["chunk.out"], f"/{RESULT_PICKLE}"]] if node.function else []
         publish = [
             [
                 self._from_folder(self._path(target, ["publish", target], node)),
-                self._path(text, ["publish", target], node),
+                self._where_written(self._path(text, ["publish", target], node)),
             ]
             for target, text in node.publish.items()
         ]
         kept = list(range(len(outputs))) if node.keep_outputs else []
         return program._replace(outputs=outputs, publish=publish, kept_outputs=kept, uses=sorted(self._uses))
+
+    def _where_written(self, path: Template) -> Template:
+        """Point a path in `{{ out }}` at the chunk's folder, if the stage takes that for its `out`."""
+        is_moved = self._out_is_chunks_folder and path[:1] == [["out"]] and not is_per_chunk(path)
+        return [["chunk.out"], *path[1:]] if is_moved else path
 
     def _shortcut(self, line: str) -> list[Template]:
         """Compile a line into words that the runner can start without a shell, or return [] if it needs one."""
@@ -149,6 +156,8 @@ class NodeCompiler(Compiler):
             self.params |= compiler.params
             self._uses |= compiler._uses
             self.in_paths |= compiler.in_paths
+            self.stage_calls += compiler.stage_calls
+            self._out_is_chunks_folder |= compiler._out_is_chunks_folder
             versions.append(compiler.stage_version or "")
         self.stage_version = ",".join(versions)
         return Program([], {}, [], sorted(self._uses), roles=roles)
@@ -162,7 +171,7 @@ class NodeCompiler(Compiler):
             raise self.error(["wrapper"], str(error).lower(), "Write the wrapper as a list.") from None
         return self._bash([(["wrapper"], f'exec {wrapper.strip()} "$@"')])
 
-    def _stage_args(self, name: str, args: dict[str, Any]) -> Any:
+    def _stage_args(self, name: str, node: Node) -> Any:
         try:
             stage = load_stage(name)
         except InputError as error:
@@ -170,20 +179,25 @@ class NodeCompiler(Compiler):
         if missing := stage.missing_modules():
             raise self.error(["stage"], f"the stage {name!r} needs {', '.join(missing)}", stage.install_hint)
         self.stage_version = stage.version
-        compiled = map_strings(self.argument, args, ["args"])
-        # Arguments with fields in them are checked once the items are known.
-        if not any(used.startswith("item.") for used in self.placeholders):
-            self.check_stage_args(name, compiled, {})
+        if stage.folder_per_chunk and _has_several_chunks(node, self.pipeline):
+            # The key changes, since a result whose chunks wrote over each other's files must not be reused.
+            self.stage_version, self._out_is_chunks_folder = f"{stage.version} by chunk", True
+            self._uses.add("chunk.out")
+        compiled = map_strings(self.argument, node.args, ["args"])
+        self.stage_calls.append(StageCall(self, stage, compiled))
         self._within_limit(json.dumps(compiled), ["args"])
         self._uses.update(stage.uses)
         return compiled
 
-    def check_stage_args(self, name: str, compiled: Any, values: Mapping[str, str]) -> None:
-        """Validate a stage's arguments, with samples for the values that are not given."""
-        samples = {used: "/folder" if re.search(r"out$|:", used) else "1" for used in self.placeholders}
-        samples = {used: f"{sample}\0" if is_word_list(used) else sample for used, sample in samples.items()}
-        arguments = render_args(compiled, {**samples, **values})
-        validate(load_stage(name).args, arguments, self.scope.document, [*self.place, "args"])
+
+def _has_several_chunks(node: Node, pipeline: ValidPipeline) -> bool:
+    """Whether a node may have more than one chunk. A table or a matrix counts, however many rows it has today."""
+    for _ in pipeline.nodes:  # Cycles are refused only later.
+        if node.chunks or not node.needs_each or node.needs_each[0] not in pipeline.nodes:
+            break
+        node = pipeline.nodes[node.needs_each[0]]
+    rule = node.chunks
+    return rule is not None and (rule.has_fields or rule.source is not None or rule.total != 1)
 
 
 class Compiled(NamedTuple):

@@ -89,6 +89,15 @@ class PlannedNode:
     """If given, `retries` apply only to failures with these reasons."""
     is_partial: bool = False
     """A host application has other chunks of this node, so skipping all of these does not skip its dependents."""
+    chunk_inputs: Sequence[Sequence[str]] = ()
+    """For each chunk: the further inputs that its stage's arguments name."""
+
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self.inputs or self.chunk_inputs)
+
+    def stage_inputs_of(self, chunk: int) -> list[Template]:
+        return [[path] for path in self.chunk_inputs[chunk]] if self.chunk_inputs else []
 
     @property
     def may_leave_out(self) -> bool:

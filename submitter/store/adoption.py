@@ -24,7 +24,7 @@ def inputs_with_digests(state: RunState) -> Mapping[str, Sequence[InputFile]]:
     inputs, hasher = dict(state.inputs), Hasher()
     unhashed = {name for name, group in inputs.items() if any(file.digest is None for file in group)}
     for position, node in enumerate(state.nodes if unhashed else ()):
-        for chunk in (None, *node.reused) if node.planned.inputs else ():
+        for chunk in (None, *node.reused) if node.planned.has_inputs else ():
             for name in unhashed.intersection(input_entries(state, position, chunk)):
                 is_small = len(inputs[name]) == 1 and inputs[name][0].size <= SMALL_INPUT_BYTES
                 if chunk is not None or is_done(node) or is_small:

@@ -220,7 +220,7 @@ class ChunkReuse:
     def _added_input_fault(self) -> str | None:
         """A file that was in an input folder only for part of the earlier run may have gone into its results."""
         owner = self.old.state
-        if not self.node.planned.inputs or not (added := files.read_json(owner.folder.added_inputs)):
+        if not self.node.planned.has_inputs or not (added := files.read_json(owner.folder.added_inputs)):
             return None
         written = {
             path for p in range(len(owner.nodes)) for paths in owner.records[p].written.values() for path in paths

@@ -99,7 +99,7 @@ def _new_header(plan: Plan, work: str, label: str) -> Header:
         work=work,
         cwd=os.path.relpath(plan.cwd, work),
         names_files=any(
-            node.inputs or node.program.publish or not all(map(is_in_own_folder, node.program.outputs))
+            node.has_inputs or node.program.publish or not all(map(is_in_own_folder, node.program.outputs))
             for node in plan.nodes
         ),
     )

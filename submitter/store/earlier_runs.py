@@ -165,7 +165,7 @@ class ResultIds:
         if "chunk.count" in uses:
             columns.append([chunks.total] * chunks.total)
         if node.input_stamps:
-            columns.append(node.input_stamps)
+            columns.append([stamp or None for stamp in node.input_stamps])
         for name in sorted(chunks.fields or ()) if node.planned.program.call else node.planned.program.fields:
             value_of = field_key if node.planned.program.call else field_text
             columns.append([(name, value_of(value)) for value in chunks.column(name)])
@@ -176,6 +176,10 @@ class ResultIds:
                 columns.append([os.urandom(8).hex()] * chunks.total)
             else:
                 columns.append([" ".join(self._of_chunks(other, dependency.prerequisites(i))) for i in indices])
+        if "" in node.input_stamps:
+            # A chunk that has no inputs stays the same when another one gets some.
+            rows = ([cell for cell in row if cell is not None] for row in zip(*columns, strict=True))
+            return [files.encode(row) if row else "" for row in rows]
         return [files.encode(row) for row in zip(*columns, strict=True)] if columns else [""] * chunks.total
 
     def results(self, position: int) -> dict[str, EarlierResult]:

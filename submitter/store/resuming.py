@@ -87,7 +87,7 @@ def _changed_inputs(state: RunState, left_alone: Mapping[int, Collection[int]]) 
     """Name the inputs of the tasks still to run that are not as they were at submission."""
     needed: list[InputFile] = []
     for position, node in enumerate(state.nodes):
-        if node.planned.inputs and not is_done(node):
+        if node.planned.has_inputs and not is_done(node):
             chunks = set(range(node.total)).difference(done_chunks(node), node.skipped_by, left_alone.get(position, ()))
             is_to_run = chunks or not (node.total or position in left_alone or node.all_skipped_by is not None)
             needed += _inputs_of(state, position, sorted(chunks)) if is_to_run else ()

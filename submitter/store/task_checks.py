@@ -22,13 +22,14 @@ def input_entries(state: RunState, position: int, chunk: int | None) -> dict[str
     """The entries of `inputs` that one chunk alone has or, with None, that all share: by name, template and values."""
     node = state.nodes[position]
     values = chunk_values(node.chunks, chunk, node.planned.program.folder) if node.chunks and chunk is not None else {}
-    templates = (path for path in node.planned.inputs if (chunk is None) == is_shared(path))
+    templates = [path for path in node.planned.inputs if (chunk is None) == is_shared(path)]
+    templates += () if chunk is None else node.planned.stage_inputs_of(chunk)
     return {name: (template, values) for template in templates if (name := entry_name(template, values))}
 
 
 def input_files(state: RunState, position: int, chunk: int | None) -> list[InputFile]:
     """The input files that one chunk alone reads or, with None, that all chunks share."""
-    if not state.plan.nodes[position].inputs:
+    if not state.plan.nodes[position].has_inputs:
         return []
     return [file for name in input_entries(state, position, chunk) for file in state.inputs.get(name, ())]
 
@@ -44,7 +45,7 @@ def added_inputs(state: RunState, *, only_unfinished: bool = False) -> dict[str,
     entries: dict[str, tuple[Template, dict[str, str]]] = {}
     for position, node in enumerate(state.nodes):
         left_out = node.results if only_unfinished else node.reused
-        if node.planned.inputs and (node.chunks is None or len(left_out) < node.total):
+        if node.planned.has_inputs and (node.chunks is None or len(left_out) < node.total):
             for chunk in (None, *(chunk for chunk in range(node.total) if chunk not in left_out)):
                 entries.update(input_entries(state, position, chunk))
     added = {}
@@ -62,7 +63,7 @@ def checks_for(state: RunState, position: int, chunk: int, *, is_first: bool) ->
     node = state.nodes[position]
     written = state.records[position].written.get(chunk) if chunk in node.running_or_failed else None
     writer = writer_name(state, position, chunk) if node.planned.program.outputs else ""
-    inputs, hashes_shared = expected_inputs(state, position, chunk), is_first and bool(node.planned.inputs)
+    inputs, hashes_shared = expected_inputs(state, position, chunk), is_first and node.planned.has_inputs
     return TaskChecks(inputs, hashes_shared, written, writer, chunk in node.remade, has_no_restart_left(node, chunk))
 
 

@@ -107,7 +107,7 @@ def test_a_trainers_module_must_exist_and_is_an_input(project):
     file = project.write("m.yaml", "model: gcn\ntrain: {trainer: 'own.fit:Mine'}")
     with pytest.raises(InputError, match=r"m\.yaml: train\.trainer: cannot find"):
         training_pipeline(file, "gcn", read(file), "single")
-    source = project.write("own/fit.py", "raise SystemExit('planning must not run this')")
+    source = project.write("own/fit.py", "class Mine: ...\nraise SystemExit('planning must not run this')")
     assert training_pipeline(file, "gcn", read(file), "single").to_dict()["nodes"]["train"]["inputs"] == [str(source)]
 
 

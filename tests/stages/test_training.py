@@ -168,7 +168,7 @@ def test_a_retry_resumes_and_ends_as_the_staged_form_does(project, monkeypatch, 
 
 
 def test_an_error_under_mpi_names_its_role(project):
-    project.write("own.py", "1 / 0")
+    project.write("own.py", "class Mine: ...\n1 / 0")
     done = project.cli("train", "--model", "model.yaml", "--engine", "LocalMPI", "--set", "trainer=own:Mine", code=1)
     assert "the role worker.0 failed: ZeroDivisionError" in done.stdout + done.stderr
     assert processes_in(project.folder) == []

@@ -36,10 +36,8 @@ def main() -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        _run_role(
-            TrainModelArgs.model_validate_json(args_json),
-            replace(Task.from_environment(), role=role, rank=rank, ranks=meeting.roles[role], meeting=meeting),
-        )
+        task = replace(Task.from_environment(), role=role, rank=rank, ranks=meeting.roles[role], meeting=meeting)
+        _run_role(TrainModelArgs.model_validate_json(args_json), task.in_chunk_folder())
     except BaseException as error:
         failed_at = time.monotonic()
         expected = isinstance(error, SubmitError)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from submitter.stage import Stage, StageArgs, Task, install_hint
 
-from ..model_base import Layout, Model, load_model
+from ..model_base import Layout, Model, code_files, load_model
 
 
 class TrainModelArgs(StageArgs):
@@ -32,13 +32,18 @@ class TrainModel(Stage[TrainModelArgs]):
 
     args = TrainModelArgs
     uses = ()
+    folder_per_chunk = True
     requires = ("numba", "numpy", "torch", "zmq")
     install_hint = install_hint("gnn")
+
+    @classmethod
+    def input_files(cls, args: TrainModelArgs, folder: Path) -> list[str]:
+        return code_files(load_model(args.model).train_settings(**args.train), folder)
 
     def run(self, args: TrainModelArgs, task: Task) -> None:
         # Roles may share cores. OpenMP's idle threads must then sleep, or they take CPU time from other roles.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-        model = args.build()
+        model, task = args.build(), task.in_chunk_folder()
         if args.mpi:
             from .mpi_launcher import run_under_mpiexec
 
