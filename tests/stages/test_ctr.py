@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from submitter.stage import Task
-from submitter_plugins.stages.ctr.clicks import Impressions
+from submitter_plugins.stages.ctr.clicks import Clicks, Impressions, area_under_curve
 from submitter_plugins.stages.ctr.model import Ctr, PrepareClicks
-from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings
+from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings, PrepareClicksArgs
 from submitter_plugins.stages.ctr.trainer import ClickTrainer
 from submitter_plugins.stages.ctr.worker import share_of_pass
 from submitter_plugins.stages.model_base import Layout
@@ -69,11 +69,54 @@ def test_an_own_trainer_with_uneven_batches_resumes_after_a_kill(project):
     assert [record["pass"] for record in metrics["passes"]] == [1, 2, 3, 4, 5, 6]
 
 
-def train_here(out, **settings):
-    feed = FeedSettings(generated_rows=3000)
-    PrepareClicks().run(feed, Task(out / "data", out))
-    Ctr(feed, ClickSettings(shards=2, **settings), Layout()).run_single(Task(out, out), {"prepare": out / "data"})
+def train_here(out, data="", **settings):
+    PrepareClicks().run(PrepareClicksArgs(data=str(data), generated_rows=3000), Task(out / "data", out))
+    model = Ctr(FeedSettings(), ClickSettings(shards=2, **settings), Layout())
+    model.run_single(Task(out, out), {"prepare": out / "data"})
     return json.loads((out / "metrics.json").read_text())
+
+
+def heavy_tailed_prices(random, count):
+    size = random.normal(size=count)
+    return np.exp(3 * size + 5).round(), 2 * size - 1
+
+
+def a_dip_with_gaps(random, count):
+    size, is_missing = random.normal(size=count), random.random(count) < 0.2
+    return np.where(is_missing, "", size.round(3).astype(str)), np.where(is_missing, 1, 1.5 * size**2 - 3)
+
+
+def tags(random, count):
+    has, effects = random.random((count, 40)) < 0.1, random.normal(size=40)
+    return ["|".join(f"t{tag}" for tag in np.flatnonzero(row)) for row in has], has @ effects - 1
+
+
+def write_clicks(path, effect, count=20_000):
+    """Write clicks that depend on the column `x` alone, and return their true log odds."""
+    random = np.random.default_rng(0)
+    cells, log_odds = effect(random, count)
+    rows = zip(random.logistic(size=count) < log_odds, cells, random.integers(50, size=count), strict=True)
+    path.write_text("click,x,site\n" + "".join(f"{click:d},{x},s{site}\n" for click, x, site in rows))
+    return log_odds
+
+
+def best_auc(prepared, log_odds):
+    clicks = Clicks.load(prepared)
+    return area_under_curve(clicks.test.clicked, log_odds[clicks.splits == 2])
+
+
+@pytest.mark.parametrize("effect", [heavy_tailed_prices, a_dip_with_gaps, tags])
+def test_numbers_and_lists_give_nearly_the_best_possible_auc(tmp_path, effect):
+    log_odds = write_clicks(tmp_path / "clicks.csv", effect)
+    auc = train_here(tmp_path, tmp_path / "clicks.csv")["test_auc"]
+    assert 0.8 < auc == pytest.approx(best_auc(tmp_path / "data", log_odds), abs=0.02)
+
+
+def test_a_trainer_that_knows_one_key_for_each_cell_learns_from_numbers(tmp_path, monkeypatch):
+    train_batch = ClickTrainer.train_batch
+    monkeypatch.setattr(ClickTrainer, "train_batch", lambda self, b: train_batch(self, Impressions(b.keys, b.clicked)))
+    write_clicks(tmp_path / "clicks.csv", a_dip_with_gaps)
+    assert train_here(tmp_path, tmp_path / "clicks.csv")["test_auc"] > 0.8
 
 
 @pytest.mark.parametrize(("seed", "resumes"), [(0, True), (1, False)])

@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ SAVED_AS = {
     "two encodings": table().encode().replace("é".encode(), b"\xe9", 9),
     "accents apart": table().replace("é", "e\u0301", 9),
     "tags with semicolons": table("click,site,slot,tags", "{0},{1},{2},a;b"),
-    "data frame": table(",id,site,score,clicked,slot,year", "{n},r{n},{1},0.{2}5,{0},{2},2019"),
+    "data frame": table(",id,site,serial,clicked,slot,year", "{n},r{n},{1},{n},{0},{2},2019"),
 }
 
 
@@ -82,12 +83,89 @@ def test_the_columns_can_be_chosen(tmp_path):
         (table(row="0,{1},{2}"), {}, "0 rows have a click"),
         (table("click,id", "{0},{n}"), {}, "no column holds categories"),
         (table(), {"columns": "click"}, "'click' is not a column to learn from"),
+        (table(), {"lists": "tags"}, "'tags' is not a column to learn from"),
+        (table() + "1,news,top\n", {"dense": "slot"}, "line 202: 'top' in 'slot' is not a number"),
+        (table(), {"dense": "slot", "lists": "Slot"}, "'slot' is in both"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_bad_data_is_refused_with_its_cause(tmp_path, content, chosen, message):
     with pytest.raises(InputError, match=f"clicks.csv: .*{message}"):
         read(tmp_path, content, **chosen)
+
+
+def column(tmp_path, cells, heading="x", **chosen):
+    """Read a table whose only column to learn from has these cells, over and over."""
+    lines = (f"{click}\t{cell}\n" for (click, *_), cell in zip(ROWS, itertools.cycle(cells), strict=False))
+    return read(tmp_path, f"click\t{heading}\n" + "".join(lines), **chosen)
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "chosen", "kind"),
+    [
+        ("price", ["0.5", "-2", "1e3", "", "NA"], {}, "numbers"),
+        ("price", ["0.5", "2", "3"], {"columns": "price"}, "numbers"),
+        ("price", [str(n * 37 % 200) for n in range(200)], {}, "numbers"),
+        ("bid", ["1", "2", "3"], {}, "numbers or codes"),
+        ("bid", ["1", "2", "3"], {"dense": ["BID"]}, "numbers"),
+        ("user_id", ["1", "2", "3"], {}, "categories"),
+        ("area", ["01", "02", "30"], {}, "categories"),
+        ("site", ["1234", "12e4", "0af3", "5678"], {}, "categories"),
+        ("tags", ["a|b", "a", "b"], {}, "lists"),
+        ("tags", ["1,2", "1,2,3", "2", "3"], {}, "lists"),
+        ("city", ["Paris, France", "Rome, Italy"], {}, "categories"),
+        ("query", ["a b", "a", "b"], {}, "categories"),
+        ("query", ["a b", "a", "b"], {"lists": "query"}, "lists"),
+    ],
+)
+def test_the_log_says_how_a_column_is_taken(tmp_path, capsys, heading, cells, chosen, kind):
+    assert [feature.kind for feature in column(tmp_path, cells, heading, **chosen).features] == [kind]
+    assert re.search(f"taken as {kind.split()[0]}.*: {heading}\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("plain", "other", "chosen"),
+    [
+        ("260 3 4 260", "260.0 3 4.00 2.6e2", {}),
+        ("1234.5 -0.25 7 NA", "1.234,50 -0,25 +7 null", {}),
+        ("1234.5 -0.25 7 NA", "$1,234.50 \u2212.25 7.€ #N/A", {}),
+        ("1.5 2.5 3.5 inf", "1.5 2.5 3.5 1e999", {}),
+        ("a|b b a|c|a []", "b;a b ;c;a; ;", {"lists": "x"}),
+        ("a|b b|c a|c []", """["a","b"] ['b','c'] {c,a} []""", {}),
+    ],
+)
+def test_spelling_changes_neither_numbers_nor_lists(tmp_path, plain, other, chosen):
+    first, second = (column(tmp_path, cells.split(), **chosen) for cells in (plain, other))
+    assert first.train.terms is not None
+    assert first.identity == second.identity
+
+
+def test_doubtful_numbers_are_named(tmp_path, capsys):
+    (feature,) = column(tmp_path, [*map(str, range(18)), "1,234", "free"]).features
+    assert max(feature.knots) == 1234
+    log = capsys.readouterr().out
+    assert "has text, such as 'free', in 10 rows" in log
+    assert "the comma of '1,234' in 'x' is read as a mark between thousands" in log
+
+
+def test_knots_come_from_the_training_rows_alone(tmp_path):
+    splits = column(tmp_path, "abc").splits
+    (feature,) = column(tmp_path, [f"{n + 1000 * int(split)}.5" for n, split in enumerate(splits)]).features
+    assert len(feature.knots) > 2
+    assert max(feature.knots) == np.flatnonzero(splits == 0).max() + 0.5
+
+
+@pytest.mark.parametrize("dense", [(), [f"I{number}" for number in range(1, 14)]])
+def test_criteo_loads_with_its_numeric_columns(shared_data, dense):
+    clicks = read_clicks(DataSettings(data=str(shared_data("criteo")), dense=dense))
+    numeric = [feature.name for feature in clicks.features if feature.kind.startswith("numbers")]
+    assert numeric == [f"I{number}" for number in range(1, 14)]
+    assert clicks.train.keys.shape == (160, 39)
+
+
+def test_the_new_settings_enter_a_key_only_when_given():
+    assert DataSettings().model_dump().keys() == {"data", "label", "columns", "generated_rows", "seed"}
+    assert DataSettings(dense="a, b", lists=["c"]).model_dump(include={"dense", "lists"}).keys() == {"dense", "lists"}
 
 
 def test_a_folder_must_hold_one_table(tmp_path):

@@ -10,23 +10,26 @@ from submitter.stage import Stage, Task, install_hint
 
 from ..model_base import Model, Role
 from ..task_helpers import SERVER, WORKER, log, meeting_of
-from .settings import ClickSettings, DataSettings, FeedSettings
+from .settings import ClickSettings, DataSettings, FeedSettings, PrepareClicksArgs
 
 PREPARE = "prepare"
 
 
-class PrepareClicks(Stage[DataSettings]):
+class PrepareClicks(Stage[PrepareClicksArgs]):
     """Hash a table of impressions into arrays that every worker memory-maps."""
 
-    args = DataSettings
+    args = PrepareClicksArgs
     uses = ()
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
 
-    def run(self, args: DataSettings, task: Task) -> None:
+    def run(self, args: PrepareClicksArgs, task: Task) -> None:
         from .clicks import generate_clicks
-        from .reader import read_clicks
+        from .reader import read_clicks, read_new_clicks
 
+        if args.like is not None:
+            read_new_clicks(args, args.like).save(task.out)
+            return
         clicks = read_clicks(args) if args.data else generate_clicks(args.generated_rows, args.seed)
         if not args.data:
             log(f"no data given: generated {args.generated_rows:,} rows (seed {args.seed})")

@@ -1,22 +1,25 @@
-"""Reading a click log, and finding out which column holds the clicks and which hold categories."""
+"""Reading a click log: finding its table, its header, its clicks and the columns to learn from."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from submitter.stage import InputError
 
-from ..arrays import Floats
-from ..reading.columns import Column, parse_columns, plain_cell
+from ..arrays import Floats, Int64s
+from ..reading.columns import parse_columns, plain_cell
 from ..reading.graph_folder import TEXT_ENDINGS
 from ..reading.layout import Layout, find_delimiter, plain_heading, sample_lines, split_line, usual_width
-from ..reading.lines import Lines, read_lines
+from ..reading.lines import read_lines
 from ..task_helpers import log
-from .clicks import SPLITS, Clicks, Impressions, keys_of
+from .cells import Cells
+from .clicks import SPLITS, Clicks, Feature, NewClicks, Source, choose_splits
+from .features import CODE_HEADING, choose_feature, encode, list_feature, log_features, number_feature, refuse_text
 from .settings import DataSettings
 
 LABEL_HEADINGS = ("click", "clicked", "isclick", "clk", "label", "target", "y")
@@ -24,26 +27,60 @@ OUTCOMES = {
     **dict.fromkeys(("0", "-1", "false", "no"), 0),
     **dict.fromkeys(("1", "true", "yes"), 1),
 }
-UNKNOWN = -1
-FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
-FEW_VALUES = 100
-IDENTIFIER_SHARE = 0.95
+ID_HEADINGS = ("id", "impressionid", "rowid")
 NAME_THE_LABEL = "Name the column of 0s and 1s `click`, or give its name as `sampler.label`."
+
+HeaderFinder = Callable[[list[list[str]]], tuple[int, list[str]]]
+"""Given a table's first rows, returns how many come before the data, and the names of the columns."""
 
 
 def read_clicks(settings: DataSettings) -> Clicks:
     """Read the click log that the settings name, and split its rows."""
     path = _find_file(Path(settings.data))
+    labels = [settings.label] if settings.label else LABEL_HEADINGS
+    columns = _read_table(path, labels, partial(_find_header, settings.label, path))
+    label = _first_of(labels, columns) or "1"
+    header, clicked = list(columns), _read_outcomes(columns.pop(label), path)
+    log(f"{path.name}: {len(clicked):,} rows, {int(clicked.sum()):,} clicks in {label!r}")
+    splits = choose_splits(clicked, settings.seed)
+    features = _choose_features(settings, columns, np.flatnonzero(splits == SPLITS.index("train")), path)
+    log_features(features)
+    return Clicks.split(features, encode(features, columns, clicked), splits, _source(header, label, columns, features))
+
+
+def read_new_clicks(settings: DataSettings, like: Path) -> NewClicks:
+    """Read rows to predict, taking their columns as those in the prepared folder `like` were taken."""
+    if not settings.data:
+        raise InputError("`like` needs data to read", "Set `data` to a CSV file of impressions.")
+    path, known = _find_file(Path(settings.data)), Clicks.load(like)
+    labels = [name for name in (settings.label, known.source.label) if name] or LABEL_HEADINGS
+    columns = _read_table(path, known.columns, partial(_find_new_header, known, settings.label, path))
+    used = {}
+    for feature in known.features:
+        if (name := _first_of([feature.name], columns)) is None:
+            remedy = f"Give it the columns that the model learned from: {', '.join(known.columns)}."
+            raise InputError(f"no column is called {feature.name!r}", remedy, file=path)
+        used[feature.name] = cells = columns.pop(name)
+        if any(_first_of([dense], [name]) for dense in settings.dense):
+            refuse_text(name, cells, "Write a number, or leave the cell empty.")
+    label = _first_of(labels, columns) or ""
+    clicked = _outcomes(columns.pop(label)) if label else np.full(len(cells.codes), np.nan, np.float32)
+    log(f"{path.name}: {len(clicked):,} rows to predict")
+    log_features(known.features)
+    source = _source([], label, columns | used, known.features)
+    return NewClicks(like, encode(known.features, used, clicked), source)
+
+
+def _read_table(path: Path, expected: Sequence[str], find_header: HeaderFinder) -> dict[str, Cells]:
+    """Read a table's columns by name. Its header probably has one of the `expected` headings."""
     lines = read_lines(path)
-    layout, label = _find_layout(lines, settings.label, path)
-    columns = parse_columns(lines, layout, path)
-    clicked = _read_outcomes(columns.pop(label))
-    names = _named_columns(settings.columns, columns, path) if settings.columns else _categorical_columns(columns)
-    if not names:
-        raise InputError("no column holds categories", "Name the columns to use in `sampler.columns`.", file=path)
-    log(f"{path.name}: {len(clicked):,} rows, {int(clicked.sum()):,} clicks in {label!r}, from {', '.join(names)}")
-    keys = [keys_of(name, columns[name].values)[columns[name].codes] for name in names]
-    return Clicks.split(names, Impressions(np.stack(keys, axis=1), clicked), settings.seed)
+    sample = sample_lines(lines)
+    is_one_column = any(_first_of(expected, [line]) for line in sample)
+    delimiter = "\t" if is_one_column else find_delimiter(sample, lambda row: bool(_first_of(expected, row)))
+    if delimiter is None:
+        raise InputError("found no table", "Give it a header, and a row for each impression.", file=path)
+    skipped, header = find_header([split_line(line, delimiter) for line in sample])
+    return dict(parse_columns(lines, Layout(delimiter, skipped, len(header), _positions(header, path)), path))
 
 
 def _find_file(data: Path) -> Path:
@@ -61,29 +98,48 @@ def _find_file(data: Path) -> Path:
     return tables[0]
 
 
-def _find_layout(lines: Lines, label: str, path: Path) -> tuple[Layout, str]:
-    """Find the table's layout and the name of its label column.
+def _first_of(wanted: Sequence[str], headings: Collection[str]) -> str | None:
+    """Return the heading of the first wanted column that is there. Letter case and punctuation may differ."""
+    plain = {plain_heading(heading): heading for heading in reversed(list(headings))}
+    found = (name if name in headings else plain.get(plain_heading(name)) for name in wanted)
+    return next(filter(None, found), None)
 
-    The header is the row that names the label. Without a header, the columns are called 1, 2, ... and the first holds
-    the clicks.
-    """
-    sample = sample_lines(lines)
-    headings = [plain_heading(label)] if label else LABEL_HEADINGS
-    delimiter = find_delimiter(sample, lambda row: any(plain_heading(cell) in headings for cell in row))
-    if delimiter is None:
-        raise InputError("found no table", "Give it a column of clicks, and columns of categories.", file=path)
-    rows = [split_line(line, delimiter) for line in sample]
-    width = usual_width(rows)
-    numbered = [str(number + 1) for number in range(width)]
+
+def _find_header(label: str, path: Path, rows: list[list[str]]) -> tuple[int, list[str]]:
+    """Find the row that names the label. Without one, the columns are called 1, 2, ... and the clicks come first."""
+    first_full, numbered = _numbered_columns(rows)
     position = label or "1"
-    first_full = next((start for start, row in enumerate(rows) if len(row) >= width and _is_filled(row)), None)
     for start, row in enumerate(rows):
-        if start == first_full and position in numbered and _outcome(row[int(position) - 1]) != UNKNOWN:
-            return Layout(delimiter, start, width, _positions(numbered, path)), position
-        plain = [plain_heading(cell) for cell in row]
-        if _is_filled(row) and (found := [row[plain.index(heading)] for heading in headings if heading in plain]):
-            return Layout(delimiter, start + 1, len(row), _positions(row, path)), found[0]
+        if start == first_full and position in numbered and not np.isnan(_outcome(row[int(position) - 1])):
+            return start, numbered
+        if _is_filled(row) and _first_of([label] if label else LABEL_HEADINGS, row):
+            return start + 1, row
     raise InputError(f"no column is called {label or 'click'!r}", NAME_THE_LABEL, file=path)
+
+
+def _find_new_header(known: Clicks, label: str, path: Path, rows: list[list[str]]) -> tuple[int, list[str]]:
+    """Find the row that names most of the known columns. If their file had no header, this one has none either."""
+    label = known.source.label or label or "1"
+    if not all(name.isdecimal() for name in (label, *known.columns)):
+        named = [(sum(bool(_first_of([name], row)) for name in known.columns), _is_filled(row)) for row in rows]
+        start = named.index(max(named))
+        return start + 1, rows[start]
+    first_full, numbered = _numbered_columns(rows)
+    header = known.source.header or [str(n + 1) for n in range(max(map(int, (label, *known.columns))))]
+    for names in (list(header), [name for name in header if name != label]):
+        if len(names) == len(numbered):
+            return first_full or 0, names
+    cause = f"{len(numbered)} columns, where the model's data had {len(header)} and no header"
+    raise InputError(
+        cause, "Give it the same columns in the same order. That of the clicks may be left out.", file=path
+    )
+
+
+def _numbered_columns(rows: list[list[str]]) -> tuple[int | None, list[str]]:
+    """Return the first full row and the names of the columns, supposing that there is no header."""
+    width = usual_width(rows) if any(len(row) > 1 for row in rows) else 1
+    first_full = next((start for start, row in enumerate(rows) if len(row) >= width and _is_filled(row)), None)
+    return first_full, [str(number + 1) for number in range(width)]
 
 
 def _is_filled(row: list[str]) -> bool:
@@ -99,44 +155,71 @@ def _positions(header: list[str], path: Path) -> dict[str, int]:
     return {name: position for position, name in enumerate(header) if name}
 
 
-def _outcome(text: str) -> int:
-    return OUTCOMES.get(plain_cell(text.replace(",", ".")).lower(), UNKNOWN)
+def _outcome(text: str) -> float:
+    return OUTCOMES.get(plain_cell(text.replace(",", ".")).lower(), np.nan)
 
 
-def _read_outcomes(column: Column) -> Floats:
-    clicked = column.decode(map(_outcome, column.values))
+def _outcomes(cells: Cells) -> Floats:
+    """Return 1 for each row with a click, 0 for one without, and NaN if it does not say."""
+    return np.array([_outcome(value) for value in cells.values], np.float32)[cells.codes]
+
+
+def _read_outcomes(cells: Cells, path: Path) -> Floats:
+    clicked = _outcomes(cells)
     remedy = f"Write 1 for a click and 0 for none. If this is the wrong column: {NAME_THE_LABEL}"
-    column.refuse(clicked == UNKNOWN, "{!r} does not say whether there was a click".format, remedy)
-    if {"0", "-1"} <= set(column.values):
-        unclear = column.decode(value == "-1" for value in column.values) == 1
-        column.refuse(unclear, "{} beside 0 could mean no click, or no record".format, remedy)
-    misses, hits = np.bincount(clicked, minlength=2)
+    cells.refuse(np.isnan(clicked), "{!r} does not say whether there was a click".format, remedy)
+    if {"0", "-1"} <= set(cells.values):
+        unclear = np.array([value == "-1" for value in cells.values])[cells.codes]
+        cells.refuse(unclear, "{} beside 0 could mean no click, or no record".format, remedy)
+    hits = np.count_nonzero(clicked)
+    misses = len(clicked) - hits
     if min(misses, hits) < len(SPLITS):
         cause = f"{hits} rows have a click and {misses} have none"
-        raise InputError(cause, "Training, validation and test each need a row of both kinds.", file=column.path)
-    return clicked.astype(np.float32)
+        raise InputError(cause, "Training, validation and test each need a row of both kinds.", file=path)
+    return clicked
 
 
-def _named_columns(wanted: tuple[str, ...], columns: dict[str, Column], path: Path) -> list[str]:
-    known = {plain_heading(name): name for name in columns}
-    for name in wanted:
-        if plain_heading(name) not in known:
-            remedy = f"Choose `sampler.columns` from {', '.join(columns)}."
-            raise InputError(f"{name!r} is not a column to learn from", remedy, file=path)
-    return list(dict.fromkeys(known[plain_heading(name)] for name in wanted))
+def _choose_features(settings: DataSettings, columns: Mapping[str, Cells], train: Int64s, path: Path) -> list[Feature]:
+    """Take the columns as the settings say, and work out the others."""
+    wanted, dense, lists = (_named_columns(settings, key, columns, path) for key in ("columns", "dense", "lists"))
+    features = []
+    for name in dict.fromkeys([*(wanted or columns), *dense, *lists]):
+        cells = columns[name]
+        if name in dense and name in lists:
+            cause = f"{name!r} is in both `sampler.dense` and `sampler.lists`"
+            raise InputError(cause, "Take it out of one.", file=path)
+        if name in dense:
+            refuse_text(
+                name, cells, "Write a number or leave the cell empty, or take the column out of `sampler.dense`."
+            )
+            features.append(number_feature(name, cells, train))
+        elif name in lists:
+            features.append(list_feature(name, cells))
+        elif feature := choose_feature(name, cells, train, is_wanted=name in wanted):
+            features.append(feature)
+    if not features:
+        remedy = "Name the columns to use in `sampler.columns`."
+        raise InputError("no column holds categories, numbers or lists", remedy, file=path)
+    return features
 
 
-def _categorical_columns(columns: dict[str, Column]) -> list[str]:
-    """Choose the columns that hold categories, and log why each other one is left out."""
+def _named_columns(settings: DataSettings, key: str, columns: Collection[str], path: Path) -> list[str]:
     names = []
-    for name, column in columns.items():
-        values = set(column.values)
-        if len(values) == 1:
-            log(f"leaving out {name!r}: it never changes")
-        elif len(values) > max(FEW_VALUES, IDENTIFIER_SHARE * len(column.codes)):
-            log(f"leaving out {name!r}: its values hardly ever repeat")
-        elif 2 * sum(FRACTION.fullmatch(value) is not None for value in values) > len(values):
-            log(f"leaving out {name!r}: it holds measurements")
-        else:
-            names.append(name)
+    for wanted in getattr(settings, key):
+        if (name := _first_of([wanted], columns)) is None:
+            remedy = f"Choose `sampler.{key}` from {', '.join(columns)}."
+            raise InputError(f"{wanted!r} is not a column to learn from", remedy, file=path)
+        names.append(name)
     return names
+
+
+def _source(header: list[str], label: str, columns: Mapping[str, Cells], features: Sequence[Feature]) -> Source:
+    """Find the column of the rows' own ids: one that is called so, or an unused code that never repeats."""
+    used = {feature.name for feature in features}
+    codes = (name for name in columns if name not in used and CODE_HEADING.search(name))
+    unique = (name for name in codes if len(columns[name].values) == len(columns[name].codes))
+    name = _first_of(ID_HEADINGS, columns) or next(unique, None)
+    if name is None:
+        return Source(header, label)
+    values = columns[name].values
+    return Source(header, label, name, Source.pack(values[code] for code in columns[name].codes.tolist()))

@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from submitter.stage import StageArgs
-
-from ..model_base import Level, Seed, TrainSettings
+from ..model_base import OPTIONAL, Level, Seed, Settings, TrainSettings
 
 
-class DataSettings(StageArgs):
-    """The arguments of the `prepare-clicks` stage."""
+class DataSettings(Settings):
+    """Which file holds the clicks, and how its columns are taken."""
 
     data: str = Field("", description="A CSV file, or a folder that holds one; empty generates data")
     label: str = Field("", description="The column that says whether there was a click; empty finds it")
-    columns: tuple[str, ...] = Field((), description="The categorical columns; empty finds them")
+    columns: tuple[str, ...] = Field((), description="The columns to learn from; empty finds them")
+    dense: Annotated[tuple[str, ...], OPTIONAL] = Field((), description="Columns that hold numbers")
+    lists: Annotated[tuple[str, ...], OPTIONAL] = Field((), description="Columns that hold several values")
     generated_rows: int = Field(200_000, ge=1000)
     seed: Seed = 0
 
-    @field_validator("columns", mode="before")
+    @field_validator("columns", "dense", "lists", mode="before")
     @classmethod
     def _as_sequence(cls, value: object) -> object:
         return [name for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+class PrepareClicksArgs(DataSettings):
+    """The arguments of the `prepare-clicks` stage."""
+
+    like: Annotated[Path | None, OPTIONAL] = Field(
+        None, description="The folder of another prepare-clicks node, whose columns and knots are used"
+    )
 
 
 class FeedSettings(DataSettings):

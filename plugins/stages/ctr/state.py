@@ -17,6 +17,7 @@ from .settings import ClickSettings, FeedSettings
 EMBEDDINGS, DENSE = "embeddings", "dense"
 DENSE_WIDTH = 64
 KIND = "checkpoint"
+NETWORK_FILE, NETWORK_KIND = "network.npz", "click network"
 
 
 class TrainingState:

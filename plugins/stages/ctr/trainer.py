@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from ..arrays import Floats, Keys
+from ..arrays import Array, Floats, Keys
 from ..table.client import TableClient
 from .clicks import Clicks, Impressions
 from .settings import ClickSettings
@@ -51,7 +51,8 @@ class ClickTrainer:
         """Train on one batch, and return its loss."""
         self._pull_parameters()
         keys, rows, indices = self._pull_rows(batch)
-        loss = self.loss(self.network(torch.embedding(rows, indices)), torch.tensor(batch.clicked, device=self.device))
+        log_odds = self.network(self._pool(batch, keys, rows, indices))
+        loss = self.loss(log_odds, torch.tensor(batch.clicked, device=self.device))
         row_gradients, *parameter_gradients = torch.autograd.grad(
             loss, [rows, *self._parameters], materialize_grads=True
         )
@@ -66,17 +67,35 @@ class ClickTrainer:
         """Return the log odds of a click for each impression."""
         self.network.eval()
         self._pull_parameters()
-        pulled = map(self._pull_rows, impressions.batches(self.settings.test_batch_size))
+        batches = impressions.batches(self.settings.test_batch_size)
         with torch.no_grad():
-            return (
-                torch.cat([self.network(torch.embedding(rows, indices)) for _, rows, indices in pulled]).cpu().numpy()
-            )
+            log_odds = [self.network(self._pool(batch, *self._pull_rows(batch))) for batch in batches]
+        return torch.cat(log_odds).cpu().numpy()
+
+    def start_from(self, weights: Mapping[str, Array]) -> None:
+        """Start from a trained network. The table of the parameters' changes must be empty."""
+        self.network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        self._start = parameters_to_vector(self._parameters).detach().clone()
 
     def _pull_rows(self, batch: Impressions) -> tuple[Keys, Tensor, Tensor]:
         """Return the batch's distinct keys, their rows, and for each cell the index of its row."""
-        keys, indices = np.unique(batch.keys, return_inverse=True)
+        keys, indices = np.unique(batch.all_keys(), return_inverse=True)
         rows = torch.from_numpy(self.tables.pull(EMBEDDINGS, keys)).to(self.device).requires_grad_()
-        return keys, rows, torch.from_numpy(indices.reshape(batch.keys.shape)).to(self.device)
+        return keys, rows, torch.from_numpy(indices[: batch.keys.size].reshape(batch.keys.shape)).to(self.device)
+
+    def _pool(self, batch: Impressions, keys: Keys, rows: Tensor, indices: Tensor) -> Tensor:
+        """Return one row for each cell. That of a number or a list is the weighted sum of its terms' rows."""
+        cells = torch.embedding(rows, indices)
+        if batch.terms is None:
+            return cells
+        entries = batch.terms.weights.tocoo()
+        cell_of_entry = entries.row.astype(np.int64) * batch.keys.shape[1] + batch.terms.columns[entries.col]
+        row_of_entry = np.searchsorted(keys, batch.terms.keys[entries.col])
+        targets, sources, weights = (
+            torch.tensor(array, device=self.device) for array in (cell_of_entry, row_of_entry, entries.data)
+        )
+        terms = rows.index_select(0, sources) * weights[:, None]
+        return cells.flatten(0, 1).index_fill(0, targets, 0).index_add(0, targets, terms).view_as(cells)
 
     def _pull_parameters(self) -> None:
         change = self.tables.pull(DENSE, self._dense_keys).ravel()[: len(self._start)]

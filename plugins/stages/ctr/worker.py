@@ -23,7 +23,7 @@ from ..task_helpers import WORKER, log
 from ..torch_helpers import choose_device
 from .clicks import Impressions, area_under_curve
 from .settings import FeedSettings
-from .state import EMBEDDINGS, TrainingState
+from .state import EMBEDDINGS, NETWORK_FILE, NETWORK_KIND, TrainingState
 from .trainer import ClickTrainer
 
 KEYS_ONLY = 0
@@ -38,6 +38,10 @@ def run_worker(state: TrainingState, task: Task, local: Mapping[int, TableOwner]
     gather = partial(_all_gather, task, timeout_s=settings.timeout_s)
     if state.resumed_after:
         log(f"resuming from the checkpoint after pass {state.resumed_after}")
+    if state.clicks.splits is None and state.clicks.best_possible_auc is None:
+        log(
+            "warning: an earlier version prepared this data, with no column as numbers. To change that, redo `prepare`."
+        )
     with connect() as tables, connect() as loader, closing(_prefetched_passes(state, task, loader)) as passes:
         trainer = trainer_class(state.clicks, settings, tables, choose_device(task))
         for number, share in passes:
@@ -71,7 +75,7 @@ def _prefetched_passes(
 
     def load(number: int) -> Impressions:
         share = share_of_pass(state.clicks.train, state.feed, number, task.rank, task.ranks)
-        loader.pass_pull(EMBEDDINGS, number, KEYS_ONLY, share.keys.ravel())
+        loader.pass_pull(EMBEDDINGS, number, KEYS_ONLY, share.all_keys())
         return share
 
     numbers = range(state.resumed_after + 1, state.feed.passes + 1)
@@ -106,7 +110,8 @@ def _write_results(state: TrainingState, trainer: ClickTrainer, task: Task) -> N
     best, auc = state.clicks.best_possible_auc, _auc(trainer, state.clicks.test)
     trainer.tables.save(EMBEDDINGS, task.out / EMBEDDINGS)
     weights = {name: tensor.cpu().numpy() for name, tensor in trainer.network.state_dict().items()}
-    save_archive(task.out / "network.npz", "click network", weights, columns=state.clicks.columns)
+    facts = {"identity": state.clicks.identity, "settings": state.settings.model_dump(mode="json")}
+    save_archive(task.out / NETWORK_FILE, NETWORK_KIND, weights, columns=state.clicks.columns, **facts)
     metrics = {
         "test_auc": auc,
         "val_auc": state.history[-1]["val_auc"],
