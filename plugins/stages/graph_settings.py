@@ -9,7 +9,7 @@ from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from submitter.stage import StageArgs
 
@@ -17,9 +17,10 @@ from .data_settings import PrepareArgs
 from .model_base import OPTIONAL, Level, Model, Port, Seed, Settings, TrainSettings
 
 ALL_NEIGHBOURS = -1
+BUILT_IN_NETWORKS = ("gcn", "sage", "gat")
 
 
-class SamplingSettings(StageArgs):
+class SamplingSettings(Settings):
     """The settings that decide which batches are drawn."""
 
     epochs: PositiveInt = 200
@@ -28,6 +29,7 @@ class SamplingSettings(StageArgs):
     layers: int = Field(1, ge=0, le=64, description="Hidden layers")
     self_loops: bool = False
     seed: Seed = 0
+    negatives: Annotated[PositiveInt, OPTIONAL] = Field(1, description="For `link`: random pairs for each edge")
 
     @property
     def hops(self) -> int:
@@ -69,6 +71,29 @@ class TrainingSettings(Settings):
     checkpoint_seconds: float = Field(10, ge=0, description="Time between checkpoints within a pass")
     seed: Seed = 0
     network: Annotated[str, OPTIONAL] = Field("gcn", description="gcn, sage, gat, or the user's own as module:Class")
+    network_args: Annotated[dict[str, JsonValue], OPTIONAL] = Field({}, description="For the user's own network")
+    heads: Annotated[PositiveInt, OPTIONAL] = Field(4, description="For `gat`: attention heads in a hidden layer")
+    embedding_width: Annotated[PositiveInt, OPTIONAL] = Field(64, description="For a graph without features")
+    embedding_rate: Annotated[float, OPTIONAL] = Field(0.1, gt=0, allow_inf_nan=False, description="For Adagrad")
+
+    @field_validator("network")
+    @classmethod
+    def _check_network(cls, network: str) -> str:
+        if network.lower() in BUILT_IN_NETWORKS:
+            return network.lower()
+        module, _, name = network.partition(":")
+        if not all(word.isidentifier() for word in (*module.split("."), name)):
+            choices = ", ".join(BUILT_IN_NETWORKS)
+            raise ValueError(f"unknown network {network!r}. Choose {choices}, or name your own as module:Class.")
+        return network
+
+    @model_validator(mode="after")
+    def _check_network_settings(self) -> TrainingSettings:
+        if self.network == "gat" and self.hidden % self.heads:
+            raise ValueError(f"{self.heads} heads cannot share {self.hidden} units: make hidden a multiple of heads")
+        if self.network_args and self.network in BUILT_IN_NETWORKS:
+            raise ValueError(f"{self.network} takes no network_args: remove them, or set network to your module:Class")
+        return self
 
 
 class SampleArgs(SamplingSettings):

@@ -13,11 +13,11 @@ import numpy as np
 from submitter.stage import InputError, Task
 
 from .arrays import Int32s
-from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
+from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from .graph_settings import PullArgs, SampleArgs, SamplingSettings
-from .sampler import Batch, EpochSampler
+from .sampler import Batch, epoch_sampler
 from .storage import FolderReader, FolderWriter
-from .table import MissingKey, Table, write_table
+from .table import MissingKey, Table
 from .task_helpers import log
 
 KIND = "pass of batches"
@@ -50,7 +50,7 @@ def pass_epochs(epochs: int, index: int, passes: int) -> range:
 def sample_pass(args: SampleArgs, task: Task) -> None:
     """Run one chunk of the `sample` stage."""
     graph = Graph.load(args.graph / GRAPH_FOLDER)
-    sampler = EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), args)
+    sampler = epoch_sampler(graph, args)
     epochs = pass_epochs(args.epochs, task.chunk, task.chunks)
     touched = np.zeros(graph.adjacency.node_count, bool)
     bounds = [0]
@@ -80,7 +80,7 @@ def pull_pass(args: PullArgs, task: Task) -> None:
     nodes = StoredPass(args.batches, task.chunk).nodes
     features = Table.load(args.graph / FEATURES_FOLDER, threads=task.slots)
     try:
-        write_table(task.chunk_out, nodes, features.pull, features.width)
+        features.save_rows(task.chunk_out, nodes)
     except MissingKey as error:
         remedy = "Give `sample` and `pull` the same `graph`."
         raise InputError(str(error), remedy, file=args.graph / FEATURES_FOLDER) from error

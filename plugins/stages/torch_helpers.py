@@ -20,14 +20,14 @@ from .torch_store import MeetingStore
 _GET_INTERFACE_ADDRESS = 0x8915
 
 
-def choose_device(task: Task) -> torch.device:
+def choose_device(task: Task, work: str = "training") -> torch.device:
     """Limit PyTorch's threads to the task's slots, and return the task's GPU if it has one, or else the CPU."""
     torch.set_num_threads(task.slots)
     if task.gpus and torch.cuda.is_available():
-        log(f"training on {torch.cuda.get_device_name()}")
+        log(f"{work} on {torch.cuda.get_device_name()}")
         return torch.device("cuda")
     reason = ": a GPU was granted, but PyTorch finds no CUDA device" if task.gpus else ""
-    log(f"training on the CPU{reason}")
+    log(f"{work} on the CPU{reason}")
     return torch.device("cpu")
 
 

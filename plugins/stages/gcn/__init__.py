@@ -1,1 +1,1 @@
-"""The `gcn` model: node classification with a graph convolutional network, fed from files or by other roles."""
+"""The `gcn` model: a graph neural network that learns about nodes or links, fed from files or by other roles."""

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from submitter.stage import Task
 
-from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
-from ..graph_settings import GcnModel, SamplingSettings
-from ..sampler import EpochSampler
+from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
+from ..graph_settings import GcnModel, GcnTrainSettings
+from ..sampler import epoch_sampler
 from ..table import Table
 from ..table.server import serve_tables
-from ..task_helpers import SERVER, log, meeting_of
+from ..task_helpers import SERVER, WORKER, log, meeting_of
+from .checkpoint import EMBEDDINGS_TABLE, Checkpoint
 from .sampler_pool import send_batches
 
 FEATURES_TABLE = "features"
@@ -26,9 +27,16 @@ def run_sampler(model: GcnModel, task: Task, prepared: Path) -> None:
 
 def run_server(model: GcnModel, task: Task, prepared: Path) -> None:
     tables = {FEATURES_TABLE: Table.load(prepared / FEATURES_FOLDER, rank=task.rank, ranks=task.ranks)}
+    if not tables[FEATURES_TABLE].width:
+        graph, settings = Graph.load(prepared / GRAPH_FOLDER), training_settings(model)
+        workers = meeting_of(task).roles[WORKER]
+        checkpoint = Checkpoint(task.out, graph, model.sampler, settings, settings.trainer, workers)
+        tables[EMBEDDINGS_TABLE] = checkpoint.embeddings(model.sampler.shards, rank=task.rank, ranks=task.ranks)
     port = model.layout.port_of(SERVER, task.rank)
     serve_tables(meeting_of(task), tables, task.rank, port=port, threads=task.slots)
 
 
-def epoch_sampler(graph: Graph, settings: SamplingSettings) -> EpochSampler:
-    return EpochSampler(graph.adjacency, graph.nodes_in(Split.TRAIN), settings)
+def training_settings(model: GcnModel) -> GcnTrainSettings:
+    """Return the `train` section, with the one setting that the `sampler` section may override."""
+    size = model.sampler.test_batch_size or model.train.test_batch_size
+    return model.train.model_copy(update={"test_batch_size": size})

@@ -1,154 +1,153 @@
-"""Kipf and Welling's graph convolutional network, computed on sampled blocks."""
+"""Networks that are computed layer by layer on sampled blocks: their base class, and GCN, GraphSAGE and GAT."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-import numpy as np
 import torch
-from numba import types
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..arrays import Floats
-from ..graph import Adjacency
-from ..kernels import GOLDEN_GAMMA, derive_key, kernel, mix
-from ..sampler import Batch
+from ..kernels import derive_key
+from .blocks import Rows, TensorBlock
+from .dropout import drop
 
-_DRAW_STEPS = 1 << 16
-_WORDS_AT_A_TIME = 512
+ATTENTION_SLOPE = 0.2
 
 
-@dataclass(frozen=True)
-class WeightedBlock:
-    """A block as a sparse matrix in CSR form."""
+class Network(nn.Module):
+    """A network with a layer for each hop. A subclass implements `layer`.
 
-    offsets: Tensor
-    sources: Tensor
-    weights: Tensor
-
-    @property
-    def target_count(self) -> int:
-        return len(self.offsets) - 1
-
-    def targets(self, start: int, stop: int) -> WeightedBlock:
-        """Return the part of the block for the targets from `start` to `stop`."""
-        offsets = self.offsets[start : stop + 1]
-        edges = slice(int(offsets[0]), int(offsets[-1]))
-        return WeightedBlock(offsets - edges.start, self.sources[edges], self.weights[edges])
-
-    def convolve(self, values: Tensor, projection: Tensor) -> Tensor:
-        """Multiply this matrix, `values` and `projection`, in the order that takes fewer multiplications."""
-        inputs, outputs = projection.shape
-        saved_multiplications = (len(values) - self.target_count) * inputs * outputs
-        if saved_multiplications > len(self.sources) * (inputs - outputs):
-            return self.aggregate(values) @ projection
-        return self.aggregate(values @ projection)
-
-    def aggregate(self, values: Tensor) -> Tensor:
-        """Multiply this matrix by `values`."""
-        # `embedding_bag` is a CSR matrix product that has a gradient, and builds no tensor of edges x width.
-        return functional.embedding_bag(
-            self.sources.to(values.device),
-            values,
-            self.offsets.to(values.device),
-            mode="sum",
-            per_sample_weights=self.weights.to(values.device),
-            include_last_offset=True,
-        )
-
-
-def weigh(batch: Batch, adjacency: Adjacency, *, self_loops: bool) -> list[WeightedBlock]:
-    """Give each edge of a batch its weight.
-
-    The weight of u -> v is 1 / sqrt(d(u) d(v)), divided by the share of v's neighbours that was drawn. A sampled block
-    is then an unbiased estimate of the whole normalised adjacency matrix.
+    Such a network is evaluated one layer at a time, so each hidden state is computed once. Expanding each batch of
+    nodes through all hops would instead visit most of a power-law graph for every batch.
     """
-    degrees = adjacency.degrees(batch.nodes).astype(np.float32)
-    norms = 1 / np.sqrt(np.maximum(degrees + self_loops, 1))
-    weighted = []
-    for block in batch.blocks:
-        targets = slice(block.target_count)
-        counts = np.diff(block.offsets)
-        drawn = np.maximum(counts - self_loops, 1).astype(np.float32)
-        weights = np.repeat(norms[targets] * degrees[targets] / drawn, counts) * norms[block.sources]
-        if self_loops:
-            weights[block.offsets[:-1]] = norms[targets] ** 2
-        weighted.append(WeightedBlock(*map(torch.tensor, (block.offsets, block.sources, weights))))
-    return weighted
+
+    def layer(self, index: int, block: TensorBlock, values: Tensor) -> Tensor:
+        """Map a row for each of the block's sources to a row for each of its targets, with any activation."""
+        raise NotImplementedError
+
+    def forward(self, blocks: Sequence[TensorBlock], values: Rows) -> Tensor:
+        """Compute the seeds' outputs from the features of a batch's nodes."""
+        hidden = values.to_dense()
+        for index, block in enumerate(blocks):
+            hidden = self.layer(index, block, hidden)
+        return hidden
+
+    def project(self, index: int, values: Rows) -> Tensor:
+        """Do the part of a layer that needs no neighbours. Evaluation keeps the result for every node."""
+        return values.to_dense()
+
+    def combine(self, index: int, block: TensorBlock, projected: Tensor) -> Tensor:
+        """Do the rest of a layer, on the results of `project`."""
+        return self.layer(index, block, projected)
 
 
-class GCN(nn.Module):
-    """A graph convolutional network. `forward` is for training, and `infer` for evaluation."""
+class BuiltInNetwork(Network):
+    """What the built-in networks share. A layer is dropout, a projection, a sum over neighbours, a bias and a ReLU."""
+
+    projections = 1
+    """How many matrices a layer has. They are stored side by side."""
 
     def __init__(self, widths: Sequence[int], dropout: float, generator: torch.Generator) -> None:
-        """`widths` lists the size of each layer, from the number of features to the number of classes."""
+        """`widths` lists the size of each layer, from the number of features to the number of outputs."""
         super().__init__()
         self.dropout = dropout
-        self.weights = nn.ParameterList(
-            nn.init.xavier_uniform_(torch.empty(shape), generator=generator) for shape in pairwise(widths)
-        )
+        self.weights = _glorot(((rows, columns * self.projections) for rows, columns in pairwise(widths)), generator)
         self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
 
-    def forward(self, blocks: Sequence[WeightedBlock], values: Tensor, dropout_key: int) -> Tensor:
-        """Compute the seeds' logits for training. Dropout may change `values` in place."""
-        for layer, block in enumerate(blocks):
-            if self.dropout:
-                values = drop(values, self.dropout, derive_key(dropout_key, layer))
-            values = self._activate(layer, block.convolve(values, self.weights[layer] / (1 - self.dropout)))
-        return values
+    def forward(self, blocks: Sequence[TensorBlock], values: Rows, dropout_key: int = 0) -> Tensor:
+        """Compute the seeds' outputs. Dropout depends on the key alone, and may change `values` in place."""
+        rate = self.dropout if self.training else 0
+        for index, block in enumerate(blocks):
+            key = derive_key(dropout_key, index)
+            if rate and isinstance(values, Tensor):
+                values = drop(values, rate, key)
+            elif rate and not isinstance(values, Tensor):
+                values = values.with_values(drop(values.values, rate, key))
+            values = self._activate(index, self._convolve(index, block, values, self.weights[index] / (1 - rate), key))
+        return values.to_dense()
 
-    @torch.no_grad()
-    def infer(
-        self, blocks: Sequence[WeightedBlock], features: Callable[[slice], Tensor], nodes: int, step: int
-    ) -> Tensor:
-        """Compute the seeds' logits, one layer at a time and `step` nodes at a time.
+    def project(self, index: int, values: Rows) -> Tensor:
+        weights: Tensor = self.weights[index]
+        return values @ weights
 
-        That computes each hidden state once. Expanding each batch of seeds through all hops would instead visit most of
-        a power-law graph for every batch.
-        """
-        pieces: Iterable[Tensor] = (features(slice(start, start + step)) for start in range(0, nodes, step))
-        for layer, block in enumerate(blocks):
-            projected = torch.cat([piece @ self.weights[layer] for piece in pieces])
-            pieces = [
-                self._activate(layer, block.targets(start, start + step).aggregate(projected))
-                for start in range(0, block.target_count, step)
-            ]
-        return torch.cat(list(pieces))
+    def combine(self, index: int, block: TensorBlock, projected: Tensor) -> Tensor:
+        return self._activate(index, self._aggregate(index, block, projected))
 
-    def _activate(self, layer: int, convolved: Tensor) -> Tensor:
-        values: Tensor = convolved + self.biases[layer]
-        return values if layer == len(self.weights) - 1 else values.relu()
+    def _aggregate(self, index: int, block: TensorBlock, projected: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _convolve(self, index: int, block: TensorBlock, values: Rows, weights: Tensor, dropout_key: int) -> Tensor:
+        """Project and aggregate for training. A batch has few targets, so it often pays to aggregate first."""
+        raise NotImplementedError
+
+    def _activate(self, index: int, convolved: Tensor) -> Tensor:
+        values: Tensor = convolved + self.biases[index]
+        return values if index == len(self.weights) - 1 else values.relu_()
 
 
-def drop(values: Tensor, rate: float, key: int) -> Tensor:
-    """Apply dropout: zero each value with the probability `rate`, without rescaling.
+class GCN(BuiltInNetwork):
+    """Kipf and Welling's graph convolutional network."""
 
-    The result depends only on `key`, so a checkpoint needs no generator state. Values that need no gradient may be
-    changed in place.
+    def _aggregate(self, index: int, block: TensorBlock, projected: Tensor) -> Tensor:
+        return block.normalised @ projected
+
+    def _convolve(self, index: int, block: TensorBlock, values: Rows, weights: Tensor, dropout_key: int) -> Tensor:
+        return block.normalised.convolve(values, weights)
+
+
+class GraphSAGE(BuiltInNetwork):
+    """Hamilton, Ying and Leskovec's GraphSAGE: one matrix for the neighbours' mean, and one for the node itself."""
+
+    projections = 2
+
+    def _aggregate(self, index: int, block: TensorBlock, projected: Tensor) -> Tensor:
+        neighbours, own = projected.chunk(2, dim=1)
+        return block.mean @ neighbours.contiguous() + own[: block.target_count]
+
+    def _convolve(self, index: int, block: TensorBlock, values: Rows, weights: Tensor, dropout_key: int) -> Tensor:
+        if not isinstance(values, Tensor):
+            return self._aggregate(index, block, values @ weights)
+        for_neighbours, for_itself = weights.chunk(2, dim=1)
+        return block.mean.convolve(values, for_neighbours).addmm(values[: block.target_count], for_itself)
+
+
+class GAT(BuiltInNetwork):
+    """Veličković and others' graph attention network. Each node attends to its neighbours and to itself.
+
+    The heads of a hidden layer share its units. The last layer has one head.
     """
-    if not values.is_cpu:
-        generator = torch.Generator(values.device).manual_seed(key)
-        return values * torch.empty_like(values).uniform_(generator=generator).ge_(rate)
-    if values.requires_grad:
-        return values * drop(torch.ones(values.shape), rate, key)
-    # On the CPU, PyTorch's generator would take longer than the rest of a step.
-    values = values.contiguous()
-    _zero_some(values.numpy().reshape(-1), np.uint16(rate * _DRAW_STEPS), np.uint64(key))
-    return values
+
+    def __init__(self, widths: Sequence[int], dropout: float, generator: torch.Generator, heads: int) -> None:
+        super().__init__(widths, dropout, generator)
+        shapes = [*((heads, width // heads) for width in widths[1:-1]), (1, widths[-1])]
+        self.source_attention, self.target_attention = _glorot(shapes, generator), _glorot(shapes, generator)
+
+    def _convolve(self, index: int, block: TensorBlock, values: Rows, weights: Tensor, dropout_key: int) -> Tensor:
+        return self._aggregate(index, block, values @ weights, derive_key(dropout_key, 1))
+
+    def _aggregate(self, index: int, block: TensorBlock, projected: Tensor, dropout_key: int = 0) -> Tensor:
+        block = block.with_self_loops()
+        sources, targets = block.edge_index
+        by_head = projected.view(len(projected), *self.source_attention[index].shape)
+        as_source = (by_head * self.source_attention[index]).sum(dim=2)
+        as_target = (by_head[: block.target_count] * self.target_attention[index]).sum(dim=2)
+        scores = as_source.index_select(0, sources) + as_target.index_select(0, targets)
+        attention = _softmax_by_target(functional.leaky_relu(scores, ATTENTION_SLOPE), targets, block.target_count)
+        if self.training and self.dropout:
+            attention = drop(attention, self.dropout, dropout_key) / (1 - self.dropout)
+        heads = zip(attention.T.contiguous(), by_head.transpose(0, 1).contiguous(), strict=True)
+        return torch.cat([block.mean.with_values(weights) @ values for weights, values in heads], dim=1)
 
 
-@kernel(types.float32[::1], types.uint16, types.uint64)
-def _zero_some(values: Floats, threshold: np.uint16, counter: np.uint64) -> None:
-    """Zero each value whose 16-bit random draw is below `threshold`. The inner loops are simple enough to vectorise."""
-    words = np.empty(_WORDS_AT_A_TIME, np.uint64)
-    draws = words.view(np.uint16)
-    for start in range(0, len(values), len(draws)):
-        for index in range(len(words)):
-            counter += GOLDEN_GAMMA
-            words[index] = mix(counter)
-        piece = values[start : start + len(draws)]
-        for index in range(len(piece)):
-            piece[index] *= np.float32(draws[index] >= threshold)
+def _softmax_by_target(scores: Tensor, targets: Tensor, target_count: int) -> Tensor:
+    """Normalise the scores of each target's edges, separately for each head."""
+    zeros, index = scores.new_zeros(target_count, scores.shape[1]), targets[:, None].expand_as(scores)
+    highest = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
+    powers = (scores - highest.index_select(0, targets)).exp()
+    return powers / zeros.index_add(0, targets, powers).index_select(0, targets)
+
+
+def _glorot(shapes: Iterable[tuple[int, int]], generator: torch.Generator) -> nn.ParameterList:
+    return nn.ParameterList(nn.init.xavier_uniform_(torch.empty(shape), generator=generator) for shape in shapes)

@@ -1,119 +1,110 @@
-"""The output of GCN training: progress lines, the model, predictions, the learning curve and metrics."""
+"""The output of graph training: progress lines, predictions, the learning curve and metrics."""
 
 from __future__ import annotations
 
 import csv
 import io
 import json
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, fields
+import re
+from dataclasses import astuple
 from pathlib import Path
 
+import torch
+
 from ..arrays import Floats
-from ..graph import NO_LABEL, Graph, Split
-from ..storage import replacing, save_archive, write_text
-from ..svg import BLUE, ORANGE, svg_document
+from ..graph import Graph, Split
+from ..storage import replacing, write_text
 from ..task_helpers import log
+from .learning_curve import learning_curve_svg
+from .objectives import OBJECTIVES, Columns, Objective
 from .trainer import EpochRecord, Trainer
 
 PROGRESS_LINES = 20
+PREDICTIONS_FILE = "predictions.csv"
+SPLIT_NAMES = [split.name.lower() for split in Split]
+FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
+"""Text that a spreadsheet would run. Ids such as -1 and @name do not match, so they still join with the user's data."""
 
-PANEL_WIDTH, HEIGHT = 360, 260
-LEFT, RIGHT, TOP, BOTTOM = 48, 340, 36, 216
-TICKS = 4
-Line = tuple[str, str, list[tuple[int, float]]]
 
-
-def log_progress(record: EpochRecord, epochs: int) -> None:
+def log_progress(record: EpochRecord, epochs: int, objective: Objective) -> None:
     if record.epoch % max(1, epochs // PROGRESS_LINES):
         return
-    validation = "" if record.val_accuracy is None else f", validation accuracy {record.val_accuracy:.1%}"
+    score = record.val_accuracy
+    validation = "" if score is None else f", validation {objective.title} {objective.describe(score)}"
     log(f"epoch {record.epoch}/{epochs}: loss {record.train_loss:.4f}{validation}")
 
 
-def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str, self_loops: bool) -> None:
-    """Write all result files, using the model of the best epoch."""
-    best = trainer.best
+def write_results(out: Path, graph: Graph, trainer: Trainer, *, device: str) -> None:
+    """Write the predictions, the learning curve and the metrics, using the model of the best epoch."""
+    best, objective = trainer.best, trainer.objective
     if best is None:
-        raise ValueError("no epoch has been validated")
-    weights = {name: tensor.cpu().numpy() for name, tensor in trainer.best_model.state_dict().items()}
-    save_archive(out / "model.npz", "GCN", weights, widths=trainer.widths, classes=graph.classes, self_loops=self_loops)
-    probabilities = trainer.predict()
-    _write_predictions(out / "predictions.csv", graph, probabilities)
-    columns = [field.name for field in fields(EpochRecord)]
-    _write_csv(out / "learning_curve.csv", columns, map(astuple, trainer.curve))
-    write_text(out / "learning_curve.svg", learning_curve_svg(trainer.curve, best.epoch))
+        raise ValueError("training has not finished")
+    predictions = trainer.predict()
+    if graph.task == "link":
+        write_columns(out / PREDICTIONS_FILE, _pair_predictions(graph, objective, predictions))
+    else:
+        write_columns(out / PREDICTIONS_FILE, node_predictions(graph, objective, predictions, slice(None)))
+    names = ("epoch", "train_loss", "val_loss", f"val_{objective.metric}")
+    curve = zip(*map(astuple, trainer.curve), strict=True)
+    write_columns(out / "learning_curve.csv", dict(zip(names, curve, strict=True)))
+    write_text(out / "learning_curve.svg", learning_curve_svg(trainer.curve, best.epoch, objective.title))
 
-    test = graph.nodes_in(Split.TEST)
-    test_accuracy = float((probabilities[test].argmax(axis=1) == graph.labels[test]).mean())
+    test = objective.examples(graph, Split.TEST)
+    test_score = objective.score(predictions[test.nodes], test) if len(test.nodes) else None
     metrics = {
-        "test_accuracy": test_accuracy,
-        "val_accuracy": best.val_accuracy,
+        f"test_{objective.metric}": test_score,
+        f"val_{objective.metric}": best.val_accuracy,
         "epochs": len(trainer.curve),
         "best_epoch": best.epoch,
         "device": device,
         "generated_data": graph.generated,
+        **({"label_transform": graph.transform} if graph.transform else {}),
     }
     write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")  # written last, since it marks success
-    note = " on a generated graph" if graph.generated else ""
-    log(f"epoch {best.epoch} is best: validation {best.val_accuracy:.1%}, test {test_accuracy:.1%}{note}")
+    scores = (
+        f"no {split} labels" if score is None else f"{split} {objective.title} {objective.describe(score)}"
+        for split, score in (("validation", best.val_accuracy), ("test", test_score))
+    )
+    log(f"keeping epoch {best.epoch}: {', '.join(scores)}{' on a generated graph' if graph.generated else ''}")
 
 
-def _write_predictions(path: Path, graph: Graph, probabilities: Floats) -> None:
-    class_names = {NO_LABEL: "", **dict(enumerate(graph.classes))}
-    split_names = {split.value: split.name.lower() for split in Split}
-    columns = {
-        "node": graph.node_ids(),
-        "prediction": map(class_names.get, probabilities.argmax(axis=1).tolist()),
-        "confidence": map("{:.4f}".format, probabilities.max(axis=1).tolist()),
-        "label": map(class_names.get, graph.labels.tolist()),
-        "split": map(split_names.get, graph.splits.tolist()),
+def node_predictions(graph: Graph, objective: Objective, predictions: Floats, nodes: slice) -> Columns:
+    """Put the predictions for some nodes beside their ids, their labels and their splits."""
+    return {
+        "node": graph.node_ids()[nodes],
+        **objective.prediction_columns(predictions),
+        # The graph's classes may differ from those that the model was trained on.
+        "label": OBJECTIVES[graph.task].of(graph).label_texts(graph.labels[nodes]),
+        "split": map(SPLIT_NAMES.__getitem__, graph.splits[nodes]),
     }
-    _write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _pair_predictions(graph: Graph, objective: Objective, vectors: Floats) -> Columns:
+    """List the held-out pairs, each with the probability of a link."""
+    ids = graph.node_ids()
+    columns: dict[str, list[object]] = {name: [] for name in ("src", "dst", "probability", "label", "split")}
+    for split in (Split.VAL, Split.TEST):
+        examples = objective.examples(graph, split)
+        assert examples.pairs is not None
+        for name, ends in zip(("src", "dst"), examples.pairs.numpy(), strict=True):
+            columns[name] += map(ids.__getitem__, examples.nodes[ends])
+        log_odds = objective.logits(torch.from_numpy(vectors[examples.nodes]), examples.pairs)
+        # In full, since rounding would tie the likeliest pairs.
+        columns["probability"] += log_odds.double().sigmoid().tolist()
+        columns["label"] += objective.label_texts(examples.labels)
+        columns["split"] += [SPLIT_NAMES[split]] * len(examples.labels)
+    return dict(columns)
+
+
+def write_columns(path: Path, columns: Columns) -> None:
+    """Write a CSV file with a header."""
     with replacing(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(rows)
+        writer.writerow(columns)
+        writer.writerows(zip(*(map(_as_cell, column) for column in columns.values()), strict=True))
         text.detach()  # flushes, and leaves the file open for `replacing`
 
 
-def learning_curve_svg(curve: Sequence[EpochRecord], best_epoch: int) -> str:
-    """Draw the losses and the validation accuracy by epoch."""
-
-    def line(name: str, colour: str, field: str) -> Line:
-        points = [(record.epoch, getattr(record, field)) for record in curve]
-        return name, colour, [(epoch, value) for epoch, value in points if value is not None]
-
-    losses = [line("training loss", BLUE, "train_loss"), line("validation loss", ORANGE, "val_loss")]
-    accuracy = [line("validation accuracy", ORANGE, "val_accuracy")]
-    highest_loss = math.ceil(max(value for _, _, points in losses for _, value in points)) or 1
-    left = _panel(0, losses, highest_loss, len(curve), best_epoch)
-    right = _panel(PANEL_WIDTH, accuracy, 1, len(curve), best_epoch)
-    return svg_document("Learning curve", 2 * PANEL_WIDTH, HEIGHT, [*left, *right])
-
-
-def _panel(shift: int, lines: list[Line], top: float, epochs: int, best_epoch: int) -> Iterator[str]:
-    def x(epoch: int) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * epoch / epochs:.1f}"
-
-    def y(value: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * value / top:.1f}"
-
-    yield f'<g transform="translate({shift})">'
-    for tick in range(TICKS + 1):
-        value, epoch = top * tick / TICKS, epochs * tick // TICKS
-        yield f'<path d="M{LEFT} {y(value)}H{RIGHT}" stroke="#ddd"/>'
-        yield f'<text x="{LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:.3g}</text>'
-        yield f'<text x="{x(epoch)}" y="{BOTTOM + 16}" text-anchor="middle">{epoch}</text>'
-    yield f'<text x="{LEFT}" y="{BOTTOM + 34}">epoch (dashed: the chosen one, {best_epoch})</text>'
-    yield f'<path d="M{x(best_epoch)} {TOP}V{BOTTOM}" stroke="#666" stroke-dasharray="4"/>'
-    for index, (name, colour, points) in enumerate(lines):
-        path = " ".join(f"{x(epoch)},{y(value)}" for epoch, value in points)
-        yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
-        yield f'<text x="{LEFT + 110 * index}" y="{TOP - 12}" fill="{colour}">{name}</text>'
-    yield "</g>"
+def _as_cell(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

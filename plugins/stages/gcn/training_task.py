@@ -1,55 +1,26 @@
-"""Running a GCN's trainer in a task: resuming, saving checkpoints and writing the results."""
+"""Running the graph trainer in a task: resuming, saving checkpoints and writing the results."""
 
 from __future__ import annotations
 
-import json
 import time
 from dataclasses import astuple
-from pathlib import Path
+from functools import partial
 
-from submitter.stage import Task
+from submitter.stage import InputError, Task
 
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..graph_settings import SamplingSettings, TrainArgs, TrainingSettings
 from ..model_base import load_trainer
-from ..storage import load_archive, save_archive
+from ..sampler import epoch_sampler
 from ..stored_passes import StoredPass
 from ..table import RowSource, Table
+from ..table.client import ServedTable
 from ..task_helpers import log
 from ..torch_helpers import choose_device
+from .checkpoint import EMBEDDINGS_TABLE, Checkpoint, NodeEmbeddings
 from .results import log_progress, write_results
+from .stored_model import save_model
 from .trainer import EpochRecord, Pass, Trainer
-
-KIND = "checkpoint"
-
-
-class Checkpoint:
-    """A trainer's state on disk, from which the next attempt resumes."""
-
-    def __init__(self, path: Path, trainer: Trainer, definition: object) -> None:
-        """`definition` holds all that decides the result, as JSON values. A checkpoint with another is ignored."""
-        self._path = path
-        self._trainer = trainer
-        self._definition = json.dumps(definition, sort_keys=True)
-        self._saved_at = time.monotonic()
-
-    def resume(self) -> None:
-        if not self._path.exists():
-            return
-        state, facts = load_archive(self._path, KIND)
-        if facts["definition"] != self._definition:
-            log("starting afresh: the checkpoint was made from other data or settings")
-            return
-        self._trainer.restore(state, (EpochRecord(*record) for record in facts["curve"]))
-        log(f"resuming from the checkpoint after epoch {len(self._trainer.curve)}")
-
-    def save(self, *, if_older_than: float) -> None:
-        """Save, unless the last save was under `if_older_than` seconds ago."""
-        if time.monotonic() - self._saved_at < if_older_than:
-            return
-        records = [astuple(record) for record in self._trainer.curve]
-        save_archive(self._path, KIND, self._trainer.state(), definition=self._definition, curve=records)
-        self._saved_at = time.monotonic()
 
 
 class Training:
@@ -65,18 +36,17 @@ class Training:
         trainer_reference: str | None = None,
     ) -> None:
         self._task, self._graph, self._sampling, self._settings = task, graph, sampling, settings
+        if not epoch_sampler(graph, sampling).example_count:
+            raise InputError("the graph has nothing to train on", "Prepare it with labels, and without `like`.")
         self._device = choose_device(task)
-        self._trainer = load_trainer(trainer_reference, Trainer)(graph, features, sampling, settings, self._device)
-        # Defaults are left out, so that a later version with more settings can still resume.
-        definition = {
-            "graph": graph.identity,
-            "sampling": sampling.model_dump(include=set(SamplingSettings.model_fields), exclude_defaults=True),
-            "training": settings.model_dump(include=set(TrainingSettings.model_fields), exclude_defaults=True),
-            "trainer": trainer_reference,
-            "workers": task.ranks,
-        }
-        self._checkpoint = Checkpoint(task.out / "checkpoint.npz", self._trainer, definition)
-        self._checkpoint.resume()
+        self._checkpoint = Checkpoint(task.out, graph, sampling, settings, trainer_reference, task.ranks)
+        self._embeddings = None if features.width else self._open_embeddings(features)
+        kind = load_trainer(trainer_reference, Trainer)
+        self._trainer = kind(graph, self._embeddings or features, sampling, settings, self._device)
+        if saved := self._checkpoint.load():
+            self._trainer.restore(saved[0], (EpochRecord(*record) for record in saved[1]))
+            log(f"resuming from the checkpoint after epoch {self.epochs_done}")
+        self._saved_at = time.monotonic()
 
     @property
     def epochs_done(self) -> int:
@@ -84,15 +54,28 @@ class Training:
 
     def fit(self, current: Pass) -> None:
         for record in self._trainer.fit(current):
-            if self._task.rank == 0:
-                ends_pass = record.epoch == current.epochs.stop
-                self._checkpoint.save(if_older_than=0 if ends_pass else self._settings.checkpoint_seconds)
-            log_progress(record, self._sampling.epochs)
+            is_due = time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds
+            if self._task.rank == 0 and (is_due or record.epoch == current.epochs.stop):
+                curve = [astuple(point) for point in self._trainer.curve]
+                self._checkpoint.save(self._trainer.state(), curve, self._embeddings)
+                self._saved_at = time.monotonic()
+            log_progress(record, self._sampling.epochs, self._trainer.objective)
 
     def write_results(self) -> None:
-        write_results(
-            self._task.out, self._graph, self._trainer, device=self._device.type, self_loops=self._sampling.self_loops
-        )
+        save_model(self._task.out, self._trainer, self._graph, self._checkpoint)
+        write_results(self._task.out, self._graph, self._trainer, device=self._device.type)
+
+    def _open_embeddings(self, features: RowSource) -> NodeEmbeddings:
+        """Open the table that stands in for a graph's missing features, where those would be."""
+        width = self._settings.embedding_width
+        log(f"no features: learning an embedding of width {width} for each node")
+        if isinstance(features, ServedTable):
+            client, name = features.client, EMBEDDINGS_TABLE
+            return NodeEmbeddings(
+                width, partial(client.pull, name), partial(client.push, name), partial(client.save, name)
+            )
+        table = self._checkpoint.embeddings()
+        return NodeEmbeddings(width, table.pull, table.push, table.save)
 
 
 def train(args: TrainArgs, task: Task) -> None:
@@ -100,7 +83,7 @@ def train(args: TrainArgs, task: Task) -> None:
     # Take the number of passes from the first one. The folder may hold more, left by a run with more chunks.
     first = StoredPass(args.batches, 0)
     graph, features = Graph.load(args.graph / GRAPH_FOLDER), Table.load(args.graph / FEATURES_FOLDER)
-    training = Training(task, graph, features, first.settings, args)
+    training = Training(task, graph, features, first.settings, args, args.trainer)
     for index in range(first.pass_count):
         stored = StoredPass(args.batches, index)
         training.fit(Pass(stored.epochs, stored.batches, Table.load(args.rows / str(index))))

@@ -8,11 +8,12 @@ from submitter.stage import Task
 
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..graph_settings import GcnModel
+from ..sampler import epoch_sampler
 from ..table import RowSource, Table
 from ..table.client import TableClient
 from ..task_helpers import WORKER, log, meeting_of
 from ..torch_helpers import worker_group
-from .data_roles import FEATURES_TABLE, epoch_sampler
+from .data_roles import FEATURES_TABLE, training_settings
 from .sampler_pool import BatchReceiver
 from .trainer import Pass
 from .training_task import Training
@@ -49,6 +50,5 @@ def run_worker(model: GcnModel, task: Task, prepared: Path) -> None:
 
 
 def _training(model: GcnModel, task: Task, graph: Graph, features: RowSource) -> Training:
-    size = model.sampler.test_batch_size or model.train.test_batch_size
-    settings = model.train.model_copy(update={"test_batch_size": size})
+    settings = training_settings(model)
     return Training(task, graph, features, model.sampler, settings, settings.trainer)
