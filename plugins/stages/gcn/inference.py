@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from inspect import ismethod
 
 import numpy as np
 import torch
@@ -38,7 +39,8 @@ class Inference:
         model.eval()
         if isinstance(model, Network):
             return self._layer_by_layer(model, features, max(1, self._hops - hidden))
-        return self._all_layers_at_once(getattr(model, "embed", model) if hidden else model, features)
+        encode = getattr(model, "encode", None)
+        return self._all_layers_at_once(encode if hidden and ismethod(encode) else model, features)
 
     def _layer_by_layer(self, model: Network, features: RowSource, layers: int) -> Tensor:
         def next_rows(index: int, targets: Int32s, projected: Tensor) -> Tensor:
