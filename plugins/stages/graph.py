@@ -50,15 +50,10 @@ class Adjacency:
 
     @classmethod
     def from_edges(cls, sources: Array, targets: Array, node_count: int, *, directed: bool) -> Adjacency:
-        from scipy import sparse  # slow to import, and only `prepare` needs it
+        from .csr import build_csr  # loads kernels that only `prepare` needs
 
-        not_a_loop = sources != targets
-        entries = (np.ones(np.count_nonzero(not_a_loop), bool), (targets[not_a_loop], sources[not_a_loop]))
-        matrix = sparse.csr_matrix(entries, shape=(node_count, node_count))
-        if not directed:
-            matrix = matrix + matrix.T
-        matrix.sum_duplicates()
-        return cls(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False))
+        edges = np.array([sources, targets], np.int32)
+        return cls(*build_csr(lambda: [edges], node_count, directed=directed))
 
 
 @dataclass(frozen=True)

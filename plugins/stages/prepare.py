@@ -2,80 +2,85 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from submitter.stage import Task
+from submitter.stage import InputError, Task
 
-from .arrays import Floats
-from .data_settings import PrepareArgs
-from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Adjacency, Graph, Split, encode_ids
-from .reading.features import Features, ScaledFeatures
-from .reading.graph_folder import read_graph_folder
-from .table import write_table
+from .data_settings import PrepareArgs, is_none
+from .generated import COMMUNITIES, generate_graph
+from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
+from .reading.graph_folder import Like, read_graph
+from .reading.matrices import FeatureColumns, Features
+from .reading.table_file import some_of
+from .scaling import Scaler
+from .table import Table, write_table
 from .task_helpers import log
 
-# The generated graph.
-COMMUNITIES = 6
-MEMBERS = 500
-EDGES_PER_NODE = 4
-SHARE_INSIDE = 0.7
-"""The share of edges that are drawn within a community. The rest join any two nodes."""
-WIDTH = 32
-SIGNAL = 0.25
-"""The spread of the communities' mean features. The noise is 1, so a node's own features cannot classify it."""
-SPLIT_SHARES = {Split.NONE: 0.4, Split.TRAIN: 0.1, Split.VAL: 0.2, Split.TEST: 0.3}
+SPLITS = (Split.TRAIN, Split.VAL, Split.TEST)
 
 
 def prepare(args: PrepareArgs, task: Task) -> None:
-    if args.data:
-        folder = Path(args.data).expanduser()
-        graph, features = read_graph_folder(folder, directed=args.directed, seed=args.seed)
+    other: Path | None = getattr(args, "like", None)
+    like, scaler = _load_like(other) if other else (None, None)
+    features = _store_graph(args, like, task.out)
+    measured = Scaler.fit(features, args.scaling)
+    if like and not scaler:
+        log(f"warning: {other} has no scaling statistics, so the features are scaled by their own")
+    scaler = scaler or measured
+    sparse = scaler.keeps_sparse(features)
+    nodes = np.arange(features.count, dtype=np.uint64)
+    rows_of = partial(scaler.rows, features)
+    write_table(task.out / FEATURES_FOLDER, nodes, rows_of, features.width, args.shards, sparse=sparse)
+    scaler.save(task.out, names=features.names, lists=features.lists)
+    if features.width:
+        form = f"sparse ({features.matrix.nnz:,} values)" if sparse else "dense"
+        log(f"{features.width:,} features, {form}, in {args.shards} shards, scaling: {scaler.scaling}")
+    else:
+        log("no features: training learns an embedding for each node")
+
+
+def _load_like(folder: Path) -> tuple[Like, Scaler | None]:
+    graph, width = Graph.load(folder / GRAPH_FOLDER), Table.load(folder / FEATURES_FOLDER).width
+    scaler, facts = Scaler.load(folder)
+    return Like(graph, FeatureColumns(width, facts.get("names", []), facts.get("lists"))), scaler
+
+
+def _store_graph(args: PrepareArgs, like: Like | None, out: Path) -> Features:
+    """Read or generate the graph, and store it. Its memory is free again before the features are stored."""
+    if not args.is_generated:
+        graph, features = read_graph(args, like, scratch=out)
+    elif like:
+        raise InputError("`like` needs data to read", "Set `data` to a graph folder, or `edges` to a file.")
     else:
         log(f"no data given: using a generated graph of {COMMUNITIES} communities (seed {args.seed})")
-        graph, matrix = generate_graph(args.seed, directed=args.directed)
-        features = Features(matrix)
-    scaled = ScaledFeatures(features, args.scaling)
-    nodes = np.arange(features.count, dtype=np.uint64)
-    write_table(task.out / FEATURES_FOLDER, nodes, scaled.rows, features.width, args.shards)
-    graph.save(task.out / GRAPH_FOLDER)
-    _log_summary(graph, directed=args.directed)
-    log(f"{features.width:,} features in {args.shards} shards, scaling: {scaled.scaling}")
+        graph, matrix = generate_graph(args.seed, directed=args.directed, task=args.task or "classify")
+        features = Features(matrix[:, :0] if args.features and is_none(args.features.file) else matrix)
+    graph.save(out / GRAPH_FOLDER)
+    _log_summary(graph)
+    return features
 
 
-def _log_summary(graph: Graph, *, directed: bool) -> None:
+def _log_summary(graph: Graph) -> None:
     adjacency = graph.adjacency
-    edges = len(adjacency.sources) // (1 if directed else 2)
+    edges = len(adjacency.sources) // (1 if graph.directed else 2)
     isolated = np.count_nonzero(np.diff(adjacency.offsets) == 0)
     log(
-        f"{adjacency.node_count:,} nodes ({isolated:,} without neighbours), "
-        f"{edges:,} distinct {'directed' if directed else 'undirected'} edges"
+        f"{adjacency.node_count:,} nodes ({isolated:,} without neighbours), {edges:,} distinct "
+        f"{'directed' if graph.directed else 'undirected'} edges{' for training' if graph.links else ''}"
     )
-    sizes = np.bincount(graph.splits, minlength=len(Split))
-    log(
-        f"{len(graph.classes):,} classes; {sizes[Split.TRAIN]:,} training, "
-        f"{sizes[Split.VAL]:,} validation and {sizes[Split.TEST]:,} test nodes"
-    )
-
-
-def generate_graph(seed: int, *, directed: bool) -> tuple[Graph, Floats]:
-    """Generate a graph of communities and its features, for trying the pipeline without data."""
-    random = np.random.default_rng(seed)
-    count = COMMUNITIES * MEMBERS
-    labels = np.repeat(np.arange(COMMUNITIES, dtype=np.int32), MEMBERS)
-    targets = np.repeat(np.arange(count), EDGES_PER_NODE)
-    same_community = labels[targets] * MEMBERS + random.integers(MEMBERS, size=len(targets))
-    any_node = random.integers(count, size=len(targets))
-    sources = np.where(random.random(len(targets)) < SHARE_INSIDE, same_community, any_node)
-    centres = random.normal(scale=SIGNAL, size=(COMMUNITIES, WIDTH))
-    features = centres[labels] + random.normal(size=(count, WIDTH))
-    graph = Graph(
-        Adjacency.from_edges(sources, targets, count, directed=directed),
-        labels,
-        splits=random.choice(list(SPLIT_SHARES), count, p=list(SPLIT_SHARES.values())).astype(np.uint8),
-        classes=[f"community-{number}" for number in range(COMMUNITIES)],
-        encoded_ids=encode_ids([str(node) for node in range(count)]),
-        generated=True,
-    )
-    return graph, features.astype(np.float32)
+    if graph.links:
+        train, val, test = (len(graph.links[split].present) for split in SPLITS)
+        log(f"task: link; {train:,} training, {val:,} validation and {test:,} test edges")
+        return
+    labelled = graph.labelled
+    if graph.task != "regress":
+        log(f"task: {graph.task}; {len(graph.classes):,} classes: {some_of(graph.classes)}")
+    elif labelled.any():
+        kind = "logarithms" if graph.transform else "amounts"
+        log(f"task: regress; {kind} from {np.nanmin(graph.labels):g} to {np.nanmax(graph.labels):g}")
+    train, val, test = (int(np.count_nonzero(graph.splits == split)) for split in SPLITS)
+    unlabelled = np.count_nonzero(~labelled)
+    log(f"{train:,} training, {val:,} validation and {test:,} test nodes; {unlabelled:,} nodes have no label")

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from submitter import InputError
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
-from submitter_plugins.stages.reading.graph_folder import read_graph_folder
+from submitter_plugins.stages.data_settings import PrepareArgs
+from submitter_plugins.stages.reading.graph_folder import read_graph
 from tests.seeded import seeded, text_of
 
 FILES = {
@@ -29,11 +30,11 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tables")
 
 
-def read_graph(folder, files):
+def read_files(folder, files):
     np.save(folder / "features.npy", np.ones((4, 1)))
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return read_graph_folder(folder, directed=True, seed=0)[0]
+    return read_graph(PrepareArgs(data=str(folder), directed=True), scratch=folder)[0]
 
 
 def damaged(content, random):
@@ -61,7 +62,7 @@ def test_a_graph_reads_back(folder, ids, delimiter, encoding, has_title):
         "labels.csv": table(["node", "label", "split"], *labels),
         "nodes.csv": table(["year", "id"], *([2024, node] for node in ids)),
     }
-    graph = read_graph(folder, files)
+    graph = read_files(folder, files)
     assert graph.node_ids() == ids
     assert (graph.adjacency.offsets.tolist(), graph.adjacency.sources.tolist()) == ([0, 0, 2, 2, 3], [0, 2, 0])
     assert graph.labels.tolist() == [0, 1, 0, 1]
@@ -71,7 +72,7 @@ def test_a_graph_reads_back(folder, ids, delimiter, encoding, has_title):
 @given(st.sampled_from(list(FILES)), st.randoms(use_true_random=True))
 def test_a_damaged_graph_is_read_or_refused_with_a_remedy(folder, name, random):
     try:
-        assert len(read_graph(folder, FILES | {name: damaged(FILES[name], random)}).node_ids()) == 4
+        assert len(read_files(folder, FILES | {name: damaged(FILES[name], random)}).node_ids()) == 4
     except InputError as refusal:
         assert refusal.remedy
 

@@ -139,7 +139,7 @@ def test_counts_are_scaled_by_row(prepare):
 
 def test_measurements_are_scaled_by_column(prepare):
     _, rows = prepare({"features.npy": np.c_[FEATURES * 1000, np.ones(5)]}, scaling="auto")
-    np.testing.assert_allclose([rows.mean(axis=0), rows.std(axis=0)], [[0, 0, 0], [1, 1, 0]], atol=1e-6)
+    np.testing.assert_allclose([rows.mean(axis=0), rows.std(axis=0)], [[0, 0, 1], [1, 1, 0]], atol=1e-6)
 
 
 def renamed(text, ids):
@@ -170,7 +170,7 @@ def test_a_node_list_gives_the_order_of_the_rows(prepare, header, row):
     assert nodes_of(graph) == NODES
 
 
-@pytest.mark.parametrize("row", ["4,,train", "4,NaN,Test", "4,-1,none", "4"])
+@pytest.mark.parametrize("row", ["4,,train", "4,NaN,Train", "4,-1,none", "4"])
 def test_unlabelled_nodes_are_in_no_split(prepare, row):
     graph, _ = prepare({"labels.csv": LABELS.replace("café", "10").replace("tea", "0.0") + row})
     assert graph.classes == ["0", "10"]
@@ -220,7 +220,7 @@ BAD_INPUT = [
     ("nodes.csv", "id\n0\n1\n2\n3\n", "a header and 4 lines for 5 feature rows"),
     ("labels.csv", LABELS + "4,tea,tset\n", "line 6: unknown split 'tset'"),
     ("labels.csv", LABELS + "0,tea,train\n", "line 2: node '0' is listed again"),
-    ("labels.csv", LABELS.replace("val", "test"), "no labelled node is in split 'val'"),
+    ("labels.csv", LABELS.replace("train", "test"), "no labelled node is in split 'train'"),
     ("labels.csv", LABELS.replace("tea", "-1").replace("café", "0"), "line 3: label -1 could be a class"),
     ("labels.csv", renamed(LABELS, "abcd"), "line 2: node 'a' has no feature row"),
     ("nodes.csv", "0\n1\n", "2 lines for 5 feature rows"),

@@ -1,115 +1,140 @@
-"""Reading `features.npy` or `features.npz`, and scaling its rows."""
+"""Reading the features, from a matrix, a table or a JSON map."""
 
 from __future__ import annotations
 
-import zipfile
-import zlib
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
 
 import numpy as np
-from scipy import sparse
+import pyarrow as pa  # type: ignore[import-untyped]
+from pyarrow import compute
 
 from submitter.stage import InputError
 
 from ..arrays import Array
-from ..data_settings import Scaling
-from ..table import rows_per_piece
+from ..data_settings import FeaturesFile, is_none
+from ..task_helpers import log
+from .cells import MISSING, TRUTH, as_numbers, plain_cell
+from .feature_map import read_feature_map
+from .header import Schema
+from .ids import Ids, id_type
+from .matrices import SAVE_AS_MATRIX, FeatureColumns, Features, compact, is_sparse, open_data
+from .node_index import NODE_HEADINGS, refuse_repeats
+from .table_file import TableFile, join_blocks, numbers_in
+from .tables import ArrayTable
 
-SAVE_AS_MATRIX = "Save a matrix of numbers, one row per node, with numpy.save or scipy.sparse.save_npz."
-
-
-class Features:
-    """A dense or sparse feature matrix, which is read as dense rows a piece at a time."""
-
-    def __init__(self, matrix: Any) -> None:
-        """`matrix` is a two-dimensional NumPy array, which may be memory-mapped, or a SciPy CSR matrix."""
-        self._matrix = matrix
-        self.count: int = matrix.shape[0]
-        self.width: int = matrix.shape[1]
-
-    def rows(self, nodes: Array | slice) -> Array:
-        rows = self._matrix[nodes]
-        return np.asarray(rows.toarray() if sparse.issparse(rows) else rows, np.float64)
-
-    def pieces(self) -> Iterator[tuple[int, Array]]:
-        """Yield the matrix in pieces, each with the number of its first row."""
-        step = rows_per_piece(self.width)
-        return ((start, self.rows(slice(start, start + step))) for start in range(0, self.count, step))
+JSON_ENDINGS = (".json", ".json.gz")
+FEATURES = Schema({"node": NODE_HEADINGS}, is_matrix=True)
+NUMBERS = re.compile(r"[-+\u2212]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?")
 
 
-class ScaledFeatures:
-    """Scales features as they are read.
-
-    The scaling `rows` gives each row an absolute sum of 1, and `columns` gives each column mean 0 and variance 1.
-    """
-
-    def __init__(self, features: Features, scaling: Scaling) -> None:
-        self._features = features
-        if scaling == "auto":
-            scaling = "rows" if _looks_like_counts(features) else "columns"
-        self.scaling = scaling
-        if scaling == "columns":
-            self._mean = sum(piece.sum(axis=0) for _, piece in features.pieces()) / features.count
-            squares = sum(np.square(piece - self._mean).sum(axis=0) for _, piece in features.pieces())
-            self._deviation = np.sqrt(squares / features.count)
-
-    def rows(self, nodes: Array) -> Array:
-        rows = self._features.rows(nodes.astype(np.int64))
-        if self.scaling == "rows":
-            return _divide(rows, np.abs(rows).sum(axis=1, keepdims=True))
-        if self.scaling == "columns":
-            return _divide(rows - self._mean, self._deviation)
-        return rows
-
-
-def _looks_like_counts(features: Features) -> bool:
-    """Tell whether the features are mostly zero and never negative, as in a bag of words."""
-    nonzero = 0
-    for _, piece in features.pieces():
-        if piece.min() < 0:
-            return False
-        nonzero += int(np.count_nonzero(piece))
-    return 2 * nonzero < features.count * features.width
+def read_features(
+    path: Path, settings: FeaturesFile, ids: Ids, *, like: FeatureColumns | None, taken: Collection[int], scratch: Path
+) -> Features:
+    """Read a file of features. `taken` are its columns that hold the labels, and `scratch` is a folder to work in."""
+    if path.name.lower().endswith(JSON_ENDINGS):
+        features = read_feature_map(path, settings.lists, ids, like)
+    else:
+        schema = FEATURES.named({"node": None if is_none(settings.node) else settings.node})
+        data = open_data(path, settings.array, "features", schema.find_layout)
+        if not isinstance(data, TableFile) and (settings.columns or (settings.node and not is_none(settings.node))):
+            data = ArrayTable(path, (data.toarray() if is_sparse(data) else data).T)
+        if isinstance(data, TableFile):
+            features = _read_table(data, settings, ids, like, taken, scratch)
+        elif data.dtype.kind in "biuf":
+            features = Features(compact(data) if is_sparse(data) else data, path)
+            log(f"{path}: a matrix of {features.count:,} rows and {features.width:,} columns")
+        else:
+            raise InputError(f"holds {data.dtype} values of shape {data.shape}", SAVE_AS_MATRIX, file=path)
+    if like and features.width != like.width:
+        cause = f"{features.width:,} features, where the model was trained on {like.width:,}"
+        raise InputError(cause, "Give the same columns, in the same order.", file=path)
+    return _in_order_of_numbers(features)
 
 
-def _divide(values: Array, scale: Array) -> Array:
-    return values / np.where(scale > 0, scale, 1)
+def _in_order_of_numbers(features: Features) -> Features:
+    """Sort the rows if their ids count from 0 or 1, so that they match those of any file without ids."""
+    codes = features.ids
+    if codes is None or codes.min() not in (0, 1) or codes.max() - codes.min() >= len(codes):
+        return features
+    order = np.argsort(codes)
+    if features.is_sparse:
+        return replace(features, matrix=features.matrix[order], ids=codes[order])
+    return replace(features, order=order, ids=codes[order])
 
 
-def read_features(path: Path) -> Features:
-    """Load a feature matrix, and check that it holds only finite numbers."""
-    try:
-        matrix = _load(path)
-    except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        # NumPy's own message would advise turning pickle on.
-        detail = "Python objects and pickles are not loaded" if "pickle" in str(error) else error
-        raise InputError(f"not a NumPy or SciPy matrix: {detail}", SAVE_AS_MATRIX, file=path) from error
-    if matrix.ndim == 1:
-        matrix = matrix.reshape(-1, 1)
-    if matrix.ndim != 2 or 0 in matrix.shape or matrix.dtype.kind not in "biuf":
-        raise InputError(f"holds {matrix.dtype} values of shape {matrix.shape}", SAVE_AS_MATRIX, file=path)
+def _read_table(
+    table: TableFile,
+    settings: FeaturesFile,
+    ids: Ids,
+    like: FeatureColumns | None,
+    taken: Collection[int],
+    scratch: Path,
+) -> Features:
+    """Copy a table's numbers to a temporary file, since they need not fit in memory."""
+    wanted = settings.columns or (like.names if like and table.header else ())
+    columns = [table.position(name, "features.columns") for name in wanted]
+    node = _find_node_column(table, settings.node, [*taken, *columns])
+    columns = columns or [at for at in table.others([*node, *taken]) if _holds_numbers(table, at)]
+    if not columns or set(node) & set(columns):
+        raise table.error(
+            "no column besides the ids holds numbers", "Name some in `features.columns`, or set `features: none`."
+        )
+    types = dict.fromkeys(columns, pa.float64()) | {at: id_type(table, at) for at in node}
+    columns, count, id_blocks = list(dict.fromkeys(columns)), 0, []
+    widths: dict[int, int] = {}
+    with TemporaryFile(dir=scratch) as file:
+        for block in table.blocks(types):
+            parts = [_numbers(table, at, cells, count, widths) for at, cells in zip(columns, block, strict=False)]
+            np.concatenate(parts).T.copy().tofile(file)
+            id_blocks += block[len(columns) :]
+            count += len(block[0])
+        file.flush()
+        matrix = np.asarray(np.memmap(file, np.float64, "r", shape=(count, sum(widths.values()))))
+    codes = ids.encode(join_blocks(id_blocks)) if node else None
+    if codes is not None:
+        refuse_repeats(ids, codes, table.path, table.place)
+    table.log_columns(count, {"node": node, "features": columns})
+    return Features(matrix, table.path, codes, [table.names[at] for at in columns] if table.header else [])
 
-    features = Features(matrix)
-    for start, piece in features.pieces():
-        usable = np.abs(piece) <= np.finfo(np.float32).max
-        if not usable.all():
-            row, column = np.argwhere(~usable)[0]
-            cause = f"{piece[row, column]} is not a finite 32-bit number"
-            place = f"row {start + row}, column {column} (from 0)"
-            raise InputError(cause, "Fill in or clip such values.", file=path, place=place)
-    return features
+
+def _find_node_column(table: TableFile, name: str | None, taken: Collection[int]) -> list[int]:
+    """Without a known heading, the first column holds the ids if they are distinct, and text or whole numbers."""
+    if is_none(name):
+        return []
+    if found := table.find(FEATURES, {"node": name}, "features"):
+        return [found["node"]]
+    first = table.sample[0]
+    has_fractions = any(
+        NUMBERS.fullmatch(cell.lower()) and not cell.lstrip("-").isdecimal() for cell in map(plain_cell, first)
+    )
+    is_ids = table.width > 1 and 0 not in taken and len(set(first)) == len(first) and not has_fractions
+    return [0] if is_ids and 0 not in table.list_columns else []
 
 
-def _load(path: Path) -> Any:
-    if not zipfile.is_zipfile(path):
-        return np.load(path, mmap_mode="r", allow_pickle=False)
-    with np.load(path, allow_pickle=False) as archive:
-        if "format" in archive.files:
-            matrix = sparse.csr_matrix(sparse.load_npz(path))
-            matrix.check_format()
-            return matrix
-        if len(archive.files) != 1:
-            raise ValueError(f"expected one array, found {', '.join(archive.files) or 'none'}")
-        return np.asarray(archive[archive.files[0]])
+def _holds_numbers(table: TableFile, position: int) -> bool:
+    """Tell whether most cells do. The others are then mistakes, which are refused."""
+    cells = [cell.lower() for cell in table.sample[position] if cell.lower() not in MISSING]
+    if position in table.list_columns:
+        cells = [cell.partition("|")[0] for cell in cells]
+    return 2 * sum(cell in TRUTH or bool(NUMBERS.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _numbers(table: TableFile, position: int, cells: pa.ChunkedArray, first_row: int, widths: dict[int, int]) -> Array:
+    """Return a block of a column as rows of numbers: one, or one for each item if the cells are vectors."""
+    name = table.names[position]
+    if position in table.list_columns:
+        lengths = compute.list_value_length(cells).fill_null(0).to_numpy()
+        for row in np.flatnonzero(lengths != widths.setdefault(position, int(lengths[0])))[:1]:
+            cause = f"{lengths[row]} values in column {name}, where the first row has {widths[position]}"
+            raise table.error(cause, "Give every vector the same length.", first_row + row)
+        numbers = as_numbers(compute.list_flatten(cells))[0]
+    else:
+        numbers, widths[position] = numbers_in(table, position, cells, first_row), 1
+    for at in np.flatnonzero(np.isnan(numbers))[:1]:
+        remedy = "Fill it in, or name the other columns in `features.columns`."
+        raise table.error(f"a number is missing in column {name}", remedy, first_row + at // widths[position])
+    return numbers.reshape(len(cells), -1).T
