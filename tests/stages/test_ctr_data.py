@@ -129,6 +129,7 @@ def test_the_log_says_how_a_column_is_taken(tmp_path, capsys, heading, cells, ch
         ("260 3 4 260", "260.0 3 4.00 2.6e2", {}),
         ("1234.5 -0.25 7 NA", "1.234,50 -0,25 +7 null", {}),
         ("1234.5 -0.25 7 NA", "$1,234.50 \u2212.25 7.€ #N/A", {}),
+        ("-1.5 -2 30", "(1.5) 2- \uff13\uff10", {}),
         ("1.5 2.5 3.5 inf", "1.5 2.5 3.5 1e999", {}),
         ("a|b b a|c|a []", "b;a b ;c;a; ;", {"lists": "x"}),
         ("a|b b|c a|c []", """["a","b"] ['b','c'] {c,a} []""", {}),
@@ -146,6 +147,8 @@ def test_doubtful_numbers_are_named(tmp_path, capsys):
     log = capsys.readouterr().out
     assert "has text, such as 'free', in 10 rows" in log
     assert "the comma of '1,234' in 'x' is read as a mark between thousands" in log
+    column(tmp_path, ["0.5", "1.5", "free"])
+    assert "'x' is not taken as numbers, because of text such as 'free'" in capsys.readouterr().out
 
 
 def test_knots_come_from_the_training_rows_alone(tmp_path):

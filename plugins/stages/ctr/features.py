@@ -39,7 +39,8 @@ def choose_feature(name: str, cells: Cells, train: Int64s, *, is_wanted: bool) -
     `train` has the training rows. A column that the user wants is never left out.
     """
     distinct = len(set(cells.values))
-    is_unique = distinct > max(FEW_VALUES, IDENTIFIER_SHARE * len(cells.codes))
+    few = 0 if CODE_HEADING.search(name) else FEW_VALUES
+    is_unique = distinct > max(few, IDENTIFIER_SHARE * len(cells.codes))
     if distinct == 1 and not is_wanted:
         log(f"leaving out {name!r}: it never changes")
         return None
@@ -107,10 +108,16 @@ def encode(features: Sequence[Feature], columns: Mapping[str, Cells], clicked: F
 def _are_amounts(name: str, values: list[str]) -> bool:
     numbers, is_text = parse_numbers(values, _decimal_mark(values, "."))
     known = np.unique(numbers[np.isfinite(numbers)])
-    if CODE_HEADING.search(name) or is_text.mean() > TEXT_SHARE:
+    is_whole = (known == known.round()).all()
+    if CODE_HEADING.search(name):
         return False
-    # Two values have no order to learn from.
-    return len(known) > 2 and not (any(map(CODE.fullmatch, values)) and (known == known.round()).all())
+    if is_text.mean() > TEXT_SHARE:
+        if not is_whole and is_text.mean() < 0.5 and not _are_lists(values):
+            example = values[is_text.argmax()]
+            log(f"warning: {name!r} is not taken as numbers, because of text such as {example!r}. Empty those cells.")
+        return False
+    # Two whole numbers are a flag.
+    return not is_whole or (len(known) > 2 and not any(map(CODE.fullmatch, values)))
 
 
 def _are_lists(values: list[str]) -> bool:
