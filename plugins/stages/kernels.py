@@ -11,6 +11,7 @@ from llvmlite import ir  # type: ignore[import-untyped]  # comes with Numba
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -54,6 +55,25 @@ def _prefetch(_typing: Any, array: Any, offset: Any) -> Any:
 
 
 prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
+
+
+def _pointer(_typing: Any, _address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.uint64), generate
+
+
+_as_pointer = cast(Callable[[Any], Any], intrinsic(_pointer))
+
+
+@register_jitable
+def _array_at(address: np.uint64, shape: Any, dtype: Any) -> Any:
+    """View the memory at an address as an array. For kernels only; the caller keeps that memory alive."""
+    return numba.carray(_as_pointer(address), shape, dtype)
+
+
+array_at = cast(Callable[[Any, Any, Any], NDArray[Any]], _array_at)
 
 
 @register_jitable

@@ -1,5 +1,6 @@
-"""The parser of frames on the wire gives back what was sent, or raises `BadMessage`."""
+"""The parser of messages on the wire gives back what was sent, or raises `BadMessage`."""
 
+import io
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from submitter_plugins.stages.transport.frames import BadMessage, decode, encode
+from submitter_plugins.stages.transport.frames import BadMessage, encode, read_message
 from tests.seeded import seeded
 
 LIMIT = 1 << 12
@@ -30,51 +31,66 @@ shapes = st.lists(st.integers(-1, 4) | st.sampled_from([2**31, 2**63, 10**30, 1.
 layouts = st.tuples(st.sampled_from("xy"), type_names, shapes) | st.lists(json_values, max_size=4)
 
 
-def received(frames, offset=0):
-    """As ZeroMQ hands them over: writable, and at any alignment."""
-    return [memoryview(bytearray(offset) + bytes(frame))[offset:] for frame in frames]
-
-
-def check_refused_or_sound(frames):
+def decode(sent):
+    """Return what the parser makes of these bytes, and those that it left."""
+    stream, reading = io.BytesIO(sent), read_message(LIMIT)
     try:
-        kind, number, message = decode(received(frames), LIMIT)
+        while True:
+            buffer = next(reading)
+            if stream.readinto(buffer) < len(buffer):
+                raise EOFError
+    except StopIteration as done:
+        return *done.value, stream.read()
+
+
+def with_length(envelope):
+    return len(envelope).to_bytes(4, "little") + envelope
+
+
+def check_refused_or_sound(sent):
+    try:
+        kind, number, message, rest = decode(sent)
+    except EOFError:
+        return
     except BadMessage as error:
         assert 0 < len(str(error)) < 500
         return
     assert all(array.dtype.kind in "biuf" for array in message.arrays.values())
     _, *bodies = encode(kind, number, message.header, message.arrays, LIMIT)
-    assert list(map(bytes, bodies)) == frames[1:]
+    assert b"".join([*bodies, rest]) == sent[4 + int.from_bytes(sent[:4], "little") :]
 
 
 @seeded(100)
-@given(messages, st.integers(0, 7))
-def test_a_message_comes_back_as_it_was_sent(sent, offset):
-    kind, number, message = decode(received(encode(*sent, LIMIT), offset), LIMIT)
-    assert (kind, number, message.header, list(message.arrays)) == (*sent[:3], list(sent[3]))
+@given(messages)
+def test_a_message_comes_back_as_it_was_sent(sent):
+    kind, number, message, rest = decode(b"".join(encode(*sent, LIMIT)) + b"next")
+    assert (kind, number, message.header, list(message.arrays), rest) == (*sent[:3], list(sent[3]), b"next")
     for name, array in message.arrays.items():
         np.testing.assert_array_equal(array, sent[3][name], strict=True)
         assert array.flags.aligned and array.flags.writeable
 
 
 @seeded(100)
-@given(st.lists(st.tuples(layouts, st.integers(0, 8).map(bytes)), max_size=3))
-def test_any_description_of_arrays_is_refused_or_sound(described):
-    envelope = json.dumps(["request", 1, {}, [layout for layout, _ in described]]).encode()
-    check_refused_or_sound([envelope, *(body for _, body in described)])
+@given(st.lists(layouts, max_size=3), st.binary(min_size=200, max_size=200))
+def test_any_description_of_arrays_is_refused_or_sound(described, bodies):
+    check_refused_or_sound(with_length(json.dumps(["request", 1, {}, described]).encode()) + bodies)
 
 
 @seeded(100)
 @given(messages, st.data())
 def test_a_damaged_message_is_refused_or_sound(sent, data):
-    frames = list(map(bytes, encode(*sent, LIMIT)))
-    index = data.draw(st.integers(0, len(frames) - 1))
-    start, length = data.draw(st.integers(0, len(frames[index]))), data.draw(st.integers(0, 3))
+    whole = b"".join(encode(*sent, LIMIT))
+    start, length = data.draw(st.integers(0, len(whole))), data.draw(st.integers(0, 3))
     inserted = data.draw(st.binary(max_size=3) | st.text('0123456789-[]{}",.e', max_size=3).map(str.encode))
-    frames[index] = frames[index][:start] + inserted + frames[index][start + length :]
-    check_refused_or_sound(frames)
+    check_refused_or_sound(whole[:start] + inserted + whole[start + length :])
 
 
 def test_two_arrays_of_one_name_are_refused():
     envelope = json.dumps(["request", 1, {}, [["x", "|u1", [1]]] * 2]).encode()
     with pytest.raises(BadMessage, match="same name"):
-        decode(received([envelope, b"a", b"b"]), LIMIT)
+        decode(with_length(envelope) + b"ab")
+
+
+def test_an_array_is_sent_without_a_copy():
+    rows = np.ones((10, 8))
+    assert np.shares_memory(encode("request", 1, None, {"rows": rows}, LIMIT)[1], rows)

@@ -6,10 +6,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import zmq
 
 from submitter import SubmitError
 from submitter.stage import Meeting
@@ -23,9 +23,11 @@ from submitter_plugins.stages.transport import (
     Server,
     Timeout,
     TransportError,
+    poller,
+    rpc_server,
 )
-from submitter_plugins.stages.transport.frames import decode, encode
-from submitter_plugins.stages.transport.sockets import password
+from submitter_plugins.stages.transport.frames import encode
+from submitter_plugins.stages.transport.handshake import GREETING, REFUSAL, TOKEN_BYTES, greet_server
 
 LIMIT = 1 << 20
 
@@ -78,13 +80,30 @@ def child(meeting):
 
 @contextmanager
 def bare_socket(server, secret=None):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
-        peer.linger, peer.rcvtimeo, peer.reconnect_ivl = 0, 30_000, -1
-        if secret:
-            peer.plain_username, peer.plain_password = b"run", password(secret)
-        with peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as disconnections:
-            peer.connect(f"tcp://{server.ip}:{server.port}")
-            yield peer, disconnections
+    """A plain socket, which has been through the handshake if there is a secret. Also gives what it sent there."""
+    sent = []
+
+    def send(buffers):
+        sent.extend(buffers)
+        peer.sendmsg(buffers)
+
+    with socket.create_connection((server.ip, server.port)) as peer:
+        for buffer in greet_server(send, secret) if secret else ():
+            peer.recv_into(buffer, len(buffer), socket.MSG_WAITALL)
+        peer.settimeout(30)
+        yield peer, b"".join(sent)
+
+
+def read_to_the_end(peer):
+    received = b""
+    with suppress(ConnectionError):
+        while more := peer.recv(1 << 16):
+            received += more
+    return received
+
+
+def request_bytes(header, arrays=None):
+    return b"".join(encode("request", 1, header, arrays, LIMIT))
 
 
 def still_answers(meeting):
@@ -109,10 +128,49 @@ def test_arrays_keep_their_type_shape_and_values(meeting, echo):
         assert array.flags.aligned and array.flags.writeable
 
 
-def test_frames_share_the_memory_of_arrays():
-    rows = np.ones((100, 8))
-    frames = encode("request", 1, None, {"rows": rows}, LIMIT)
-    assert np.shares_memory(decode(list(map(memoryview, frames)), LIMIT)[2].arrays["rows"], rows)
+def test_a_reply_is_received_into_a_given_array_as_far_as_it_fits(pair):
+    server, client = pair
+    result = np.zeros((5, 2), np.float32)
+    call = client.request(into=result)
+    request = server.receive()
+    sent = [np.full((2, 2), 1, np.float32), np.arange(3), np.full((2, 2), 2, np.float32), np.ones(3, np.float32)]
+    for array in sent:
+        request.reply(arrays={"x": array}, more=array is not sent[-1])
+    received = [part.arrays["x"] for part in call]
+    assert all(map(np.array_equal, received, sent))
+    assert [np.shares_memory(array, result) for array in received] == [True, False, True, False]
+    assert result[:, 0].tolist() == [1, 1, 2, 2, 0]
+    with pytest.raises(ValueError, match="contiguous"):
+        client.request(into=result.T)
+
+
+def test_large_messages_travel_while_neither_end_waits_for_them(pair):
+    server, client = pair
+    sent = np.arange(5_000_000)
+    result = np.zeros_like(sent)
+    call = client.request(arrays={"x": sent}, into=result)
+    eventually(lambda: server._requests, "the request to arrive")
+    request = server.receive(0)
+    request.reply(arrays=request.arrays)
+    eventually(lambda: result[-1], "the reply to arrive")
+    np.testing.assert_array_equal(call.result().arrays["x"], sent)
+
+
+def test_large_replies_of_several_threads_do_not_mix(pair):
+    server, client = pair
+    calls = [client.request({"n": n}) for n in range(12)]
+    requests = [server.receive() for _ in calls]
+    with ThreadPoolExecutor(4) as pool:
+        pool.map(lambda request: request.reply(arrays={"x": np.full(500_000, request.header["n"])}), requests)
+    assert [np.unique(call.result().arrays["x"]).tolist() for call in calls] == [[n] for n in range(12)]
+
+
+def test_a_client_that_does_not_read_holds_up_no_other(meeting, echo):
+    with bare_socket(echo, meeting.secret) as (peer, _):
+        for _ in range(30):
+            peer.sendall(request_bytes({}, {"x": np.zeros(LIMIT, np.uint8)}))
+        peer.sendall(request_bytes({"half": True})[:10])
+        assert still_answers(meeting)
 
 
 def test_replies_may_be_deferred_reordered_and_in_parts(pair):
@@ -225,41 +283,73 @@ def test_another_runs_secret_is_refused(meeting, echo, tmp_path):
     assert still_answers(meeting)
 
 
-@pytest.mark.parametrize("secret", [None, b"wrong"])
-def test_a_strangers_request_never_arrives(meeting, echo, secret):
-    with bare_socket(echo, secret) as (peer, disconnections):
-        with suppress(zmq.Again):
-            peer.send_multipart(encode("request", 1, {"stranger": True}, None, LIMIT), zmq.DONTWAIT)
-        assert disconnections.poll(30_000)
+def test_a_strangers_request_never_arrives(meeting, echo):
+    with bare_socket(echo) as (peer, _):
+        peer.sendall(bytes(2 * TOKEN_BYTES) + request_bytes({"stranger": True}))
+        assert read_to_the_end(peer)[len(GREETING) + TOKEN_BYTES :] == REFUSAL
     assert still_answers(meeting)
     assert echo.seen == [{"alive": True}]
 
 
-@pytest.mark.parametrize("revision", [b"\x00", b"\x01"])
-def test_old_protocols_without_a_handshake_are_refused(meeting, echo, revision):
-    (envelope,) = encode("request", 1, {"stranger": True}, None, LIMIT)
-    greeting = b"\xff" + bytes(8) + b"\x7f" + revision + b"\x05"
-    version_1, version_2 = b"\x01\x00" + bytes([len(envelope) + 1, 0]), b"\x00\x00" + bytes([0, len(envelope)])
-    for opening in (version_1, greeting + version_1, greeting + version_2):
-        with socket.create_connection((echo.ip, echo.port), 30) as peer, suppress(ConnectionError):
-            peer.sendall(opening + envelope)
-            while peer.recv(100):
-                pass
+def test_a_handshake_hides_the_secret_and_cannot_be_used_again(meeting, echo):
+    with bare_socket(echo, meeting.secret) as (_, handshake), bare_socket(echo) as (peer, _):
+        assert meeting.secret not in handshake
+        peer.sendall(handshake + request_bytes({"stranger": True}))
+        assert read_to_the_end(peer).endswith(REFUSAL)
     assert still_answers(meeting)
     assert echo.seen == [{"alive": True}]
+
+
+@pytest.mark.parametrize(
+    ("answer", "complaint"),
+    [
+        (GREETING + b"x" * 2 * TOKEN_BYTES, "does not have this run's secret"),
+        (b"HTTP/1.1 400 Bad Request\r\n", "is not part of this run, or has another version"),
+        (GREETING, "broke off the handshake"),
+    ],
+)
+def test_a_client_refuses_a_server_that_is_not_its_runs(meeting, answer, complaint):
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        connecting = pool.submit(Client, meeting, listener.getsockname(), timeout_s=30)
+        with listener.accept()[0] as peer, pytest.raises(TransportError, match=complaint):
+            peer.sendall(answer)
+            peer.shutdown(socket.SHUT_WR)
+            connecting.result()
 
 
 def test_random_bytes_and_silent_connections_do_not_stall_a_server(meeting, echo):
     dice = random.Random(0)
-    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"PLAIN".ljust(52, b"\0")
-    openings = [b"", greeting[:11], greeting, greeting + b"\x04\xff\x05HELLO", greeting + b"\x06" + b"\x7f" * 8]
     with ExitStack() as left_open:
         for _ in range(100):
-            peer = left_open.enter_context(socket.create_connection((echo.ip, echo.port)))
+            peer, _ = left_open.enter_context(bare_socket(echo))
             with suppress(ConnectionError):
-                peer.sendall(dice.choice(openings) + dice.randbytes(dice.choice([0, 1, 9, 300, 5000])))
+                peer.sendall(dice.randbytes(dice.choice([0, 1, 9, 64, 300, 5000])))
         assert still_answers(meeting)
     assert echo.seen == [{"alive": True}]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_STRANGERS", 1), ("HANDSHAKE_S", 0)])
+def test_silent_connections_are_closed_when_too_many_or_too_old(meeting, monkeypatch, limit, value):
+    monkeypatch.setattr(poller, "TICK_S", 0.01)
+    with Server(meeting, "server.0") as server, Client(meeting, "server.0") as client:
+        monkeypatch.setattr(rpc_server, limit, value)
+        with bare_socket(server) as (first, _), bare_socket(server):
+            assert len(read_to_the_end(first)) == len(GREETING) + TOKEN_BYTES
+        client.request({"n": 1})
+        assert server.receive().header == {"n": 1}
+
+
+def test_a_server_outlives_running_out_of_files(meeting, child):
+    child(
+        "import resource; server = Server(meeting, 'server.0'); resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))",
+        "for request in server: request.reply(request.header)",
+    )
+    server = SimpleNamespace(**meeting.lookup("server.0"))
+    assert still_answers(meeting)
+    with ExitStack() as left_open:
+        for _ in range(60):
+            left_open.enter_context(bare_socket(server))
+        assert still_answers(meeting)
 
 
 def envelope(*layouts, kind="request", number=1):
@@ -267,49 +357,48 @@ def envelope(*layouts, kind="request", number=1):
 
 
 MALFORMED = [
-    [b""],
-    [b"\xff\xfe"],
-    [b"[" * 60_000],
-    [b"9" * 60_000],
-    [b" " * 70_000 + envelope()],
-    [envelope(kind="reply")],
-    [envelope(number=-1)],
-    [envelope(), b"unannounced"],
-    [envelope(["x", "<f4", [2]])],
-    [envelope(["x", "<f4", [2]]), bytes(7)],
-    [envelope(["x", "|O", [1]]), bytes(8)],
-    [envelope(["x", "<f4", [-1]]), bytes(4)],
-    [envelope(["x", "<f4", [1.0]]), bytes(4)],
-    [envelope(["x", "<f4", [0, 10**30]]), b""],
-    [envelope(["x", "<f4", [1] * 100]), bytes(4)],
-    [envelope(*[["x", "|u1", [LIMIT]]] * 2), bytes(LIMIT), bytes(LIMIT)],
-    [envelope(*[["x", "|u1", [0]]] * 300), *[b""] * 300],
+    b"",
+    b"\xff\xfe",
+    b"[" * 60_000,
+    b"9" * 60_000,
+    b" " * 70_000 + envelope(),
+    envelope(kind="reply"),
+    envelope(number=-1),
+    envelope(["x", "|O", [1]]),
+    envelope(["x", "<f4", [-1]]),
+    envelope(["x", "<f4", [1.0]]),
+    envelope(["x", "<f4", [0, 10**30]]),
+    envelope(["x", "<f4", [0, 2**62, 2**62]]),
+    envelope(["x", "<f4", [10**4000] * 2]),
+    envelope(["x", "<f4", [1] * 100]),
+    envelope(["x", "|u1", [LIMIT]], ["y", "|u1", [LIMIT]]),
+    envelope(*[[str(n), "|u1", [0]] for n in range(300)]),
 ]
 
 
 def test_malformed_messages_are_rejected(meeting, echo, capsys):
-    with bare_socket(echo, meeting.secret) as (peer, _):
-        for frames in MALFORMED:
-            peer.send_multipart(frames)
-            assert json.loads(peer.recv())[0] == "rejected", frames[0][:80]
+    for malformed in MALFORMED:
+        with bare_socket(echo, meeting.secret) as (peer, _):
+            with suppress(ConnectionError):
+                peer.sendall(len(malformed).to_bytes(4, "little") + malformed)
+            assert json.loads(read_to_the_end(peer)[4:])[0] == "rejected", malformed[:80]
     assert (echo.dropped, echo.seen) == (len(MALFORMED), [])
     assert 0 < capsys.readouterr().err.count("server.0 dropped a message") < len(MALFORMED)
     assert still_answers(meeting)
 
 
-def test_every_damaged_message_gets_an_answer(meeting, echo):
+def test_a_server_outlives_damaged_messages(meeting, echo):
     dice = random.Random(0)
-    good = encode("request", 7, {"op": "pull"}, {"keys": np.arange(5), "rows": np.ones((2, 3), np.float32)}, LIMIT)
-    with bare_socket(echo, meeting.secret) as (peer, _):
-        for _ in range(2000):
-            frames = [bytes(frame) for frame in good]
-            index = dice.choice([0, 0, 0, 1, 2])
-            frame, at = frames[index], dice.randrange(len(frames[index]))
-            changed = frame[:at] + bytes([dice.choice(b'0123456789-[]{}",.e\xff')]) + frame[at + 1 :]
-            frames[index : index + 1] = dice.choice([[frame[:at]], [changed], [dice.randbytes(at)], [], [frame] * 2])
-            peer.send_multipart(frames)
-            assert json.loads(peer.recv_multipart()[0])[0] in ("rejected", "reply")
-    assert echo.dropped > 1000
+    good = request_bytes({"op": "pull"}, {"keys": np.arange(2), "rows": np.ones((2, 1), np.float32)})
+    for _ in range(300):
+        at = dice.randrange(len(good))
+        inserted = dice.choice([b"", bytes([dice.choice(b'0123456789-[]{}",.e\xff')]), dice.randbytes(at)])
+        with bare_socket(echo, meeting.secret) as (peer, _):
+            peer.sendall(good[:at] + inserted + good[at + 1 :])
+            with suppress(OSError):
+                peer.shutdown(socket.SHUT_WR)
+            read_to_the_end(peer)
+    assert echo.dropped > 150
     assert still_answers(meeting)
 
 
@@ -319,8 +408,8 @@ def test_size_limits_at_both_ends(meeting, echo):
         for header, arrays in [({}, {"x": too_much}), ({"x": "x" * 70_000}, {}), ({}, {"x": np.array([None])})]:
             with pytest.raises(BadMessage):
                 client.request(header, arrays)
-    for arrays, complaint in [({"x": too_much}, "lost the connection"), ({"x": half, "y": half}, "over the limit")]:
-        with Client(meeting, "server.0") as client, pytest.raises(TransportError, match=complaint):
+    for arrays in [{"x": too_much}, {"x": half, "y": half}, {"x": np.zeros(30 * LIMIT, np.uint8)}]:
+        with Client(meeting, "server.0") as client, pytest.raises(TransportError, match=r"lost .* over the limit"):
             client.call(arrays=arrays)
     assert still_answers(meeting)
 
@@ -414,7 +503,15 @@ def test_an_unknown_or_second_sender_is_turned_away(meeting, name, complaint):
             assert taking.result() == []
 
 
-def test_closing_leaves_no_thread(meeting):
+def test_closing_leaves_no_thread_and_may_be_repeated(meeting):
     before = set(threading.enumerate())
-    Server(meeting, "server.0").close()
-    eventually(lambda: set(threading.enumerate()) <= before, "the authenticator to end")
+    with Server(meeting, "server.0") as server, Client(meeting, "server.0") as client:
+        call = client.request()
+        request = server.receive()
+        client.close()
+        server.close()
+        assert set(threading.enumerate()) <= before
+        assert (server.receive(), request.reply()) == (None, False)
+        for attempt in (call.result, client.request):
+            with pytest.raises(TransportError, match="is closed"):
+                attempt()

@@ -16,30 +16,32 @@ from rounds import other_process, require, serve_rounds
 
 from submitter.stage import Meeting
 from submitter_plugins.stages.transport import Client, Server
+from submitter_plugins.stages.transport.connection import tcp_socket
 
 TRIPS_PER_ROUND = 300
 
 
 def tcp_echo(meeting: Meeting, size: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with tcp_socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
         meeting.publish("echo", listener.getsockname())
         peer, inbox = listener.accept()[0], bytearray(size)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while peer.recv_into(inbox, size, socket.MSG_WAITALL):
             peer.sendall(inbox)
 
 
 @contextmanager
 def tcp(meeting: Meeting, size: int):
-    """Both ends know the size, and reuse one buffer."""
+    """Both ends know the size, and reuse one buffer. The sockets have the same options as ours."""
 
     def round_trip(payload: np.ndarray) -> np.ndarray:
         peer.sendall(payload)
         peer.recv_into(inbox, size, socket.MSG_WAITALL)
         return inbox
 
-    with socket.create_connection(tuple(meeting.lookup("echo"))) as peer:
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with tcp_socket() as peer:
+        peer.connect(tuple(meeting.lookup("echo")))
         inbox = np.empty(size, np.uint8)
         yield round_trip
 

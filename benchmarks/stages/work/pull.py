@@ -4,6 +4,7 @@ A contender is a context that gives a function from keys to rows.
 """
 
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -26,25 +27,29 @@ def rows_of(keys: np.ndarray) -> np.ndarray:
     return keys.astype(np.float32)[:, None] + np.arange(WIDTH, dtype=np.float32)
 
 
-def serve_table(meeting, count: int) -> None:
+def serve_table(meeting, stored: Path) -> None:
     from submitter_plugins.stages.table import Table
     from submitter_plugins.stages.table.server import serve_tables
 
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-    serve_tables(meeting, {"rows": Table.from_rows(np.arange(count), rows_of(np.arange(count)), shards=4)}, 0)
+    serve_tables(meeting, {"rows": Table.load(stored)}, 0)
 
 
 @contextmanager
-def table(folder: Path, count: int, over_tcp: bool = False):
+def table(folder: Path, count: int, over_tcp: bool = False, scattered: bool = False):
+    """A stored table, served as in training. Its keys are node numbers, or with `scattered` are spread as hashes are."""
     from submitter.stage import Meeting
     from submitter_plugins.stages.table import client as clients
+    from submitter_plugins.stages.table import write_table
     from submitter_plugins.stages.table.client import TableClient
 
     if over_tcp:
         clients.MIN_SHARED_VALUES = sys.maxsize
+    shift = 40 if scattered else 0
+    write_table(folder / "table", np.arange(count) << shift, lambda keys: rows_of(keys >> shift), WIDTH, shards=4)
     meeting = Meeting.create(folder / "meeting", {"server": 1})
-    with other_process(serve_table, meeting, count), TableClient(meeting) as client:
-        yield partial(client.pull, "rows")
+    with other_process(serve_table, meeting, folder / "table"), TableClient(meeting) as client:
+        yield (lambda keys: client.pull("rows", keys << shift)) if scattered else partial(client.pull, "rows")
 
 
 @cache
@@ -58,6 +63,17 @@ def select_rows(count: int, keys):
     return tensor_of_rows(count).index_select(0, keys)
 
 
+def unpace_sockets() -> None:
+    """Give this process's sockets the congestion control that ours choose."""
+    from submitter_plugins.stages.transport.connection import avoid_pacing
+
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            opened = socket.socket(fileno=descriptor)
+            avoid_pacing(opened)
+            opened.detach()
+
+
 def join_rpc(rank: int, folder: Path, carriers: dict[str, list[str]]) -> None:
     from torch.distributed import rpc
 
@@ -65,6 +81,7 @@ def join_rpc(rank: int, folder: Path, carriers: dict[str, list[str]]) -> None:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=2, init_method=f"file://{folder}/store", **carriers)
     rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
+    unpace_sockets()
     if rank:
         rpc.shutdown()  # serves until the other rank leaves too
 
@@ -89,6 +106,8 @@ def with_rpc(folder: Path, count: int, in_pieces: bool, **carriers: list[str]):
     with other_process(join_rpc, 1, folder, carriers):
         join_rpc(0, folder, carriers)
         rpc.rpc_sync("1", select_rows, (count, torch.tensor([0])))
+        rpc.rpc_sync("1", unpace_sockets)
+        unpace_sockets()
         yield pull_in_pieces if in_pieces else pull_at_once
         rpc.shutdown()
 
@@ -134,6 +153,8 @@ def take(_folder: Path, count: int):
 CONTENDERS = {
     "table": table,
     "table_over_tcp": partial(table, over_tcp=True),
+    "scattered_keys": partial(table, scattered=True),
+    "scattered_keys_over_tcp": partial(table, over_tcp=True, scattered=True),
     "rpc": partial(with_rpc, in_pieces=False, **OVER_TCP),
     "rpc_in_pieces": partial(with_rpc, in_pieces=True, **OVER_TCP),
     "rpc_shared_memory": partial(with_rpc, in_pieces=True),

@@ -116,7 +116,8 @@ class TableClient(Closing):
             rank: Message(header | self._offer_buffer(rank, len(share) * width), {"keys": keys[share]})
             for rank, share in shares.items()
         }
-        for rank, part in self._request(requests):
+        # The rows of a single owner are in the caller's order, so the network can deliver them to their place.
+        for rank, part in self._request(requests, into=pulled if len(shares) == 1 else None):
             start, rows = part.header["start"], part.arrays.get("rows")
             if rows is None:
                 count = part.header[ROW_COUNT_KEY]
@@ -127,7 +128,7 @@ class TableClient(Closing):
             positions = shares[rank][start:][: len(rows)]
             if rows.shape != (len(positions), width):  # the kernel checks no bounds
                 raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
-            if len(shares) == 1:  # a plain copy is faster than a scatter
+            if len(shares) == 1:  # NumPy skips the copy of rows that are already there
                 pulled[start : start + len(rows)] = rows
             else:
                 copy_rows(rows, np.arange(len(rows)), pulled, positions)
@@ -217,13 +218,13 @@ class TableClient(Closing):
         return self._request(dict.fromkeys(ranks, Message(header)))
 
     def _request(
-        self, requests: Mapping[int, Message], timeout_s: float | None = None
+        self, requests: Mapping[int, Message], timeout_s: float | None = None, into: Floats | None = None
     ) -> Iterator[tuple[int, Message]]:
         """Send each rank its request, and yield the parts of the replies. Remote owners work in parallel."""
         replies = {rank: self._local[rank].answer(requests[rank]) for rank in requests if rank in self._local}
         for rank, request in requests.items():
             if rank in self._remote:
-                replies[rank] = self._remote[rank].request(request.header, request.arrays).parts(timeout_s)
+                replies[rank] = self._remote[rank].request(request.header, request.arrays, into=into).parts(timeout_s)
         for rank, parts in replies.items():
             try:
                 for part in parts:

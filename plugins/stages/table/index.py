@@ -39,10 +39,19 @@ def _slot(key: np.uint64, probe: int, slot_count: int) -> np.uint64:
     return (mix(key) + np.uint64(probe)) & np.uint64(slot_count - 1)
 
 
+@kernel(readonly(types.uint64, 2), types.uint64)
+def prefetch_slots(slots: Keys, key: np.uint64) -> None:
+    """Start loading a key's slot and the next three. They seldom all lie in one cache line."""
+    first = 2 * np.int64(_slot(key, 0, len(slots)))
+    prefetch(slots, first)
+    prefetch(slots, first + 7)
+
+
 @kernel(types.uint64[:, ::1], readonly(types.uint64), types.int64)
 def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
     """Insert keys into `slots`. Return the position of the first repeated key, or NOT_FOUND."""
     for row, key in enumerate(keys):
+        prefetch_slots(slots, ahead(keys, row, 48))
         for probe in range(len(slots)):
             slot = _slot(key, probe, len(slots))
             if slots[slot, 1] == EMPTY:
@@ -54,15 +63,21 @@ def _insert(slots: Keys, keys: Keys, first_row: int) -> int:
     return NOT_FOUND
 
 
+@kernel(readonly(types.uint64, 2), types.uint64)
+def find_row(slots: Keys, key: np.uint64) -> np.uint64:
+    """Return a key's row number, or EMPTY."""
+    for probe in range(len(slots)):
+        slot = _slot(key, probe, len(slots))
+        if slots[slot, 0] == key or slots[slot, 1] == EMPTY:
+            return np.uint64(slots[slot, 1])
+    return EMPTY
+
+
 @kernel(readonly(types.uint64, 2), readonly(types.uint64))
 def find_rows(slots: Keys, keys: Keys) -> Int64s:
     """Return each key's row number. A missing key gives NOT_FOUND, which is EMPTY read as a signed number."""
     found = np.empty(len(keys), np.int64)
     for position, key in enumerate(keys):
-        prefetch(slots, 2 * np.int64(_slot(ahead(keys, position, 48), 0, len(slots))))
-        for probe in range(len(slots)):
-            slot = _slot(key, probe, len(slots))
-            if slots[slot, 0] == key or slots[slot, 1] == EMPTY:
-                break
-        found[position] = np.int64(slots[slot, 1])
+        prefetch_slots(slots, ahead(keys, position, 48))
+        found[position] = np.int64(find_row(slots, key))
     return found

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Array, Floats, Int64s, Keys
 from ..storage import FIRST_FORMAT, AnyPath, FolderReader, FolderWriter
+from .gather import Gatherer, other_ranks_shard
 from .index import build_index
 from .keys import as_keys, partition
 from .shard import Embedding, MissingKey, Shard, SparseShard
@@ -20,6 +21,8 @@ from .sparse import SPARSE_PIECE_ROWS, SparseRows, checked_sparse, merge_rows
 KIND = "table"
 SPARSE_FORMAT = 2
 PIECE_BYTES = 32 << 20
+THREAD_VALUES = 1 << 20
+"""How many values of a pull one thread copies at a time."""
 
 ResultT = TypeVar("ResultT")
 
@@ -54,6 +57,12 @@ class Table:
         """Whether the rows are stored as `SparseRows`, so that `pull_sparse` is the cheaper way to get them."""
         self._shards = shards
         self._map = map if threads == 1 else ThreadPoolExecutor(threads).map
+        self._gatherer = None
+        if embedding is None and not sparse:
+            stored = {number: shard.snapshot() for number, shard in shards.items()}
+            self._gatherer = Gatherer(
+                {n: (each["slots"], each["rows"]) for n, each in stored.items()}, shard_count, width
+            )
 
     def __len__(self) -> int:
         return sum(map(len, self._shards.values()))
@@ -139,7 +148,13 @@ class Table:
         if len(rows) != len(keys):  # the kernel checks no bounds
             raise ValueError(f"{len(keys)} keys need as many rows, not {len(rows)}")
         self.checked_width(rows.shape[1])
-        self._on_shards(keys, lambda shard, positions: shard.pull(keys[positions], rows, positions))
+        if self._gatherer is None:
+            self._on_shards(keys, lambda shard, positions: shard.pull(keys[positions], rows, positions))
+        elif rows.size <= THREAD_VALUES:
+            self._gatherer.pull_into(rows, keys)
+        else:
+            pieces = -(-rows.size // THREAD_VALUES)
+            list(self._map(self._gatherer.pull_into, np.array_split(rows, pieces), np.array_split(keys, pieces)))
 
     def preload(self, keys: ArrayLike) -> None:
         """Make the rows of these keys ready in memory, for later pulls."""
@@ -163,7 +178,7 @@ class Table:
     def _on_shards(self, keys: Keys, work: Callable[[Any, Int64s], ResultT]) -> list[ResultT]:
         shares = {number: share for number, share in enumerate(partition(keys, self.shard_count)) if len(share)}
         for number in shares.keys() - self._shards.keys():
-            raise MissingKey(int(keys[shares[number][0]]), f": another rank owns its shard, {number}")
+            raise MissingKey(int(keys[shares[number][0]]), other_ranks_shard(number))
         return list(self._map(work, [self._shards[number] for number in shares], shares.values()))
 
 

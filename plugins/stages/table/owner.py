@@ -16,8 +16,8 @@ from .local import Table
 from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, BufferCache
 from .sparse import SPARSE_PIECE_ROWS
 
-PIECE_VALUES = 1 << 20
-"""Rows go out in pieces of 4 MB, so that one travels while the next is gathered."""
+PIECE_VALUES = 1 << 18
+"""Rows go out in pieces of 1 MB, so that one travels while the next is gathered, and is still in the cache."""
 
 
 class TableOwner:

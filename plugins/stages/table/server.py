@@ -53,6 +53,8 @@ class TableServer:
                         threading.Thread(target=self._answer, args=(request,), daemon=True).start()
                     case "pass_pull" | "save":
                         background.submit(self._answer, request)
+                    case _ if self._threads == 1:  # saves the hop to another thread
+                        self._answer(request)
                     case _:
                         foreground.submit(self._answer, request)
             self.stop()  # lets a `stop` in another thread finish before the server is closed

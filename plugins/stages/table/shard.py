@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 
 from ..arrays import Array, Floats, Int64s, Keys
 from ..kernels import ahead, below, derive_key, kernel, mix, prefetch, readonly
@@ -175,13 +176,20 @@ def _enlarged(rows: Floats, min_rows: int) -> Floats:
     return larger
 
 
+@register_jitable
+def prefetch_row(values: Floats, start: int, width: int) -> None:
+    """Start loading a row's first few cache lines. The processor prefetches the rest by itself."""
+    leading = min(width, 4 * _CACHE_LINE_VALUES)
+    for column in range(0, leading, _CACHE_LINE_VALUES):
+        prefetch(values, start + column)
+    prefetch(values, start + leading - 1)
+
+
 @kernel(readonly(types.float32, 2), readonly(types.int64), types.float32[:, ::1], readonly(types.int64))
 def copy_rows(rows: Floats, found: Int64s, pulled: Floats, positions: Int64s) -> None:
     """Copy `rows[found]` to `pulled[positions]`, as many columns as `pulled` has. Bounds are not checked."""
     for index in range(len(found)):
-        # Only a row's first few cache lines need this. The processor prefetches the rest by itself.
-        for column in range(0, min(pulled.shape[1], 4 * _CACHE_LINE_VALUES) + 1, _CACHE_LINE_VALUES):
-            prefetch(rows, ahead(found, index, 16) * rows.shape[1] + column)
+        prefetch_row(rows, ahead(found, index, 32) * rows.shape[1], pulled.shape[1])
         row, position = np.uint64(found[index]), np.uint64(positions[index])
         for column in range(pulled.shape[1]):
             pulled[position, column] = rows[row, column]

@@ -1,4 +1,4 @@
-"""Requests and replies between the roles of a run, over ZeroMQ. `streams` adds one-way streams.
+"""Requests and replies between the roles of a run, over TCP. `streams` adds one-way streams.
 
     with Server(meeting, "server.0") as server:
         for request in server:                     # until another thread calls server.stop()
@@ -14,11 +14,10 @@ A header is a small JSON object. Arrays are sent without a copy, so leave them u
 Received arrays are writable, aligned and the receiver's to keep.
 """
 
-from .base import Closing, RemoteError, Timeout, TransportError
+from .base import TIMEOUT_S, Closing, RemoteError, Timeout, TransportError
 from .frames import BadMessage, Message
 from .rpc_client import Client, Peer
 from .rpc_server import Request, Server
-from .sockets import TIMEOUT_S
 from .streams import Receiver, Sender
 
 __all__ = [

@@ -1,10 +1,13 @@
-"""The transport's errors, and the base class of everything that holds a connection."""
+"""The transport's errors and timeout, and the base class of everything that holds a connection."""
 
 from abc import ABC, abstractmethod
 
 from typing_extensions import Self
 
 from submitter import SubmitError
+
+TIMEOUT_S = 300.0
+"""The default timeout of every wait."""
 
 
 class TransportError(SubmitError):

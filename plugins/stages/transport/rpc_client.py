@@ -3,45 +3,47 @@
 from __future__ import annotations
 
 import itertools
-import os
+import math
+import socket
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
-import zmq
-from zmq.utils.monitor import recv_monitor_message
+import numpy as np
+from numpy.typing import NDArray
 
 from submitter.stage import Meeting
 
-from .base import Closing, RemoteError, Timeout, TransportError
-from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, decode, encode
-from .sockets import TIMEOUT_S, has_input, open_socket, password, send_frames, waiting_frames
+from .base import TIMEOUT_S, Closing, RemoteError, Timeout, TransportError
+from .connection import Connection, tcp_socket
+from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, Reading, encode, read_message
+from .handshake import HandshakeFailed, greet_server
+from .poller import Poller
 
 Peer = str | tuple[str, int]
 """A name published in the meeting, or an ip and a port."""
 
-_DRAIN_MS = 50
-_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH
-_NOT_A_PEER = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_DISCONNECTED
+_RETRY_S = 0.1
 
 
 class Call:
     """An outstanding request. Iterating gives the parts of its reply as they arrive."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, into: NDArray[Any] | None = None) -> None:
         self._client = client
         self._parts: deque[Message] = deque()
         self._failure: str | None = None
         self._ended = False
+        self._room = None if into is None else into.reshape(-1)
+        """The rest of `into`, which no part has filled."""
 
     def parts(self, timeout_s: float | None = None) -> Iterator[Message]:
         """Yield the parts of the reply. `timeout_s` applies to each part, and defaults to the client's timeout."""
         timeout_s = self._client.timeout_s if timeout_s is None else timeout_s
         while True:
-            deadline = time.monotonic() + timeout_s
-            while not self._parts and not self._ended:
-                if not self._client._receive(deadline):
-                    raise Timeout(f"{self._client} did not answer within {timeout_s:g} s")
+            if not self._has_news():
+                self._client._wait_for(self, timeout_s)
             if self._parts:
                 yield self._parts.popleft()
             elif self._failure is not None:
@@ -56,6 +58,9 @@ class Call:
         """Wait for the whole reply, and return its last part, which is usually the only one. Call this only once."""
         return deque(self.parts(timeout_s), maxlen=1).pop()
 
+    def _has_news(self) -> bool:
+        return self._ended or bool(self._parts)
+
 
 class Client(Closing):
     """A connection to one server, made before the constructor returns. Only one thread may use it at a time.
@@ -69,44 +74,44 @@ class Client(Closing):
         self.timeout_s, self.max_bytes = timeout_s, max_bytes
         if isinstance(peer, str):
             published = meeting.lookup(peer, timeout_s)
-            self.name, self.address = peer, f"{published['ip']}:{published['port']}"
+            self.name, ip, port = peer, published["ip"], published["port"]
         else:
-            self.name, self.address = "the peer", f"{peer[0]}:{peer[1]}"
+            self.name, ip, port = "the peer", *peer
+        self.address = f"{ip}:{port}"
         self._calls: dict[int, Call] = {}
         self._numbers = itertools.count(1)
+        self._is_admitted = False
         self._broken: str | None = None
-        self._socket = open_socket(zmq.Context.instance(), zmq.DEALER, max_bytes)
-        self._socket.rcvhwm = 0
-        self._socket.plain_username, self._socket.plain_password = b"run", password(meeting.secret)
-        self._events = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | _REFUSED | _NOT_A_PEER,
-            f"inproc://events-{os.urandom(8).hex()}",
-        )
+        """Why the connection has ended, if more is known than that it was lost."""
+        deadline = time.monotonic() + timeout_s
+        connected = self._connect((ip, port), deadline, is_listening=isinstance(peer, str))
+        self._poller = Poller()
+        self._connection = Connection(connected, self._poller, lambda new: self._converse(new, meeting.secret))
+        self._poller.start()
         try:
-            self._connect(is_listening=isinstance(peer, str))
+            self._await_handshake(deadline)
         except BaseException:
             self.close()
             raise
-        self._activity = zmq.Poller()
-        self._activity.register(self._socket, zmq.POLLIN)
-        self._activity.register(self._events, zmq.POLLIN)
 
     def __str__(self) -> str:
         return f"{self.name} at {self.address}"
 
-    def request(self, header: Header | None = None, arrays: Arrays | None = None) -> Call:
-        """Send a request without blocking. The returned `Call` gives the reply."""
-        if self._broken:
-            raise TransportError(self._broken)
-        # ZeroMQ would reconnect, perhaps to a new server on that port. Replies that have arrived can still be read.
-        if has_input(self._events):
-            raise TransportError(f"lost the connection to {self}")
+    def request(
+        self, header: Header | None = None, arrays: Arrays | None = None, *, into: NDArray[Any] | None = None
+    ) -> Call:
+        """Send a request without blocking. The returned `Call` gives the reply.
+
+        The reply's arrays of the same type as `into` are received there, one after another, as far as they fit.
+        """
+        if into is not None and not (into.flags.c_contiguous and into.flags.writeable):
+            raise ValueError("`into` must be contiguous and writable")
+        if self._has_ended():
+            raise self._lost()
         number = next(self._numbers)
-        try:
-            send_frames(self._socket, encode("request", number, header, arrays, self.max_bytes))
-        except zmq.Again:
-            raise self._mark_broken(f"lost the connection to {self}") from None
-        call = self._calls[number] = Call(self)
+        buffers = encode("request", number, header, arrays, self.max_bytes)
+        call = self._calls[number] = Call(self, into)
+        self._connection.send(buffers)  # if that fails, the call finds out why
         return call
 
     def call(self, header: Header | None = None, arrays: Arrays | None = None) -> Message:
@@ -115,62 +120,85 @@ class Client(Closing):
 
     def close(self) -> None:
         """Close the connection, and abandon any outstanding requests."""
-        self._broken = self._broken or f"the connection to {self} is closed"
-        if not self._socket.closed:
-            self._socket.disable_monitor()
-            self._events.close(0)
-            self._socket.close()
+        if not self._connection.closed:
+            self._broken = self._broken or f"the connection to {self} is closed"
+        self._poller.wake()  # ends another thread's wait
+        self._poller.stop()
+        self._connection.close()
+        self._poller.close()
 
-    def _connect(self, is_listening: bool) -> None:
-        """Connect, and wait for the handshake.
+    def _connect(self, address: tuple[str, int], deadline: float, is_listening: bool) -> socket.socket:
+        """Return a connected socket.
 
         A server that has published its address was already listening, so a closed port means that it has died. A server
         given by ip and port may not have started yet, so we keep trying.
         """
-        deadline = time.monotonic() + self.timeout_s
-        try:
-            self._socket.connect(f"tcp://{self.address}")
-        except zmq.ZMQError as error:
-            raise TransportError(f"cannot reach {self}: {error.strerror}") from None
-        while (left_s := deadline - time.monotonic()) > 0 and self._events.poll(int(1000 * left_s) + 1):
-            event = recv_monitor_message(self._events)["event"]
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                return
-            if event == _REFUSED:
-                raise TransportError(f"{self} refused this run's secret")
-            if event & _NOT_A_PEER:
-                raise TransportError(f"{self} broke off the handshake: it has died, or is not part of this run")
-            if is_listening:
-                raise TransportError(f"cannot reach {self}: it has ended, or there is no route to it")
+        while (left_s := deadline - time.monotonic()) > 0:
+            attempt = tcp_socket()
+            try:
+                attempt.settimeout(left_s)
+                attempt.connect(address)
+                # A local port on which nobody listens can be picked as our own end, and so connect to itself.
+                if attempt.getsockname() == attempt.getpeername():
+                    raise ConnectionRefusedError
+                return attempt
+            except (OSError, OverflowError) as error:
+                attempt.close()
+                if isinstance(error, OverflowError):
+                    raise TransportError(f"cannot reach {self}: {error}") from None
+                if is_listening and not isinstance(error, TimeoutError):
+                    raise TransportError(f"cannot reach {self}: it has ended, or there is no route to it") from None
+            time.sleep(min(_RETRY_S, max(0, deadline - time.monotonic())))
         raise Timeout(f"cannot reach {self} within {self.timeout_s:g} s")
 
-    def _receive(self, deadline: float) -> bool:
-        """Receive one message, and pass it to its `Call`. Return False if none arrives before the deadline."""
-        if self._broken:
-            raise TransportError(self._broken)
-        while (frames := waiting_frames(self._socket)) is None:
-            ready = dict(self._activity.poll(max(0, int(1000 * (deadline - time.monotonic()) + 1))))
-            if not ready:
-                return False
-            # After the handshake, any event means a disconnect. Messages that were sent before it are still read.
-            if self._socket not in ready and not self._socket.poll(_DRAIN_MS):
-                raise self._mark_broken(f"lost the connection to {self}")
+    def _await_handshake(self, deadline: float) -> None:
+        if not self._poller.run_until(lambda: self._is_admitted or self._has_ended(), deadline):
+            raise Timeout(f"cannot reach {self} within {self.timeout_s:g} s")
+        if not self._is_admitted:
+            unexplained = f"{self} broke off the handshake: it has died, or is not part of this run"
+            raise TransportError(self._broken or unexplained)
+
+    def _wait_for(self, call: Call, timeout_s: float) -> None:
+        """Wait until the next part or the end of a reply has arrived."""
+        if not self._poller.run_until(lambda: call._has_news() or self._has_ended(), time.monotonic() + timeout_s):
+            raise Timeout(f"{self} did not answer within {timeout_s:g} s")
+        if not call._has_news():
+            raise self._lost()
+
+    def _has_ended(self) -> bool:
+        return self._connection.closed or self._broken is not None
+
+    def _lost(self) -> TransportError:
+        self.close()
+        return TransportError(self._broken or f"lost the connection to {self}")
+
+    def _converse(self, connection: Connection, secret: bytes) -> Reading[None]:
+        """Read all that the server sends, and pass each message to its `Call`."""
         try:
-            kind, number, message = decode(frames, self.max_bytes)
+            yield from greet_server(connection.send, secret)
+            self._is_admitted = True
+            while not self._broken:
+                self._deliver(*(yield from read_message(self.max_bytes, self._allocate)))
+        except HandshakeFailed as error:
+            self._broken = f"{self} {error}"
         except BadMessage as error:
-            raise self._mark_broken(f"{self} sent a bad message: {error}") from None
+            self._broken = f"lost the connection to {self}, which sent a bad message: {error}"
+
+    def _allocate(self, number: int, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        call = self._calls.get(number)
+        if call is None or call._room is None or call._room.dtype != dtype or math.prod(shape) > len(call._room):
+            return np.empty(shape, dtype)
+        array = call._room[: math.prod(shape)].reshape(shape)
+        call._room = call._room[array.size :]
+        return array
+
+    def _deliver(self, kind: str, number: int, message: Message) -> None:
         if kind == "rejected":
-            raise self._mark_broken(f"{self} rejected a message: {message.header.get('reason')}")
-        if kind != "ping" and (call := self._calls.get(number)):
+            self._broken = f"lost the connection to {self}, which rejected a message: {message.header.get('reason')}"
+        elif call := self._calls.get(number):
             if kind == "error":
                 call._failure = str(message.header.get("reason"))
             else:
                 call._parts.append(message)
             if kind != "part":
                 self._calls.pop(number)._ended = True
-        return True
-
-    def _mark_broken(self, reason: str) -> TransportError:
-        self._broken = reason
-        self.close()
-        return TransportError(reason)

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import os
-import select
+import errno
+import socket
 import sys
-import threading
 import time
-import weakref
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import zmq
-
 from submitter.stage import Meeting
 
-from .base import Closing, TransportError
-from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, decode, encode
-from .sockets import TIMEOUT_S, has_input, open_socket, send_frames, start_authenticator, waiting_frames
+from .base import TIMEOUT_S, Closing, TransportError
+from .connection import Connection, tcp_socket
+from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, Reading, encode, read_message
+from .handshake import HandshakeFailed, admit_client
+from .poller import Poller
 
-_FLUSH_MS = 5_000
+HANDSHAKE_S = 30.0
+MAX_STRANGERS = 512
+"""How many connections may be in their handshake. One more ends the oldest, so that they cannot use up all files."""
+_FLUSH_S = 5.0
+_OUT_OF_FILES_PAUSE_S = 0.05
 _MAX_REPORTED_DROPS = 10
 _MAX_ERROR_LENGTH = 4_000
 
@@ -32,7 +36,7 @@ class Request:
     header: dict[str, Any]
     arrays: dict[str, Any]
     _server: Server
-    _route: bytes
+    _route: Connection
     _number: int
 
     def reply(self, header: Header | None = None, arrays: Arrays | None = None, *, more: bool = False) -> bool:
@@ -44,13 +48,13 @@ class Request:
         return self._send("error", {"reason": reason[:_MAX_ERROR_LENGTH]})
 
     def same_client(self, other: Request) -> bool:
-        return self._route == other._route
+        return self._route is other._route
 
     def client_is_connected(self) -> bool:
-        return self._send("ping")
+        return not self._route.closed
 
     def _send(self, kind: str, header: Header | None = None, arrays: Arrays | None = None) -> bool:
-        return self._server._send([self._route, *encode(kind, self._number, header, arrays, self._server.max_bytes)])
+        return self._route.send(encode(kind, self._number, header, arrays, self._server.max_bytes))
 
 
 class Server(Closing):
@@ -64,45 +68,36 @@ class Server(Closing):
     ) -> None:
         self.name, self.ip, self.max_bytes = name, ip or meeting.address, max_bytes
         self.dropped = 0
-        """How many malformed messages were ignored."""
+        """How many malformed messages were rejected. Each ends its connection."""
         self._stopped = False
-        self._lock = threading.Lock()
-        self._is_waiting = False
-        self._context = zmq.Context()
-        start_authenticator(self._context, meeting.secret)
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        # The descriptor stays open after `close`, because another thread may call `stop` at any time.
-        weakref.finalize(self, os.close, self._wake)
-        self._socket = open_socket(self._context, zmq.ROUTER, max_bytes)
-        self._socket.plain_server = True
-        self._socket.zap_domain = b"run"
-        self._socket.router_mandatory = True
-        self._activity = select.poll()
-        self._activity.register(self._socket.fileno(), select.POLLIN)
-        self._activity.register(self._wake, select.POLLIN)
+        self._secret = meeting.secret
+        self._requests: deque[Request] = deque()
+        self._clients: set[Connection] = set()
+        self._strangers: dict[Connection, float] = {}
+        """When each unfinished handshake began, oldest first."""
+        self._listener = tcp_socket()
         try:
-            self._socket.bind(f"tcp://{self.ip}:{port or '*'}")
-        except zmq.ZMQError as error:
+            self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._listener.bind((self.ip, port))
+            self._listener.listen(socket.SOMAXCONN)
+        except (OSError, OverflowError) as error:
+            self._listener.close()
+            raise TransportError(f"{name} cannot listen on {self.ip}:{port}: {error.args[-1]}") from None
+        self._listener.setblocking(False)
+        self.port: int = self._listener.getsockname()[1]
+        self._poller = Poller(self._dismiss_slow_strangers)
+        self._poller.watch(self._listener, self._accept)
+        self._poller.start()
+        try:
+            meeting.publish(name, {"ip": meeting.address if self.ip == "0.0.0.0" else self.ip, "port": self.port})
+        except BaseException:
             self.close()
-            raise TransportError(f"{name} cannot listen on {self.ip}:{port}: {error.strerror}") from None
-        self.port = int(self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        meeting.publish(name, {"ip": meeting.address if self.ip == "0.0.0.0" else self.ip, "port": self.port})
+            raise
 
     def receive(self, timeout_s: float = TIMEOUT_S) -> Request | None:
         """Return the next request, or None after `timeout_s` or once the server is stopped."""
-        deadline = time.monotonic() + timeout_s
-        while not self._stopped:
-            with self._lock:
-                frames = waiting_frames(self._socket)
-                self._is_waiting = frames is None
-            if frames and (request := self._parse(frames)):
-                return request
-            left_s = deadline - time.monotonic()
-            if left_s <= 0:
-                break
-            if not frames and (self._wake, select.POLLIN) in self._activity.poll(1000 * left_s):
-                os.eventfd_read(self._wake)
-        return None
+        self._poller.run_until(lambda: self._stopped or bool(self._requests), time.monotonic() + timeout_s)
+        return self._requests.popleft() if self._requests and not self._stopped else None
 
     def __iter__(self) -> Iterator[Request]:
         """Yield every request until `stop` is called, however long the server is idle."""
@@ -113,44 +108,66 @@ class Server(Closing):
     def stop(self) -> None:
         """Make `receive` return None from now on."""
         self._stopped = True
-        # No lock, so that a signal handler may call this.
-        os.eventfd_write(self._wake, 1)
+        self._poller.wake()
 
     def close(self) -> None:
         """Free the port, after waiting up to a few seconds for replies that are still being sent."""
-        with self._lock:
-            if self._socket.closed:
-                return
-            self._stopped = True
-            self._socket.close(_FLUSH_MS)
-        self._context.term()
+        self.stop()
+        self._poller.stop()
+        if self._listener.fileno() < 0:
+            return
+        self._poller.forget(self._listener)
+        self._listener.close()
+        for stranger in list(self._strangers):
+            stranger.close()
+        # Closing a socket that has unread input would discard its unsent output. So the clients hang up first.
+        for client in list(self._clients):
+            client.finish_sending()
+        self._poller.run_until(lambda: not self._clients, time.monotonic() + _FLUSH_S)
+        for client in list(self._clients):
+            client.close()
+        self._poller.close()
 
-    def _parse(self, frames: list[memoryview]) -> Request | None:
+    def _accept(self, _events: int) -> None:
         try:
-            kind, number, message = decode(frames[1:], self.max_bytes)
-            if kind != "request":
-                raise BadMessage("it is not a request")
+            accepted, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                time.sleep(0 if self._dismiss_oldest_stranger() else _OUT_OF_FILES_PAUSE_S)
+            return
+        if len(self._strangers) >= MAX_STRANGERS:
+            self._dismiss_oldest_stranger()
+        Connection(accepted, self._poller, self._converse)
+
+    def _dismiss_oldest_stranger(self) -> bool:
+        if oldest := next(iter(self._strangers), None):
+            oldest.close()
+        return oldest is not None
+
+    def _dismiss_slow_strangers(self) -> None:
+        while self._strangers and next(iter(self._strangers.values())) < time.monotonic() - HANDSHAKE_S:
+            self._dismiss_oldest_stranger()
+
+    def _converse(self, connection: Connection) -> Reading[None]:
+        """Read all that one peer sends, and queue its requests."""
+        self._strangers[connection] = time.monotonic()
+        try:
+            with suppress(HandshakeFailed):
+                yield from admit_client(connection.send, self._secret)
+                del self._strangers[connection]
+                self._clients.add(connection)
+                while True:
+                    self._queue(connection, *(yield from read_message(self.max_bytes)))
         except BadMessage as error:
             self.dropped += 1
             if self.dropped <= _MAX_REPORTED_DROPS:
                 print(f"warning: {self.name} dropped a message: {error}", file=sys.stderr, flush=True)
-            self._send([bytes(frames[0]), *encode("rejected", 0, {"reason": str(error)}, None, 0)])
-            return None
-        return Request(message.header, message.arrays, self, bytes(frames[0]), number)
+            connection.send(encode("rejected", 0, {"reason": str(error)}, None, 0))
+        finally:
+            self._strangers.pop(connection, None)
+            self._clients.discard(connection)
 
-    def _send(self, frames: list[Any]) -> bool:
-        with self._lock:
-            if self._socket.closed:
-                return False
-            try:
-                send_frames(self._socket, frames)
-            except zmq.ZMQError as error:
-                if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                    raise
-                return False
-            finally:
-                # ZeroMQ's descriptor is edge-triggered, and sending can consume the event that `receive` waits for.
-                if self._is_waiting and has_input(self._socket):
-                    self._is_waiting = False
-                    os.eventfd_write(self._wake, 1)
-        return True
+    def _queue(self, connection: Connection, kind: str, number: int, message: Message) -> None:
+        if kind != "request":
+            raise BadMessage("it is not a request")
+        self._requests.append(Request(message.header, message.arrays, self, connection, number))

@@ -21,11 +21,10 @@ from dataclasses import dataclass, field
 
 from submitter.stage import Meeting
 
-from .base import Closing, RemoteError, Timeout, TransportError
+from .base import TIMEOUT_S, Closing, RemoteError, Timeout, TransportError
 from .frames import MAX_MESSAGE_BYTES, Arrays, Header, Message
 from .rpc_client import Call, Client, Peer
 from .rpc_server import Request, Server
-from .sockets import TIMEOUT_S
 
 _LIVENESS_CHECK_S = 0.5
 
