@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from submitter.stage import InputError
-from submitter_plugins.stages.definitions import Prepare, Pull, Sample, Train
+from submitter_plugins.stages.definitions import Prepare, Train
+from submitter_plugins.stages.generated import generate_graph
 from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
-from submitter_plugins.stages.prepare import generate_graph
 from submitter_plugins.stages.stored_passes import StoredPass
 from submitter_plugins.stages.table import MissingKey, Table
+from tests.stages import running
 from tests.stages.running import run_example, run_stage
 
 EPOCHS = 6
@@ -37,9 +38,7 @@ def uninterrupted(inputs, tmp_path_factory):
 
 
 def sample_and_pull(graph, work, passes, slots=1):
-    args = {"graph": graph, "epochs": EPOCHS, "batch_size": 100}
-    folders = {"graph": graph, "batches": run_stage(Sample, work / "sample", args, passes, slots=slots)}
-    return folders | {"rows": run_stage(Pull, work / "pull", folders, passes, slots=slots)}
+    return running.sample_and_pull(graph, work, passes, slots, epochs=EPOCHS, batch_size=100)
 
 
 def batches_in(folder):

@@ -18,11 +18,11 @@ from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings
 from submitter_plugins.stages.definitions import Train
 from submitter_plugins.stages.graph import Graph, Split
 from submitter_plugins.stages.model_base import Layout
-from submitter_plugins.stages.storage import FORMAT, MANIFEST
+from submitter_plugins.stages.storage import FORMAT, MANIFEST, load_archive, save_archive
 from submitter_plugins.stages.stored_passes import StoredPass
 from submitter_plugins.stages.table import Table, locate
 from tests.helpers import REPOSITORY
-from tests.stages.running import run_stage
+from tests.stages.running import predicted, rows_in, run_stage
 
 KEYS = np.array([0, 7, 2**63, 2**64 - 1], np.uint64)
 ROWS = np.array([[0.008742, -0.343836], [-0.438987, -0.474634], [-0.489716, -0.498324], [-0.501008, -0.489630]])
@@ -82,6 +82,15 @@ def test_the_gcn_resumes(stored, capsys):
         losses = [float(row["val_loss"]) for row in csv.DictReader(file)]
     assert "resuming from the checkpoint after epoch 2" in capsys.readouterr().out
     assert losses == pytest.approx([0.53158, 0.45772, 0.37492, 0.30601], abs=1e-4)
+
+
+def test_a_model_that_records_only_its_widths_predicts(stored, tmp_path):
+    trained = resume_gcn(stored)
+    weights, facts = load_archive(trained / "model.npz", "GCN")
+    save_archive(
+        trained / "model.npz", "GCN", weights, **{key: facts[key] for key in ("widths", "classes", "self_loops")}
+    )
+    assert predicted(trained, stored / "gcn/prepare", tmp_path) == rows_in(trained / "predictions.csv")
 
 
 def test_the_click_model_resumes(stored, capsys):
