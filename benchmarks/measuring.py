@@ -38,11 +38,11 @@ class Goal(NamedTuple):
     def judge(self, our_s: float, their_s: float) -> tuple[str, str]:
         """Return two table cells: the ratio of the times, and whether it meets the goal."""
         if self.at_most:
-            verdict = "met" if our_s / their_s <= self.at_most else "**missed**"
+            verdict = met_or_missed(our_s / their_s <= self.at_most)
             return f"{our_s / their_s:.2f}× its time", f"at most {self.at_most:g}×: {verdict}"
         if not self.as_fast and our_s > their_s:
             return f"{our_s / their_s:.2f}× its time", ""
-        verdict = "met" if their_s / our_s >= (self.as_fast or 0) else "**missed**"
+        verdict = met_or_missed(their_s / our_s >= (self.as_fast or 0))
         return f"{their_s / our_s:.2f}× as fast", f"{self.as_fast:g}×: {verdict}" if self.as_fast else ""
 
 
@@ -56,6 +56,8 @@ class Comparison(NamedTuple):
     rounds: int = 5
     items: tuple[int, str] | None = None
     """The count and unit of what one round processes, such as `(100_000, "keys")`. If given, a rate is shown."""
+    peak_under_mb: int | None = None
+    """The goal for our peak memory."""
 
     HEADINGS = ("Work", "Who", "Median", "Range", "Peak", "Our speed", "Goal")
 
@@ -67,9 +69,17 @@ class Comparison(NamedTuple):
             median, our_median = statistics.median(seconds), median_s(samples[US])
             rate = f" ({self.items[0] / median / 1e6:.1f}M {self.items[1]}/s)" if self.items else ""
             spread = f"{min(seconds) / median - 1:+.0%} to {max(seconds) / median - 1:+.0%}"
-            verdict = ("", "") if name == US else goals.get(name, Goal(name)).judge(our_median, median)
+            if name == US:
+                verdict = "", self._judge_peak(samples[US])
+            else:
+                verdict = goals.get(name, Goal(name)).judge(our_median, median)
             work = self.work if name == US else ""
             yield [work, name, _duration(median) + rate, spread, _peak(samples[name]), *verdict]
+
+    def _judge_peak(self, samples: Sequence[Sample]) -> str:
+        if not (limit := self.peak_under_mb):
+            return ""
+        return f"under {limit:,} MB: {met_or_missed(max(sample.peak_mb for sample in samples) < limit)}"
 
 
 class Growth(NamedTuple):
@@ -80,12 +90,16 @@ class Growth(NamedTuple):
     usual: Contender
     tenfold: Contender
     rounds: int = 3
+    at_most: float | None = None
+    """The goal for the growth of the time."""
 
     HEADINGS = ("Work", "Usual size", "Time", "At 10×", "Growth", "Peak", "At 10×")
 
     def rows(self, rounds: int | None) -> Iterator[list[str]]:
         usual, tenfold = alternate({"usual": self.usual, "tenfold": self.tenfold}, rounds or self.rounds).values()
-        times = _duration(median_s(usual)), _duration(median_s(tenfold)), f"{median_s(tenfold) / median_s(usual):.1f}×"
+        growth = median_s(tenfold) / median_s(usual)
+        verdict = f" (at most {self.at_most:g}×: {met_or_missed(growth <= self.at_most)})" if self.at_most else ""
+        times = _duration(median_s(usual)), _duration(median_s(tenfold)), f"{growth:.1f}×{verdict}"
         yield [self.work, self.usual_size, *times, _peak(usual), _peak(tenfold)]
 
 
@@ -99,6 +113,20 @@ class Figure(NamedTuple):
 
     def rows(self, rounds: int | None) -> Iterator[list[str]]:
         yield [self.what, self.value]
+
+
+class LateFigure(NamedTuple):
+    """A figure that is measured only if its row is wanted."""
+
+    what: str
+    measure: Callable[[int], str]
+    """Is given the number of rounds."""
+    rounds: int = 1
+
+    HEADINGS = Figure.HEADINGS
+
+    def rows(self, rounds: int | None) -> Iterator[list[str]]:
+        yield [self.what, self.measure(rounds or self.rounds)]
 
 
 def against_release(work: str, contender: Callable[[Path], Contender]) -> Iterator[Comparison]:
@@ -118,6 +146,10 @@ def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, lis
             name = names[(first + offset) % len(names)]
             samples[name].append(contenders[name]())
     return samples
+
+
+def met_or_missed(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
 
 
 def median_s(samples: Sequence[Sample]) -> float:

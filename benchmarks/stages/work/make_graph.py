@@ -40,7 +40,7 @@ def write_graph(folder: Path, count: int) -> None:
 
 if __name__ == "__main__":
     began, folder = time.perf_counter(), Path(sys.argv[1])
-    folder.mkdir(parents=True)
+    (folder / "prepared").mkdir(parents=True)
     write_graph(folder, int(sys.argv[2]))
     Prepare().run(Prepare.args(data=str(folder), directed=True, scaling="none"), Task(*[folder / "prepared"] * 2))
     report(time.perf_counter() - began)

@@ -10,24 +10,17 @@ from rounds import report, require
 
 from submitter.stage import Task
 from submitter_plugins.stages.graph import Graph, Split
-from submitter_plugins.stages.graph_settings import PrepareArgs, PullArgs, SampleArgs
+from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
 from submitter_plugins.stages.stored_passes import StoredPass, pull_pass, sample_pass
 from submitter_plugins.stages.table import Table
 
 
 def measure(work, args, out: Path) -> None:
     shutil.rmtree(out, ignore_errors=True)
+    (out / "0").mkdir(parents=True)
     began = time.perf_counter()
     work(args, Task(out, out / "0"))
     report(time.perf_counter() - began)
-
-
-def prepare(graph: Path, scratch: Path) -> None:
-    from submitter_plugins.stages.prepare import prepare
-
-    measure(prepare, PrepareArgs(data=str(graph), directed=True), scratch / "prepare")
-    degrees = np.diff(Graph.load(scratch / "prepare/graph").adjacency.offsets)
-    require(np.array_equal(degrees, np.load(graph / "degrees.npy")), "the degrees differ from the generator's")
 
 
 def sample(graph: Path, scratch: Path) -> None:
