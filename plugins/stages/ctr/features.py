@@ -30,6 +30,7 @@ STRIDES = (1, 3, 9)
 """Knots also have keys in coarser steps. Those learn the broad shape from few rows, and the finer ones add to it."""
 SHORT_LIST = 8
 LONG_LIST = 100
+MEAN_WEIGHT = 2
 SAMPLE_VALUES = 10_000
 
 
@@ -190,15 +191,18 @@ def _encode_lists(feature: Feature, cells: Cells) -> tuple[Array, Keys, sparse.c
     """Return each value's main term, the terms' keys, and the weights of shape (value, term)."""
     lists = [split_list(value, feature.mark) for value in cells.values]
     lengths = np.array([len(listed) for listed in lists])
-    # A list's length has a key too. It learns at once what all items have in common.
-    listed_items = [item for listed in lists for item in listed]
-    names, terms = _number_distinct([*listed_items, *(f"\0{min(length, LONG_LIST)}" for length in lengths.tolist())])
+    items, terms = _number_distinct([item for listed in lists for item in listed])
     values = np.arange(len(lists), dtype=np.int32)
-    # The items are summed, but a long list must not outweigh the other columns.
-    weights = np.minimum(1, np.sqrt(SHORT_LIST / lengths)).repeat(lengths)
-    entries = np.concatenate([weights, np.ones(len(lists))]), (np.concatenate([values.repeat(lengths), values]), terms)
-    matrix = sparse.csr_array(entries, (len(lists), len(names)))
-    return terms[lengths.cumsum() - lengths], keys_of(feature.name, names), matrix
+    # Items may add up or share their effect, so each has a key for a sum and one for a mean. The sum is damped, or a
+    # long list would outweigh the other columns. The length's key learns at once what all items have in common.
+    entries = values.repeat(lengths), terms
+    blocks = [
+        sparse.csr_array((np.minimum(1, np.sqrt(SHORT_LIST / lengths)).repeat(lengths), entries)),
+        sparse.csr_array(((MEAN_WEIGHT / lengths).repeat(lengths), entries)),
+        sparse.csr_array((np.ones(len(lists)), (values, np.minimum(lengths, LONG_LIST).astype(np.int32)))),
+    ]
+    names = [*items, *(f"\0mean {item}" for item in items), *(f"\0length {n}" for n in range(blocks[-1].shape[1]))]
+    return terms[lengths.cumsum() - lengths], keys_of(feature.name, names), sparse.hstack(blocks, format="csr")
 
 
 def _number_distinct(texts: list[str]) -> tuple[list[str], Array]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,9 @@ from scipy.special import expit
 from submitter.stage import InputError, Task
 
 from ..arrays import Array
+from ..csv_output import PREDICTIONS_FILE, write_columns
 from ..model_base import load_trainer
-from ..storage import load_archive, write_text
+from ..storage import load_archive
 from ..table import Embedding, Table
 from ..table.client import TableClient
 from ..table.owner import TableOwner
@@ -61,17 +60,14 @@ def predict_chunk(
         log("warning: an earlier version prepared these rows, and lost their order. For that, use --set data=FILE.")
         table = {"row_in_split": (numbers + 1).tolist()}
     if source.id_column:
-        table[_as_text(source.id_column)] = map(_as_text, source.row_ids()[start:end])
-    table["probability"] = (float(f"{value:.9g}") for value in expit(log_odds))
+        table[source.id_column] = source.row_ids()[start:end]
+    table["probability"] = [float(f"{value:.9g}") for value in expit(log_odds)]
     if source.label or not new:
         table["clicked"] = _whole_or_empty(clicked)
     if not new:
-        table["split"] = (SPLITS[index] for index in share)
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    csv.writer(text, lineterminator="\n").writerow(table)
-    writer.writerows(zip(*table.values(), strict=True))
-    write_text(task.chunk_out / "predictions.csv", text.getvalue())
+        table["split"] = [SPLITS[index] for index in share]
+    write_columns(task.chunk_out / PREDICTIONS_FILE, table)
+    log(f"wrote {len(share):,} of {len(part_of_row):,} rows")
 
 
 def _open_tables(trained: Path) -> TableClient:
@@ -91,7 +87,7 @@ def _trained_trainer(
     if "settings" in facts:
         settings = ClickSettings(**facts["settings"])
     settings = settings or ClickSettings.model_validate({"factors": tables.table(EMBEDDINGS).width - 1})
-    trainer = load_trainer(settings.trainer, ClickTrainer)(clicks, settings, tables, choose_device(task))
+    trainer = load_trainer(settings.trainer, ClickTrainer)(clicks, settings, tables, choose_device(task, "predicting"))
     try:
         trainer.start_from(weights)
     except RuntimeError as error:
@@ -102,8 +98,3 @@ def _trained_trainer(
 
 def _whole_or_empty(numbers: Array) -> list[int | None]:
     return [None if np.isnan(number) else int(number) for number in numbers]
-
-
-def _as_text(text: str) -> str:
-    """Keep a spreadsheet from running the text as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
