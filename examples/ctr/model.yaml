@@ -7,6 +7,8 @@ params:
   worker_num: 1
 sampler:
   data: "{{ params.data }}"
+  # dense: [price]  # columns of numbers, and
+  # lists: [tags]   # of several values, if they are not found
   epochs: 2
   passes_per_epoch: 3
   batch_size: 512
