@@ -58,9 +58,9 @@ class Scaler:
         for start in range(0, len(numbers), step):
             rows = features.rows(numbers[start : start + step])
             if self.scaling == "rows":
-                rows /= _unless_zero(np.abs(rows).sum(axis=1, keepdims=True))
+                rows = rows / _unless_zero(np.abs(rows).sum(axis=1, dtype=float, keepdims=True))
             elif self.scaling == "columns":
-                rows -= self.mean
+                rows = rows - self.mean
                 rows /= self.spread
             scaled[start : start + step] = rows
         return scaled
@@ -93,7 +93,7 @@ def _measure_dense(features: Features) -> tuple[Array, Array, bool]:
     sums, squares = np.zeros((2, features.width))
     nonzero, lowest = 0, 0.0
     # Measured from the first row, large values lose no precision, and a constant column gives exactly 0.
-    origin, step = features.rows(slice(1))[0], _rows_per_piece(features)
+    origin, step = features.rows(slice(1))[0].astype(float), _rows_per_piece(features)
     for start in range(0, features.count, step):
         rows = features.rows(slice(start, start + step))
         if not (rows.max() <= LARGEST and (lowest := min(lowest, rows.min())) >= -LARGEST):
@@ -101,7 +101,7 @@ def _measure_dense(features: Features) -> tuple[Array, Array, bool]:
             raise _not_finite(features, rows[row, column], start + row, column)
         if lowest >= 0:
             nonzero += int(np.count_nonzero(rows))
-        rows -= origin
+        rows = rows - origin
         sums += np.einsum("rc->c", rows)
         squares += np.einsum("rc,rc->c", rows, rows)
     shift = sums / features.count
@@ -114,7 +114,7 @@ def _measure_sparse(features: Features) -> tuple[Array, Array, bool]:
     values, columns = matrix.data.astype(np.float64), matrix.indices
     for at in np.flatnonzero(~(np.abs(values) <= LARGEST))[:1]:
         raise _not_finite(features, values[at], int(np.searchsorted(matrix.indptr, at, "right")) - 1, columns[at])
-    origin, zeros = features.rows(slice(1))[0], count - np.bincount(columns, minlength=width)
+    origin, zeros = features.rows(slice(1))[0].astype(float), count - np.bincount(columns, minlength=width)
     shifted = values - origin[columns]
     shift = (np.bincount(columns, shifted, width) - zeros * origin) / count
     variance = (np.bincount(columns, shifted**2, width) + zeros * origin**2) / count - shift**2

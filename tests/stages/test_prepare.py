@@ -8,52 +8,14 @@ from scipy import sparse
 from submitter.stage import InputError
 from submitter_plugins.stages.definitions import Prepare
 from submitter_plugins.stages.graph import NO_LABEL, Graph, Split
-from submitter_plugins.stages.table import Table
+from submitter_plugins.stages.reading import text as text_reader
+from tests.stages.preparing import EDGES, FEATURES, LABELS, LINKS, NODES, Preparer, links_of, nodes_of
 from tests.stages.running import run_stage
-
-EDGES = "src,dst\n0,1\n1,2\n3,1\n"
-LABELS = "node,label,split\n0,café,train\n1,tea,train\n2,café,val\n3,tea,test\n"
-FEATURES = np.arange(10, dtype=np.float32).reshape(5, 2)
-LINKS = {("0", "1"), ("1", "2"), ("3", "1")}
-NODES = {"0": ("café", 1), "1": ("tea", 1), "2": ("café", 2), "3": ("tea", 3), "4": (None, 0)}
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    """Prepare a small folder in which `files` replace or (as None) remove the usual ones."""
-
-    def run(files=(), **args):
-        data = tmp_path / "my data"
-        data.mkdir()
-        usual = {"edges.csv": EDGES, "labels.csv": LABELS, "features.npy": FEATURES}
-        for name, content in (usual | dict(files)).items():
-            if content is not None:
-                save(data / name, content)
-        out = run_stage(Prepare, tmp_path / "out", {"data": str(data), "scaling": "none"} | args)
-        graph = Graph.load(out / "graph")
-        return graph, Table.load(out / "features").pull(np.arange(graph.adjacency.node_count))
-
-    return run
-
-
-def save(path, content):
-    with path.open("wb") as file:
-        if isinstance(content, str | bytes):
-            file.write(content.encode() if isinstance(content, str) else content)
-        elif isinstance(content, dict):
-            np.savez(file, **content)
-        else:
-            (sparse.save_npz if sparse.issparse(content) else np.save)(file, content)
-
-
-def links_of(graph):
-    ids, adjacency = np.array(graph.node_ids()), graph.adjacency
-    return sorted(zip(ids[adjacency.sources], np.repeat(ids, np.diff(adjacency.offsets)), strict=True))
-
-
-def nodes_of(graph):
-    labels = [None if label == NO_LABEL else graph.classes[label] for label in graph.labels]
-    return dict(zip(graph.node_ids(), zip(labels, graph.splits.tolist(), strict=True), strict=True))
+    return Preparer(tmp_path)
 
 
 def each_line(change):
@@ -108,6 +70,25 @@ def test_every_spelling_gives_the_same_graph(prepare, spelling):
     graph, _ = prepare({"edges.csv": spell(EDGES), "labels.csv": spell(LABELS)}, directed=True)
     assert links_of(graph) == sorted(LINKS)
     assert nodes_of(graph) == NODES
+
+
+def test_a_file_of_many_blocks_is_read_whole_and_its_lines_are_counted(prepare, monkeypatch):
+    monkeypatch.setattr(text_reader, "BLOCK_BYTES", 64)
+    pairs = np.random.default_rng(0).integers(5, size=(300, 2)).astype(str).tolist()
+    spellings = ["{},{}\n"] * 40 + ["# note\n{}.0, {}\n", '\n"{}",{},\n']
+    edges = "src,dst\n" + "".join(spellings[n % 42].format(*pair) for n, pair in enumerate(pairs) if pair[1] < "3")
+    graph, _ = prepare({"edges.csv": edges}, directed=True)
+    assert links_of(graph) == sorted({(a, b) for a, b in pairs if a != b < "3"})
+    with pytest.raises(InputError, match=f"line {edges.count(chr(10)) + 1}: node '9'"):
+        prepare({"edges.csv": edges + "1,9\n"})
+
+
+def test_a_padded_id_is_its_row_number_or_else_an_id_of_its_own(prepare):
+    edges = "src,dst\n" + "0,1\n" * 200 + "002,1\n2,3\n"
+    graph, _ = prepare({"edges.csv": edges}, directed=True)
+    assert links_of(graph) == [("0", "1"), ("002", "1"), ("002", "3")]
+    graph, _ = prepare({"edges.csv": edges, "nodes.csv": "0\n1\n2\n3\n002"}, directed=True)
+    assert links_of(graph) == [("0", "1"), ("002", "1"), ("2", "3")]
 
 
 def test_file_names_take_any_case_and_the_usual_endings(prepare):
@@ -206,6 +187,9 @@ BAD_INPUT = [
     ("edges.csv", "src,dst\n", "a header and no data"),
     ("edges.csv", "1\n2\n", "line 1: found only one column"),
     ("edges.csv", "a,b,c\n0,1,2\n", "line 1: cannot tell which"),
+    ("edges.csv", "0,1,3,2\n1,2,1,4\n", "two long rows"),
+    ("edges.csv", ",0,1,2\n0,0,1,3\n1,1,2,1\n", "2 rows of 4 values look like edges in two long rows"),
+    ("edges.csv", "0 1 0 0 0\n1 0 0 0 1\n0 0 0 1 0\n0 0 1 0 0\n0 1 0 0 0\n", "looks like an adjacency matrix"),
     ("edges.csv", EDGES + "# note\n\n2,5\n", "line 7: node '5' has no feature row"),
     ("edges.csv", EDGES + "#N/A,1\n", "line 5: node '#N/A' has no feature row"),
     ("edges.csv", EDGES + "2,-1\n", "line 5: node '-1' has no feature row"),

@@ -84,6 +84,8 @@ class Schema:
         if any(map(NUMBER.fullmatch, first)):
             return False
         # Words above a column of numbers are a header too.
+        if len(first) == 1:
+            return 2 * sum(bool(NUMBER.fullmatch(row[0])) for row in rest) > len(rest)
         columns = zip(*(row for row in rest if len(row) == len(first)), strict=True)
         return any(all(map(NUMBER.fullmatch, column)) for column in columns)
 

@@ -231,5 +231,5 @@ def _mask_split(heading: str) -> int:
 
 
 def _is_binary(cells: list[str]) -> bool:
-    values = {TRUTH.get(cell, cell) for cell in map(plain_cell, map(str.lower, cells))} - MISSING
+    values = {TRUTH.get(cell, cell) for cell in map(plain_cell, map(str.lower, cells))} - MISSING - {"-1"}
     return bool(values) and values <= {"0", "1"}

@@ -58,9 +58,9 @@ class Features:
         return is_sparse(self.matrix)
 
     def rows(self, nodes: Array | slice) -> Array:
-        """Return a dense float64 copy of some rows."""
+        """Return some rows as a dense array of floats, which may be a view."""
         rows = self.matrix[nodes if self.order is None else self.order[nodes]]
-        return np.array(rows.toarray() if self.is_sparse else rows, np.float64, order="C")
+        return np.asarray(rows.toarray() if self.is_sparse else rows, np.float32 if rows.dtype == np.float32 else float)
 
 
 def is_sparse(matrix: Any) -> bool:

@@ -18,7 +18,7 @@ NAMES = {
     "edges": [
         ("edges", TEXT_ENDINGS),
         ("edges", TABLE_ENDINGS),
-        (r"(.*[-_. ])?(edges?|edge[-_]?(list|index)|adj|adjacency)", TABLE_ENDINGS),
+        (r"(?!num)(.*[-_. ])?(edges?|edge[-_]?(list|index)|adj|adjacency)", TABLE_ENDINGS),
     ],
     "labels": [
         ("labels", TEXT_ENDINGS),

@@ -43,10 +43,15 @@ class ParquetTable(TableFile):
         if not len(head):
             raise InputError("the file has no data", "Export it again, with its rows.", file=path)
         header = ["" if name.startswith("__index_level_") else name for name in head.column_names]
-        super().__init__(path, header, list(map(_sample_of, head.columns)))
+        sample = list(map(_sample_of, head.columns))
+        self._unreadable = {index: head.schema.types[index] for index, cells in enumerate(sample) if not cells}
+        super().__init__(path, header, [cells or [""] * len(head) for cells in sample])
         self.list_columns = [index for index, kind in enumerate(head.schema.types) if is_list(kind)]
 
     def blocks(self, types: Mapping[int, pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
+        for index in types.keys() & self._unreadable.keys():
+            cause = f"column {self.names[index]} holds {self._unreadable[index]} values"
+            raise self.error(cause, "Use a column of text or numbers.")
         names, step = [self._dataset.schema.names[index] for index in types], 1 + BLOCK_CELLS // max(len(types), 8)
         with self._reading():
             for batch in self._dataset.to_batches(names, batch_size=step, batch_readahead=0, fragment_readahead=0):
@@ -84,4 +89,4 @@ def _sample_of(cells: pa.ChunkedArray) -> list[str]:
     try:
         return list(as_text(cells).to_pylist())
     except pa.ArrowException:  # such as an image, in a column that is probably not wanted
-        return [f"<{cells.type}>"] * len(cells)
+        return []

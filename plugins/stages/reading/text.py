@@ -11,19 +11,24 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numba
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
+from numba.extending import register_jitable
 from pyarrow import compute, csv
 
 from submitter.stage import InputError, decode_text
 
-from ..arrays import Int64s
+from ..arrays import Array, Int64s
+from ..kernels import kernel, readonly
 from ..task_helpers import log
 from .header import SAMPLE_ROWS, SPACE, Layout, split_line
 from .table_file import TableFile
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 2 << 20
+"""Small enough for the CPU's cache. A wide table gets more, since each column of a block has a cost."""
 SAMPLE_BYTES = 64 << 10
 MAX_CELL_LENGTH = 128 << 10
 GZIP_MAGIC = b"\x1f\x8b"
@@ -32,6 +37,7 @@ SPREADSHEET_ERROR = r"^#(N/A|(NULL|DIV/0|VALUE|REF|NUM)!|NAME\?)"
 TRAILING_COMMENT = r'[ \t]+# [^"\t,;]*$'
 WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
 """Maps each byte that `surrogateescape` has escaped to its character in Windows-1252."""
+ZERO, POINT, X = b"0.x"
 SAVE_AS_TEXT = "Save it as CSV in UTF-8."
 
 
@@ -51,7 +57,7 @@ class TextTable(TableFile):
         self.header_place = f"line {lines[layout.skipped - bool(layout.header)][0]}"
 
     def blocks(self, types: Mapping[int, pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
-        for first, count, block in self._blocks(BLOCK_BYTES, self._first_line):
+        for first, count, block in self._blocks(BLOCK_BYTES * min(1 + self.width // 50, 16), self._first_line):
             columns = self._parse_as_it_is(block, count, types)
             if columns is None and (tidy := self._tidied(*_data_lines(block, first))):
                 columns = self._parse(tidy, types, len(tidy))
@@ -73,7 +79,7 @@ class TextTable(TableFile):
         spacing = (b"\t", b"  ", b"\n ") if self._layout.delimiter == SPACE else ()
         if not block.startswith(b" ") and not any(mark in block for mark in (b"#", b"%", *spacing)):
             with suppress(pa.ArrowInvalid):
-                columns = self._parse(block, types, BLOCK_BYTES // 8)
+                columns = self._parse(block, types, max(len(block) // 4, SAMPLE_BYTES))
                 if len(columns[0]) == count and not all(map(_has_blanks, columns)):
                     return columns
         return None
@@ -89,7 +95,9 @@ class TextTable(TableFile):
             )
             return list(table.columns)
 
-        if pa.int32() in types.values() and _has_padded_number(block):  # `007` is not the id `7`
+        if pa.int32() in types.values() and _has_padded_number(
+            np.frombuffer(block, np.uint8)
+        ):  # `007` is not the id `7`
             types = {index: pa.string() if kind == pa.int32() else kind for index, kind in types.items()}
         with suppress(pa.ArrowInvalid):
             return read(types)
@@ -194,9 +202,15 @@ def _has_blanks(cells: pa.ChunkedArray) -> bool:
     return bool(cells.type == pa.string() and compute.index(compute.ascii_trim(cells, ' \t\f,;|"'), "").as_py() >= 0)
 
 
-def _has_padded_number(block: bytes) -> bool:
-    """Tell whether a number starts with 0 and goes on with a digit or a letter. Signs sort below the point."""
-    text = np.frombuffer(block, np.uint8)
-    is_gap = (text < ord(".")) | (text == ord(";")) | (text == ord("|"))
-    goes_on = (text[:-1] == ord("0")) & ~is_gap[1:] & (text[1:] != ord("."))
-    return bool(goes_on[:1].any() or (is_gap[:-2] & goes_on[1:]).any())
+@register_jitable
+def _goes_on(byte: Any) -> Any:
+    return (np.uint8(byte - ZERO) <= 9) | (byte | 32 == X)
+
+
+@kernel(readonly(numba.uint8))
+def _has_padded_number(text: Array) -> bool:
+    """Tell whether a number starts with 0 and goes on with a digit, or with the x of a hexadecimal number."""
+    found = len(text) > 1 and text[0] == ZERO and _goes_on(text[1])
+    for at in range(len(text) - 2):  # without branches, so that it is vectorised
+        found |= (text[at + 1] == ZERO) & _goes_on(text[at + 2]) & ~_goes_on(text[at]) & (text[at] != POINT)
+    return found
