@@ -10,10 +10,11 @@ from .cli.options import run_flags
 from .cli.output import warn
 
 if TYPE_CHECKING:
+    from .api.finished_tasks import FinishedTask as FinishedTask
     from .api.pipeline import Pipeline
     from .spec.validation import SettingsFile
 
-__all__ = ["read_settings", "run_flags", "submit_and_follow", "training_settings", "warn"]
+__all__ = ["find_finished_task", "read_settings", "run_flags", "submit_and_follow", "training_settings", "warn"]
 
 
 def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
@@ -21,6 +22,13 @@ def submit_and_follow(pipeline: Pipeline, **flags: Any) -> int:
     from .cli import progress
 
     return progress.submit_and_follow(pipeline, **flags)
+
+
+def find_finished_task(folder: str | os.PathLike[str]) -> FinishedTask:
+    """Say which task left the results in a node's or a chunk's folder. Raises InputError unless it has succeeded."""
+    from .api import finished_tasks
+
+    return finished_tasks.find_finished_task(folder)
 
 
 def read_settings(path: str | os.PathLike[str]) -> SettingsFile:

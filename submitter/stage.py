@@ -103,6 +103,8 @@ class Stage(ABC, Generic[ArgsT]):
     """The chunk values that `run` uses. If `chunk.out` is not listed, `task.chunk_out` is the same as `task.out`."""
     folder_per_chunk: ClassVar[bool] = False
     """Each task makes a whole result. Several chunks then get a folder each, as if `uses` had `chunk.out`."""
+    ranked_by: ClassVar[tuple[str, ...]] = ()
+    """Keys of its `metrics.json`. The table of `submit results` is sorted by the first that it has, highest first."""
     requires: ClassVar[tuple[str, ...]] = ()
     """Modules that must be installed."""
     install_hint: ClassVar[str] = ""

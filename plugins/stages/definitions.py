@@ -10,9 +10,11 @@ from pathlib import Path
 
 from submitter.stage import Stage, Task, install_hint
 
+from .ctr import model as ctr
+from .ctr.settings import PrepareClicksArgs
 from .data_settings import PrepareStageArgs
 from .graph_settings import PullArgs, SampleArgs, TrainArgs
-from .model_base import code_files
+from .model_base import RANKED_BY, code_files
 
 
 class Prepare(Stage[PrepareStageArgs]):
@@ -27,12 +29,21 @@ class Prepare(Stage[PrepareStageArgs]):
     @classmethod
     def input_files(cls, args: PrepareStageArgs, folder: Path) -> list[str]:
         # `data` counts only where the node lists it, because finished results have it so in their keys.
-        return [path for path in args.input_paths() if path != args.data]
+        return [path for path in args.input_paths(folder) if path != args.data]
 
     def run(self, args: PrepareStageArgs, task: Task) -> None:
         from .prepare import prepare
 
         prepare(args, task.in_chunk_folder())
+
+
+class PrepareClicks(ctr.PrepareClicks):
+    """Hash a table of impressions into arrays that every worker memory-maps."""
+
+    folder_per_chunk = True
+
+    def run(self, args: PrepareClicksArgs, task: Task) -> None:
+        super().run(args, task.in_chunk_folder())
 
 
 class Sample(Stage[SampleArgs]):
@@ -67,6 +78,7 @@ class Train(Stage[TrainArgs]):
     """Train a GCN on the sampled passes, and report on the epoch with the best validation accuracy."""
 
     args = TrainArgs
+    ranked_by = RANKED_BY
     uses = ()
     folder_per_chunk = True
     requires = ("numba", "numpy", "torch")

@@ -36,6 +36,8 @@ MODELS = {
     "ctr": "submitter_plugins.stages.ctr.model:Ctr",
 }
 HIGHEST_PORT = 65535
+RANKED_BY = ("val_accuracy", "val_r2", "val_f1", "val_auc")
+"""The metrics by which the variants of a sweep are ranked. The test split must play no part in that."""
 
 Level = Literal["none", "normal", "intensive", "extreme"]
 Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]

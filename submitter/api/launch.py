@@ -27,6 +27,7 @@ from ..store.publishing import publish
 from ..store.readiness import dependencies, done_chunks
 from ..store.reuse import Redo
 from ..store.run_state import Conflict, RunState
+from ..store.status import Status
 from ..views.forecast import work_of
 from .controls import queue_behind_raised_runs
 from .run import Run, conflict_with, driver_for, refuse_common_outputs, work_lease
@@ -92,9 +93,7 @@ def start(plan: Plan, work: str, label: str, redo: Redo, warn: Warn, *, paused: 
 
 
 def _create(plan: Plan, work: str, label: str, redo: Redo, warn: Warn) -> RunState:
-    draft = draft_repeat(plan, work, label, redo) or draft_run(plan, work, label, redo)
-    if _close_overlapping_runs(draft):
-        draft = draft_run(plan, work, label, redo)
+    draft = _draft_in_turn(plan, work, label, redo)
     if draft.has_work:
         refuse_common_outputs(draft.state)
     for message in draft.warnings():
@@ -189,25 +188,56 @@ def plan_again(folder: RunFolder, tasks: Mapping[str, list[int] | None]) -> Work
     return work
 
 
-def _close_overlapping_runs(draft: Draft) -> bool:
-    """Close stopped runs that share a folder with this one, and refuse if one is live. Returns whether any closed."""
-    any_closed = False
-    for folder, node in draft.overlapping_runs().values():
-        try:
-            state = RunState.load(folder, journals=False)
-        except StorageError:
-            continue
-        if state.closed or state.is_copy or os.path.exists(folder.unprepared):
-            continue
-        any_closed, other = True, Run(state)
-        status = other.status()
-        if status.state in ("running", "queued"):
-            status = other.status(fresh=True)
-        if status.is_live and status.has_work_left:
-            raise conflict_with(status, f"uses the node {node!r}, which this run would change")
-        if status.has_work_left or state.original:
-            other.cancel()
-        else:
-            driver_for(state.plan).advance(state)
-            other.wait()
-    return any_closed
+def _draft_in_turn(plan: Plan, work: str, label: str, redo: Redo) -> Draft:
+    """Draft a run whose nodes wait for their turn where they would change a folder that a live run uses."""
+    draft = draft_repeat(plan, work, label, redo) or draft_run(plan, work, label, redo)
+    turns: dict[str, list[str]] = {}
+    seen: set[tuple[str, str]] = set()
+    # Closing a run, or waiting for one, changes what is decided for the nodes that follow.
+    while True:
+        nodes, before = draft.state.plan.nodes, len(seen)
+        for folder, positions in draft.overlapping_runs().values():
+            keys = [nodes[position].key for position in positions if (folder.path, nodes[position].key) not in seen]
+            if not keys or not (other := _open_run(folder)):
+                continue
+            seen.update((folder.path, key) for key in keys)
+            if status := _close_if_stopped(other):
+                _check_may_wait(draft.state.plan, positions, redo, status)
+                for key in keys:
+                    turns.setdefault(key, []).append(status.run)
+        if len(seen) == before:
+            return draft
+        draft = draft_run(plan, work, label, redo, turns=turns)
+
+
+def _open_run(folder: RunFolder) -> RunState | None:
+    """Load a run, unless it has ended, is damaged, or is not this work folder's to carry on."""
+    with suppress(StorageError):
+        state = RunState.load(folder, journals=False)
+        if not (state.closed or state.is_copy or os.path.exists(folder.unprepared)):
+            return state
+    return None
+
+
+def _close_if_stopped(state: RunState) -> Status | None:
+    """Close a run that nothing carries on, or that has no work left. Returns the status of one that goes on."""
+    run = Run(state)
+    status = run.status()
+    if status.state in ("running", "queued"):
+        status = run.status(fresh=True)
+    if status.is_live and status.has_work_left:
+        return status
+    if status.has_work_left or state.original:
+        run.cancel()
+    else:
+        driver_for(state.plan).advance(state)
+        run.wait()
+    return None
+
+
+def _check_may_wait(plan: Plan, shared: Sequence[int], redo: Redo, other: Status) -> None:
+    """Refuse a run that only repeats a live one, or that is told to redo a node which that one uses."""
+    ours, theirs = ({node.key: files.encode(node.chunks) for node in one.nodes} for one in (plan, other.plan))
+    is_repeat = ours == theirs
+    if refused := shared if is_repeat or plan.is_from_host else [position for position in shared if position in redo]:
+        raise conflict_with(other, f"uses the node {plan.nodes[refused[0]].name!r}, which this run would change")

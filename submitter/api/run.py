@@ -82,13 +82,16 @@ def open_folder(folder: RunFolder) -> Run:
 def refuse_common_outputs(state: RunState) -> None:
     """Refuse to start work on a declared output that a live run has too."""
     from ..store.output_overlap import DeclaredOutputs
+    from ..store.shared_nodes import waiting_keys
 
-    ours = None
     for folder, header in lookup.newest_first(state.folder.work) if state.header.names_files else ():
         with suppress(StorageError):
             if header.id == state.header.id or not (header.names_files or header.format < 2) or has_ended(folder):
                 continue
-            other, ours = RunState.load(folder), ours or DeclaredOutputs(state, only_unfinished=True)
+            other = RunState.load(folder)
+            # The runs take turns at these nodes.
+            in_turn = (waiting_keys(state) | waiting_keys(other)) & header.keys.keys() & state.header.keys.keys()
+            ours = DeclaredOutputs(state, only_unfinished=True, without=in_turn)
             path = ours.first_in_common(DeclaredOutputs(other, only_unfinished=False))
             if path and (status := Run(other).status(fresh=True)).is_live and status.has_work_left:
                 raise conflict_with(status, f"has the output {path}, which this run would write")

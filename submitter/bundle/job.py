@@ -158,7 +158,9 @@ class BundlePool(WorkerPool):
         state, dispatcher = self._state, self._dispatcher
         if state.paused or dispatcher.leaves_tasks or not dispatcher.takes_tasks:
             return True
-        if dispatcher.readiness.fan_outs_due or dispatcher.has_postponed_tasks or self._others_have_moved:
+        # A bundle must not hold its slots while another run, which may need them, has its turn at a node.
+        is_due = not all(state.nodes[position].awaited_runs for position in dispatcher.readiness.fan_outs_due)
+        if is_due or dispatcher.has_postponed_tasks or self._others_have_moved:
             return False
         if any(node.unconfirmed_skips for node in state.nodes):
             return self._deadlines.has_passed("idle", IDLE_S)

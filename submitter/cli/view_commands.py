@@ -194,7 +194,7 @@ def report(run: Run, html: str | None, csv: str | None, as_json: bool) -> None:
 @options.as_json
 def results(words: tuple[str, ...], sort: str | None, csv: str | None, work: str | None, as_json: bool) -> None:
     """Show a row for each of a node's chunks: its fields, and its metrics.json or return value."""
-    from ..views.results import sorted_rows
+    from ..views.results import ranked_rows, sorted_rows
     from ..views.usage import write_rows
 
     run, node, chunk = options.open_task(words, work)
@@ -208,6 +208,8 @@ def results(words: tuple[str, ...], sort: str | None, csv: str | None, work: str
     if as_json:
         print_json({"run": run.id, "node": run.select(node)[0], "rows": rows})
     elif rows:
+        plan = run.status().plan
+        rows = rows if sort else ranked_rows(rows, plan.nodes[plan.positions[run.select(node)[0]]].ranked_by)
         print_table(tables.results_table(rows, printable))
     else:
         click.echo(printable(f"{node} has no chunks, so there are no results."), err=True)

@@ -204,7 +204,8 @@ class _Advance:
             missing = fan_outs.missing_lists(state, due)
             if not all(self.deadlines.has_passed(("list", path), grace_s) for path in missing):
                 return False
-            fan_outs.expand(state, due)
+            if not fan_outs.expand(state, due):
+                break
         return True
 
     def _tidy_finished_nodes(self) -> None:
@@ -217,7 +218,7 @@ class _Advance:
     def _choose(self, first_number: int) -> JobChoice:
         client, controls = self.client, self.controls
         choice = JobChooser(self.state, client.queue, client.requests, first_number, controls.claimed).choose()
-        choice.polls |= controls.is_unfinished
+        choice.polls |= controls.is_unfinished or any(node.awaited_runs for node in self.state.nodes)
         return choice
 
     def _remove_stale(self, stale: Elements) -> bool:

@@ -51,6 +51,8 @@ class LocalPool(WorkerPool):
             self._stop_workers()
             close(state, outcome, DriverChanged(None), should_stop=lambda: self._stopping or bool(self._poll.poll(0)))
             return True
+        if not state.paused and any(node.awaited_runs for node in state.nodes):
+            return False
         if not self._attached:
             state.commit(DriverChanged(None))
         return not self._attached

@@ -29,6 +29,8 @@ from .dispatch import Assignment, Dispatcher
 from .file_checks import FileChecks
 
 STEP_INTERVAL_S = 0.1
+TURN_INTERVAL_S = 0.5
+"""How often a node that waits for another run looks at it."""
 
 
 class Worker:
@@ -143,7 +145,7 @@ class WorkerPool(ABC):
         self._stopping = False
         self._told_to_end: dict[Worker, str] = {}
         """The workers that have been stopped for a user's retry or skip, with the reason."""
-        self._seen_entries, self._next_read = state.entries, 0.0
+        self._seen_entries, self._next_read, self._next_turn = state.entries, 0.0, 0.0
         self._poll, self._failure_watch = select.poll(), notices.FailureWatch(state)
         self._change_reporter = ChangeReporter(state)
 
@@ -182,11 +184,21 @@ class WorkerPool(ABC):
         if state.last_control:
             self._carry_out_controls()
         self._catch_up()
-        while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due) and self._expand(due):
-            self._catch_up()
+        self._expand_due_nodes()
         if not state.paused and not state.cancelled:
             for assignment in self._dispatcher.assignments():
                 self._start(assignment)
+
+    def _expand_due_nodes(self) -> None:
+        state = self._state
+        while not state.cancelled and (due := self._dispatcher.readiness.fan_outs_due):
+            began, only_waiting = time.monotonic(), all(state.nodes[position].awaited_runs for position in due)
+            if only_waiting and began < self._next_turn:
+                return
+            if not self._expand(due):
+                self._next_turn = began + max(TURN_INTERVAL_S, 10 * (time.monotonic() - began))
+                return
+            self._catch_up()
 
     def _carry_out_controls(self) -> None:
         """Stop the workers whose tasks a user has retried or skipped."""
@@ -202,8 +214,7 @@ class WorkerPool(ABC):
 
     def _expand(self, due: list[int]) -> bool:
         """Give fan-outs their chunks. Returns False if that must wait."""
-        fan_outs.expand(self._state, due)
-        return True
+        return fan_outs.expand(self._state, due)
 
     def _catch_up(self) -> None:
         """Take in what has changed besides the end of a task, and see to the files of nodes that are done."""

@@ -116,7 +116,7 @@ class NodeBuilder:
         if self._leaving_out:
             self._check_gathered_folders(planned, compiler)
         if compiler.stage_calls:
-            vars(planned).update(self._stage_inputs(planned, compiler))
+            vars(planned).update(self._stage_inputs(planned, compiler), ranked_by=compiler.stage_calls[0].ranked_by)
         with _errors_at(compiler, ["inputs"]):
             shared_inputs, input_stamps = (
                 self.inputs.stamps(planned, planned.chunks) if planned.has_inputs else ([], [])

@@ -179,11 +179,12 @@ class NodeCompiler(Compiler):
         if missing := stage.missing_modules():
             raise self.error(["stage"], f"the stage {name!r} needs {', '.join(missing)}", stage.install_hint)
         self.stage_version = stage.version
-        if stage.folder_per_chunk and _has_several_chunks(node, self.pipeline):
+        compiled = map_strings(self.argument, node.args, ["args"])
+        varies = node.chunks is not None and any(used.startswith("chunk.") for used in self.placeholders)
+        if stage.folder_per_chunk and (varies or _has_several_chunks(node, self.pipeline)):
             # The key changes, since a result whose chunks wrote over each other's files must not be reused.
             self.stage_version, self._out_is_chunks_folder = f"{stage.version} by chunk", True
             self._uses.add("chunk.out")
-        compiled = map_strings(self.argument, node.args, ["args"])
         self.stage_calls.append(StageCall(self, stage, compiled))
         self._within_limit(json.dumps(compiled), ["args"])
         self._uses.update(stage.uses)
@@ -191,13 +192,13 @@ class NodeCompiler(Compiler):
 
 
 def _has_several_chunks(node: Node, pipeline: ValidPipeline) -> bool:
-    """Whether a node may have more than one chunk. A table or a matrix counts, however many rows it has today."""
+    """Whether a node may have more than one chunk. A list or a matrix counts, however long it is today."""
     for _ in pipeline.nodes:  # Cycles are refused only later.
         if node.chunks or not node.needs_each or node.needs_each[0] not in pipeline.nodes:
             break
         node = pipeline.nodes[node.needs_each[0]]
     rule = node.chunks
-    return rule is not None and (rule.has_fields or rule.source is not None or rule.total != 1)
+    return rule is not None and (rule.total != 1 or (rule.count is None and rule.size is None))
 
 
 class Compiled(NamedTuple):

@@ -91,6 +91,8 @@ class PlannedNode:
     """A host application has other chunks of this node, so skipping all of these does not skip its dependents."""
     chunk_inputs: Sequence[Sequence[str]] = ()
     """For each chunk: the further inputs that its stage's arguments name."""
+    ranked_by: Sequence[str] = ()
+    """The metrics by which its stage has `submit results` sort the chunks."""
 
     @property
     def has_inputs(self) -> bool:

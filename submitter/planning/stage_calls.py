@@ -26,6 +26,7 @@ class StageCall:
 
     def __init__(self, compiler: Compiler, stage: type[Stage[Any]], args: dict[str, Any]) -> None:
         self._compiler, self._stage, self._args = compiler, stage, args
+        self.ranked_by = stage.ranked_by
         self._placeholders = set(compiler.placeholders)
         self._varying = {name for name, value in args.items() if _varies(value)}
 

@@ -23,7 +23,7 @@ from .ledger import RunClosed
 from .lookup import Header, run_numbers
 from .readiness import is_done
 from .repeats import find_repeated_run
-from .reuse import Redo, decide_reuse, inherited_json, is_read_as_a_whole
+from .reuse import Redo, Turns, decide_reuse, inherited_json, is_read_as_a_whole
 from .run_state import Conflict, RunState
 from .temporary import remove_empty_parents, remove_own_files
 
@@ -45,12 +45,12 @@ class Draft:
     def has_work(self) -> bool:
         return not self.state.header.repeats and not all(map(is_done, self.state.nodes))
 
-    def overlapping_runs(self) -> dict[str, tuple[RunFolder, str]]:
-        """Earlier runs that use a folder which this one changes, each with the name of one such node."""
-        overlapping: dict[str, tuple[RunFolder, str]] = {}
-        for node, reuse in zip(self.state.plan.nodes, self.reuses, strict=True):
+    def overlapping_runs(self) -> dict[str, tuple[RunFolder, list[int]]]:
+        """Earlier runs that use a folder which this one changes, each with the positions of those nodes here."""
+        overlapping: dict[str, tuple[RunFolder, list[int]]] = {}
+        for position, (node, reuse) in enumerate(zip(self.state.plan.nodes, self.reuses, strict=True)):
             for folder in (self.earlier.holders if reuse.changes_folder else self.earlier.undecided).get(node.key, []):
-                overlapping.setdefault(folder.path, (folder, node.name))
+                overlapping.setdefault(folder.path, (folder, []))[1].append(position)
         return overlapping
 
     def warnings(self) -> Iterator[str]:
@@ -116,13 +116,15 @@ def draft_repeat(plan: Plan, work: str, label: str, redo: Redo) -> Draft | None:
 
 
 @collector_paused()
-def draft_run(plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = True) -> Draft:
+def draft_run(
+    plan: Plan, work: str, label: str, redo: Redo, *, strict: bool = True, turns: Turns | None = None
+) -> Draft:
     """Decide what a new run would reuse. Without `strict`, an item list that cannot be read yet is no error."""
     header, earlier, moved_nodes = _new_header(plan, work, label), EarlierRuns(work), []
     # Two things show only in the outcome, and each changes what is decided for other nodes.
     while True:
         state = RunState(RunFolder.numbered(work, header.number), header, plan)
-        reuses = decide_reuse(state, earlier, redo, strict=strict)
+        reuses = decide_reuse(state, earlier, redo, turns or {}, strict=strict)
         if (position := _first_with_leftovers_in_use(plan, reuses)) is not None:
             plan = _with_next_key(plan, position)
             moved_nodes.append(plan.nodes[position].name)

@@ -90,17 +90,18 @@ class EarlierRuns:
     def find_owners(self, keys: Iterable[str]) -> None:
         sought = set(keys) - self.holders.keys()
         for folder, header in self if sought else ():
-            deferred: set[str] | None = None
+            nodes: dict[str, NodeState] = {}
             for key in sought & header.keys.keys():
                 if not header.keys[key]:
                     self.holders.setdefault(key, []).append(folder)
                 elif state := self.load(folder):
                     self.holders.setdefault(key, []).append(folder)
-                    if key in (deferred := _deferred_keys(state) if deferred is None else deferred):
+                    nodes = nodes or {node.planned.key: node for node in state.nodes}
+                    if nodes[key].deferred is not None:
                         self.undecided.setdefault(key, []).append(folder)
-                        continue
-                    self.owners[key] = state
-                    sought.remove(key)
+                    elif not nodes[key].is_only_reused:
+                        self.owners[key] = state
+                        sought.remove(key)
             if not sought:
                 break
 
@@ -109,10 +110,6 @@ class EarlierRuns:
         folders = islice((folder for folder, header in self if header.pipeline == pipeline), MAX_RUNS_COMPARED)
         states = (self.load(folder, results=False) for folder in folders)
         return next((state for state in states if state and name in state.plan.positions), None)
-
-
-def _deferred_keys(state: RunState) -> set[str]:
-    return {node.planned.key for node in state.nodes if node.deferred is not None}
 
 
 class ResultIds:

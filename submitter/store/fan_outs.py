@@ -1,8 +1,8 @@
 """Gives nodes their chunks during a run, and decides for the deferred ones what they reuse.
 
 A node is *deferred* if that could not be decided at submission. Its table may be written by a task, or it went on
-without a chunk that is now tried again. Until the ledger has the decision, it has no chunks, and its folder stays
-as it was.
+without a chunk that is now tried again, or an earlier run is still using its folder. Until the ledger has the
+decision, it has no chunks, and its folder stays as it was.
 """
 
 from __future__ import annotations
@@ -27,12 +27,15 @@ def missing_lists(state: RunState, due: Sequence[int]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
 
-def expand(state: RunState, due: Sequence[int]) -> None:
-    """Add the chunks of some of the nodes that are due to the ledger. Raises Conflict."""
+def expand(state: RunState, due: Sequence[int]) -> bool:
+    """Add the chunks of some of the nodes that are due to the ledger. Raises Conflict.
+
+    Returns False if all of them must wait for other runs.
+    """
     if with_lists := [position for position in due if state.nodes[position].deferred is None]:
         state.commit(ItemListsRead({position: _read_list(state, position) for position in with_lists}))
-    else:
-        _decide(state, due)
+        return True
+    return _decide(state, due)
 
 
 def _read_list(state: RunState, position: int) -> list[str] | str:
@@ -43,7 +46,7 @@ def _read_list(state: RunState, position: int) -> list[str] | str:
         return f"its item list cannot be read: {where}: {error.cause}"
 
 
-def _decide(state: RunState, due: Sequence[int]) -> None:
+def _decide(state: RunState, due: Sequence[int]) -> bool:
     # Few runs need these, and they are slow to load.
     from .adoption import record_reused_files
     from .common_outputs import set_aside_common_outputs
@@ -52,15 +55,25 @@ def _decide(state: RunState, due: Sequence[int]) -> None:
     from .history import FileHistory
     from .publishing import publish
     from .reuse import decide_deferred, inherited_entry
+    from .shared_nodes import is_unfinished_in, open_holders
 
     def is_overtaken() -> bool:
         return os.path.exists(state.folder.entry(state.entries + 1))
 
-    # Deciding changes a state, and this one must stay as the ledger has it until the decision is in.
-    draft, earlier = RunState.load(state.folder), EarlierRuns(state.folder.work, before=state.header.number)
-    if draft.entries != state.entries:
-        raise Conflict
-    reuses = decide_deferred(draft, earlier, due)
+    # These are read before the results are, so that a run which has ended has all of its results there.
+    holders = open_holders(state, [position for position, node in enumerate(state.nodes) if node.awaited_runs])
+    held = {p for p, runs in holders.items() if any(is_unfinished_in(run, state.plan.nodes[p].key) for run in runs)}
+    while True:
+        if held.issuperset(due):
+            return False
+        # Deciding changes a state, and this one must stay as the ledger has it until the decision is in.
+        draft, earlier = RunState.load(state.folder), EarlierRuns(state.folder.work, before=state.header.number)
+        if draft.entries != state.entries:
+            raise Conflict
+        reuses = decide_deferred(draft, earlier, due, held)
+        if not (in_use := {p for p in reuses if holders.get(p) and not draft.nodes[p].is_only_reused}):
+            break
+        held |= in_use
     decided = {position: reuse for position, reuse in reuses.items() if draft.nodes[position].error is None}
     prepare_folders(draft, decided, earlier, is_overtaken)
     entries: dict[int, dict[str, Any]] = {
@@ -79,3 +92,4 @@ def _decide(state: RunState, due: Sequence[int]) -> None:
     state.commit(ReuseDecided(dict(sorted(entries.items()))))
     if publishes:
         publish(draft)
+    return True

@@ -30,6 +30,8 @@ class NodeState:
         self.chunks, self.input_stamps = planned.chunks, planned.input_stamps
         self.deferred: dict[str, Any] | None = None
         """While the run has yet to decide what it reuses: what `--redo` said of it. See `fan_outs`."""
+        self.is_only_reused = False
+        """It has waited for an earlier run, and found nothing to change in its folder. See `shared_nodes`."""
         self.left_out: dict[int, Literal["skipped", "failed"]] = {}
         """The chunks that dependents go on without. The module `left_out` keeps this and the next up to date."""
         self.is_left_out = False
@@ -73,6 +75,11 @@ class NodeState:
         """By chunk: the number that it had before an update which would have failed or revived it."""
         self._verdicts: dict[tuple[int, int], Verdict] = {}
         self._variants: dict[str, PlannedNode] = {}
+
+    @property
+    def awaited_runs(self) -> Sequence[str]:
+        """While it waits for its turn: the earlier runs that were using its folder at submission."""
+        return self.deferred.get("after", ()) if self.deferred else ()
 
     @property
     def total(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 
 from ..planning.program import Template, is_in_own_folder, is_per_chunk, render
 from .readiness import is_done
@@ -13,7 +14,7 @@ from .run_state import RunState
 class DeclaredOutputs:
     """The paths that a run's nodes declare outside their own folders."""
 
-    def __init__(self, state: RunState, *, only_unfinished: bool) -> None:
+    def __init__(self, state: RunState, *, only_unfinished: bool, without: Collection[str] = ()) -> None:
         self._cwd = state.plan.cwd
         self.paths: set[str] = set()
         self._templates: set[str] = set()
@@ -26,7 +27,7 @@ class DeclaredOutputs:
                 for i, o in enumerate(program.outputs)
                 if not is_in_own_folder(o) and i not in program.unrecorded_outputs
             ]
-            if not outputs or (only_unfinished and is_done(node)):
+            if not outputs or node.planned.key in without or (only_unfinished and is_done(node)):
                 continue
             manifest = state.node_manifest(position)
             chunks = [chunk for chunk in range(node.total) if not only_unfinished or chunk not in node.results]

@@ -24,6 +24,7 @@ from .records import Checker, shown
 from .repeats import forget_later_listings
 from .retries import counted_failures, has_failed_for_good
 from .run_state import RunState
+from .shared_nodes import untouched_keys
 from .task_checks import added_inputs, input_files
 from .temporary import still_needed
 
@@ -67,13 +68,7 @@ def _obstacles(state: RunState, is_live: bool, left_alone: Mapping[int, Collecti
             for position, node in enumerate(state.nodes)
         }
         yield from _submitted_again(state, to_run)
-    for _, later in newest_first(state.folder.work):
-        if later.number <= state.header.number:
-            break
-        for node in state.nodes:
-            # Deciding for a deferred node could take away files that the later run has only reused.
-            if later.keys.get(key := node.planned.key) or (node.deferred is not None and key in later.keys):
-                yield f"run {later.id} has since taken over {node.planned.name!r}"
+    yield from _taken_over(state)
     yield from _changed_inputs(state, left_alone)
     for position, node in enumerate(state.nodes):
         if (node.results and not os.path.isdir(state.out(position))) or state.records[position].lost_folder:
@@ -81,6 +76,21 @@ def _obstacles(state: RunState, is_live: bool, left_alone: Mapping[int, Collecti
         # A live run's tasks may be at work in these folders. Each dependent checks what it needs when it starts.
         if node.results and not is_live:
             yield from _changed_results(state, position)
+
+
+def _taken_over(state: RunState) -> Iterator[str]:
+    """Name the nodes whose folders later runs have changed, or use while this run might change them."""
+    for folder, later in newest_first(state.folder.work):
+        if later.number <= state.header.number:
+            break
+        shared = [node for node in state.nodes if node.planned.key in later.keys]
+        reused, waiting = set[str](), set[str]()
+        if any(later.keys[node.planned.key] for node in shared):
+            reused, waiting = untouched_keys(folder, is_asker_open=not state.closed)
+        for node in (node for node in shared if node.planned.key not in waiting):
+            # Deciding for a deferred node could take away files that the later run has only reused.
+            if node.deferred is not None or (later.keys[node.planned.key] and node.planned.key not in reused):
+                yield f"run {later.id} has since taken over {node.planned.name!r}"
 
 
 def _changed_inputs(state: RunState, left_alone: Mapping[int, Collection[int]]) -> Iterator[str]:

@@ -7,7 +7,7 @@ its files are on disk as its record has them.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,16 +29,19 @@ logger = logging.getLogger(__name__)
 
 Redo = Mapping[int, Sequence[int | str] | None]
 """By node: the chunks to run again, by number or as the text after `NODE@`. None is the whole node."""
+Turns = Mapping[str, Sequence[str]]
+"""By key: the ids of the live runs that a node must wait for."""
 
 
-def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: bool) -> list[NodeReuse]:
+def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, turns: Turns, *, strict: bool) -> list[NodeReuse]:
     """Put into a new run's state the results that it reuses, and note why the others are not reused."""
     earlier.find_owners(node.key for node in state.plan.nodes)
     decider = _Decider(state, earlier, [False] * len(state.nodes), strict)
     for position, node in enumerate(state.nodes):
-        if decider.must_wait(position, redone := redo.get(position, ())):
+        redone, after = redo.get(position, ()), turns.get(node.planned.key)
+        if after or decider.must_wait(position, redone):
             decider.chunks_to_redo(position, redone or ())  # raises now if there is no such chunk
-            node.chunks, node.deferred = None, {"redo": redone}
+            node.chunks, node.deferred = None, {"redo": redone} | ({"after": after} if after else {})
             decider.reuses[position] = NodeReuse(start_empty=False)
         else:
             decider.decide(position, redone)
@@ -46,9 +49,14 @@ def decide_reuse(state: RunState, earlier: EarlierRuns, redo: Redo, *, strict: b
     return list(decider.reuses.values())
 
 
-def decide_deferred(state: RunState, earlier: EarlierRuns, due: Sequence[int]) -> dict[int, NodeReuse]:
-    """Do as `decide_reuse` during the run, for the nodes that are due and those that were only waiting for them."""
-    deferred = {position: node.deferred for position, node in enumerate(state.nodes) if node.deferred is not None}
+def decide_deferred(
+    state: RunState, earlier: EarlierRuns, due: Sequence[int], held: Collection[int]
+) -> dict[int, NodeReuse]:
+    """Do as `decide_reuse` during the run, for the nodes that are due and those that were only waiting for them.
+
+    Those in `held` stay deferred.
+    """
+    deferred = {p: node.deferred for p, node in enumerate(state.nodes) if node.deferred is not None and p not in held}
     earlier.find_owners(state.plan.nodes[position].key for position in deferred)
     decider = _Decider(state, earlier, Readiness(state).complete, strict=False)
     for position, entry in deferred.items():
@@ -64,6 +72,8 @@ def decide_deferred(state: RunState, earlier: EarlierRuns, due: Sequence[int]) -
             node.chunks, node.deferred, node.error = None, entry, " ".join(str(error).replace("\n", ".", 1).split())
             decider.reuses[position] = NodeReuse()
     decider.remake_what_is_needed()
+    for position, reuse in decider.reuses.items():
+        state.nodes[position].is_only_reused = "after" in deferred[position] and not reuse.changes_folder
     # The run's header already says that it changes these nodes, so later runs look for their spare results here.
     return {position: replace(reuse, changes_folder=True) for position, reuse in decider.reuses.items()}
 
@@ -247,6 +257,7 @@ def inherited_entry(state: RunState, position: int, reuse: NodeReuse) -> dict[st
         "remade": list(node.remade.items()),
         "fresh_because": node.not_reused_because,
         "deferred": node.deferred,
+        "only_reused": node.is_only_reused,
         "asked_again": node.asked_again and format_ranges(node.asked_again),
     }
     return entry | {key: value for key, value in optional.items() if value}

@@ -104,6 +104,7 @@ class RunState:
         node.remade, self.spare[position] = dict(inherited.get("remade", ())), inherited.get("spare", {})
         node.asked_again = parse_ranges(inherited.get("asked_again", ""))
         was_deferred, node.deferred = node.deferred is not None, inherited.get("deferred")
+        node.is_only_reused = inherited.get("only_reused", False)
         if node.deferred is not None:
             node.chunks = None
         elif "items" in inherited:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from ..collector import collector_paused
 from ..errors import RunFailed, storage_errors
+from ..names import some_of
 from ..planning.chunks import field_json
 from ..planning.resources import Resources
 from .driver import Activity
@@ -296,6 +297,13 @@ class Status:
         """As `state`, which stays `running` while a cancelled run ends its tasks and runs `finally`."""
         self._closed_at = run.closed_at
         self.notes = [*filter(None, [run.note if not self.is_final else None]), *activity.notes, *run.damage_notes()]
+        if not self.is_final and (waiting := [node for node in run.nodes if node.awaited_runs]):
+            names = some_of([node.planned.name for node in waiting])
+            runs = some_of(sorted({other for node in waiting for other in node.awaited_runs}))
+            self.notes.append(
+                f"This run waits for its turn at {names}, after run {runs}, and reuses what is finished there. "
+                "If that run is paused or has stalled, resume or cancel it."
+            )
         self.bad_hosts = dict(run.bad_hosts)
         """By host that the run avoids: how many tasks failed there and then succeeded elsewhere."""
         self.notes += [

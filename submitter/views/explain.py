@@ -84,6 +84,8 @@ class Explainer:
             return f"is blocked: {self._blocking_failure(position, None)}."
         if node.state == "skipped":
             return f"is skipped: {self._why_skipped(position, None)}."
+        if runs := self._state.nodes[position].awaited_runs:
+            return f"waits for run {some_of(runs)}, which has this node too. What that run leaves undone runs here."
         source = self._state.plan.nodes[position].source
         if not source and self._state.plan.nodes[position].chunks:
             names = some_of([self._nodes[o].name for o in undecided_prerequisites(self._state.nodes, position)])

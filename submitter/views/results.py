@@ -69,6 +69,12 @@ def _flattened(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield name or "value", value
 
 
+def ranked_rows(rows: list[Row], metrics: Sequence[str]) -> list[Row]:
+    """Sort by the first of these metrics that any row has, highest first."""
+    column = next((name for name in metrics if any(row.get(name) is not None for row in rows)), None)
+    return sorted_rows(rows, f"-{column}") if column else rows
+
+
 def sorted_rows(rows: list[Row], column: str) -> list[Row]:
     """Sort by a column, falling if its name follows a minus. Numbers come first, and rows with no value last."""
     is_falling = column.startswith("-") and not (rows and column in rows[0])

@@ -33,6 +33,19 @@ class Pausing(Trainer):
                 open("paused", "w").close()
                 signal.pause()
 """
+PYG_NETWORK = """
+import torch
+from torch_geometric.nn import GraphConv
+
+class Net(torch.nn.Module):
+    def __init__(self, in_channels, hidden_channels, out_channels):
+        super().__init__()
+        self.first = GraphConv(in_channels, hidden_channels, aggr="mean")
+        self.second = GraphConv(hidden_channels, out_channels, aggr="mean")
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index).relu(), edge_index)
+"""
 PAUSING = ("--set", "trainer=own:Pausing", "--set", "epochs=30", "--set", "checkpoint_seconds=0", "--log-dir", "logs")
 
 
@@ -103,6 +116,29 @@ def test_cora_on_two_slurm_hosts(project, cora, slurm):
     project.write("site.yaml", "engine: slurm\nworker_num: 2\nhosts: 2\noptions: {poll_s: 0.5}")
     assert accuracy(train(project, "--engine", "site.yaml", *cora)) >= 0.805
     assert len(set(re.findall(r"worker\.\d on (\w+)", project.latest().log("train")))) == 2
+
+
+@pytest.mark.parametrize(
+    "engine", ["Single", "LocalCluster", "LocalMPI", pytest.param("site.yaml", marks=pytest.mark.cluster)]
+)
+def test_a_pyg_model_trains_on_every_engine_and_predict_gives_its_metric(project, request, engine):
+    """Where there are roles it is a sweep of one variant, because they must then write to their chunk's folder."""
+    if engine == "site.yaml":
+        request.getfixturevalue("slurm")
+        project.write("site.yaml", "engine: slurm\noptions: {poll_s: 0.5}")
+    project.write("mine.py", PYG_NETWORK)
+    network = "train: {network: 'mine:Net'}" if engine == "Single" else "matrix: {network: ['mine:Net']}"
+    project.write("model.yaml", f"model: gcn\nsampler: {{epochs: 15}}\n{network}")
+    out = train(project, "--engine", engine)
+    (row,) = project.json("results", "train")["rows"]
+    assert row["test_accuracy"] > 0.6
+    if engine in ("Single", "site.yaml"):
+        project.cli("predict", "--trained", ".submit/latest/train", "--out", "all.csv", "--engine", engine, "--wait")
+        with (project.folder / "all.csv").open() as file:
+            tested = [node for node in csv.DictReader(file) if node["split"] == "test"]
+        assert np.mean([node["prediction"] == node["label"] for node in tested]) == pytest.approx(row["test_accuracy"])
+    else:
+        assert [file.parent.parent for file in out.rglob("model.npz")] == [out]
 
 
 def test_workers_with_unequal_batch_counts_learn_what_one_process_does(project):

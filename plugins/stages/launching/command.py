@@ -1,4 +1,4 @@
-"""The `submit train` command."""
+"""The commands `submit train` and `submit predict`."""
 
 from __future__ import annotations
 
@@ -37,13 +37,44 @@ def train(model_file: str, engine: str | None, params: dict[str, str], **flags: 
 
     chosen = choose_engine(engine)
     given = {name: value for name in Layout.model_fields if (value := flags.pop(name, None)) is not None}
-    name, model = read_model_file(Path(model_file), params, site=chosen.settings, flags=given)
-    model = chosen.adapt(model, warn)
-    pipeline = training_pipeline(Path(model_file), name, model, chosen.launch)
-    click.echo(settings_table(name, model, chosen), err=flags["as_json"])
+    training = read_model_file(Path(model_file), params, site=chosen.settings, flags=given)
+    training = training._replace(model=chosen.adapt(training.model, warn))
+    pipeline = training_pipeline(Path(model_file), training.name, training.model, chosen.launch, training.sweep)
+    click.echo(settings_table(training, chosen), err=flags["as_json"])
     return submit_and_follow(pipeline, engine=chosen.scheduler, **flags)
 
 
-for _option in train.params:
-    if isinstance(_option, click.Option) and _option.name == "engine":
-        _option.help = "Single (the default), LocalCluster, LocalMPI, or a site profile."
+@click.command()
+@click.option("--trained", metavar="FOLDER", required=True, help="The folder of a train node, or of one of its chunks.")
+@click.option("--out", metavar="FILE", required=True, help="The CSV file to write.")
+@click.option("--embeddings", is_flag=True, help="Write each node's vector instead of its prediction.")
+@click.option("--chunks", type=_COUNT, metavar="N", help="Divide the rows among N tasks. Default: by the data's size.")
+@run_flags
+def predict(trained: str, out: str, embeddings: bool, chunks: int | None, params: dict[str, str], **flags: Any) -> int:
+    """Apply a trained model to its own data, or to new data."""
+    from submitter.commands import find_finished_task, submit_and_follow, warn
+
+    from .engines import BUILT_IN
+    from .prediction_pipeline import prediction_pipeline
+
+    task = find_finished_task(trained)
+    file = Path(out).expanduser().absolute()
+    pipeline = prediction_pipeline(task, file, params, embeddings=embeddings, chunks=chunks, warn=warn)
+    if (flags["engine"] or "").lower() in BUILT_IN:
+        flags["engine"] = "local"
+    return submit_and_follow(pipeline, **flags | {"work": flags["work"] or task.work})
+
+
+def _reword(command: click.Command, **texts: str) -> None:
+    """Give some of the usual run flags a help text of this command's own."""
+    for option in command.params:
+        if isinstance(option, click.Option) and option.name in texts:
+            option.help = texts[option.name]
+
+
+_reword(train, engine="Single (the default), LocalCluster, LocalMPI, or a site profile.")
+_reword(
+    predict,
+    params="Name new data: data, edges, features, labels or nodes.",
+    work="Where state is kept. Default: the trained run's work folder.",
+)

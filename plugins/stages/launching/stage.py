@@ -10,7 +10,7 @@ from pydantic import Field
 
 from submitter.stage import Stage, StageArgs, Task, install_hint
 
-from ..model_base import Layout, Model, code_files, load_model
+from ..model_base import RANKED_BY, Layout, Model, code_files, load_model
 
 
 class TrainModelArgs(StageArgs):
@@ -31,6 +31,7 @@ class TrainModel(Stage[TrainModelArgs]):
     """Train a model of `submit train`: as one of its roles, under mpiexec, or in this process alone."""
 
     args = TrainModelArgs
+    ranked_by = RANKED_BY
     uses = ()
     folder_per_chunk = True
     requires = ("numba", "numpy", "torch", "zmq")

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
 from submitter import InputError, Pipeline
 
-from ..model_base import Level, Model, Role
+from ..model_base import Level, Model, Role, code_files, module_file
 from .engines import Launch
 from .mpi_launcher import ROLE_LOGS_VARIABLE
+from .sweep import Sweep, escape_placeholders, fields_in
 
 STAGE = "train-model"
 
 
-def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Launch) -> Pipeline:
-    folder, layout = file.absolute().parent, model.layout
-    sampler, train = (_escape_placeholders(section.model_dump(mode="json")) for section in (model.sampler, model.train))
-    escaped = replace(model, sampler=model.sampler.model_validate(sampler), train=model.train.model_validate(train))
-    preparation, roles = escaped.preparation(), model.roles()
-    args = {
+def training_pipeline(
+    file: Path, name: str, model: Model[Any, Any], launch: Launch, sweep: Sweep | None = None
+) -> Pipeline:
+    folder, layout, roles = file.absolute().parent, model.layout, model.roles()
+    _check_code(sweep.variants if sweep else [model], file)
+    preparation = {node: _escaped(keys) for node, keys in model.preparation().items()}
+    args: dict[str, Any] = {
         "model": name,
-        "sampler": sampler,
-        "train": train,
+        "sampler": escape_placeholders(model.sampler.model_dump(mode="json")),
+        "train": escape_placeholders(model.train.model_dump(mode="json")),
         # Arguments are part of the node's key, so settings that cannot change the result are left out.
         "layout": layout.model_dump(mode="json", exclude={"hosts", "log_dir", "retries"}),
         "prepared": {node: f"{{{{ nodes.{node}.out }}}}" for node in preparation},
@@ -36,9 +35,11 @@ def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Lau
     node: dict[str, Any] = {
         "needs": list(preparation),
         "retries": layout.retries,
-        "inputs": _escape_placeholders(_trainer_sources(model.train.trainer, file)),
         "outputs": [f"{{{{ out }}}}/{output}" for output in model.outputs],
     }
+    if model.train.trainer and not sweep:
+        # The stage names this file too, but finished results have it in their keys by its absolute path.
+        node["inputs"] = escape_placeholders([module_file(model.train.trainer, folder, "train.trainer") or ""])
     if launch == "roles":
         node["roles"] = {
             role_name: {**work, "count": role.count, "service": role.service, **role.levels}
@@ -49,8 +50,46 @@ def training_pipeline(file: Path, name: str, model: Model[Any, Any], launch: Lau
     if layout.hosts > 1:
         node["resources"] = {"hosts": layout.hosts}
     if layout.log_dir is not None:
-        node["env"] = {ROLE_LOGS_VARIABLE: _escape_placeholders(str(folder / layout.log_dir.expanduser()))}
+        logs = escape_placeholders(str(folder / layout.log_dir.expanduser()))
+        node["env"] = {ROLE_LOGS_VARIABLE: logs + "/{{ chunk.index }}" * bool(sweep)}
+    if sweep:
+        _divide_into_variants(sweep, preparation, node, args)
     return Pipeline.from_dict({"name": name, "nodes": {**preparation, "train": node}}, folder=folder, file=file)
+
+
+def _divide_into_variants(
+    sweep: Sweep, preparation: dict[str, dict[str, Any]], train: dict[str, Any], args: dict[str, Any]
+) -> None:
+    """Give `train` a chunk for each variant, and the preparation one for each distinct way to read the data."""
+    ((name, prepare),) = preparation.items()
+    sampler = sweep.templates("sampler")
+    args["sampler"] |= sampler
+    args["train"] |= sweep.templates("train")
+    train["chunks"] = {"matrix": sweep.matrix}
+    if args["layout"]["start_port"] or args["sampler"].get("port"):
+        train["max_parallel"] = 1
+    read = {setting for variant in sweep.variants for setting in variant.preparation()[name]["args"]} & sampler.keys()
+    if not (of_data := sweep.only(fields_in([sweep.varied["sampler"][setting] for setting in read]))):
+        return
+    prepare["args"] |= {setting: sampler[setting] for setting in read}
+    prepare |= {"chunks": {"matrix": of_data}, "inputs": [prepare["args"]["data"]]}
+    others = sweep.only(sweep.matrix.keys() - of_data.keys())
+    train |= {"needs": [], "chunks": {"each": name} | ({"matrix": others} if others else {})}
+    args["prepared"][name] = f"{{{{ nodes.{name}.chunk.out }}}}"
+
+
+def _escaped(node: dict[str, Any]) -> dict[str, Any]:
+    """Escape the keys of a preparation node that hold the user's text."""
+    return {key: escape_placeholders(value) if key in ("args", "inputs") else value for key, value in node.items()}
+
+
+def _check_code(models: Iterable[Model[Any, Any]], file: Path) -> None:
+    """Refuse a network or trainer that cannot be found, with its place in the model file."""
+    try:
+        for model in models:
+            code_files(model.train, file.absolute().parent)
+    except InputError as error:
+        raise InputError(error.cause, error.remedy, file=file, place=f"train.{error.place}") from None
 
 
 def _highest_levels(roles: Iterable[Role]) -> dict[str, str]:
@@ -59,26 +98,3 @@ def _highest_levels(roles: Iterable[Role]) -> dict[str, str]:
         for kind, level in role.levels.items():
             highest[kind] = max(level, highest.get(kind, level), key=get_args(Level).index)
     return highest
-
-
-def _trainer_sources(reference: str | None, file: Path) -> list[str]:
-    """Find the source file of the user's trainer, without running it. As an input, an edit to it reruns `train`."""
-    if reference is None:
-        return []
-    top, *inner = reference.partition(":")[0].split(".")
-    spec = find_spec(top) or PathFinder.find_spec(top, [str(file.absolute().parent)])
-    for name in inner:
-        spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
-    if spec is None:
-        remedy = "Put it beside the model file, or install it."
-        raise InputError(f"cannot find the module of {reference}", remedy, file=file, place="train.trainer")
-    return [spec.origin] if spec.origin and spec.has_location else []
-
-
-def _escape_placeholders(value: Any) -> Any:
-    """Escape `{{` in the user's values, so that planning does not expand them a second time."""
-    if isinstance(value, dict):
-        return {key: _escape_placeholders(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_escape_placeholders(entry) for entry in value]
-    return value.replace("{{", "{{ '{{' }}") if isinstance(value, str) else value
