@@ -12,6 +12,7 @@ from .storage import replacing
 
 PREDICTIONS_FILE = "predictions.csv"
 FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
+"""Text that a spreadsheet would run. Ids such as -1 and @name do not match, so they still join with the user's data."""
 
 
 def write_columns(path: Path, columns: Mapping[str, Iterable[object]]) -> None:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from submitter.stage import Task
-from submitter_plugins.stages.ctr.clicks import Clicks, Impressions, area_under_curve
+from submitter_plugins.stages.ctr.clicks import Clicks, Impressions
 from submitter_plugins.stages.ctr.model import Ctr, PrepareClicks
 from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings, PrepareClicksArgs
 from submitter_plugins.stages.ctr.trainer import ClickTrainer
 from submitter_plugins.stages.ctr.worker import share_of_pass
+from submitter_plugins.stages.metrics import area_under_curve
 from submitter_plugins.stages.model_base import Layout
 from submitter_plugins.stages.table import Table
 from tests.helpers import REPOSITORY

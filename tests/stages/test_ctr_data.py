@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter import InputError
-from submitter_plugins.stages.ctr.clicks import area_under_curve, generate_clicks, keys_of
+from submitter_plugins.stages.ctr.clicks import generate_clicks, keys_of
 from submitter_plugins.stages.ctr.reader import read_clicks
 from submitter_plugins.stages.ctr.settings import DataSettings
+from submitter_plugins.stages.metrics import area_under_curve
 from tests.seeded import seeded
 
 ROWS = [(int(n % 4 == 0), ("café", "news", "0af3")[n % 3], n % 5) for n in range(200)]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from submitter.stage import InputError, Task
-from submitter_plugins.stages.ctr.clicks import Clicks, area_under_curve
+from submitter_plugins.stages.ctr.clicks import Clicks
 from submitter_plugins.stages.ctr.model import Ctr, PrepareClicks
 from submitter_plugins.stages.ctr.prediction import predict_chunk
 from submitter_plugins.stages.ctr.settings import ClickSettings, FeedSettings
+from submitter_plugins.stages.metrics import area_under_curve
 from submitter_plugins.stages.model_base import Layout
 from tests.helpers import REPOSITORY
 from tests.stages.running import run_stage

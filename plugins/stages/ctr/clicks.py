@@ -15,6 +15,7 @@ from scipy import sparse
 from submitter.stage import InputError
 
 from ..arrays import Array, Floats, Int64s, Keys
+from ..metrics import area_under_curve
 from ..storage import FolderReader, FolderWriter
 
 KIND = "click log"
@@ -246,13 +247,6 @@ def choose_splits(clicked: Floats, seed: int) -> Array:
         for index, share in enumerate(np.split(matching, [-2 * held_out, -held_out])):
             splits[share] = index
     return splits
-
-
-def area_under_curve(clicked: Array, scores: Array) -> float:
-    """Compute the AUC: the chance that a row with a click scores above a row without. A tie counts half."""
-    _, level = np.unique(scores, return_inverse=True)
-    hits, misses = np.bincount(level, clicked), np.bincount(level, 1 - clicked)
-    return float(hits @ (misses.cumsum() - misses / 2) / (hits.sum() * misses.sum()))
 
 
 def generate_clicks(count: int, seed: int) -> Clicks:

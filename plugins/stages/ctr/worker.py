@@ -15,13 +15,14 @@ import torch
 
 from submitter.stage import Task
 
+from ..metrics import area_under_curve
 from ..model_base import load_trainer
 from ..storage import save_archive, write_text
 from ..table.client import TableClient
 from ..table.owner import TableOwner
 from ..task_helpers import WORKER, log
 from ..torch_helpers import choose_device
-from .clicks import Impressions, area_under_curve
+from .clicks import Impressions
 from .settings import FeedSettings
 from .state import EMBEDDINGS, NETWORK_FILE, NETWORK_KIND, TrainingState
 from .trainer import ClickTrainer

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..arrays import Array, Floats, Int32s
-from ..ctr.clicks import area_under_curve
 from ..graph import NO_LABEL, Graph, Split
+from ..metrics import area_under_curve
 
 Columns = dict[str, Iterable[object]]
 

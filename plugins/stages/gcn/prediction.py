@@ -8,12 +8,13 @@ import numpy as np
 
 from submitter.stage import Task
 
+from ..csv_output import PREDICTIONS_FILE, write_columns
 from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..table import Table
 from ..task_helpers import log
 from ..torch_helpers import choose_device
 from .objectives import vector_columns
-from .results import PREDICTIONS_FILE, node_predictions, write_columns
+from .results import node_predictions
 from .stored_model import StoredModel
 from .trainer import Trainer
 

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import json
-import re
 from dataclasses import astuple
 from pathlib import Path
 
 import torch
 
 from ..arrays import Floats
+from ..csv_output import PREDICTIONS_FILE, write_columns
 from ..graph import Graph, Split
-from ..storage import replacing, write_text
+from ..storage import write_text
 from ..task_helpers import log
 from .learning_curve import learning_curve_svg
 from .objectives import OBJECTIVES, Columns, Objective
 from .trainer import EpochRecord, Trainer
 
 PROGRESS_LINES = 20
-PREDICTIONS_FILE = "predictions.csv"
 SPLIT_NAMES = [split.name.lower() for split in Split]
-FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
-"""Text that a spreadsheet would run. Ids such as -1 and @name do not match, so they still join with the user's data."""
 
 
 def log_progress(record: EpochRecord, epochs: int, objective: Objective) -> None:
@@ -94,17 +89,3 @@ def _pair_predictions(graph: Graph, objective: Objective, vectors: Floats) -> Co
         columns["label"] += objective.label_texts(examples.labels)
         columns["split"] += [SPLIT_NAMES[split]] * len(examples.labels)
     return dict(columns)
-
-
-def write_columns(path: Path, columns: Columns) -> None:
-    """Write a CSV file with a header."""
-    with replacing(path) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(zip(*(map(_as_cell, column) for column in columns.values()), strict=True))
-        text.detach()  # flushes, and leaves the file open for `replacing`
-
-
-def _as_cell(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
