@@ -26,8 +26,11 @@ GROUPS = (
     "slurm",
     "bundles",
     "stages",
+    "accuracy",
 )
-"""The modules that measure. Each has `measurements(scratch)`, which yields Comparison, Growth or Figure objects."""
+"""The modules that measure. Each has `measurements(scratch)`, which yields objects such as Comparison and Figure."""
+ON_REQUEST = ("large_graph",)
+"""The groups that run only if they are named."""
 
 
 def hardware() -> str:
@@ -38,13 +41,14 @@ def hardware() -> str:
 
 
 def main() -> None:
+    known = ", ".join(GROUPS + ON_REQUEST)
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; default: all")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {known}; default: all but the last")
     parser.add_argument("--only", default="", metavar="TEXT", help="measure only the rows whose name contains TEXT")
     parser.add_argument("--rounds", type=int, metavar="N", help="run N rounds instead of each row's own number")
     arguments = parser.parse_args()
-    if unknown := set(arguments.groups) - set(GROUPS):
-        parser.error(f"unknown group {min(unknown)!r}; choose from {', '.join(GROUPS)}")
+    if unknown := set(arguments.groups) - set(GROUPS + ON_REQUEST):
+        parser.error(f"unknown group {min(unknown)!r}; choose from {known}")
     tables: dict[tuple[str, ...], list[list[str]]] = {kind.HEADINGS: [] for kind in (Comparison, Growth, Figure)}
     try:
         for group in arguments.groups or GROUPS:
@@ -52,7 +56,7 @@ def main() -> None:
                 for measurement in import_module(f".{group}", __package__).measurements(Path(scratch)):
                     for row in measurement.rows(arguments.rounds) if arguments.only in measurement[0] else ():
                         print(*filter(None, row), sep=" | ", file=sys.stderr)
-                        tables[measurement.HEADINGS].append(row)
+                        tables.setdefault(measurement.HEADINGS, []).append(row)
     finally:
         print(f"\n{hardware()}")
         for headings, rows in tables.items():

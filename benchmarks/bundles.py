@@ -20,9 +20,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.clusters.slurm import Slurm
-from tests.helpers import REPOSITORY
 
-from .environments import from_debian, from_pypi, ours
+from .environments import DATA, from_debian, from_pypi, ours
 from .graphs import SNAKEMAKE_FLAGS
 from .measuring import US, Comparison, Figure, Goal, Sample, timed
 
@@ -231,7 +230,7 @@ def measurements(scratch: Path) -> Iterator[Comparison | LateFigure]:
         print(f"Bundles are not measured: {reason}", file=sys.stderr)
         return
     costs = "our Slurm jobs, helpers included; time until the run has closed"
-    data = Path(os.environ.get("SUBMIT_TEST_DATA", REPOSITORY.parent / "shared" / "data")) / "workflows"
+    data = DATA / "workflows"
     for name, file in GRAPHS.items():
         if not (data / file).exists():
             print(f"{data / file} is absent, and is not measured. SUBMIT_TEST_DATA names the folder.", file=sys.stderr)

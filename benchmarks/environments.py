@@ -12,6 +12,8 @@ from tests.helpers import REPOSITORY
 from tests.installation.release import RELEASE_MISSING, export_release, has_release
 
 HOME = REPOSITORY / ".bench"
+DATA = Path(os.environ.get("SUBMIT_TEST_DATA", REPOSITORY.parent / "shared" / "data")).absolute()
+"""The public data, which is not in the repository."""
 
 
 def _run(*argv: object, **variables: str) -> None:

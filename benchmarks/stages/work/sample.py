@@ -26,11 +26,12 @@ def ours(folder: Path, fanouts: list[int], threads: int):
     def batches(seeds):
         return EpochSampler(adjacency, seeds.astype(np.int32), settings).batches([0], threads=threads)
 
-    def hops(batch):
-        for block in reversed(batch.blocks):
-            yield batch.nodes[block.sources], np.repeat(batch.nodes[: block.target_count], np.diff(block.offsets))
+    return batches, lambda batch: batch.edge_count, our_hops
 
-    return batches, lambda batch: batch.edge_count, hops
+
+def our_hops(batch):
+    for block in reversed(batch.blocks):
+        yield batch.nodes[block.sources], np.repeat(batch.nodes[: block.target_count], np.diff(block.offsets))
 
 
 def in_batches(sample, id_type):

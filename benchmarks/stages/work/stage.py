@@ -15,11 +15,11 @@ from submitter_plugins.stages.stored_passes import StoredPass, pull_pass, sample
 from submitter_plugins.stages.table import Table
 
 
-def measure(work, args, out: Path) -> None:
+def measure(work, args, out: Path, slots: int = 1) -> None:
     shutil.rmtree(out, ignore_errors=True)
     (out / "0").mkdir(parents=True)
     began = time.perf_counter()
-    work(args, Task(out, out / "0"))
+    work(args, Task(out, out / "0", slots=slots))
     report(time.perf_counter() - began)
 
 
