@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyarrow import csv
 from pydantic import ValidationError
 from scipy import sparse
 
 from submitter.stage import InputError
 from submitter_plugins.stages import csr
+from submitter_plugins.stages.ctr.reader import read_clicks
+from submitter_plugins.stages.ctr.settings import DataSettings
 from submitter_plugins.stages.data_settings import PrepareArgs
 from submitter_plugins.stages.graph import Adjacency
 from tests.stages.preparing import (
@@ -234,3 +237,12 @@ def test_bad_input_is_refused_with_place_cause_and_remedy(prepare, name, content
         prepare(instead(name, content), **args)
     assert "my data" in refusal.value.file
     assert refusal.value.remedy
+
+
+def test_a_click_log_may_be_parquet(tmp_path):
+    log = {"site": ["a", "b", None] * 20, "price": np.arange(60) / 8, "clicked": [True, False] * 30}
+    save(tmp_path / "new/log.parquet", log)
+    csv.write_csv(pa.table(log), tmp_path / "log.csv")
+    from_parquet, from_text = (read_clicks(DataSettings(data=str(folder))) for folder in (tmp_path / "new", tmp_path))
+    assert from_parquet.columns == ["site", "price"]
+    assert from_parquet.identity == from_text.identity

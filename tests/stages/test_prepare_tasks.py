@@ -205,6 +205,8 @@ def test_new_data_gets_the_columns_classes_and_scaling_of_the_old(prepare):
     assert (graph.classes, links_of(graph), graph.labelled.any()) == (["café", "tea"], [("x", "y")], False)
     graph, _ = prepare(files | {"labels.csv": "x,tea\ny,milk\n"}, like=like)
     assert nodes_of(graph) == {"x": ("tea", 0), "y": (None, 0)}
+    graph, _ = prepare(files, like=like, labels={"file": "features.csv", "label": "kind"})
+    assert not graph.labelled.any()
     with pytest.raises(InputError, match="1 features, where the model was trained on 2"):
         prepare({"features.npy": np.ones(5)}, like=like)
 

@@ -8,14 +8,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa  # type: ignore[import-untyped]
 
 from submitter.stage import InputError
 
 from ..arrays import Floats, Int64s
-from ..reading.columns import parse_columns, plain_cell
-from ..reading.graph_folder import TEXT_ENDINGS
-from ..reading.layout import Layout, find_delimiter, plain_heading, sample_lines, split_line, usual_width
-from ..reading.lines import read_lines
+from ..reading.cells import plain_cell
+from ..reading.header import Layout, find_delimiter, plain_heading, split_line, usual_width
+from ..reading.table_file import Column
+from ..reading.tables import PARQUET_ENDINGS, TEXT_ENDINGS, open_table
 from ..task_helpers import log
 from .cells import Cells
 from .clicks import SPLITS, Clicks, Feature, NewClicks, Source, choose_splits
@@ -39,7 +40,8 @@ def read_clicks(settings: DataSettings) -> Clicks:
     path = _find_file(Path(settings.data))
     labels = [settings.label] if settings.label else LABEL_HEADINGS
     columns = _read_table(path, labels, partial(_find_header, settings.label, path))
-    label = _first_of(labels, columns) or "1"
+    if (label := _first_of([*labels, "1"], columns)) is None:
+        raise InputError(f"no column is called {labels[0]!r}", NAME_THE_LABEL, file=path)
     header, clicked = list(columns), _read_outcomes(columns.pop(label), path)
     log(f"{path.name}: {len(clicked):,} rows, {int(clicked.sum()):,} clicks in {label!r}")
     splits = choose_splits(clicked, settings.seed)
@@ -73,25 +75,33 @@ def read_new_clicks(settings: DataSettings, like: Path) -> NewClicks:
 
 def _read_table(path: Path, expected: Sequence[str], find_header: HeaderFinder) -> dict[str, Cells]:
     """Read a table's columns by name. Its header probably has one of the `expected` headings."""
-    lines = read_lines(path)
-    sample = sample_lines(lines)
-    is_one_column = any(_first_of(expected, [line]) for line in sample)
-    delimiter = "\t" if is_one_column else find_delimiter(sample, lambda row: bool(_first_of(expected, row)))
-    if delimiter is None:
-        raise InputError("found no table", "Give it a header, and a row for each impression.", file=path)
-    skipped, header = find_header([split_line(line, delimiter) for line in sample])
-    return dict(parse_columns(lines, Layout(delimiter, skipped, len(header), _positions(header, path)), path))
+
+    def find_layout(sample: list[str]) -> Layout:
+        is_one_column = any(_first_of(expected, [line]) for line in sample)
+        delimiter = "\t" if is_one_column else find_delimiter(sample, lambda row: bool(_first_of(expected, row)))
+        if delimiter is None:
+            raise InputError("found no table", "Give it a header, and a row for each impression.", file=path)
+        skipped, header = find_header([split_line(line, delimiter) for line in sample])
+        return Layout(delimiter, skipped, len(header), header)
+
+    table = open_table(path, find_layout)
+    positions = _positions(table.names, path)
+    cells = table.read(dict.fromkeys(positions.values(), pa.string()))
+    return {name: Column.of(table, cells.pop(position)) for name, position in positions.items()}
 
 
 def _find_file(data: Path) -> Path:
-    remedy = "Set `data` to a CSV file of impressions, or to a folder that holds just one."
+    remedy = "Set `data` to a CSV or Parquet file of impressions, or to a folder that holds just one."
     if not data.exists():
         raise InputError("no such file or folder", remedy, file=data.absolute())
-    if not data.is_dir():
+    if not data.is_dir() or data.name.lower().endswith(PARQUET_ENDINGS):
         return data
-    tables = sorted(path for path in data.glob("[!.]*") if path.name.lower().endswith(TEXT_ENDINGS))
+    files = sorted(data.glob("[!.]*"))
+    texts, others = (
+        [path for path in files if path.name.lower().endswith(kind)] for kind in (TEXT_ENDINGS, PARQUET_ENDINGS)
+    )
     # If there are other tables, a .txt file is probably a README or a licence.
-    tables = [path for path in tables if path.suffix.lower() != ".txt"] or tables
+    tables = [path for path in texts if path.suffix.lower() != ".txt"] or others or texts
     if len(tables) != 1:
         found = ", ".join(path.name for path in tables) or "none"
         raise InputError(f"expected one table here, and found {found}", remedy, file=data)
@@ -137,7 +147,7 @@ def _find_new_header(known: Clicks, label: str, path: Path, rows: list[list[str]
 
 def _numbered_columns(rows: list[list[str]]) -> tuple[int | None, list[str]]:
     """Return the first full row and the names of the columns, supposing that there is no header."""
-    width = usual_width(rows) if any(len(row) > 1 for row in rows) else 1
+    width = usual_width(rows)
     first_full = next((start for start, row in enumerate(rows) if len(row) >= width and _is_filled(row)), None)
     return first_full, [str(number + 1) for number in range(width)]
 

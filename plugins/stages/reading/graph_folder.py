@@ -24,7 +24,6 @@ from .matrices import FeatureColumns, Features
 from .node_index import NodeIndex, index_of_all, index_of_rows, read_node_list
 from .sources import Sources
 from .splits import read_ogb_splits
-from .tables import TEXT_ENDINGS as TEXT_ENDINGS
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,15 @@ def _read_label_rows(args: PrepareArgs, sources: Sources, ids: Ids, *, required:
         if required:
             raise InputError("this task needs labels", "Name their file, or set `task: link`.", place="labels")
         return None
-    if sources.ogb_count and not settings.file:
+    if sources.is_ogb(path):
         settings = settings.model_copy(update={"node": NONE, "split": NONE})
-    return LabelRows(path, settings, ids)
+    try:
+        return LabelRows(path, settings, ids)
+    except InputError as error:
+        if required:
+            raise
+        log(f"warning: no labels are read from {path}: {error.cause}")  # such as a node table without its label column
+        return None
 
 
 def _read_features(
@@ -100,7 +105,7 @@ def _read_features(
     taken = rows.columns if rows and path.samefile(rows.table.path) else []
     if taken and args.labels and not settings.node:
         settings = settings.model_copy(update={"node": args.labels.node})
-    if sources.ogb_count and not settings.file:
+    if sources.is_ogb(path):
         settings = settings.model_copy(update={"node": NONE})
     return read_features(path, settings, ids, like=like.columns if like else None, taken=taken, scratch=scratch)
 
@@ -114,7 +119,9 @@ def _number_nodes(
     count = features.count if features else sources.ogb_count or edges.node_count or in_order
     if features and features.ids is not None:
         name = Path(features.path).name
-        remedy = f"Correct the id, or add it to {name}. If that file has no ids, set `features.node: none`."
+        remedy = (
+            f"Correct the id, or add it to {name}. If its ids are in another column or in none, set `features.node`."
+        )
         index = NodeIndex(ids, features.ids, f"those of {name}", remedy)
     elif path := sources.find("nodes", required=False):
         codes = read_node_list(path, args.nodes.array if args.nodes else None, ids, count)

@@ -68,6 +68,10 @@ class Sources:
         self.ogb_count, splits = int(counts[0]), self._folder / ".." / OGB_SPLITS
         self.ogb_splits = splits if splits.is_dir() else None
 
+    def is_ogb(self, path: Path) -> bool:
+        """Tell whether a file is one of OGB's, which have a row for each node and no ids."""
+        return self.ogb_count is not None and path.parent.samefile(self._folder)
+
     def find(self, part: str, *, required: bool) -> Path | None:
         """Return the file of a part of the graph, or None if it has none."""
         settings: DataFile | None = getattr(self._args, part)

@@ -111,7 +111,7 @@ class TextTable(TableFile):
                 raise InputError(cause(row), remedy, file=self.path, place=f"line {numbers[row]}")
 
         delimiter, mark = self._layout.delimiter, re.escape(self._layout.delimiter)
-        if delimiter in (SPACE, "\t"):  # typed by hand, a file may have tabs here and spaces there
+        if delimiter in (SPACE, "\t") and self.width > 1:  # typed by hand, a file may have tabs here and spaces there
             spaced = compute.binary_join(
                 compute.ascii_split_whitespace(compute.ascii_trim_whitespace(lines)), delimiter
             )
