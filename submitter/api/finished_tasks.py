@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError, storage_errors
 from ..planning.program import Program, render_args
+from ..planning.selection import select
 from ..store.earlier_runs import EarlierRuns
 from ..store.history import FileHistory
 from ..store.lookup import PathLike, as_typed
+from ..store.node_state import NodeState
 from ..store.records import Checker
 from ..store.run_state import RunState
 from ..store.task_checks import input_files
@@ -36,37 +38,61 @@ class FinishedTask(NamedTuple):
 
 
 def find_finished_task(folder: PathLike) -> FinishedTask:
-    """Return the task whose results are in this folder, or raise InputError."""
+    """Return the task whose results are in this folder, or raise InputError. `FOLDER@ITEM` names a chunk's."""
 
     def error(cause: str, remedy: str) -> InputError:
         return InputError(cause, remedy, file=os.fspath(folder))
 
-    if not os.path.isdir(folder):
-        if os.path.islink(folder):
+    path, item = _split_item(os.fspath(folder))
+    if not os.path.isdir(path):
+        if os.path.islink(path):
             raise error("the folder that this link led to has been removed", "Submit its pipeline again.")
-        raise error(
-            "this is a file, not a folder" if os.path.exists(folder) else "there is no such folder", NAME_A_NODE
-        )
-    if not (match := _IN_RESULTS.fullmatch(os.path.realpath(folder))):
+        raise error("this is a file, not a folder" if os.path.exists(path) else "there is no such folder", NAME_A_NODE)
+    if not (match := _IN_RESULTS.fullmatch(os.path.realpath(path))):
         raise error("this is not the folder of a node or a chunk", NAME_A_NODE)
     with storage_errors():
         (earlier := EarlierRuns(as_typed(match["work"]))).find_owners([key := match["key"]])
         if (state := earlier.owners.get(key)) is None:
             raise error("no run has a record of results here", "Let its run finish, or submit its pipeline again.")
         position = next(position for position, node in enumerate(state.plan.nodes) if node.key == key)
-        node, out = state.nodes[position], state.out(position)
-        has_folders = "chunk.out" in node.planned.program.uses
-        names = list(map(node.chunks.identity, range(node.total))) if node.chunks else []
-        if match["chunk"] and not (has_folders and match["chunk"] in names):
-            raise error(f"this is not the folder of a chunk of {node.planned.name!r}", NAME_A_NODE)
-        if not match["chunk"] and len(names) > 1:
-            remedy = f"Name one chunk's folder in it, such as {names[0]}." if has_folders else "Submit it again."
-            raise error(f"{len(names):,} chunks of {node.planned.name!r} have written here", remedy)
-        if (chunk := names.index(match["chunk"]) if match["chunk"] else 0) not in node.results:
+        node = state.nodes[position]
+        try:
+            chunk, name = _chunk_of(node, match["chunk"], item)
+        except InputError as problem:
+            raise error(problem.cause, problem.remedy) from None
+        if chunk not in node.results:
             run = state.header.id
             remedy = f"`submit resume {run}` runs it again." if state.closed else f"`submit wait {run}` waits for it."
             raise error(f"{node.planned.name!r} has not succeeded in run {run}", remedy)
-        return _describe(state, position, chunk, Path(out, names[chunk] if has_folders else ""))
+        return _describe(state, position, chunk, Path(state.out(position), name))
+
+
+def _chunk_of(node: NodeState, folder_name: str | None, item: str | None) -> tuple[int, str]:
+    """Return the chunk that a folder or an item names, and the name of its folder. A node's only chunk needs none."""
+    name, chunks = node.planned.name, node.chunks
+    folders = (
+        list(map(chunks.identity, range(node.total))) if chunks and "chunk.out" in node.planned.program.uses else []
+    )
+    if folder_name:
+        if folder_name not in folders:
+            raise InputError(f"this is not the folder of a chunk of {name!r}", NAME_A_NODE)
+        return folders.index(folder_name), folder_name
+    if node.total > 1 and not folders:
+        raise InputError(f"{node.total:,} chunks of {name!r} have all written to this one folder", "Submit it again.")
+    named = range(node.total) if item is None else select(name, chunks, item)
+    if chunks and len(named) > 1:
+        ending = f"@{chunks.items[named[0]]}" if chunks.items else f"/{folders[named[0]]}"
+        raise InputError(f"{len(named):,} chunks of {name!r} are here", f"Name one, by ending the path in {ending}")
+    chunk = next(iter(named), 0)
+    return chunk, folders[chunk] if folders else ""
+
+
+def _split_item(text: str) -> tuple[str, str | None]:
+    """Split `FOLDER@ITEM`. A folder whose own name has an `@` wins."""
+    for at in () if os.path.lexists(text) else re.finditer("@", text):
+        if os.path.lexists(text[: at.start()]):
+            return text[: at.start()], text[at.end() :]
+    return text, None
 
 
 def _describe(state: RunState, position: int, chunk: int, out: Path) -> FinishedTask:

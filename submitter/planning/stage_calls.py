@@ -60,7 +60,9 @@ class StageCall:
 
     @property
     def _names_files(self) -> bool:
-        return sum("input_files" in vars(base) for base in self._stage.__mro__) > 1
+        """Whether the stage overrides `input_files`. An older plugin may have a helper of that name."""
+        own, *inherited = (vars(base)["input_files"] for base in self._stage.__mro__ if "input_files" in vars(base))
+        return bool(inherited) and isinstance(own, classmethod)
 
     def _validated(self, args: dict[str, Any], values: Mapping[str, str]) -> Any:
         """Validate arguments, with samples for the values that are not given."""

@@ -1,7 +1,9 @@
 """Runs that the release made must carry on after its environment is upgraded in place to the working tree."""
 
+import csv
 import json
 import shutil
+import sysconfig
 import warnings
 import zipfile
 from typing import NamedTuple
@@ -52,6 +54,14 @@ QUEUED_PIPELINE = {
 PENDING_NODES = {"slot_range", "packed", "each", "find"}
 QUEUED_CHUNKS = {"packed": 4, "each": 4, "fan_out": 2}
 
+# By name: the model file, or None for the staged example.
+TRAININGS = {
+    "staged": None,
+    "streamed": "model: gcn\nparams: {network: unused}\nsampler: {epochs: 5}\ntrain: {trainer: 'own:Mine'}",
+    "clicks": "model: ctr\nsampler: {generated_rows: 2000, epochs: 1}",
+}
+OWN_TRAINER = "from submitter_plugins.stages.gcn.trainer import Trainer\nclass Mine(Trainer): ..."
+
 
 class InstalledProject(Project):
     """A project that is used through the `submit` of a given environment."""
@@ -75,7 +85,7 @@ class InstalledProject(Project):
 
 
 class Upgrade(NamedTuple):
-    """The release's runs in an upgraded environment. The dictionaries have an entry for each engine."""
+    """The release's runs in an upgraded environment. The first dictionaries have an entry for each engine."""
 
     finished: dict[str, InstalledProject]
     failed: dict[str, InstalledProject]
@@ -83,11 +93,12 @@ class Upgrade(NamedTuple):
     old_statuses: dict[str, dict]
     old_job_ids: list[str]
     meshroom: InstalledProject
+    trainings: dict[str, InstalledProject]
 
 
 def installed_files(environment):
     packages = next(environment.python.parent.parent.glob("lib/python*/site-packages"))
-    paths = [path for path in packages.glob("submitter*/**/*") if path.is_file() and path.suffix != ".pyc"]
+    paths = [path for path in packages.glob("submitter*/**/*") if path.is_file() and path.parent.name != "__pycache__"]
     return {str(path.relative_to(packages)): path.read_bytes() for path in paths}
 
 
@@ -126,6 +137,27 @@ def paused_meshroom_run(environment):
     return project
 
 
+def train(project):
+    if (project.folder / "model.yaml").exists():
+        return project.json("train", "--model", "model.yaml", "--engine", "LocalCluster")
+    return project.run("--set", "epochs=5", "--set", "passes=1")
+
+
+def finished_trainings(environment, release_source):
+    # PyTorch and Numba are large, so they are borrowed. The environment's own packages come first.
+    packages = next(environment.python.parent.parent.glob("lib/python*/site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    projects = {name: InstalledProject(environment, name, "local", {}) for name in TRAININGS}
+    for name, project in projects.items():
+        if TRAININGS[name]:
+            project.write("model.yaml", TRAININGS[name])
+            project.write("own.py", OWN_TRAINER)
+        else:
+            shutil.copy(release_source / "examples/gnn/pipeline.json", project.folder)
+        train(project)
+    return projects
+
+
 @pytest.fixture(scope="module")
 def release_source(tmp_path_factory):
     return export_release(tmp_path_factory.mktemp("release") / "source")
@@ -137,6 +169,7 @@ def upgrade(slurm_cluster, release_source, wheel, tmp_path_factory):
     own_folders = {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_STATE_HOME": str(folder / "state")}
     environment = Environment(folder, release_source, variables=slurm_cluster.env | own_folders)
 
+    trainings = finished_trainings(environment, release_source)
     queued = InstalledProject(environment, "queued", "slurm", QUEUED_PIPELINE)
     queued.run()
     finished, failed, old_statuses = {}, {}, {}
@@ -153,7 +186,7 @@ def upgrade(slurm_cluster, release_source, wheel, tmp_path_factory):
     assert queued.lines() == ["finished.0", "running.0"]
     old_job_ids = slurm_cluster.queue("%i")
     slurm_cluster.run("scontrol", "update", "partition=main", "state=up")
-    return Upgrade(finished, failed, queued, old_statuses, old_job_ids, meshroom)
+    return Upgrade(finished, failed, queued, old_statuses, old_job_ids, meshroom, trainings)
 
 
 class TestUpgradeFromTheRelease:
@@ -197,6 +230,19 @@ class TestUpgradeFromTheRelease:
         assert "succeeded" in finished.cli("explain", 1).stdout
         assert finished.run("--wait")["state"] == "succeeded"
         assert sorted(finished.lines()) == SHORT_TASKS
+
+    @pytest.mark.parametrize("name", TRAININGS)
+    def test_a_finished_training_is_predicted_from_and_is_reused(self, upgrade, name):
+        project = upgrade.trainings[name]
+        project.cli("predict", "--trained", ".submit/latest/train", "--out", "all.csv")
+        with (project.folder / "all.csv").open() as file:
+            rows = list(csv.DictReader(file))
+        assert len(rows) == (2000 if name == "clicks" else 3000)
+        if name != "clicks":
+            hits = [row["prediction"] == row["label"] for row in rows if row["split"] == "test"]
+            metrics = json.loads((project.folder / ".submit/latest/train/metrics.json").read_text())
+            assert sum(hits) / len(hits) == pytest.approx(metrics["test_accuracy"])
+        assert all(task["reused"] for node in train(project)["nodes"].values() for task in node["tasks"])
 
     def test_a_meshroom_run_goes_on_and_marks_only_what_was_computed(self, upgrade):
         upgrade.meshroom.cli("resume", "shot.mg")

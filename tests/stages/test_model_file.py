@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from submitter import InputError, Pipeline
+from submitter.api.pipeline import frozen_plan
 from submitter_plugins.stages.launching.engines import choose_engine
 from submitter_plugins.stages.launching.model_file import read_model_file, settings_table
 from submitter_plugins.stages.launching.stage import TrainModelArgs
@@ -224,6 +225,16 @@ def test_a_sweep_prepares_once_for_each_distinct_data_setting(project):
     assert plan(file, seed="1")["train"]["tasks"] == 2
     nodes = plan(project.write("m.yaml", "model: gcn\nmatrix: {hidden: [4, 8, 16], task: [classify, link]}"), "roles")
     assert [node["tasks"] for node in nodes.values()] == [2, 6]
+
+
+def test_an_edit_to_one_variants_network_leaves_the_others_alone(project):
+    file, seen = project.write("m.yaml", "model: gcn\nmatrix: {network: [gcn, 'own:Mine']}"), []
+    for text in ("class Mine: ...", "class Mine: width = 2"):
+        project.write("own.py", text)
+        name, model, sweep = read_model_file(file, {}, site={}, flags={})
+        train = frozen_plan(training_pipeline(file, name, model, "roles", sweep)).nodes[-1]
+        seen.append([train.key, *train.input_stamps])
+    assert [before == after for before, after in zip(*seen, strict=True)] == [True, True, False]
 
 
 def test_each_variants_task_gets_the_settings_that_set_would_give(project):

@@ -103,11 +103,13 @@ def check_that_nothing_old_is_reused(trained, good, tmp_path):
 
 
 def check_that_wrong_requests_are_refused(good):
+    assert find_finished_task(".submit/latest/train@0.05").out == good.resolve()
     for folder, options, message in [
+        (".submit/latest/train@0.5", {}, "0.5"),
         ("nothing", {}, "there is no such folder"),
         ("data", {}, "not the folder of a node"),
         (".submit/latest/prepare", {}, "the stage 'prepare' wrote this folder"),
-        (".submit/latest/train", {}, "(?s)2 chunks of 'train'.*such as 1e-9-"),
+        (".submit/latest/train", {}, "(?s)2 chunks of 'train'.*ending the path in @1e-9"),
         (good, {"hidden": "3"}, "'hidden' cannot be set"),
         (good, {"data": "nothing"}, "--set data: there is no file or folder"),
         (good, {"data": ".submit"}, "has no links.csv"),

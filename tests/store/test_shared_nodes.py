@@ -101,13 +101,15 @@ def test_a_folder_does_not_change_while_an_earlier_run_reads_it(project):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(("first_ends", "bundle"), [("succeeded", False), ("cancelled", True)])
+@pytest.mark.parametrize(("first_ends", "bundle"), [("succeeded", False), ("failed", False), ("cancelled", True)])
 def test_runs_take_turns_on_slurm_with_no_process_of_their_own(project, slurm, submit, first_ends, bundle):
     engine = project.write("site.yaml", "engine: slurm\noptions: {poll_s: 0.5, grace_s: 1}")
     runs = [submit(rate, engine=engine, bundle=bundle) for rate in (1, 2)]
     if first_ends == "cancelled":
         runs[0].cancel()
+    elif first_ends == "failed":
+        project.write("broken", "")
     project.write("gate", "")
     slurm.wait_until_empty()  # and not `wait`, which could carry a run on
     assert [run.status().state for run in runs] == [first_ends, "succeeded"]
-    assert project.take_trace() == ["prepare.0"] * (first_ends == "cancelled") + ONCE
+    assert project.take_trace() == ["prepare.0"] * (first_ends != "succeeded") + ONCE

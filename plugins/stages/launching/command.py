@@ -45,7 +45,7 @@ def train(model_file: str, engine: str | None, params: dict[str, str], **flags: 
 
 
 @click.command()
-@click.option("--trained", metavar="FOLDER", required=True, help="The folder of a train node, or of one of its chunks.")
+@click.option("--trained", metavar="FOLDER", required=True, help="A train node's folder. FOLDER@ITEM names a chunk's.")
 @click.option("--out", metavar="FILE", required=True, help="The CSV file to write.")
 @click.option("--embeddings", is_flag=True, help="Write each node's vector instead of its prediction.")
 @click.option("--chunks", type=_COUNT, metavar="N", help="Divide the rows among N tasks. Default: by the data's size.")
