@@ -11,6 +11,7 @@ from llvmlite import ir  # type: ignore[import-untyped]  # comes with Numba
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -70,7 +71,7 @@ _as_pointer = cast(Callable[[Any], Any], intrinsic(_pointer))
 @register_jitable
 def _array_at(address: np.uint64, shape: Any, dtype: Any) -> Any:
     """View the memory at an address as an array. For kernels only; the caller keeps that memory alive."""
-    return numba.carray(_as_pointer(address), shape, dtype)
+    return carray(_as_pointer(address), shape, dtype)
 
 
 array_at = cast(Callable[[Any, Any, Any], NDArray[Any]], _array_at)

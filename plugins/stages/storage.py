@@ -27,6 +27,7 @@ FIRST_FORMAT = 1
 """Everything is written in the lowest format that holds it, so that earlier versions refuse only what they must."""
 MANIFEST = "manifest.json"
 REDO = "Run the node that wrote it again, with --redo."
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @contextmanager
@@ -101,13 +102,25 @@ class FolderReader:
         if not manifest.is_file():
             remedy = "Check that the argument names the right node's folder, and that the node has run."
             raise InputError(f"no stored {kind} here", remedy, file=folder)
-        with _reading(manifest):
+        with reading(manifest):
             self.facts = _checked_facts(manifest.read_bytes(), kind, manifest)
 
     def __getitem__(self, name: str) -> Array:
         path = self._folder / f"{name}.npy"
-        with _reading(path):
+        with reading(path):
             return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+def stamp_of(folder: AnyPath) -> list[str | int] | None:
+    """Identify this host and what is now stored in a folder, or return None if that is not possible.
+
+    A writer removes the manifest first and makes a new one last. So an unchanged stamp means unchanged arrays.
+    """
+    try:
+        found = (Path(folder) / MANIFEST).stat()
+        return [_BOOT_ID.read_bytes().hex(), found.st_dev, found.st_ino, found.st_mtime_ns]
+    except OSError:
+        return None
 
 
 def save_archive(path: Path, kind: str, arrays: Mapping[str, Array], **facts: object) -> None:
@@ -119,7 +132,7 @@ def save_archive(path: Path, kind: str, arrays: Mapping[str, Array], **facts: ob
 
 def load_archive(path: Path, kind: str) -> tuple[dict[str, Array], dict[str, Any]]:
     """Load the arrays and the facts that `save_archive` stored."""
-    with _reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+    with reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
         facts = _checked_facts(archive[MANIFEST].item(), kind, path)
         return {name: archive[name] for name in archive.files if name != MANIFEST}, facts
 
@@ -140,7 +153,8 @@ def _checked_facts(text: bytes, kind: str, path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Report what goes wrong with a stored file or folder as damage to it."""
     try:
         yield
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:

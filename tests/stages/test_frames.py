@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from submitter_plugins.stages.transport.frames import BadMessage, encode, read_message
+from submitter_plugins.stages.transport.frames import KINDS, PREFIX, BadMessage, encode, read_message
 from tests.seeded import seeded
 
 LIMIT = 1 << 12
@@ -24,7 +24,7 @@ arrays = numpy_st.arrays(
     st.sampled_from("?bBhHiIlLqQefd"), numpy_st.array_shapes(min_dims=0, min_side=0, max_side=4)
 ).flatmap(lambda array: st.sampled_from([array, array.T, np.flip(array)]))
 messages = st.tuples(
-    st.text(max_size=5), st.integers(0, 2**64 - 1), headers, st.dictionaries(st.text(max_size=3), arrays, max_size=3)
+    st.sampled_from(KINDS), st.integers(0, 2**64 - 1), headers, st.dictionaries(st.text(max_size=3), arrays, max_size=3)
 )
 type_names = st.sampled_from(["|u1", "|b1", "<f4", "<i8", ">i2", "|O", "<U1", "|V0", "u1,u1"])
 shapes = st.lists(st.integers(-1, 4) | st.sampled_from([2**31, 2**63, 10**30, 1.0, True]), max_size=3)
@@ -37,14 +37,16 @@ def decode(sent):
     try:
         while True:
             buffer = next(reading)
+            assert len(buffer)
             if stream.readinto(buffer) < len(buffer):
                 raise EOFError
     except StopIteration as done:
         return *done.value, stream.read()
 
 
-def with_length(envelope):
-    return len(envelope).to_bytes(4, "little") + envelope
+def announcing(described):
+    text = json.dumps(described).encode()
+    return PREFIX.pack(0, 1, 0, len(text)) + text
 
 
 def check_refused_or_sound(sent):
@@ -57,7 +59,7 @@ def check_refused_or_sound(sent):
         return
     assert all(array.dtype.kind in "biuf" for array in message.arrays.values())
     _, *bodies = encode(kind, number, message.header, message.arrays, LIMIT)
-    assert b"".join([*bodies, rest]) == sent[4 + int.from_bytes(sent[:4], "little") :]
+    assert b"".join([*bodies, rest]) == sent[PREFIX.size + sum(PREFIX.unpack_from(sent)[2:]) :]
 
 
 @seeded(100)
@@ -73,7 +75,7 @@ def test_a_message_comes_back_as_it_was_sent(sent):
 @seeded(100)
 @given(st.lists(layouts, max_size=3), st.binary(min_size=200, max_size=200))
 def test_any_description_of_arrays_is_refused_or_sound(described, bodies):
-    check_refused_or_sound(with_length(json.dumps(["request", 1, {}, described]).encode()) + bodies)
+    check_refused_or_sound(announcing(described) + bodies)
 
 
 @seeded(100)
@@ -86,9 +88,8 @@ def test_a_damaged_message_is_refused_or_sound(sent, data):
 
 
 def test_two_arrays_of_one_name_are_refused():
-    envelope = json.dumps(["request", 1, {}, [["x", "|u1", [1]]] * 2]).encode()
     with pytest.raises(BadMessage, match="same name"):
-        decode(with_length(envelope) + b"ab")
+        decode(announcing([["x", "|u1", [1]]] * 2) + b"ab")
 
 
 def test_an_array_is_sent_without_a_copy():

@@ -91,7 +91,7 @@ def test_both_transports_on_one_host(project):
 
 
 def test_the_table_is_measured_afresh_each_time(project):
-    first, second = (project.cli(*QUICK, "--transport", "zeromq").stdout.splitlines() for _ in range(2))
+    first, second = (project.cli(*QUICK, "--transport", name).stdout.splitlines() for name in ("tcp", "zeromq"))
     assert [line.split()[0] for line in first[:3]] == ["role", "ping", "echo"]
     assert " ".join(first[5].split()) == "bytes iterations median us p99 us MB/s Mb/s"
     assert [line.split()[0] for line in first[6:15]] == [f"{size:,}" for size in SIZES]

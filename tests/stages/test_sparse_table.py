@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 from submitter_plugins.stages.table import MissingKey, SparseRows, Table, write_table
+from submitter_plugins.stages.table import client as table_client
 from tests.stages.test_table_servers import cluster
 
 COUNT, WIDTH = 9000, 300
@@ -62,8 +63,12 @@ def test_a_sparse_table_is_small_on_disk(folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) < DENSE.nbytes / 10
 
 
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (2, 1), (2, None), (3, 1)])
-def test_a_sparse_table_is_served(folder, tmp_path, ranks, workers):
+@pytest.mark.parametrize(
+    ("ranks", "workers", "is_mapped"), [(1, 1, False), (3, None, False), (2, 1, True)]
+)
+def test_a_sparse_table_is_served(folder, tmp_path, monkeypatch, ranks, workers, is_mapped):
+    if not is_mapped:
+        monkeypatch.setattr(table_client, "stamp_of", lambda _: None)
     with cluster(lambda **place: {"words": Table.load(folder, **place)}, ranks, workers) as (_, clients):
         assert clients[0].table("words").sparse
         check_pulls(clients[0].table("words"))

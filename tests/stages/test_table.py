@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from submitter_plugins.stages.table import MissingKey, Table, locate, write_table
-from submitter_plugins.stages.table import local as table_module
+from submitter import InputError
+from submitter_plugins.stages.table import MissingKey, Table, gather, local, locate, write_table, writing
 from tests.seeded import seeded
 
 LARGEST = 2**64 - 1
@@ -76,7 +76,7 @@ def test_one_rank_neither_serves_nor_saves_for_another(tmp_path):
 
 
 def test_a_table_is_written_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_module, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(writing, "PIECE_BYTES", 1000)
     write_table(tmp_path, KEYS, Table.from_rows(KEYS, ROWS).pull, width=3, shards=3)
     np.testing.assert_array_equal(Table.load(tmp_path).pull(KEYS), ROWS)
 
@@ -95,3 +95,31 @@ def test_a_folder_may_be_given_as_text(tmp_path, monkeypatch):
     table.save_shards("shards").finish(**table.facts)
     for folder in ("saved", "rows", "shards"):
         np.testing.assert_array_equal(Table.load(folder).pull(KEYS), ROWS)
+
+
+@pytest.mark.parametrize("share", [0, np.inf], ids=["direct", "hashed"])
+@seeded(50)
+@given(st.lists(st.integers(0, 40), unique=True, min_size=1), st.integers(1, 4), st.integers(0, 3), st.data())
+def test_small_keys_give_the_same_through_either_index(share, keys, shards, width, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gather, "DIRECT_AFTER_SHARE", share)
+        table = Table.from_rows(keys, ROWS[: len(keys)], shards)
+    wanted = data.draw(st.lists(st.integers(0, len(keys) - 1), min_size=1))
+    np.testing.assert_array_equal(table.pull([keys[index] for index in wanted], width), ROWS[wanted, :width])
+    assert (table._gatherer._direct is not None) == (share == 0 and max(keys) < gather.DIRECT_SPREAD * len(keys))
+    for absent in {*range(42), gather.DIRECT_SPREAD * len(keys), 2**63, LARGEST} - set(keys):
+        with pytest.raises(MissingKey, match=f"key {absent} is not in the table$"):
+            table.pull([keys[0], absent])
+
+
+def test_threads_share_a_large_pull(monkeypatch):
+    monkeypatch.setattr(local, "THREAD_VALUES", 1000)
+    np.testing.assert_array_equal(Table.from_rows(KEYS, ROWS, 3, threads=2).pull(KEYS[::-1]), ROWS[::-1])
+
+
+@pytest.mark.parametrize("rows", [ROWS[:, :2], ROWS.astype(np.float16)])
+def test_stored_rows_of_another_shape_or_type_are_not_read(tmp_path, rows):
+    Table.from_rows(KEYS, ROWS).save(tmp_path)
+    np.save(tmp_path / "rows-0.npy", rows)
+    with pytest.raises(InputError, match=r"damaged .* float32 rows of width 3"):
+        Table.load(tmp_path)

@@ -16,8 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from submitter.stage import Meeting
+from submitter.testing import eventually
+from submitter_plugins.stages import storage
 from submitter_plugins.stages.table import Embedding, MissingKey, Table, locate, shared_memory
 from submitter_plugins.stages.table import client as table_client
+from submitter_plugins.stages.table import local as table_local
 from submitter_plugins.stages.table import owner as table_owner
 from submitter_plugins.stages.table.client import TableClient, TableError
 from submitter_plugins.stages.table.owner import TableOwner
@@ -77,23 +80,29 @@ def tables(tmp_path_factory):
     }
 
 
+@pytest.fixture
+def unmapped(monkeypatch):
+    """Clients ask the owners for stored features, as they do from another host."""
+    monkeypatch.setattr(table_client, "stamp_of", lambda _: ["another host"])
+
+
 @pytest.fixture(autouse=True, scope="module")
 def small_pieces():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(table_owner, "PIECE_VALUES", 12)
+        patch.setattr(table_local, "CACHED_VALUES", 12)
         patch.setattr(table_client, "MIN_SHARED_VALUES", 10)
         patch.setattr(table_client, "MAX_PULLED_VALUES", 60)
         yield
 
 
 @contextmanager
-def cluster(tables, ranks, workers=None, timeout_s=30):
+def cluster(tables, ranks, workers=None, timeout_s=30, threads=2):
     """The meeting and the clients. Without `workers`, each owner is a client too."""
     with ExitStack() as stack:
         meeting = Meeting.create(Path(stack.enter_context(tempfile.TemporaryDirectory())) / "m", {"server": ranks})
         owners = [TableOwner(tables(rank=rank, ranks=ranks), workers or ranks) for rank in range(ranks)]
         for rank, owner in enumerate(owners):
-            server = TableServer(meeting, owner, rank, threads=2)
+            server = TableServer(meeting, owner, rank, threads=threads)
             thread = threading.Thread(target=server.run)
             thread.start()
             stack.callback(thread.join)
@@ -132,9 +141,11 @@ def test_any_history_equals_a_dictionary(tables, ranks, workers, data):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 @seeded(20)
-@given(feature_keys)
-def test_features_equal_a_dictionary(tables, ranks, keys):
-    with cluster(tables, ranks) as (_, clients):
+@given(st.booleans(), feature_keys)
+def test_features_equal_a_dictionary(tables, ranks, is_mapped, keys):
+    with cluster(tables, ranks) as (_, clients), pytest.MonkeyPatch.context() as patch:
+        if not is_mapped:
+            patch.setattr(table_client, "stamp_of", lambda _: None)
         for client in clients:
             assert_rows(client.table("features").pull(keys), np.float32([FEATURES[k] for k in keys]).reshape(-1, 2))
             client.pass_pull("features", 0, 2, keys)
@@ -211,7 +222,7 @@ def test_a_late_client_is_named_and_the_take_can_be_repeated(tables):
 
 
 @pytest.mark.parametrize("workers", [None, 1])
-def test_mistakes_are_explained_and_harm_nothing(tables, workers):
+def test_mistakes_are_explained_and_harm_nothing(tables, unmapped, workers):
     with cluster(tables, 1, workers) as (_, [client]):
         with pytest.raises(MissingKey, match=f"key {LARGEST - 1} is not"):
             client.pull("features", [*range(30), LARGEST - 1])
@@ -275,7 +286,7 @@ def test_a_server_that_has_ended_is_named(tmp_path, ending):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("obstacle", [None, "another host", "no room", "no shared memory"])
-def test_rows_pass_through_shared_memory_or_else_the_network(tables, monkeypatch, ranks, obstacle):
+def test_rows_pass_through_shared_memory_or_else_the_network(tables, unmapped, monkeypatch, ranks, obstacle):
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -292,12 +303,41 @@ def test_rows_pass_through_shared_memory_or_else_the_network(tables, monkeypatch
         monkeypatch.setattr(os, "posix_fallocate", no_room)
     if obstacle == "no shared memory":
         monkeypatch.setattr(shared_memory, "_PREFIX", "/missing/rows-")
-    with cluster(tables, ranks, workers=1) as (_, (client,)):
+    with cluster(tables, ranks, workers=1, threads=1) as (_, (client,)):
         with pytest.raises(MissingKey):
             client.pull("features", [*range(29), 777])
         for keys in (list(range(12)), list(range(199, 0, -3))):
             assert_rows(client.pull("features", keys), np.array([FEATURES[key] for key in keys]))
     assert any(shared) == (obstacle is None)
+
+
+@pytest.mark.parametrize("obstacle", [None, "another host", "rewritten", "removed"])
+def test_a_client_maps_the_very_files_that_its_host_serves(tmp_path, monkeypatch, obstacle):
+    asked, pieces, folder = [], table_owner._pieces, tmp_path / "table"
+    monkeypatch.setattr(table_owner, "_pieces", lambda *arguments: asked.append(1) or pieces(*arguments))
+    rows = np.arange(300, dtype=np.float32).reshape(100, 3)
+    Table.from_rows(range(100), rows, shards=3).save(folder)
+    with cluster(lambda **place: {"rows": Table.load(folder, **place)}, 2, workers=1) as (_, [client]):
+        if obstacle == "another host":
+            (tmp_path / "boot_id").write_text("another")
+            monkeypatch.setattr(storage, "_BOOT_ID", tmp_path / "boot_id")
+        if obstacle == "rewritten":
+            os.link(folder / "manifest.json", tmp_path / "kept")  # so that the new one is another inode, however soon
+            Table.from_rows(range(100), -rows, shards=3).save(folder)
+        if obstacle == "removed":
+            (folder / "rows-1.npy").unlink()
+        assert_rows(client.pull("rows", range(99, -1, -1)), rows[::-1])
+        with pytest.raises(MissingKey, match="key 100 is not"):
+            client.pull("rows", [100])
+    assert bool(asked) == (obstacle is not None)
+
+
+def test_a_client_that_maps_a_table_still_names_a_server_that_has_ended(tables):
+    with cluster(tables, 1, workers=1) as (_, [client]):
+        assert len(client.pull("features", [1])) == 1
+        client.stop_servers()
+        with pytest.raises(TransportError, match=r"lost the connection to server\.0"):
+            eventually(lambda: not len(client.pull("features", [1])), "a pull to fail")
 
 
 def test_an_owner_maps_only_shared_buffers_and_lets_go_of_closed_ones(tmp_path):

@@ -26,7 +26,7 @@ from submitter_plugins.stages.transport import (
     poller,
     rpc_server,
 )
-from submitter_plugins.stages.transport.frames import encode
+from submitter_plugins.stages.transport.frames import KINDS, PREFIX, encode
 from submitter_plugins.stages.transport.handshake import GREETING, REFUSAL, TOKEN_BYTES, greet_server
 
 LIMIT = 1 << 20
@@ -352,18 +352,21 @@ def test_a_server_outlives_running_out_of_files(meeting, child):
         assert still_answers(meeting)
 
 
-def envelope(*layouts, kind="request", number=1):
-    return json.dumps([kind, number, {}, layouts]).encode()
+def envelope(*layouts, kind=0, header=b"", text=None):
+    text = json.dumps(layouts).encode() if text is None else text
+    return PREFIX.pack(kind, 1, len(header), len(text)) + header + text
 
 
 MALFORMED = [
-    b"",
-    b"\xff\xfe",
-    b"[" * 60_000,
-    b"9" * 60_000,
-    b" " * 70_000 + envelope(),
-    envelope(kind="reply"),
-    envelope(number=-1),
+    envelope(text=b""),
+    envelope(text=b"{}"),
+    envelope(text=b"[" * 60_000),
+    envelope(header=b"[]"),
+    envelope(header=b"\xff\xfe"),
+    envelope(header=b"9" * 60_000),
+    envelope(header=b" " * 70_000 + b"{}"),
+    envelope(kind=KINDS.index("reply")),
+    envelope(kind=len(KINDS)),
     envelope(["x", "|O", [1]]),
     envelope(["x", "<f4", [-1]]),
     envelope(["x", "<f4", [1.0]]),
@@ -380,8 +383,8 @@ def test_malformed_messages_are_rejected(meeting, echo, capsys):
     for malformed in MALFORMED:
         with bare_socket(echo, meeting.secret) as (peer, _):
             with suppress(ConnectionError):
-                peer.sendall(len(malformed).to_bytes(4, "little") + malformed)
-            assert json.loads(read_to_the_end(peer)[4:])[0] == "rejected", malformed[:80]
+                peer.sendall(malformed)
+            assert KINDS[read_to_the_end(peer)[0]] == "rejected", malformed[:80]
     assert (echo.dropped, echo.seen) == (len(MALFORMED), [])
     assert 0 < capsys.readouterr().err.count("server.0 dropped a message") < len(MALFORMED)
     assert still_answers(meeting)
@@ -398,7 +401,7 @@ def test_a_server_outlives_damaged_messages(meeting, echo):
             with suppress(OSError):
                 peer.shutdown(socket.SHUT_WR)
             read_to_the_end(peer)
-    assert echo.dropped > 150
+    assert echo.dropped > 100
     assert still_answers(meeting)
 
 

@@ -36,8 +36,8 @@ def serve_table(meeting, stored: Path) -> None:
 
 
 @contextmanager
-def table(folder: Path, count: int, over_tcp: bool = False, scattered: bool = False):
-    """A stored table, served as in training. Its keys are node numbers, or with `scattered` are spread as hashes are."""
+def table(folder: Path, count: int, over_tcp: bool = False, scattered: bool = False, mapped: bool = True):
+    """A stored table, served as in training. Its keys are node numbers, unless they are `scattered`."""
     from submitter.stage import Meeting
     from submitter_plugins.stages.table import client as clients
     from submitter_plugins.stages.table import write_table
@@ -45,6 +45,8 @@ def table(folder: Path, count: int, over_tcp: bool = False, scattered: bool = Fa
 
     if over_tcp:
         clients.MIN_SHARED_VALUES = sys.maxsize
+    if over_tcp or not mapped:
+        clients.stamp_of = lambda _: None  # as if the server's files were on another host
     shift = 40 if scattered else 0
     write_table(folder / "table", np.arange(count) << shift, lambda keys: rows_of(keys >> shift), WIDTH, shards=4)
     meeting = Meeting.create(folder / "meeting", {"server": 1})
@@ -153,6 +155,7 @@ def take(_folder: Path, count: int):
 CONTENDERS = {
     "table": table,
     "table_over_tcp": partial(table, over_tcp=True),
+    "table_through_buffer": partial(table, mapped=False),
     "scattered_keys": partial(table, scattered=True),
     "scattered_keys_over_tcp": partial(table, over_tcp=True, scattered=True),
     "rpc": partial(with_rpc, in_pieces=False, **OVER_TCP),

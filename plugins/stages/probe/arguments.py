@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import Field
 
 from submitter.stage import StageArgs
 
 PING, ECHO = "ping", "echo"
+TCP: Final = "zeromq"
+"""The name of our TCP transport in arguments and reports. Scripts rely on it, though it uses plain sockets."""
 
 
 class ProbeArgs(StageArgs):

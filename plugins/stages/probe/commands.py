@@ -34,7 +34,9 @@ def _check_budget(_context: click.Context, _option: click.Parameter, seconds: fl
     "--budget", metavar="SECONDS", default=10.0, callback=_check_budget, help="Time to measure for. Default: 10."
 )
 @click.option(
-    "--transport", type=click.Choice(["zeromq", "mpi"]), help="Only this one. Default: all that are installed."
+    "--transport",
+    type=click.Choice(["tcp", "zeromq", "mpi"]),
+    help="Only this one; zeromq is another name for tcp. Default: all that are installed.",
 )
 @click.option(
     "--ping-wrapper", metavar="COMMAND", default="", callback=_split_command, help="A prefix for the measuring task."
@@ -89,8 +91,9 @@ def _probe_node(
     budget_s: float, transport: str | None, ping_wrapper: list[str], echo_wrapper: list[str]
 ) -> dict[str, Any]:
     """Describe the probe's only node, with its two roles, as a pipeline file would."""
-    from .arguments import ECHO, PING, ProbeArgs
+    from .arguments import ECHO, PING, TCP, ProbeArgs
 
+    transport = TCP if transport == "tcp" else transport
     args = ProbeArgs.model_validate({"budget_s": budget_s, "transports": [transport] if transport else []})
 
     def role(slots: int, wrapper: list[str]) -> dict[str, Any]:
@@ -98,7 +101,7 @@ def _probe_node(
         return {**stage, "wrapper": wrapper} if wrapper else stage
 
     # Both MPI ranks run in the `ping` task, and each keeps a core busy while it waits.
-    ping_slots = 1 if transport == "zeromq" else 2
+    ping_slots = 1 if transport == TCP else 2
     return {
         "roles": {PING: role(ping_slots, ping_wrapper), ECHO: role(1, echo_wrapper)},
         "resources": {"hosts": 2, "time": f"{math.ceil(budget_s) + _START_UP_S}s"},

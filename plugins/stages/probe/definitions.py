@@ -12,7 +12,7 @@ class Probe(Stage[ProbeArgs]):
 
     args = ProbeArgs
     uses = ()
-    requires = ("numpy", "zmq")
+    requires = ("numpy",)
     install_hint = install_hint("gnn")
 
     def run(self, args: ProbeArgs, task: Task) -> None:

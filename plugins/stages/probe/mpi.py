@@ -49,7 +49,7 @@ def measure_under_mpiexec(budget_s: float) -> list[Row]:
                 check=True,
             )
         except subprocess.SubprocessError as error:
-            raise SubmitError(f"MPI failed; `--transport zeromq` leaves it out. {error}") from None
+            raise SubmitError(f"MPI failed; `--transport tcp` leaves it out. {error}") from None
         return _ROWS.validate_json(Path(folder, _RESULT).read_bytes())
 
 

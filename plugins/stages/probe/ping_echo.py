@@ -10,7 +10,7 @@ from submitter.stage import Meeting, Task
 from ..task_helpers import log
 from ..transport import TIMEOUT_S, Client, Server
 from . import mpi
-from .arguments import ECHO, PING, ProbeArgs
+from .arguments import ECHO, PING, TCP, ProbeArgs
 from .report import JSON_FILE, PLOT_FILE, Endpoint, Measurement, Report, placement_warnings, probe_svg
 from .timing import Payload, measure
 
@@ -46,10 +46,10 @@ def ping(args: ProbeArgs, meeting: Meeting) -> Report:
         def round_trip(payload: Payload) -> Payload:
             return client.call(arrays={"payload": payload}).arrays["payload"]
 
-        rows = measure(round_trip, budget_s) if "zeromq" in transports else []
+        rows = measure(round_trip, budget_s) if TCP in transports else []
         here, there = _own_endpoint(meeting, PING), Endpoint(**client.call({"stop": True}).header)
     route = f"TCP from {here.host} to {there.host} at {client.address}"
-    measurements = [Measurement(transport="zeromq", route=route, rows=rows)] if rows else []
+    measurements = [Measurement(transport=TCP, route=route, rows=rows)] if rows else []
     if "mpi" in transports:
         route = f"shared memory between two ranks on {here.host}"
         measurements.append(Measurement(transport="mpi", route=route, rows=mpi.measure_under_mpiexec(budget_s)))
@@ -65,12 +65,12 @@ def ping(args: ProbeArgs, meeting: Meeting) -> Report:
 
 def usable_transports(args: ProbeArgs) -> tuple[set[str], list[str]]:
     """Return the transports to measure, and warnings. The task decides, since the submitting host may differ."""
-    wanted: set[str] = set(args.transports or ("zeromq", "mpi"))
+    wanted: set[str] = set(args.transports or (TCP, "mpi"))
     if "mpi" not in wanted or not (reason := mpi.why_unavailable()):
         return wanted, []
     if args.transports:
         raise InputError(f"MPI cannot be measured: {reason}")
-    return {"zeromq"}, [f"MPI was not measured: {reason}"]
+    return {TCP}, [f"MPI was not measured: {reason}"]
 
 
 def _own_endpoint(meeting: Meeting, role: str) -> Endpoint:

@@ -9,13 +9,14 @@ from html import escape
 from pydantic import BaseModel
 
 from ..svg import BLUE, ORANGE, svg_document
+from .arguments import TCP
 
 JSON_FILE, PLOT_FILE = "probe.json", "probe.svg"
-TITLES = {"zeromq": "ZeroMQ", "mpi": "MPI"}
+TITLES = {TCP: "TCP", "mpi": "MPI"}
 
 PANEL_WIDTH, HEIGHT = 440, 350
 LEFT, RIGHT, TOP, BOTTOM = 64, 420, 36, 256
-COLOURS = {"zeromq": BLUE, "mpi": ORANGE}
+COLOURS = {TCP: BLUE, "mpi": ORANGE}
 SOLID, DASHED = "none", "4"
 
 

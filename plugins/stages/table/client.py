@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from submitter import SubmitError
-from submitter.stage import Meeting
+from submitter.stage import InputError, Meeting
 
 from ..arrays import Floats, Int64s, Keys
-from ..storage import AnyPath
+from ..storage import AnyPath, stamp_of
 from ..task_helpers import SERVER
 from ..transport import TIMEOUT_S, Client, Closing, Message, RemoteError
 from .keys import as_keys, partition
-from .local import as_gradients, table_writer
+from .local import Table, as_gradients
 from .owner import TableOwner
 from .shard import MissingKey, copy_rows
 from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, SharedBuffer
 from .sparse import Selection, SparseRows, checked_sparse, merge_rows
+from .writing import table_writer
 
 REPLY_MARGIN_S = 5
 """The client waits this much longer than an owner, because the owner's timeout message says who is late."""
@@ -62,6 +64,7 @@ class TableClient(Closing):
         self._buffers: dict[int, SharedBuffer] = {}
         self._network_only: set[int] = set()
         """The owners with which no memory can be shared."""
+        self._mapped: dict[str, Table | None] = {}
         self._ranks = range(meeting.roles[SERVER] if meeting else len(self._local))
         try:
             for rank in self._ranks:
@@ -83,6 +86,8 @@ class TableClient(Closing):
 
     def pull(self, table: str, keys: ArrayLike) -> Floats:
         """Return one row per key, in order. A table of features raises `MissingKey` for an unknown key."""
+        if (mapped := self._mapped_table(table)) is not None:
+            return mapped.pull(keys)
         if self._facts(table)["sparse"]:
             return self.pull_sparse(table, keys).dense()
         wanted = as_keys(keys)
@@ -99,6 +104,8 @@ class TableClient(Closing):
 
     def pull_sparse(self, table: str, keys: ArrayLike) -> SparseRows:
         """Return one row per key, in order, in sparse form."""
+        if (mapped := self._mapped_table(table)) is not None:
+            return mapped.pull_sparse(keys)
         wanted, width = as_keys(keys), self._facts(table)["width"]
         shares = {rank: share for rank, share in self._split(table, wanted).items() if len(share)}
         header = {"op": "pull_sparse", "table": table}
@@ -108,6 +115,20 @@ class TableClient(Closing):
             positions = shares[rank][part.header["start"] :][: len(rows)]
             selections.append(Selection(checked_sparse(rows, len(positions), width), np.arange(len(rows)), positions))
         return merge_rows(selections, len(wanted), width)
+
+    def _mapped_table(self, name: str) -> Table | None:
+        """Return the table itself, if all owners are on this host and serve the same stored features.
+
+        The pages of its files are in this host's memory anyway, and reading them saves the owners' work and a copy.
+        """
+        if name not in self._mapped:
+            self._facts(name)
+            answers = self._broadcast(self._ranks, {"op": "origin", "table": name})
+            self._mapped[name] = _map_table([part.header["origin"] for _, part in answers])
+        if self._mapped[name] is not None:
+            for connection in self._remote.values():
+                connection.check()  # a dead owner gives the same error wherever it ran
+        return self._mapped[name]
 
     def _pull_into(self, pulled: Floats, table: str, keys: Keys) -> None:
         shares = {rank: share for rank, share in self._split(table, keys).items() if len(share)}
@@ -200,6 +221,7 @@ class TableClient(Closing):
 
     def close(self) -> None:
         self._close_buffers()
+        self._mapped.clear()
         for connection in self._remote.values():
             connection.close()
 
@@ -250,6 +272,16 @@ class ServedTable:
 
     def pull_sparse(self, keys: ArrayLike) -> SparseRows:
         return self.client.pull_sparse(self.name, keys)
+
+
+def _map_table(origins: list[dict[str, Any] | None]) -> Table | None:
+    """Load the table with these `Table.origin`s, unless they differ or this process sees something else there."""
+    first = origins[0]
+    if first and all(origin == first for origin in origins) and stamp_of(first["folder"]) == first["stamp"]:
+        with suppress(InputError):
+            table = Table.load(first["folder"])
+            return table if table.origin == first else None
+    return None
 
 
 def _pass_fields(table: str, number: int, width: int) -> dict[str, Any]:

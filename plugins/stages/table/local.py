@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Array, Floats, Int64s, Keys
-from ..storage import FIRST_FORMAT, AnyPath, FolderReader, FolderWriter
+from ..storage import AnyPath, FolderReader, FolderWriter, reading, stamp_of
 from .gather import Gatherer, other_ranks_shard
 from .index import build_index
 from .keys import as_keys, partition
 from .shard import Embedding, MissingKey, Shard, SparseShard
-from .sparse import SPARSE_PIECE_ROWS, SparseRows, checked_sparse, merge_rows
+from .sparse import SparseRows, merge_rows
+from .writing import KIND, table_writer, write_table
 
-KIND = "table"
-SPARSE_FORMAT = 2
-PIECE_BYTES = 32 << 20
+CACHED_VALUES = 1 << 18
+"""Rows are passed on in pieces of 1 MB, which are still in the processor's cache when they are sent or written."""
 THREAD_VALUES = 1 << 20
 """How many values of a pull one thread copies at a time."""
 
@@ -55,6 +56,8 @@ class Table:
         self.embedding = embedding
         self.sparse = sparse
         """Whether the rows are stored as `SparseRows`, so that `pull_sparse` is the cheaper way to get them."""
+        self.origin: dict[str, Any] | None = None
+        """For loaded features: their `folder` and its `stamp`, by which a client on this host can map them too."""
         self._shards = shards
         self._map = map if threads == 1 else ThreadPoolExecutor(threads).map
         self._gatherer = None
@@ -99,6 +102,7 @@ class Table:
     @classmethod
     def load(cls, folder: AnyPath, *, rank: int = 0, ranks: int = 1, threads: int = 1) -> Table:
         """Memory-map the shards that `rank` owns. A shard is copied into memory when it first changes."""
+        stamp = stamp_of(folder)
         stored = FolderReader(folder, KIND)
         count, width, sparse = stored.facts["shards"], stored.facts["width"], stored.facts.get("sparse", False)
         embedding = Embedding(**stored.facts["embedding"]) if stored.facts.get("embedding") else None
@@ -110,7 +114,12 @@ class Table:
                 return SparseShard(slots, SparseRows(offsets, columns, values, width))
             return Shard(slots, stored[f"rows-{n}"], embedding, stored[f"state-{n}"] if embedding else None)
 
-        return cls({n: shard(n) for n in range(rank, count, ranks)}, count, width, threads, embedding, sparse=sparse)
+        owned = {n: shard(n) for n in range(rank, count, ranks)}
+        with reading(Path(folder)):
+            table = cls(owned, count, width, threads, embedding, sparse=sparse)
+        if embedding is None and stamp and stamp == stamp_of(folder):
+            table.origin = {"folder": str(Path(folder).absolute()), "stamp": stamp}
+        return table
 
     def save(self, folder: AnyPath) -> None:
         if len(self._shards) < self.shard_count:
@@ -127,7 +136,10 @@ class Table:
 
     def save_rows(self, folder: AnyPath, keys: ArrayLike) -> None:
         """Save the rows of some distinct keys as a table of features with one shard. It is sparse if this one is."""
-        write_table(folder, keys, self.pull_sparse if self.sparse else self.pull, self.width, sparse=self.sparse)
+        if self.sparse:
+            write_table(folder, keys, self.pull_sparse, self.width, sparse=True)
+        else:
+            write_table(folder, keys, self.pull, self.width, piece_rows=cached_rows(self.width))
 
     def pull(self, keys: ArrayLike, width: int | None = None) -> Floats:
         """Return one row per key, in order, or only the first `width` columns of each. Raises `MissingKey`."""
@@ -182,68 +194,8 @@ class Table:
         return list(self._map(work, [self._shards[number] for number in shares], shares.values()))
 
 
-def write_table(
-    folder: AnyPath,
-    keys: ArrayLike,
-    rows_of: Callable[[Keys], Array | SparseRows],
-    width: int,
-    shards: int = 1,
-    *,
-    sparse: bool = False,
-) -> None:
-    """Save a table that need not fit in memory: `rows_of` is asked for a few keys at a time.
-
-    The table is stored in the form that `sparse` says, whether `rows_of` returns arrays or `SparseRows`.
-    """
-    keys = as_keys(keys)
-    step = SPARSE_PIECE_ROWS if sparse else rows_per_piece(width)
-
-    def pieces(owned: Keys) -> Iterator[Array | SparseRows]:
-        for start in range(0, len(owned), step):
-            asked = owned[start : start + step]
-            rows = rows_of(asked)
-            if isinstance(rows, SparseRows):
-                yield checked_sparse(rows, len(asked), width)
-            elif (shape := np.shape(rows)) == (len(asked), width):
-                yield np.asarray(rows)
-            else:
-                raise ValueError(f"{len(asked)} keys need rows of shape {(len(asked), width)}, not {shape}")
-
-    writer = table_writer(folder, sparse=sparse)
-    for number, positions in enumerate(partition(keys, shards)):
-        owned = keys[positions]
-        writer.add(f"slots-{number}", build_index(owned))
-        if sparse:
-            _add_sparse_rows(writer, number, pieces(owned))
-        else:
-            dense = (rows.dense() if isinstance(rows, SparseRows) else rows for rows in pieces(owned))
-            writer.add_pieces(f"rows-{number}", dense, np.float32, (width,))
-    writer.finish(shards=shards, width=width, sparse=sparse)
-
-
-def _add_sparse_rows(writer: FolderWriter, shard: int, pieces: Iterator[Array | SparseRows]) -> None:
-    with (
-        writer.appending(f"offsets-{shard}", np.int64) as add_offsets,
-        writer.appending(f"columns-{shard}", np.int32) as add_columns,
-        writer.appending(f"values-{shard}", np.float32) as add_values,
-    ):
-        add_offsets(np.zeros(1, np.int64))
-        stored = 0
-        for piece in pieces:
-            rows = piece if isinstance(piece, SparseRows) else SparseRows.from_dense(piece)
-            add_offsets(stored + rows.offsets[1:])
-            add_columns(rows.columns)
-            add_values(rows.values)
-            stored += len(rows.values)
-
-
-def table_writer(folder: AnyPath, *, sparse: bool) -> FolderWriter:
-    return FolderWriter(folder, KIND, SPARSE_FORMAT if sparse else FIRST_FORMAT)
-
-
-def rows_per_piece(width: int) -> int:
-    """Return how many dense rows to hold in memory at a time."""
-    return max(1, PIECE_BYTES // (max(1, width) * np.dtype(np.float32).itemsize))
+def cached_rows(width: int) -> int:
+    return max(1, CACHED_VALUES // max(1, width))
 
 
 def as_gradients(gradients: ArrayLike, count: int, width: int) -> Floats:

@@ -12,12 +12,9 @@ import numpy as np
 from ..arrays import Floats, Keys
 from ..transport import Message
 from .keys import as_keys
-from .local import Table
+from .local import Table, cached_rows
 from .shared_memory import ADDRESS_KEY, ROW_COUNT_KEY, BufferCache
 from .sparse import SPARSE_PIECE_ROWS
-
-PIECE_VALUES = 1 << 18
-"""Rows go out in pieces of 1 MB, so that one travels while the next is gathered, and is still in the cache."""
 
 
 class TableOwner:
@@ -37,6 +34,8 @@ class TableOwner:
             case {"op": "describe"}:
                 tables = {name: table.facts for name, table in self._tables.items()}
                 yield Message({"tables": tables, "clients": self._clients})
+            case {"op": "origin", "table": str(name)}:
+                yield Message({"origin": self._table(name).origin})
             case {"op": "pull", "table": str(name)} if "keys" in arrays:
                 table = self._table(name)
                 buffer = self._buffers.open(header.get(ADDRESS_KEY))
@@ -71,8 +70,11 @@ class TableOwner:
 
 
 def _pieces(table: Table, keys: Keys, width: int, buffer: Floats | None = None) -> Iterator[Message]:
-    """Yield the rows of `keys` in pieces. With a `buffer`, write them there and yield only their place in it."""
-    step = max(1, PIECE_VALUES // max(1, width))
+    """Yield the rows of `keys` in pieces, so that one travels while the next is gathered.
+
+    With a `buffer`, write them there and yield only their place in it.
+    """
+    step = cached_rows(width)
     for start in range(0, len(keys), step):
         piece = keys[start : start + step]
         if buffer is None:

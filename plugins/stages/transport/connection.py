@@ -8,14 +8,19 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from itertools import islice
+
+import numpy as np
 
 from .frames import Reading
 from .poller import Poller
 
+PAUSE = memoryview(b"")
+"""Yielded between messages, so that their receiver and other connections have their turn."""
 _DEAD_HOST_TIMEOUT_S = 30
 _MAX_BUFFERS_PER_CALL = 1024
-_MAX_READS_PER_TURN = 64
+_LARGEST_REUSED_BYTES = 31 << 20
 
 
 def tcp_socket() -> socket.socket:
@@ -38,6 +43,15 @@ def avoid_pacing(tcp: socket.socket) -> None:
             tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
+@cache
+def _reuse_freed_memory() -> None:
+    """Have malloc keep the memory of one message for the next, since fresh pages cost more than the transfer.
+
+    glibc keeps freed blocks up to the largest size that it has seen freed, if that is under 32 MB. See `man mallopt`.
+    """
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
+
+
 class Connection:
     """Fills the buffers that `converse` yields, and closes when it returns. Any thread may send."""
 
@@ -50,6 +64,7 @@ class Connection:
         self._unsent: deque[memoryview] = deque()
         self._may_send, self._awaits_room = True, False
         self._sending = threading.Lock()
+        _reuse_freed_memory()
         connected.setblocking(False)
         poller.watch(connected, self._handle)
         self._reading = converse(self)
@@ -91,23 +106,23 @@ class Connection:
                 self._read()
             except BlockingIOError:
                 pass
-            except (OSError, EOFError, StopIteration, MemoryError):
+            except (OSError, StopIteration, MemoryError):
                 self.close()
             except BaseException:  # after an interrupt, the place in the stream is unknown
                 self.close()
                 raise
 
     def _read(self) -> None:
-        """Read what has arrived, but not for so long that other connections starve."""
-        for _ in range(_MAX_READS_PER_TURN):
-            count = self._socket.recv_into(self._unfilled)
-            if not count:
-                raise EOFError
-            self._unfilled = self._unfilled[count:]
-            if self._unfilled:
+        """Read what has arrived, up to the next `PAUSE`."""
+        while count := self._socket.recv_into(self._unfilled):
+            if count < len(self._unfilled):
+                self._unfilled = self._unfilled[count:]
                 return
-            while not self._unfilled:
+            self._unfilled = next(self._reading)
+            if self._unfilled is PAUSE:
                 self._unfilled = next(self._reading)
+                return
+        self.close()
 
     def _flush(self) -> None:
         unsent = self._unsent

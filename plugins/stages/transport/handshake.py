@@ -10,7 +10,7 @@ import hmac
 import os
 from collections.abc import Callable
 
-from .frames import Reading, read_bytes
+from .frames import Reading
 
 GREETING = b"dag-submitter/1\n"
 """The number is the protocol's version."""
@@ -42,13 +42,19 @@ def greet_server(send: Send, secret: bytes) -> Reading[None]:
     if (yield from read_bytes(len(GREETING))) != GREETING:
         raise HandshakeFailed("is not part of this run, or has another version of dag-submitter")
     challenge = os.urandom(TOKEN_BYTES)
-    challenges = bytes((yield from read_bytes(TOKEN_BYTES))) + challenge
+    challenges = (yield from read_bytes(TOKEN_BYTES)) + challenge
     send([memoryview(challenge + _proof(secret, b"client", challenges))])
     answer = yield from read_bytes(TOKEN_BYTES)
     if answer == REFUSAL:
         raise HandshakeFailed("refused this run's secret")
     if not hmac.compare_digest(answer, _proof(secret, b"server", challenges)):
         raise HandshakeFailed("does not have this run's secret")
+
+
+def read_bytes(count: int) -> Reading[bytes]:
+    buffer = bytearray(count)
+    yield memoryview(buffer)
+    return bytes(buffer)
 
 
 def _proof(secret: bytes, side: bytes, challenges: bytes) -> bytes:

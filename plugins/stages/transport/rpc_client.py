@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from submitter.stage import Meeting
 
 from .base import TIMEOUT_S, Closing, RemoteError, Timeout, TransportError
-from .connection import Connection, tcp_socket
+from .connection import PAUSE, Connection, tcp_socket
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, Reading, encode, read_message
 from .handshake import HandshakeFailed, greet_server
 from .poller import Poller
@@ -106,8 +106,7 @@ class Client(Closing):
         """
         if into is not None and not (into.flags.c_contiguous and into.flags.writeable):
             raise ValueError("`into` must be contiguous and writable")
-        if self._has_ended():
-            raise self._lost()
+        self.check()
         number = next(self._numbers)
         buffers = encode("request", number, header, arrays, self.max_bytes)
         call = self._calls[number] = Call(self, into)
@@ -117,6 +116,11 @@ class Client(Closing):
     def call(self, header: Header | None = None, arrays: Arrays | None = None) -> Message:
         """Send a request, and wait for its reply."""
         return self.request(header, arrays).result()
+
+    def check(self) -> None:
+        """Raise an error if the connection is known to have ended."""
+        if self._has_ended():
+            raise self._lost()
 
     def close(self) -> None:
         """Close the connection, and abandon any outstanding requests."""
@@ -178,13 +182,14 @@ class Client(Closing):
             yield from greet_server(connection.send, secret)
             self._is_admitted = True
             while not self._broken:
+                yield PAUSE
                 self._deliver(*(yield from read_message(self.max_bytes, self._allocate)))
         except HandshakeFailed as error:
             self._broken = f"{self} {error}"
         except BadMessage as error:
             self._broken = f"lost the connection to {self}, which sent a bad message: {error}"
 
-    def _allocate(self, number: int, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    def _allocate(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         call = self._calls.get(number)
         if call is None or call._room is None or call._room.dtype != dtype or math.prod(shape) > len(call._room):
             return np.empty(shape, dtype)

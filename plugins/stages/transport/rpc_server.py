@@ -15,7 +15,7 @@ from typing import Any
 from submitter.stage import Meeting
 
 from .base import TIMEOUT_S, Closing, TransportError
-from .connection import Connection, tcp_socket
+from .connection import PAUSE, Connection, tcp_socket
 from .frames import MAX_MESSAGE_BYTES, Arrays, BadMessage, Header, Message, Reading, encode, read_message
 from .handshake import HandshakeFailed, admit_client
 from .poller import Poller
@@ -158,6 +158,7 @@ class Server(Closing):
                 self._clients.add(connection)
                 while True:
                     self._queue(connection, *(yield from read_message(self.max_bytes)))
+                    yield PAUSE
         except BadMessage as error:
             self.dropped += 1
             if self.dropped <= _MAX_REPORTED_DROPS:
