@@ -5,13 +5,10 @@ Planning imports this module, so heavy libraries are imported inside `run`.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 from submitter.stage import Stage, Task, install_hint
 
-from .ctr import model as ctr
-from .ctr.settings import PrepareClicksArgs
 from .data_settings import PrepareStageArgs
 from .graph_settings import PullArgs, SampleArgs, TrainArgs
 from .model_base import RANKED_BY, code_files
@@ -37,15 +34,6 @@ class Prepare(Stage[PrepareStageArgs]):
         prepare(args, task.in_chunk_folder())
 
 
-class PrepareClicks(ctr.PrepareClicks):
-    """Hash a table of impressions into arrays that every worker memory-maps."""
-
-    folder_per_chunk = True
-
-    def run(self, args: PrepareClicksArgs, task: Task) -> None:
-        super().run(args, task.in_chunk_folder())
-
-
 class Sample(Stage[SampleArgs]):
     """Sample mini-batches. Each chunk does one pass, which is a range of epochs."""
 
@@ -57,7 +45,7 @@ class Sample(Stage[SampleArgs]):
     def run(self, args: SampleArgs, task: Task) -> None:
         from .stored_passes import sample_pass
 
-        sample_pass(args, _as_pass(task))
+        sample_pass(args, task)
 
 
 class Pull(Stage[PullArgs]):
@@ -71,11 +59,11 @@ class Pull(Stage[PullArgs]):
     def run(self, args: PullArgs, task: Task) -> None:
         from .stored_passes import pull_pass
 
-        pull_pass(args, _as_pass(task))
+        pull_pass(args, task)
 
 
 class Train(Stage[TrainArgs]):
-    """Train a GCN on the sampled passes, and report on the epoch with the best validation accuracy."""
+    """Train a network on the sampled passes, and report on the epoch that did best in validation."""
 
     args = TrainArgs
     ranked_by = RANKED_BY
@@ -92,11 +80,3 @@ class Train(Stage[TrainArgs]):
         from .gcn.training_task import train
 
         train(args, task.in_chunk_folder())
-
-
-def _as_pass(task: Task) -> Task:
-    """Numbered chunks are the passes of one sampling. A chunk with an item is a sampling of its own, in one pass."""
-    if task.item is None:
-        return task
-    (folder := task.chunk_out / "0").mkdir(exist_ok=True)
-    return replace(task, chunk_out=folder, chunk=0, chunks=1)

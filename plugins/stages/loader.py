@@ -13,7 +13,7 @@ from .gcn.blocks import TensorBatch, TensorBlock
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from .graph_settings import SamplingSettings
 from .sampler import epoch_sampler
-from .stored_passes import StoredPass
+from .stored_passes import StoredPass, pass_folder
 from .table import RowSource, Table
 
 __all__ = ["Loader", "StoredLoader", "TensorBatch", "TensorBlock"]
@@ -108,6 +108,6 @@ class StoredLoader(_PreparedGraph):
         if not 0 <= number < self.epochs:
             raise IndexError(f"`sample` stored the epochs 0 to {self.epochs - 1}, and not {number}")
         index, stored = next((index, one) for index, one in enumerate(self._passes) if number in one.epochs)
-        rows = Table.load(self._rows / str(index))
+        rows = Table.load(pass_folder(self._rows, index))
         for batch in stored.batches(number):
             yield TensorBatch(batch, self._graph, rows, self._device, self_loops=stored.settings.self_loops)

@@ -71,7 +71,7 @@ def test_an_own_trainer_with_uneven_batches_resumes_after_a_kill(project):
 
 
 def train_here(out, data="", **settings):
-    PrepareClicks().run(PrepareClicksArgs(data=str(data), generated_rows=3000), Task(out / "data", out))
+    PrepareClicks().run(PrepareClicksArgs(data=str(data), generated_rows=3000), Task(out / "data", out / "data"))
     model = Ctr(FeedSettings(), ClickSettings(shards=2, **settings), Layout())
     model.run_single(Task(out, out), {"prepare": out / "data"})
     return json.loads((out / "metrics.json").read_text())

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from submitter.stage import InputError
+from submitter.stage import InputError, Task
 from submitter_plugins.stages.definitions import Prepare, Train
 from submitter_plugins.stages.generated import generate_graph
 from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
@@ -65,6 +65,16 @@ def test_any_chunk_count_gives_the_same_batches_and_model(graph, inputs, uninter
 def test_passes_left_by_a_run_with_more_chunks_are_ignored(graph, uninterrupted, tmp_path):
     sample_and_pull(graph, tmp_path, passes=5)
     assert results_in(run_stage(Train, tmp_path / "train", sample_and_pull(graph, tmp_path, 2))) == uninterrupted
+
+
+def test_a_chunk_with_an_item_is_a_whole_sampling(graph, inputs, uninterrupted, tmp_path):
+    batches, rows = tmp_path / "sample/late", tmp_path / "pull/late"
+    Sample().run(SampleArgs(graph=graph, epochs=EPOCHS, batch_size=100), Task(batches.parent, batches, 1, 2, "late"))
+    Pull().run(PullArgs(graph=graph, batches=batches), Task(rows.parent, rows, 1, 2, "late"))
+    whole = {"graph": graph, "batches": batches, "rows": rows}
+    assert results_in(run_stage(Train, tmp_path / "train", whole)) == uninterrupted
+    with pytest.raises(InputError, match="only one of 2 passes"):
+        run_stage(Train, tmp_path / "other", whole | {"batches": inputs["batches"] / "1"})
 
 
 def test_a_pass_pulls_exactly_the_rows_it_touches(inputs):

@@ -16,10 +16,12 @@ from tests.helpers import REPOSITORY
 
 MODULES = ["submitter", *(f"submitter.{name}" for name in ("engine", "testing", "stage", "hosts", "commands"))]
 MODULES += ["submitter_plugins.stages.table", "submitter_plugins.stages.transport"]
+MODULES += ["submitter_plugins.stages.loader"]
 SINGLE_NAMES = {
     "submitter_plugins.stages.table.server": ["serve_tables"],
     "submitter_plugins.stages.table.client": ["TableClient"],
     "submitter_plugins.stages.gcn.trainer": ["Trainer"],
+    "submitter_plugins.stages.gcn.network": ["Network"],
     "submitter_plugins.stages.ctr.trainer": ["ClickTrainer"],
 }
 

@@ -20,6 +20,7 @@ class PrepareClicks(Stage[PrepareClicksArgs]):
 
     args = PrepareClicksArgs
     uses = ()
+    folder_per_chunk = True
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
 
@@ -28,12 +29,12 @@ class PrepareClicks(Stage[PrepareClicksArgs]):
         from .reader import read_clicks, read_new_clicks
 
         if args.like is not None:
-            read_new_clicks(args, args.like).save(task.out)
+            read_new_clicks(args, args.like).save(task.chunk_out)
             return
         clicks = read_clicks(args) if args.data else generate_clicks(args.generated_rows, args.seed)
         if not args.data:
             log(f"no data given: generated {args.generated_rows:,} rows (seed {args.seed})")
-        clicks.save(task.out)
+        clicks.save(task.chunk_out)
 
 
 class Ctr(Model[FeedSettings, ClickSettings]):

@@ -12,7 +12,7 @@ from ..graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph
 from ..graph_settings import SamplingSettings, TrainArgs, TrainingSettings
 from ..model_base import load_trainer
 from ..sampler import epoch_sampler
-from ..stored_passes import StoredPass
+from ..stored_passes import StoredPass, pass_folder
 from ..table import RowSource, Table
 from ..table.client import ServedTable
 from ..task_helpers import log
@@ -86,5 +86,5 @@ def train(args: TrainArgs, task: Task) -> None:
     training = Training(task, graph, features, first.settings, args, args.trainer)
     for index in range(first.pass_count):
         stored = StoredPass(args.batches, index)
-        training.fit(Pass(stored.epochs, stored.batches, Table.load(args.rows / str(index))))
+        training.fit(Pass(stored.epochs, stored.batches, Table.load(pass_folder(args.rows, index))))
     training.write_results()
