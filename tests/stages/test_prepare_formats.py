@@ -121,12 +121,23 @@ def test_the_labels_of_a_node_table_are_not_among_its_features(prepare, capsys):
     assert "features: a, b; ignored: kind, train_mask, test_mask" in capsys.readouterr().out
 
 
-def test_without_features_every_id_is_a_node(prepare):
+def test_without_features_every_id_is_a_node(prepare, capsys):
     edges = 'src,dst\n10,"say ""é"""\n9,99999999999\nb,10\n'
     graph, features = prepare({"edges.csv": edges, "labels.csv": "id,y,split\na,x,train\n9,y,test"}, features="None")
     assert graph.node_ids() == ["9", "10", "a", "b", 'say "é"', "99999999999"]
     assert ("b", "10") in links_of(graph)
     assert features.shape == (6, 0)
+    assert "3 ids, such as 'a', are not whole numbers" in capsys.readouterr().out
+
+
+def test_without_features_an_unknown_header_does_not_become_nodes(prepare):
+    files = {"edges.csv": "fan,idol\nann,bo\nbo,cy\ncy,ann\n", "labels.csv": "who,team\nann,a\nbo,b\ncy,a\n"}
+    with pytest.raises(InputError, match="line 1: fan, idol could be a header or a row"):
+        prepare(files, features="none")
+    with pytest.raises(InputError, match="line 1: who, team could be"):
+        prepare(files, features="none", edges={"src": "fan", "dst": "idol"})
+    graph, _ = prepare(files, features="none", edges={"src": 1, "dst": 2}, labels={"node": "who"})
+    assert graph.node_ids() == ["bo", "cy", "ann", "fan", "idol"]
 
 
 OGB = {

@@ -87,6 +87,12 @@ def test_amounts_are_kept_unless_their_logarithms_are_asked_for(prepare, capsys)
     assert (graph.task, graph.transform, graph.labels.dtype) == ("regress", "log", np.float32)
 
 
+@pytest.mark.parametrize("cells", [("1 234,5", "0,25"), ("1.234,5", "0,25"), ("1,234.5", ".25"), ("1'234.5", "2.5E-1")])
+def test_amounts_as_spreadsheets_write_them(prepare, cells):
+    graph, _ = prepare({"labels.csv": "id;price\n0;{}\n1;{}\n2;NA\n3;7\n".format(*cells)}, task="regress")
+    assert graph.labels[[0, 1, 3]].tolist() == [1234.5, 0.25, 7]
+
+
 TAGS = [[1, 0], [1, 1], [NO_LABEL] * 2, [0, 1], [1, 0]]
 
 
@@ -94,6 +100,7 @@ TAGS = [[1, 0], [1, 1], [NO_LABEL] * 2, [0, 1], [1, 0]]
     ("files", "settings"),
     [
         (labelled("a", "b | a", "", "b", "a"), {}),
+        ({"labels.csv": "id,tags\n0,a|\n1,a|b\n3,b|\n4,a|\n"}, {}),
         ({"labels.csv": "0,a\n1,a|b\n3,b\n4,a|a\n"}, {}),
         (labelled("['a']", "\"['a', 'b']\"", "", "['b']", "['a']"), {}),
         (labelled("1,0", "1,1", ",", "0,1", "1,0", header="id,a,b"), {}),

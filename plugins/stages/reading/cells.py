@@ -18,6 +18,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?"
 TRUTH = {"false": "0", "no": "0", "true": "1", "yes": "1"}
 
 _FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d{1,30})?[eE]\+[01]?\d")
+_GROUP_SPACE = "[ '\xa0\u202f](\\d{3})\\b"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
 
 
@@ -61,6 +62,9 @@ def as_numbers(cells: pa.ChunkedArray | pa.Array) -> tuple[Array, Array]:
         return numbers, np.zeros(len(numbers), bool)
     text = compute.utf8_lower(compute.utf8_trim(as_text(cells), ' \t\xa0"'))
     text = compute.replace_substring(text, "\u2212", "-")
+    text = compute.replace_substring_regex(text, _GROUP_SPACE, r"\1")
+    if compute.any(compute.match_substring_regex(text, r"\.\d{3},")).as_py():  # as in 1.234,5
+        text = compute.replace_substring_regex(text, r"\.(\d{3})\b", r"\1")
     text = compute.coalesce(pa.array(TRUTH.values()).take(compute.index_in(text, pa.array(list(TRUTH)))), text)
     # 1,234 is read only if another cell shows what the comma means.
     has_comma, has_point = compute.match_substring(text, ","), compute.any(compute.match_substring(text, ".")).as_py()

@@ -28,7 +28,8 @@ from .tables import ArrayTable
 
 JSON_ENDINGS = (".json", ".json.gz")
 FEATURES = Schema({"node": NODE_HEADINGS}, is_matrix=True)
-NUMBERS = re.compile(r"[-+\u2212]?[\d.,]*\d[\d.,]*(e[-+]?\d+)?")
+NUMBERS = re.compile(r"[-+\u2212($€£]{0,2}\.?\d[\d.,'\s]*(e[-+]?\d+)?[-)%$€£]?")
+"""What is meant as a number, in any spelling."""
 
 
 def read_features(

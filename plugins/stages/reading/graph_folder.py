@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from submitter.stage import InputError
 
+from ..arrays import Int32s
 from ..csr import build_csr
 from ..data_settings import NONE, EdgesFile, FeaturesFile, LabelsFile, PrepareArgs, is_none
 from ..graph import Adjacency, Graph, Links, Split
@@ -21,7 +23,7 @@ from .features import read_features
 from .ids import Ids
 from .labels import Goal, LabelRows, Labels
 from .matrices import FeatureColumns, Features
-from .node_index import NodeIndex, index_of_all, index_of_rows, read_node_list
+from .node_index import NodeIndex, index_of_all, index_of_rows, read_node_list, refuse_doubtful_header
 from .sources import Sources
 from .splits import read_ogb_splits
 
@@ -129,11 +131,24 @@ def _number_nodes(
     elif count:
         index = index_of_rows(ids, count, labelled, rows.table.path.name if rows else "")
     else:
-        index = index_of_all(ids, chain(edges.codes(), [] if labelled is None else [labelled]))
+        index = _index_of_all(args, ids, rows, edges)
     if edges.node_count not in (None, index.count):
         cause = f"an adjacency matrix of {edges.node_count:,} nodes, where the other files have {index.count:,}"
         raise InputError(cause, "Give it a row and a column for each node.", file=edges.table.path)
     return index
+
+
+def _index_of_all(args: PrepareArgs, ids: Ids, rows: LabelRows | None, edges: Edges) -> NodeIndex:
+    """Any word can be a node now, so check that a header with unknown headings is not taken for a row."""
+
+    def blocks() -> Iterator[Int32s]:
+        return chain(edges.codes(), [rows.codes] if rows and rows.codes is not None else [])
+
+    if not (args.edges and args.edges.src):
+        refuse_doubtful_header(edges.table, next(edges.codes())[:, 0], blocks, "`edges.src` and `edges.dst`")
+    if rows and rows.codes is not None and not (args.labels and args.labels.node):
+        refuse_doubtful_header(rows.table, rows.codes[:1], blocks, "`labels.node` and `labels.label`")
+    return index_of_all(ids, blocks())
 
 
 def _label_nodes(args: PrepareArgs, sources: Sources, rows: LabelRows, index: NodeIndex, goal: Goal) -> Labels:

@@ -75,7 +75,7 @@ class Schema:
         return 0
 
     def _looks_like_a_header(self, first: list[str], rest: list[list[str]]) -> bool:
-        if len(self.match(first)) >= min(2, len(first), len(self.headings)):
+        if len(found := self.match(first)) >= min(2, len(first), len(self.headings)):
             return True
         # pandas numbers the columns that have no names, and leaves its index without one.
         counted = [str(number) for number in range(len(first))]
@@ -83,6 +83,8 @@ class Schema:
             return True
         if any(map(NUMBER.fullmatch, first)):
             return False
+        if "node" in found:
+            return True
         # Words above a column of numbers are a header too.
         if len(first) == 1:
             return 2 * sum(bool(NUMBER.fullmatch(row[0])) for row in rest) > len(rest)
@@ -109,16 +111,15 @@ def find_delimiter(sample: list[str], is_header: Callable[[list[str]], bool]) ->
     """Find a delimiter that splits most rows.
 
     Several may do so, since values can hold another one, as in `a;b`. One that gives a known header is then preferred,
-    and after that one that gives every row the same width.
+    and a comma in every line to the `|` of labels such as `a|b`.
     """
     body = sample[len(sample) // 2 :]  # past any title
-    widths = {mark: [len(split_line(line, mark)) for line in body] for mark in DELIMITERS}
-    usual = [mark for mark in DELIMITERS if 2 * sum(width > 1 for width in widths[mark]) > len(body)]
+    usual = [mark for mark in DELIMITERS if 2 * sum(len(split_line(line, mark)) > 1 for line in body) > len(body)]
     signs = [mark for mark in usual if mark != SPACE]
     for mark in signs:
         if any(len(row := split_line(line, mark)) > 1 and is_header(row) for line in sample):
             return mark
-    if usual[:1] == ["|"] and "," in usual and len(set(widths["|"])) > 1 == len(set(widths[","])):
+    if usual[:1] == ["|"] and not all("|" in line for line in sample) and all("," in line for line in sample):
         return ","
     if usual:
         return usual[0]

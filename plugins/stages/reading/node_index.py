@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,13 +15,14 @@ from ..task_helpers import log
 from .header import SPACE, Layout, Schema, find_delimiter, split_line
 from .ids import EMPTY, Ids, id_type
 from .matrices import open_data
-from .table_file import TableFile
+from .table_file import TableFile, some_of
 from .tables import ArrayTable
 
 NODE_HEADINGS = ("node", "nodeid", "id", "vertex", "name")
 NODE_LIST = Schema({"node": NODE_HEADINGS})
 LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of the feature rows"
 MAX_TITLE_LINES = 10
+MIN_ROWS_TO_DOUBT = 4
 
 
 class NodeIndex:
@@ -89,6 +91,19 @@ def refuse_repeats(ids: Ids, codes: Int32s, path: Path, place: Callable[[int], s
         raise InputError(cause, "List each node once.", file=path, place=place(row))
 
 
+def refuse_doubtful_header(
+    table: TableFile, first_ids: Int32s, blocks: Callable[[], Iterable[Int32s]], settings: str
+) -> None:
+    """Refuse a first row of words whose ids occur nowhere else in `blocks`."""
+    first = [cells[0] for cells in table.sample]
+    is_words = all(cells[0] not in cells[1:] and not re.search(r"\d", cells[0]) for cells in table.sample)
+    if table.header or not is_words or len(table.sample[0]) < MIN_ROWS_TO_DOUBT:
+        return
+    if sum(np.count_nonzero(np.isin(codes, first_ids)) for codes in blocks()) == len(first_ids):
+        remedy = f"Name the columns in {settings}: by these headings, or by number if there is no header."
+        raise table.error(f"{some_of(first)} could be a header or a row", remedy)
+
+
 def index_of_all(ids: Ids, blocks: Iterable[Int32s]) -> NodeIndex:
     """Make a node of every id that occurs."""
     is_seen = np.zeros(ids.code_count, bool)
@@ -97,6 +112,9 @@ def index_of_all(ids: Ids, blocks: Iterable[Int32s]) -> NodeIndex:
     is_seen[EMPTY] = False
     seen = np.flatnonzero(is_seen).astype(np.int32)
     seen[seen > ids.highest] -= ids.code_count
+    words = np.setdiff1d(seen[seen < 0], ids.spelled_numbers()[0])
+    if 0 < len(words) < len(seen):
+        log(f"warning: {len(words):,} ids, such as {ids.text(words[-1])!r}, are not whole numbers as the others are")
     return NodeIndex(ids, ids.in_order(seen), "every id that the files have, sorted", "Give every row its ids.")
 
 

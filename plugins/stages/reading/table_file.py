@@ -87,7 +87,8 @@ class TableFile(ABC):
             for role, positions in {**roles, "ignored": ignored}.items()
             if positions
         ]
-        log(f"{self.path}: {rows:,} rows; {'; '.join(parts)}")
+        start = "" if self.header else f" and no header, the first being {some_of([c[0][:20] for c in self.sample])}"
+        log(f"{self.path}: {rows:,} rows{start}; {'; '.join(parts)}")
 
 
 @dataclass(frozen=True)
