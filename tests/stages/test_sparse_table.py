@@ -63,9 +63,7 @@ def test_a_sparse_table_is_small_on_disk(folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) < DENSE.nbytes / 10
 
 
-@pytest.mark.parametrize(
-    ("ranks", "workers", "is_mapped"), [(1, 1, False), (3, None, False), (2, 1, True)]
-)
+@pytest.mark.parametrize(("ranks", "workers", "is_mapped"), [(1, 1, False), (3, None, False), (2, 1, True)])
 def test_a_sparse_table_is_served(folder, tmp_path, monkeypatch, ranks, workers, is_mapped):
     if not is_mapped:
         monkeypatch.setattr(table_client, "stamp_of", lambda _: None)

@@ -131,14 +131,16 @@ class TableClient(Closing):
         return self._mapped[name]
 
     def _pull_into(self, pulled: Floats, table: str, keys: Keys) -> None:
-        shares = {rank: share for rank, share in self._split(table, keys).items() if len(share)}
+        # The rows of a single owner are in the caller's order, so the network can deliver them to their place.
+        is_whole = len(self._ranks) == 1
+        shares = {} if is_whole else {rank: share for rank, share in self._split(table, keys).items() if len(share)}
+        asked = {0: keys} if is_whole else {rank: keys[share] for rank, share in shares.items()}
         header, width = {"op": "pull", "table": table}, pulled.shape[1]
         requests = {
-            rank: Message(header | self._offer_buffer(rank, len(share) * width), {"keys": keys[share]})
-            for rank, share in shares.items()
+            rank: Message(header | self._offer_buffer(rank, len(owned) * width), {"keys": owned})
+            for rank, owned in asked.items()
         }
-        # The rows of a single owner are in the caller's order, so the network can deliver them to their place.
-        for rank, part in self._request(requests, into=pulled if len(shares) == 1 else None):
+        for rank, part in self._request(requests, into=pulled if is_whole else None):
             start, rows = part.header["start"], part.arrays.get("rows")
             if rows is None:
                 count = part.header[ROW_COUNT_KEY]
@@ -146,13 +148,12 @@ class TableClient(Closing):
             elif ADDRESS_KEY in requests[rank].header and rank not in self._network_only:
                 self._network_only.add(rank)
                 self._buffers.pop(rank).close()
-            positions = shares[rank][start:][: len(rows)]
-            if rows.shape != (len(positions), width):  # the kernel checks no bounds
+            if rows.shape != (len(asked[rank][start:][: len(rows)]), width):  # the kernel checks no bounds
                 raise TableError(f"{SERVER}.{rank} sent rows that were not asked for")
-            if len(shares) == 1:  # NumPy skips the copy of rows that are already there
+            if is_whole:  # NumPy skips the copy of rows that are already there
                 pulled[start : start + len(rows)] = rows
             else:
-                copy_rows(rows, np.arange(len(rows)), pulled, positions)
+                copy_rows(rows, np.arange(len(rows)), pulled, shares[rank][start:][: len(rows)])
 
     def _offer_buffer(self, rank: int, values: int) -> dict[str, Any]:
         """Return the header field that offers an owner a shared buffer, or nothing if the network is to be used."""

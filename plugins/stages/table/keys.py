@@ -18,7 +18,7 @@ def as_keys(keys: ArrayLike) -> Keys:
     array = keys if isinstance(keys, np.ndarray) else np.array(keys, np.uint64)
     if array.ndim != 1 or (array.size and array.dtype.kind != "u" and (array.dtype.kind != "i" or array.min() < 0)):
         raise ValueError("keys must be a flat sequence of integers from 0 to 2**64 - 1")
-    return np.ascontiguousarray(array, np.uint64)
+    return np.ascontiguousarray(array.view(np.uint64) if array.dtype == np.int64 else array, np.uint64)
 
 
 def locate(keys: ArrayLike, shards: int, ranks: int = 1) -> tuple[Int64s, Int64s]:

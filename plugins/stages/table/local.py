@@ -20,8 +20,8 @@ from .shard import Embedding, MissingKey, Shard, SparseShard
 from .sparse import SparseRows, merge_rows
 from .writing import KIND, table_writer, write_table
 
-CACHED_VALUES = 1 << 18
-"""Rows are passed on in pieces of 1 MB, which are still in the processor's cache when they are sent or written."""
+CACHED_VALUES = 1 << 19
+"""Rows are passed on in pieces of 2 MB, which are still in the processor's cache when they are sent or written."""
 THREAD_VALUES = 1 << 20
 """How many values of a pull one thread copies at a time."""
 

@@ -60,7 +60,7 @@ class TableServer:
             self.stop()  # lets a `stop` in another thread finish before the server is closed
 
     def stop(self) -> None:
-        """Stop serving, from any thread or a signal handler. Requests already received are still answered."""
+        """Stop serving, from any thread or a signal handler. Answers that were begun are finished."""
         with self._stopping:
             self._server.stop()
 
