@@ -264,6 +264,11 @@ def test_an_unreachable_server_is_named(meeting):
         Client(meeting, "server.1", timeout_s=0.01)
 
 
+def test_a_time_out_may_be_endless(meeting, echo):
+    with Client(meeting, (echo.ip, echo.port), timeout_s=float("inf")) as client:
+        assert client.call({"n": 1}).header == {"n": 1}
+
+
 def test_a_given_port(meeting):
     with Server(meeting, "first") as first:
         address = first.ip, first.port

@@ -140,7 +140,7 @@ class Client(Closing):
         while (left_s := deadline - time.monotonic()) > 0:
             attempt = tcp_socket()
             try:
-                attempt.settimeout(left_s)
+                attempt.settimeout(min(left_s, TIMEOUT_S))  # it refuses a very long one
                 attempt.connect(address)
                 # A local port on which nobody listens can be picked as our own end, and so connect to itself.
                 if attempt.getsockname() == attempt.getpeername():
