@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from submitter.stage import InputError, Task
-from submitter_plugins.stages.definitions import Prepare, Train
+from submitter_plugins.stages.definitions import Prepare, Pull, Sample, Train
 from submitter_plugins.stages.generated import generate_graph
 from submitter_plugins.stages.graph_settings import PullArgs, SampleArgs
 from submitter_plugins.stages.stored_passes import StoredPass

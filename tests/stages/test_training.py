@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from submitter.testing import eventually
+from submitter_plugins.stages.table import Table
 from tests.clusters.cluster import free_ports
 from tests.helpers import REPOSITORY, processes_in
 from tests.stages.running import run_example
@@ -201,6 +202,17 @@ def test_a_retry_resumes_and_ends_as_the_staged_form_does(project, monkeypatch, 
     assert "resuming from the checkpoint after epoch 3" in (project.folder / "logs/worker.0.log").read_text()
     run_example(tmp_path / "staged", epochs=30, batch_size=70)
     np.testing.assert_allclose(curve(Path(node["out"])), curve(tmp_path / "staged/train"), rtol=1e-4)
+
+
+def test_embeddings_for_links_are_learned_on_the_servers_and_resumed_from_there(project, monkeypatch):
+    settings = [f"--set={setting}" for setting in ("task=link", "features=none", "batch_size=2000", "retries=1")]
+    process = start_and_pause(project, monkeypatch, "--engine=LocalCluster", *TWO_OF_EACH, *settings, "--set=epochs=4")
+    kill(project, "server.1")
+    out = Path(json.loads(process.communicate()[0])["nodes"]["train"]["out"])
+    assert "resuming from the checkpoint after epoch 3" in (project.folder / "logs/worker.1.log").read_text()
+    assert len(Table.load(out / "checkpoint-embeddings/4")) == 3_000
+    losses = curve(out)[:, 1]
+    assert losses[3] < losses[2] < losses[0]
 
 
 def test_an_error_under_mpi_names_its_role(project):
