@@ -108,11 +108,12 @@ def pulling_on_one_host(start: Start) -> Comparison:
     contenders = {
         US: puller(start, "table"),
         SCATTERED: puller(start, "scattered_keys"),
+        "ours, through a shared buffer": puller(start, "table_through_buffer"),
         TAKE: puller(start, "take"),
         f"{RPC_IN_PIECES}, shared memory": puller(start, "rpc_shared_memory"),
         "Redis": puller(start, "redis_mget", redis),
     }
-    work = "Pull 100,000 rows of 64 floats from another process on the host"
+    work = "Pull 100,000 rows of 64 floats on one host"
     return Comparison(work, contenders, [Goal(TAKE, at_most=1.5)], 21, (KEYS, "keys"))
 
 
