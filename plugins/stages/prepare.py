@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from .reading.graph_folder import Like, read_graph
 from .reading.matrices import FeatureColumns, Features
 from .reading.table_file import some_of
 from .scaling import Scaler
-from .table import Table, write_table
+from .table import Table
 from .task_helpers import log
 
 SPLITS = (Split.TRAIN, Split.VAL, Split.TEST)
@@ -30,13 +29,10 @@ def prepare(args: PrepareArgs, task: Task) -> None:
     if like and not scaler:
         log(f"warning: {other} has no scaling statistics, so the features are scaled by their own")
     scaler = scaler or measured
-    sparse = scaler.keeps_sparse(features)
-    nodes = np.arange(features.count, dtype=np.uint64)
-    rows_of = partial(scaler.rows, features)
-    write_table(task.out / FEATURES_FOLDER, nodes, rows_of, features.width, args.shards, sparse=sparse)
+    scaler.store(features, task.out / FEATURES_FOLDER, args.shards)
     scaler.save(task.out, names=features.names, lists=features.lists)
     if features.width:
-        form = f"sparse ({features.matrix.nnz:,} values)" if sparse else "dense"
+        form = f"sparse ({features.matrix.nnz:,} values)" if scaler.keeps_sparse(features) else "dense"
         log(f"{features.width:,} features, {form}, in {args.shards} shards, scaling: {scaler.scaling}")
     else:
         log("no features: training learns an embedding for each node")

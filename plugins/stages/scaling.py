@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ import numpy as np
 
 from submitter.stage import InputError
 
-from .arrays import Array, Floats, Keys
+from .arrays import Array, Keys
 from .data_settings import Scaling
 from .reading.matrices import Features
 from .storage import load_archive, save_archive
-from .table import SparseRows
+from .table import SparseRows, write_table
 
 SCALING_FILE = "scaling.npz"
-PIECE_VALUES = 1 << 15
+PIECE_VALUES = 1 << 16
 """Dense rows are worked on in pieces of about this many values, which stay in the CPU's cache."""
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -49,23 +50,24 @@ class Scaler:
     def keeps_sparse(self, features: Features) -> bool:
         return features.is_sparse and not self.mean.any()
 
-    def rows(self, features: Features, nodes: Keys) -> Floats | SparseRows:
-        numbers = nodes.astype(np.int64)
-        if self.keeps_sparse(features):
-            return self._sparse_rows(features.matrix[numbers])
-        scaled = np.empty((len(numbers), features.width), np.float32)
-        step = _rows_per_piece(features)
-        for start in range(0, len(numbers), step):
-            rows = features.rows(numbers[start : start + step])
-            if self.scaling == "rows":
-                rows = rows / _unless_zero(np.abs(rows).sum(axis=1, dtype=float, keepdims=True))
-            elif self.scaling == "columns":
-                rows = rows - self.mean
-                rows /= self.spread
-            scaled[start : start + step] = rows
-        return scaled
+    def store(self, features: Features, folder: Path, shards: int) -> None:
+        """Write the scaled features as a table."""
+        nodes, sparse = np.arange(features.count, dtype=np.uint64), self.keeps_sparse(features)
+        rows_of = partial(self._sparse_rows if sparse else self._dense_rows, features)
+        step = None if sparse else _rows_in_cache(features)
+        write_table(folder, nodes, rows_of, features.width, shards, sparse=sparse, piece_rows=step)
 
-    def _sparse_rows(self, rows: Any) -> SparseRows:
+    def _dense_rows(self, features: Features, nodes: Keys) -> Array:
+        rows = features.rows(nodes.astype(np.int64)).astype(float)
+        if self.scaling == "rows":
+            rows /= _unless_zero(np.abs(rows).sum(axis=1, keepdims=True))
+        elif self.scaling == "columns":
+            rows -= self.mean
+            rows /= self.spread
+        return rows
+
+    def _sparse_rows(self, features: Features, nodes: Keys) -> SparseRows:
+        rows = features.matrix[nodes.astype(np.int64)]
         values = rows.data.astype(np.float64)
         if self.scaling == "rows":
             row_of_value = np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))
@@ -93,7 +95,7 @@ def _measure_dense(features: Features) -> tuple[Array, Array, bool]:
     sums, squares = np.zeros((2, features.width))
     nonzero, lowest = 0, 0.0
     # Measured from the first row, large values lose no precision, and a constant column gives exactly 0.
-    origin, step = features.rows(slice(1))[0].astype(float), _rows_per_piece(features)
+    origin, step = features.rows(slice(1))[0].astype(float), _rows_in_cache(features)
     for start in range(0, features.count, step):
         rows = features.rows(slice(start, start + step))
         if not (rows.max() <= LARGEST and (lowest := min(lowest, rows.min())) >= -LARGEST):
@@ -101,7 +103,8 @@ def _measure_dense(features: Features) -> tuple[Array, Array, bool]:
             raise _not_finite(features, rows[row, column], start + row, column)
         if lowest >= 0:
             nonzero += int(np.count_nonzero(rows))
-        rows = rows - origin
+        rows = rows.astype(float)
+        rows -= origin
         sums += np.einsum("rc->c", rows)
         squares += np.einsum("rc,rc->c", rows, rows)
     shift = sums / features.count
@@ -126,7 +129,7 @@ def _not_finite(features: Features, value: float, row: int, column: int) -> Inpu
     return InputError(cause, "Fill in or clip such values.", file=features.path, place=place)
 
 
-def _rows_per_piece(features: Features) -> int:
+def _rows_in_cache(features: Features) -> int:
     return 1 + PIECE_VALUES // max(features.width, 1)
 
 

@@ -32,6 +32,10 @@ def test_other_columns_of_the_labels_are_ignored(prepare, header, extra):
     assert nodes_of(graph) == nodes_of(plain)
 
 
+def test_classes_may_have_the_names_of_splits(prepare):
+    assert prepare(labelled("dev", "test", "dev", header="node,stage"))[0].classes == ["dev", "test"]
+
+
 def test_a_split_is_known_by_its_values_unless_it_is_turned_off(prepare):
     files = {"labels.csv": re.sub(r",(t\w+|val)\n", r",2020,\1\n", LABELS.replace("split", "year,fold"))}
     assert nodes_of(prepare(files)[0]) == NODES
@@ -125,6 +129,7 @@ def test_several_classes_for_a_node(prepare, files, settings):
         (labelled("1,0", "1,1", "0,1", header="id,a,b"), {"task": "classify"}, "line 3: the node has several classes"),
         (labelled("1,0", "1,", "0,1", header="id,a,b"), {"task": "multilabel"}, "line 3: nan does not say whether"),
         (labelled("Ann,a", "Bo,b", header="id,who,topic"), {}, "Name them in `labels.node` and `labels.label`"),
+        (labelled("Ann,", "Bo,", header="id,who,topic"), {}, "cannot tell which of the columns id, who, topic"),
         (labelled(1, 0, 2), {"labels": {"transform": "log"}}, "line 3: 0 has no logarithm"),
         (labelled(1, "many", 2), {"task": "regress"}, "line 3: 'many' in column label is not"),
         ({"edges.csv": "0,1\n1,0\n"}, {"task": "link"}, "no edge is left for training"),

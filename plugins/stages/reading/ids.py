@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
@@ -10,12 +11,14 @@ from pyarrow import compute
 
 from ..arrays import Array, Int32s
 from ..graph import encode_ids
-from .cells import encode_text
+from .cells import as_text, encode_text
 from .table_file import TableFile
 
 OWN_CODES = 1 << 26
 """Whole numbers below this are their own codes. It bounds the size of an array that codes index."""
 PLAIN_NUMBER = r"^(0|[1-9][0-9]{0,8})$"
+FLOAT_SPELLING = r"^([0-9]{1,8}\.0+|[0-9]\.[0-9]+e\+0[0-7])$"
+"""Small whole numbers as pandas and numpy.savetxt may write them."""
 EMPTY = -1
 """The code of an empty cell."""
 
@@ -42,11 +45,19 @@ class Ids:
 
     def encode(self, cells: pa.ChunkedArray) -> Int32s:
         """Return the code of each cell's id. For text, the time this takes includes that for the known `texts`."""
-        if pa.types.is_integer(cells.type) and not cells.null_count:
-            numbers = cells.to_numpy()
-            if (lowest := int(numbers.min())) >= 0 and (highest := int(numbers.max())) < OWN_CODES:
-                self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
-                return np.asarray(numbers, np.int32)
+        numbers = _as_integers(cells)
+        if numbers is not None and (lowest := int(numbers.min())) >= 0 and (highest := int(numbers.max())) < OWN_CODES:
+            self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
+            return np.asarray(numbers, np.int32)
+        # Most cells of a large file hold a known text, and so are hashed only once.
+        found = compute.index_in(cells := as_text(cells), self.texts)
+        codes: Int32s = -1 - found.fill_null(0).to_numpy()
+        if found.null_count:
+            is_new = found.is_null()
+            codes[is_new.to_numpy()] = self._encode_new(cells.filter(is_new))
+        return codes
+
+    def _encode_new(self, cells: pa.ChunkedArray) -> Int32s:
         values, indices = encode_text(cells)
         is_number = compute.match_substring_regex(values, PLAIN_NUMBER)
         codes: Int32s = compute.if_else(is_number, values, str(OWN_CODES)).cast(pa.int32()).to_numpy().copy()
@@ -89,3 +100,14 @@ class Ids:
             return encode_ids(self.decode(codes).to_pylist())
         joined = compute.binary_join(pa.ListArray.from_arrays([0, len(codes)], self.decode(codes)), '", "')
         return np.frombuffer(b'["' + joined[0].as_buffer().to_pybytes() + b'"]', np.uint8)
+
+
+def _as_integers(cells: pa.ChunkedArray) -> Array | None:
+    """Return the cells as integers if they all are, even if they were saved as floats."""
+    with suppress(pa.ArrowInvalid):  # a fraction
+        may_be_floats = cells.type == pa.string() and re.match(FLOAT_SPELLING, str(cells[0]))
+        if may_be_floats and compute.all(compute.match_substring_regex(cells, FLOAT_SPELLING)).as_py():
+            cells = cells.cast(pa.float64())
+        if pa.types.is_floating(cells.type):
+            cells = cells.cast(pa.int64())
+    return np.asarray(cells.to_numpy()) if pa.types.is_integer(cells.type) and not cells.null_count else None

@@ -77,6 +77,8 @@ class LabelRows:
         self.count = len(self._cells[self._label[0]])
         self.codes = ids.encode(self._cells[self._node[0]]) if self._node else None
         self._splits = self._read_splits(is_named="split" in found)
+        if self._splits is None:  # a column that began empty is no split after all, so it could be the labels
+            _node_and_label(table, found, label, [], "node" not in absent)
         self._ids = ids
         table.log_columns(self.count, {"node": self._node, "label": self._label, "split": self._split})
 
@@ -172,7 +174,7 @@ def _split_columns(table: TableFile, found: dict[str, int], label: list[int], ma
     needed = (may_have_ids and "node" not in found) + ("label" not in found)
     return (
         [at for at in spare if _mask_split(table.names[at]) > 0]
-        or [at for at in spare[:needed] if all(split_of(cell) > 0 for cell in table.sample[at])]
+        or [at for at in spare[:needed] if spare[needed:] and min(map(split_of, table.sample[at])) > 0]
         or [at for at in spare[needed:] if may_be_splits(table.sample[at])]
     )
 

@@ -59,7 +59,10 @@ class Features:
 
     def rows(self, nodes: Array | slice) -> Array:
         """Return some rows as a dense array of floats, which may be a view."""
-        rows = self.matrix[nodes if self.order is None else self.order[nodes]]
+        nodes = nodes if self.order is None else self.order[nodes]
+        # `take` is faster than indexing, but would first copy a matrix in any other layout.
+        can_take = not (self.is_sparse or isinstance(nodes, slice)) and self.matrix.flags.c_contiguous
+        rows = self.matrix.take(nodes, axis=0) if can_take else self.matrix[nodes]
         return np.asarray(rows.toarray() if self.is_sparse else rows, np.float32 if rows.dtype == np.float32 else float)
 
 

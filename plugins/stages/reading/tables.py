@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -34,34 +33,35 @@ def open_table(path: Path, find_layout: Callable[[list[str]], Layout]) -> TableF
 
 class ParquetTable(TableFile):
     def __init__(self, path: Path) -> None:
-        from pyarrow import dataset  # slow to import
-
         self.path = path
-        with self._reading():
-            self._dataset = dataset.dataset(path, format="parquet", partitioning="hive")
-            head = self._dataset.head(SAMPLE_ROWS, batch_size=SAMPLE_ROWS, use_threads=False)
-        if not len(head):
+        head = next(self._batches(None, SAMPLE_ROWS), None)
+        if head is None:
             raise InputError("the file has no data", "Export it again, with its rows.", file=path)
-        header = ["" if name.startswith("__index_level_") else name for name in head.column_names]
+        self._schema = schema = head.schema
+        self.list_columns = [index for index, kind in enumerate(schema.types) if is_list(kind)]
         sample = list(map(_sample_of, head.columns))
-        self._unreadable = {index: head.schema.types[index] for index, cells in enumerate(sample) if not cells}
+        self._unreadable = {index for index, cells in enumerate(sample) if not cells}
+        header = ["" if name.startswith("__index_level_") else name for name in schema.names]
         super().__init__(path, header, [cells or [""] * len(head) for cells in sample])
-        self.list_columns = [index for index, kind in enumerate(head.schema.types) if is_list(kind)]
 
     def blocks(self, types: Mapping[int, pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
-        for index in types.keys() & self._unreadable.keys():
-            cause = f"column {self.names[index]} holds {self._unreadable[index]} values"
+        for index in types.keys() & self._unreadable:
+            cause = f"column {self.names[index]} holds {self._schema.types[index]} values"
             raise self.error(cause, "Use a column of text or numbers.")
-        names, step = [self._dataset.schema.names[index] for index in types], 1 + BLOCK_CELLS // max(len(types), 8)
-        with self._reading():
-            for batch in self._dataset.to_batches(names, batch_size=step, batch_readahead=0, fragment_readahead=0):
-                if len(batch):
-                    yield [pa.chunked_array([column]) for column in batch.columns]
+        names = [self._schema.names[index] for index in types]
+        cells = sum(1 + self.sample[index][0].count("|") for index in types)
+        for batch in self._batches(names, 1 + BLOCK_CELLS // cells):
+            if sorted(batch.schema.names) != sorted(names):
+                raise self.error("the parts have different columns, or two of one name", "Export it again.")
+            yield [pa.chunked_array([batch[name]]) for name in names]
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _batches(self, names: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
+        from pyarrow import parquet  # slow to import
+
         try:
-            yield
+            for part in sorted(self.path.glob("[!._]*")) if self.path.is_dir() else [self.path]:
+                with parquet.ParquetFile(part, pre_buffer=False) as file:
+                    yield from filter(len, file.iter_batches(rows, columns=names))
         except (pa.ArrowException, OSError) as error:
             remedy = "Name a file, or a folder that holds only Parquet files. If it is one, export it again."
             raise InputError(f"cannot be read as Parquet ({error})", remedy, file=self.path) from error

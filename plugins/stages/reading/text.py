@@ -76,8 +76,7 @@ class TextTable(TableFile):
         self, block: bytes, count: int, types: Mapping[int, pa.DataType]
     ) -> list[pa.ChunkedArray] | None:
         """Parse a block in which each line is a full row. Return None if it needs tidying."""
-        spacing = (b"\t", b"  ", b"\n ") if self._layout.delimiter == SPACE else ()
-        if not block.startswith(b" ") and not any(mark in block for mark in (b"#", b"%", *spacing)):
+        if not (b"#" in block or b"%" in block or (self._layout.delimiter == SPACE and _is_aligned(block))):
             with suppress(pa.ArrowInvalid):
                 columns = self._parse(block, types, max(len(block) // 4, SAMPLE_BYTES))
                 if len(columns[0]) == count and not all(map(_has_blanks, columns)):
@@ -196,6 +195,12 @@ def _data_lines(block: bytes, first_line: int) -> tuple[Int64s, pa.Array]:
     )
     numbers = first_line + np.flatnonzero(is_data.to_numpy(zero_copy_only=False))
     return numbers, compute.replace_substring_regex(lines.filter(is_data), TRAILING_COMMENT, "")
+
+
+def _is_aligned(block: bytes) -> bool:
+    """Tell whether anything but single spaces stands between the cells."""
+    is_space = np.frombuffer(block, np.uint8) <= ord(SPACE)
+    return bool(b"\t" in block or is_space[0] or (is_space[1:] & is_space[:-1]).any())
 
 
 def _has_blanks(cells: pa.ChunkedArray) -> bool:
