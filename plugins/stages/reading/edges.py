@@ -69,7 +69,6 @@ class Edges:
                 add_waiting()
         if waiting:
             add_waiting()
-        pa.default_memory_pool().release_unused()  # or Arrow keeps the memory from NumPy
 
     def _add(self, codes: Int32s) -> None:
         np.save(self._spool, codes)
