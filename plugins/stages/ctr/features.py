@@ -14,8 +14,9 @@ import numpy as np
 from scipy import sparse
 
 from ..arrays import Array, Floats, Int64s, Keys
+from ..reading.cells import GROUP_MARKS, parse_numbers
 from ..task_helpers import log
-from .cells import GROUP_MARKS, Cells, find_separator, parse_numbers, split_list
+from .cells import Cells, find_separator, split_list
 from .clicks import Feature, Impressions, Terms, keys_of
 
 FEW_VALUES = 100

@@ -11,15 +11,17 @@ import pyarrow as pa  # type: ignore[import-untyped]
 from pyarrow import compute
 
 from ..arrays import Array, Int32s
-from .header import NUMBER
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"})
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-"})
 """The words for a missing number, in lower case."""
 TRUTH = {"false": "0", "no": "0", "true": "1", "yes": "1"}
+GROUP_MARKS = {".": "[, '\u2019]", ",": "[. '\u2019]"}
+"""For each decimal mark, what may stand between thousands."""
 
 _FLOAT_SPELLING = re.compile(r"-?\d{1,20}\.0+|-?\d(\.\d{1,30})?[eE]\+[01]?\d")
-_GROUP_SPACE = "[ '\xa0\u202f](\\d{3})\\b"
-_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+_UNITS = r"^[$€£¥]\s*|\s*[$€£¥%]$"
+_ACCOUNTANTS_MINUS = r"^\((.+)\)$|^(.+)-$"
+_NUMBER = r"^[-+]?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?$|^[-+]?inf(inity)?$"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -61,19 +63,29 @@ def as_numbers(cells: pa.ChunkedArray | pa.Array) -> tuple[Array, Array]:
         numbers = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return numbers, np.zeros(len(numbers), bool)
     text = compute.utf8_lower(compute.utf8_trim(as_text(cells), ' \t\xa0"'))
-    text = compute.replace_substring(text, "\u2212", "-")
-    text = compute.replace_substring_regex(text, _GROUP_SPACE, r"\1")
-    if compute.any(compute.match_substring_regex(text, r"\.\d{3},")).as_py():  # as in 1.234,5
-        text = compute.replace_substring_regex(text, r"\.(\d{3})\b", r"\1")
     text = compute.coalesce(pa.array(TRUTH.values()).take(compute.index_in(text, pa.array(list(TRUTH)))), text)
+    with_point = parse_numbers(text, ".")
+    if not compute.any(compute.match_substring(text, ",")).as_py():
+        return with_point
     # 1,234 is read only if another cell shows what the comma means.
-    has_comma, has_point = compute.match_substring(text, ","), compute.any(compute.match_substring(text, ".")).as_py()
-    is_grouped = compute.match_substring_regex(text, _THOUSANDS)
-    if compute.any(compute.and_not(has_comma, is_grouped)).as_py():
-        text = text if has_point else compute.replace_substring(text, ",", ".")
-    elif has_point or compute.any(compute.match_substring_regex(text, ",.*,")).as_py():
-        text = compute.replace_substring(text, ",", "")
-    is_number = compute.match_substring_regex(text, f"^{NUMBER.pattern}$")
-    is_clear = compute.or_(is_number, compute.is_in(text, pa.array(list(MISSING))))
-    numbers = compute.if_else(is_number, text, None).cast(pa.float64())
-    return numbers.to_numpy(zero_copy_only=False), ~is_clear.to_numpy(zero_copy_only=False)
+    (numbers, is_text), (others, other_is_text) = sorted([with_point, parse_numbers(text, ",")], key=_text_count)
+    is_doubtful = (numbers != others) & ~np.isnan(numbers) & (is_text.sum() == other_is_text.sum())
+    return np.where(is_doubtful, np.nan, numbers), is_text | is_doubtful
+
+
+def parse_numbers(cells: list[str] | pa.ChunkedArray | pa.Array, decimal_mark: str) -> tuple[Array, Array]:
+    """Return each cell as a number or NaN, and whether it is text: neither a number nor a word for a missing one."""
+    text = pa.array(cells, pa.large_string()) if isinstance(cells, list) else cells
+    text = compute.utf8_lower(compute.utf8_normalize(text, "NFKC"))
+    is_missing = compute.is_in(text, pa.array(MISSING, text.type))
+    text = compute.replace_substring(compute.replace_substring_regex(text, _UNITS, ""), "\u2212", "-")
+    text = compute.replace_substring_regex(text, _ACCOUNTANTS_MINUS, r"-\1\2")
+    group = GROUP_MARKS[decimal_mark]
+    is_number = compute.match_substring_regex(text, _NUMBER.format(group=group, mark=f"[{decimal_mark}]"))
+    digits = compute.replace_substring_regex(compute.if_else(is_number, text, None), group, "")
+    numbers = compute.replace_substring(digits, decimal_mark, ".").cast(pa.float64())
+    return numbers.to_numpy(zero_copy_only=False), ~compute.or_(is_number, is_missing).to_numpy(zero_copy_only=False)
+
+
+def _text_count(reading: tuple[Array, Array]) -> int:
+    return int(reading[1].sum())
