@@ -128,7 +128,7 @@ def messaging(start: Start) -> Comparison:
     def echoed(who: str) -> Contender:
         return start(lambda: [ours(), "message.py", who, 1_000_000])
 
-    contenders = {US: echoed("transport"), TCP: echoed("tcp"), "bare pyzmq": echoed("zeromq")}
+    contenders = {US: echoed("transport"), TCP: echoed("tcp")}
     return Comparison("One-way 1 MB message", contenders, [Goal(TCP, at_most=1.3)], 21)
 
 

@@ -46,7 +46,7 @@ def test_reports_and_job_scripts_need_no_extra(core):
         ("echo 'model: gcn' > gcn.yaml && submit train --model gcn.yaml", "gnn", "torch"),
         ("echo 'model: ctr' > ctr.yaml && submit train --model ctr.yaml --engine LocalCluster", "gnn", "torch"),
         ("echo 'model: gcn' > gcn.yaml && submit train --model gcn.yaml --engine LocalMPI", "mpi", "mpi4py"),
-        ("submit probe", "gnn", "pyzmq"),
+        ("submit probe", "gnn", "numpy"),
         ("submit dashboard --port 0", "dashboard", "flask"),
     ],
 )

@@ -11,7 +11,6 @@ import time
 from contextlib import contextmanager
 
 import numpy as np
-import zmq
 from rounds import other_process, require, serve_rounds
 
 from submitter.stage import Meeting
@@ -46,24 +45,6 @@ def tcp(meeting: Meeting, size: int):
         yield round_trip
 
 
-def zeromq_echo(meeting: Meeting, _size: int) -> None:
-    peer = zmq.Context().socket(zmq.PAIR)
-    meeting.publish("echo", peer.bind_to_random_port("tcp://127.0.0.1"))
-    while True:
-        peer.send(peer.recv(copy=False), copy=False)
-
-
-@contextmanager
-def zeromq(meeting: Meeting, _size: int):
-    def round_trip(payload: np.ndarray) -> np.ndarray:
-        peer.send(payload, copy=False)
-        return np.frombuffer(peer.recv(copy=False), np.uint8)
-
-    with zmq.Context() as context, context.socket(zmq.PAIR) as peer:
-        peer.connect(f"tcp://127.0.0.1:{meeting.lookup('echo')}")
-        yield round_trip
-
-
 def transport_echo(meeting: Meeting, _size: int) -> None:
     for request in Server(meeting, "echo"):
         request.reply(arrays=request.arrays)
@@ -75,7 +56,7 @@ def transport(meeting: Meeting, _size: int):
         yield lambda payload: client.call(arrays={"payload": payload}).arrays["payload"]
 
 
-CONTENDERS = {"tcp": (tcp_echo, tcp), "zeromq": (zeromq_echo, zeromq), "transport": (transport_echo, transport)}
+CONTENDERS = {"tcp": (tcp_echo, tcp), "transport": (transport_echo, transport)}
 
 
 def main(who: str, size: int) -> None:

@@ -34,7 +34,7 @@ class TrainModel(Stage[TrainModelArgs]):
     ranked_by = RANKED_BY
     uses = ()
     folder_per_chunk = True
-    requires = ("numba", "numpy", "torch", "zmq")
+    requires = ("numba", "numpy", "torch")
     install_hint = install_hint("gnn")
 
     @classmethod
