@@ -9,14 +9,14 @@ from typing import Literal
 
 import torch
 
-from .gcn.blocks import TensorBatch, TensorBlock
+from .gcn.blocks import TensorBatch
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from .graph_settings import SamplingSettings
 from .sampler import epoch_sampler
 from .stored_passes import StoredPass, pass_folder
 from .table import RowSource, Table
 
-__all__ = ["Loader", "StoredLoader", "TensorBatch", "TensorBlock"]
+__all__ = ["Loader", "StoredLoader"]
 
 Folder = str | os.PathLike[str]
 

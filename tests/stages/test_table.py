@@ -81,6 +81,20 @@ def test_a_table_is_written_in_pieces(tmp_path, monkeypatch):
     np.testing.assert_array_equal(Table.load(tmp_path).pull(KEYS), ROWS)
 
 
+@pytest.mark.parametrize(("open_shards", "sweeps"), [(64, 1), (3, 2)])
+def test_shards_move_through_the_source_together(tmp_path, monkeypatch, open_shards, sweeps):
+    monkeypatch.setattr(writing, "OPEN_SHARDS", open_shards)
+    keys, firsts = np.arange(20_000), []
+
+    def rows_of(asked):
+        firsts.append(int(asked[0]))
+        return asked[:, None]
+
+    write_table(tmp_path, keys, rows_of, 1, shards=4, piece_rows=100)
+    assert 1 + np.count_nonzero(np.diff(firsts) < -len(keys) / 4) == sweeps
+    np.testing.assert_array_equal(Table.load(tmp_path).pull(keys)[:, 0], keys)
+
+
 def test_rows_of_another_shape_are_not_stored(tmp_path):
     with pytest.raises(ValueError, match=r"2 keys need rows of shape \(2, 3\), not \(1, 3\)"):
         write_table(tmp_path, [1, 2], lambda _: ROWS[:1], 3)

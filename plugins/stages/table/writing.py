@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,9 @@ from .sparse import SPARSE_PIECE_ROWS, SparseRows, checked_sparse
 KIND = "table"
 SPARSE_FORMAT = 2
 PIECE_BYTES = 32 << 20
+OPEN_SHARDS = 64
+
+Appender = Callable[[Array | SparseRows], None]
 
 
 def write_table(
@@ -35,43 +39,55 @@ def write_table(
     keys = as_keys(keys)
     step = piece_rows or (SPARSE_PIECE_ROWS if sparse else rows_per_piece(width))
 
-    def pieces(owned: Keys) -> Iterator[Array | SparseRows]:
-        for start in range(0, len(owned), step):
-            asked = owned[start : start + step]
-            rows = rows_of(asked)
-            if isinstance(rows, SparseRows):
-                yield checked_sparse(rows, len(asked), width)
-            elif (shape := np.shape(rows)) == (len(asked), width):
-                yield np.asarray(rows)
-            else:
-                raise ValueError(f"{len(asked)} keys need rows of shape {(len(asked), width)}, not {shape}")
+    def checked_rows(asked: Keys) -> Array | SparseRows:
+        rows = rows_of(asked)
+        if isinstance(rows, SparseRows):
+            return checked_sparse(rows, len(asked), width)
+        if (shape := np.shape(rows)) != (len(asked), width):
+            raise ValueError(f"{len(asked)} keys need rows of shape {(len(asked), width)}, not {shape}")
+        return np.asarray(rows)
 
-    writer = table_writer(folder, sparse=sparse)
-    for number, positions in enumerate(partition(keys, shards)):
-        owned = keys[positions]
-        writer.add(f"slots-{number}", build_index(owned))
-        if sparse:
-            _add_sparse_rows(writer, number, pieces(owned))
-        else:
-            dense = (rows.dense() if isinstance(rows, SparseRows) else rows for rows in pieces(owned))
-            writer.add_pieces(f"rows-{number}", dense, np.float32, (width,))
+    writer, shares = table_writer(folder, sparse=sparse), partition(keys, shards)
+    # Shards take turns, so that they move through a source larger than memory together, and it is read only once.
+    for first in range(0, shards, OPEN_SHARDS):
+        with ExitStack() as files:
+            open_shards = []
+            for number, positions in enumerate(shares[first : first + OPEN_SHARDS], first):
+                writer.add(f"slots-{number}", build_index(owned := keys[positions]))
+                appending = _appending_sparse(writer, number) if sparse else _appending_dense(writer, number, width)
+                open_shards.append((owned, files.enter_context(appending)))
+            for start in range(0, max(map(len, shares)), step):
+                for owned, append in open_shards:
+                    if start < len(owned):
+                        append(checked_rows(owned[start : start + step]))
     writer.finish(shards=shards, width=width, sparse=sparse)
 
 
-def _add_sparse_rows(writer: FolderWriter, shard: int, pieces: Iterator[Array | SparseRows]) -> None:
+@contextmanager
+def _appending_dense(writer: FolderWriter, shard: int, width: int) -> Iterator[Appender]:
+    with writer.appending(f"rows-{shard}", np.float32, (width,)) as add_rows:
+        yield lambda piece: add_rows(piece.dense() if isinstance(piece, SparseRows) else piece)
+
+
+@contextmanager
+def _appending_sparse(writer: FolderWriter, shard: int) -> Iterator[Appender]:
+    stored = 0
+
+    def append(piece: Array | SparseRows) -> None:
+        nonlocal stored
+        rows = piece if isinstance(piece, SparseRows) else SparseRows.from_dense(piece)
+        add_offsets(stored + rows.offsets[1:])
+        add_columns(rows.columns)
+        add_values(rows.values)
+        stored += len(rows.values)
+
     with (
         writer.appending(f"offsets-{shard}", np.int64) as add_offsets,
         writer.appending(f"columns-{shard}", np.int32) as add_columns,
         writer.appending(f"values-{shard}", np.float32) as add_values,
     ):
         add_offsets(np.zeros(1, np.int64))
-        stored = 0
-        for piece in pieces:
-            rows = piece if isinstance(piece, SparseRows) else SparseRows.from_dense(piece)
-            add_offsets(stored + rows.offsets[1:])
-            add_columns(rows.columns)
-            add_values(rows.values)
-            stored += len(rows.values)
+        yield append
 
 
 def table_writer(folder: AnyPath, *, sparse: bool) -> FolderWriter:
