@@ -231,11 +231,9 @@ def prepare_folders(
         for position, reuse in reuses.items():
             _prepare_out(out := state.out(position), reuse, f"{trash}/{position}", is_overtaken)
             os.makedirs(out, exist_ok=True)
-            owner, is_decided = (
-                earlier.owners.get(state.plan.nodes[position].key),
-                state.nodes[position].deferred is None,
-            )
-            if owner and owner.header.format < 2 and reuse.changes_folder and is_decided:
+            node = state.nodes[position]
+            takes_over = reuse.changes_folder and node.deferred is None and not node.is_only_reused
+            if takes_over and (owner := earlier.owners.get(node.planned.key)) and owner.header.format < 2:
                 files.replace(superseded_marker(out), "")
     finally:
         with suppress(OSError):

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 
 from submitter import Pipeline, Run
+from submitter.api.pipeline import frozen_plan
+from submitter.store.creation import draft_run, write_run
 from tests.stored.runs.storing import HERE, unpack
 
 
@@ -77,6 +79,17 @@ def test_results_gain_a_record_when_they_are_first_checked(stored):
     first.unlink()
     stored.cli("pipeline.yaml", "--to=shot")
     assert (stored.lines(), first.read_text()) == (["shot"], "it's 1.10 a b\n")
+
+
+def test_a_run_that_has_waited_for_its_turn_leaves_results_without_a_record_trusted(tmp_path):
+    stored = unpack(HERE / "format-1", tmp_path / "project")
+    stored.write("mended", "")
+    plan = frozen_plan(Pipeline.load(stored.folder / "pipeline.yaml"))
+    turns = {node.key: ["2"] for node in plan.nodes}
+    write_run(draft_run(plan, str(stored.folder / ".submit"), "", {}, turns=turns))
+    assert stored.json("resume")["state"] == "succeeded"
+    stored.cli("pipeline.yaml", "--to=shot")
+    assert stored.lines() == ["frame"]
 
 
 def test_a_result_without_a_record_is_not_trusted_once_a_lost_run_has_written_there(tmp_path):
