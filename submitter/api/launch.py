@@ -25,7 +25,8 @@ from ..store.ledger import PauseChanged
 from ..store.notices import with_addresses
 from ..store.publishing import publish
 from ..store.readiness import dependencies, done_chunks
-from ..store.reuse import Redo
+from ..store.recording import has_own_files
+from ..store.reuse import Redo, is_read_as_a_whole
 from ..store.run_state import Conflict, RunState
 from ..store.status import Status
 from ..views.forecast import work_of
@@ -236,8 +237,13 @@ def _close_if_stopped(state: RunState) -> Status | None:
 
 
 def _check_may_wait(plan: Plan, shared: Sequence[int], redo: Redo, other: Status) -> None:
-    """Refuse a run that only repeats a live one, or that is told to redo a node which that one uses."""
+    """Refuse a run that only repeats a live one, or that would throw away what that one makes."""
     ours, theirs = ({node.key: files.encode(node.chunks) for node in one.nodes} for one in (plan, other.plan))
     is_repeat = ours == theirs
-    if refused := shared if is_repeat or plan.is_from_host else [position for position in shared if position in redo]:
-        raise conflict_with(other, f"uses the node {plan.nodes[refused[0]].name!r}, which this run would change")
+    for position in shared:
+        node = plan.nodes[position]
+        # The other chunks' files could not be set aside, and a run that has begun cannot give a node a new folder.
+        mixes_files = "out" in node.program.uses and not has_own_files(node.program, is_only_chunk=False)
+        may_empty = mixes_files and ours[node.key] != theirs.get(node.key) and is_read_as_a_whole(plan, position)
+        if is_repeat or plan.is_from_host or position in redo or may_empty:
+            raise conflict_with(other, f"uses the node {node.name!r}, which this run would change")

@@ -100,6 +100,17 @@ def test_a_folder_does_not_change_while_an_earlier_run_reads_it(project):
     assert project.lines("counts") == ["2", "1"]
 
 
+def test_a_turn_that_would_empty_the_first_runs_folder_is_refused(project):
+    nodes = {
+        "make": {"command": "touch {{ out }}/{{ chunk.item }}", "chunks": {"items": "{{ params.items }}"}},
+        "count": {"command": "ls {{ nodes.make.out }}"},
+    }
+    pipeline = Pipeline.load(project.pipeline(nodes, params={"items": ["a", "b"]}))
+    first = pipeline.submit(paused=True)
+    with pytest.raises(InputError, match=f"run {first.id} is paused, and uses the node 'make'"):
+        pipeline.submit(params={"items": ["c"]})
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize(("first_ends", "bundle"), [("succeeded", False), ("failed", False), ("cancelled", True)])
 def test_runs_take_turns_on_slurm_with_no_process_of_their_own(project, slurm, submit, first_ends, bundle):
