@@ -212,7 +212,10 @@ class FollowUps:
         if trigger.is_over:
             return 1
         polls: float = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
-        if trigger.polls:
+        if trigger.polls and not trigger.live and any(node.awaited_runs for node in self._state.nodes):
+            # A turn may be hours away, and many runs may wait for it. So their number grows as the time's logarithm.
+            polls = min(POLLS_FOR_PARKED_JOBS, POLLS_FOR_FIRST_READY * 1.25 ** min(self._timers_since_work(), 100))
+        elif trigger.polls:
             # Each waits a little longer than the last, so their number and their delay grow as the time's square root.
             timers = sum(
                 job.kind == "follow-up" and not job.links and not job.is_void for job in self._state.jobs.values()

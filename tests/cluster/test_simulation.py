@@ -9,12 +9,13 @@ from submitter.cluster.bundles import BundleJudge
 from submitter.cluster.follow_up_scheduling import FollowUpTrigger
 from submitter.planning.program import join_words
 from submitter.runner import element
-from submitter.store import left_out, retries, task_values
+from submitter.store import fan_outs, left_out, retries, task_values
 from submitter.store.controls import confirm_skips
+from submitter.store.creation import draft_run
 from submitter.store.node_state import NodeState
 from submitter.store.run_state import RunState
 
-from . import bundle_simulation, control_simulation
+from . import bundle_simulation, control_simulation, simulation
 from .model_scheduler import KINDS, ModelScheduler
 from .pipelines import item_pipeline, unpacked_pipeline
 from .simulation import FAULTS, open_world, simulate
@@ -184,6 +185,23 @@ def test_the_number_of_jobs_does_not_grow_with_the_chunks(kind):
             return len(RunState.load(world.folder).jobs)
 
     assert count_jobs(200 if kind is KINDS["any link"] else 50) <= 1.5 * count_jobs(10)
+
+
+@on_each_kind
+def test_a_run_that_waits_an_hour_for_its_turn_queues_few_jobs(kind, monkeypatch):
+    def draft_in_turn(plan, *arguments):
+        return draft_run(plan, *arguments, turns={plan.nodes[0].key: ["another"]})
+
+    monkeypatch.setattr(simulation, "draft_run", draft_in_turn)
+    monkeypatch.setattr(
+        fan_outs, "expand", lambda *arguments, real=fan_outs.expand: world.now > 3600 and real(*arguments)
+    )
+    with open_world(0, lambda _: {"a": {"command": "x", "chunks": 1}}, kind) as world:
+        world.play()
+        state = RunState.load(world.folder)
+        assert state.closed == "succeeded"
+        assert 3600 < world.now < 1.5 * 3600
+        assert sum(job.kind == "follow-up" for job in state.jobs.values()) < 25
 
 
 @pytest.mark.parametrize("chunks", [{"from": "list4"}, {"table": "{{ nodes.first.out }}/rows4.csv"}])
