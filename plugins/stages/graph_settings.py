@@ -17,6 +17,7 @@ from .data_settings import PrepareArgs
 from .model_base import OPTIONAL, Level, Model, Port, Seed, Settings, TrainSettings
 
 ALL_NEIGHBOURS = -1
+DEFAULT_HEADS = 4
 BUILT_IN_NETWORKS = ("gcn", "sage", "gat")
 
 
@@ -72,7 +73,7 @@ class TrainingSettings(Settings):
     seed: Seed = 0
     network: Annotated[str, OPTIONAL] = Field("gcn", description="gcn, sage, gat, or the user's own as module:Class")
     network_args: Annotated[dict[str, JsonValue], OPTIONAL] = Field({}, description="For the user's own network")
-    heads: Annotated[PositiveInt, OPTIONAL] = Field(4, description="For `gat`: attention heads in a hidden layer")
+    heads: Annotated[PositiveInt | None, OPTIONAL] = Field(None, description="Attention heads in a hidden layer")
     embedding_width: Annotated[PositiveInt, OPTIONAL] = Field(64, description="For a graph without features")
     embedding_rate: Annotated[float, OPTIONAL] = Field(0.1, gt=0, allow_inf_nan=False, description="For Adagrad")
 
@@ -89,8 +90,8 @@ class TrainingSettings(Settings):
 
     @model_validator(mode="after")
     def _check_network_settings(self) -> TrainingSettings:
-        if self.network == "gat" and self.hidden % self.heads:
-            raise ValueError(f"{self.heads} heads cannot share {self.hidden} units: make hidden a multiple of heads")
+        if self.network == "gat" and self.hidden % (heads := self.heads or DEFAULT_HEADS):
+            raise ValueError(f"{heads} heads cannot share {self.hidden} units: make hidden a multiple of heads")
         if self.network_args and self.network in BUILT_IN_NETWORKS:
             raise ValueError(f"{self.network} takes no network_args: remove them, or set network to your module:Class")
         return self

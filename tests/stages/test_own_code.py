@@ -21,7 +21,7 @@ from tests.stages.running import interrupt_training, metrics_in, predicted, rows
 MANUAL = dict(re.findall(r"```python\n# (\w+\.py).*?\n(.*?)```", (REPOSITORY / "docs/networks.md").read_text(), re.S))
 OTHERS = """
 import torch
-from torch_geometric.nn import SAGEConv
+from torch_geometric.nn import GCNConv, SAGEConv
 from submitter_plugins.stages.gcn.trainer import Trainer
 
 class Lazy(torch.nn.Module):
@@ -39,6 +39,18 @@ class Building(Trainer):
 
     def predict(self):
         return super().predict()[:, ::-1]
+
+class Cached(torch.nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.first, self.second = GCNConv(in_channels, 16, cached=True), GCNConv(16, out_channels, cached=True)
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index).relu(), edge_index).log_softmax(dim=1)
+
+class NoForward(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
 
 class TakesData(torch.nn.Linear):
     def __init__(self):
@@ -77,6 +89,7 @@ def own_modules(tmp_path, monkeypatch):
         ({"network": "layered:Net", "trainer": "smooth:Smoothed"}, 16),
         ({"network": "torch_geometric.nn:GIN", "dropout": 0}, 6),
         (LAZY, 6),
+        ({"network": "others:Cached"}, 6),
     ],
 )
 def test_an_own_network_learns_and_predicts(inputs, tmp_path, settings, embedding_width):
@@ -93,6 +106,12 @@ def test_a_trainers_own_network_and_predictions_are_used(inputs, tmp_path):
         assert model["first.lin_l.weight"].shape == (7, 32)
     assert metrics_in(trained)["test_accuracy"] < 0.1
     assert predicted(trained, inputs["graph"], tmp_path, 2) == rows_in(trained / "predictions.csv")
+
+
+def test_heads_reach_an_own_network(inputs, tmp_path):
+    trained = run_stage(Train, tmp_path / "train", inputs | {"network": "torch_geometric.nn:GAT", "heads": 4})
+    with np.load(trained / "model.npz") as model:
+        assert model["convs.0.att_src"].shape == (1, 4, 4)
 
 
 def test_a_retry_of_an_own_network_ends_the_same(inputs, tmp_path, monkeypatch, capsys):
@@ -116,6 +135,7 @@ def test_after_an_edit_the_old_model_neither_predicts_nor_resumes(inputs, tmp_pa
     ("network", "message"),
     [
         ("others:Lazy", r"(?s)cannot create others:Lazy: .*'width'.*network_args"),
+        ("others:NoForward", "NoForward has no forward"),
         ("others:Building", "is not a network"),
         ("others:TakesData", r"(?s)cannot call TakesData.*forward\(self, x, edge_index\)"),
         ("others:WrongWidth", r"returns \(2, 32\) instead of \(2, 6\)"),
@@ -157,6 +177,7 @@ def test_the_loaders_give_the_batches_of_the_stages_with_their_rows(inputs):
         assert contents(loader) == contents(stored.epoch(epoch))
     for batch in stored.epoch(7):
         assert torch.equal(batch.x, torch.tensor(features)[batch.n_id])
+        assert (batch.to("meta").x.shape, batch.to("meta").y.device.type) == ((batch.num_nodes, 32), "meta")
         assert batch.y.tolist() == graph.labels[batch.n_id[: batch.batch_size]].tolist()
     shares = [Loader(inputs["graph"], batch_size=100, rank=rank, workers=2) for rank in range(2)]
     seeds = [node for share in shares for batch in share for node in batch.n_id[: batch.batch_size].tolist()]

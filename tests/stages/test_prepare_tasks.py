@@ -237,3 +237,46 @@ def test_a_folder_without_statistics_leaves_the_scaling_to_the_new_data(prepare,
     _, rows = prepare({"features.npy": 2 * FEATURES}, like=prepare.out, scaling="auto")
     np.testing.assert_array_equal(rows, scaled)
     assert "has no scaling statistics" in capsys.readouterr().out
+
+
+def test_a_copy_of_the_labels_is_no_feature(prepare):
+    table = "id,size,Label\n" + "".join(f"{node},{node + 0.5},{node % 2}\n" for node in range(5))
+    assert prepare(instead("features.csv", table))[1].tolist() == [[node + 0.5] for node in range(5)]
+    assert prepare(instead("features.csv", table), features={"columns": ["size", "label"]})[1].shape == (5, 2)
+
+
+def test_lists_as_pandas_writes_them_are_not_taken_for_classes(prepare):
+    with pytest.raises(InputError, match="looks like several classes"):
+        prepare(labelled("['a']", "\"['a', 'b']\"", "['b']"))
+
+
+@pytest.mark.parametrize("word", ["unknown", "NA"])
+def test_a_class_that_may_mean_no_label_is_named(prepare, capsys, word):
+    prepare(labelled("a", "b", word, word, word))
+    assert f"warning: {word!r} counts as a class" in capsys.readouterr().out
+
+
+def test_the_header_of_an_unnamed_pandas_series(prepare):
+    assert prepare(labelled(1, 0, 1, 0, 1, header=",0"))[0].labels.tolist() == [1, 0, 1, 0, 1]
+
+
+def test_an_unknown_header_is_given_a_remedy_that_works(prepare):
+    files = labelled("x", "y", "x", "y", "x", header="txId,kind") | instead("edges.csv", "src,dst\nu0,u1\n")
+    files["labels.csv"] = re.sub(r"\n(\d)", r"\nu\1", files["labels.csv"])
+    files |= instead("features.csv", "id,size\n" + "".join(f"u{node},{node}.5\n" for node in range(5)))
+    with pytest.raises(InputError, match=r"If this row is a header.*`labels.node`"):
+        prepare(files)
+    assert prepare(files, labels={"node": "txId", "label": "kind"})[0].classes == ["x", "y"]
+
+
+def test_labels_in_json_are_refused_as_such(prepare):
+    with pytest.raises(InputError, match="JSON is read only for features"):
+        prepare({"classes.json": {"0": 1}}, labels="classes.json")
+
+
+def test_links_heed_a_split_column_and_refuse_rows_that_are_no_edges(prepare):
+    edges = "src,dst,Split,{}\n0,1,train,1\n1,2,train,0\n2,3,val,1\n3,4,test,1\n"
+    graph, _ = prepare({"edges.csv": edges.format("weight")}, task="link")
+    assert [sorted(graph.links[split].present[0]) for split in (Split.VAL, Split.TEST)] == [[2, 3], [3, 4]]
+    with pytest.raises(InputError, match="a 0 in column label may mean that there is no edge"):
+        prepare({"edges.csv": edges.format("label")}, task="link")

@@ -140,9 +140,16 @@ class TensorBatch:
 
     def __init__(self, batch: Batch, graph: Graph, rows: RowSource, device: torch.device, *, self_loops: bool) -> None:
         self._batch, self._graph, self._device = batch, graph, device
-        self.batch_size = len(batch.seeds)
+        self._source, self._self_loops = rows, self_loops
+        self.batch_size, self.num_nodes = len(batch.seeds), len(batch.nodes)
         self.blocks = tensor_blocks(batch, graph, device, self_loops=self_loops)
         self.rows = pull_rows(rows, batch.nodes, device)
+
+    def to(self, device: torch.device | str) -> TensorBatch:
+        """Return this batch on `device`. That pulls its rows again, which the loader's own `device` avoids."""
+        if torch.device(device) == self._device:
+            return self
+        return TensorBatch(self._batch, self._graph, self._source, torch.device(device), self_loops=self._self_loops)
 
     @cached_property
     def x(self) -> Tensor:

@@ -12,6 +12,7 @@ from submitter.stage import InputError
 
 from ..graph_settings import TrainingSettings
 from ..model_base import load_class
+from ..task_helpers import log
 from .network import Network
 
 PLACE = "train.network"
@@ -31,6 +32,7 @@ def create_own_network(settings: TrainingSettings, widths: Sequence[int]) -> nn.
     }
     signature = inspect.signature(kind)
     arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+    arguments |= {"heads": settings.heads} if settings.heads else {}
     try:
         bound = signature.bind(**(arguments | settings.network_args))
     except TypeError as error:
@@ -39,10 +41,21 @@ def create_own_network(settings: TrainingSettings, widths: Sequence[int]) -> nn.
     return kind(*bound.args, **bound.kwargs)
 
 
+def switch_off_caches(model: nn.Module) -> None:
+    """Stop PyTorch Geometric's layers from keeping the first graph that they see, since each batch is another."""
+    for name, layer in model.named_modules():
+        if hasattr(layer, "propagate") and vars(layer).get("cached") is True:
+            vars(layer)["cached"] = False
+            log(f"{name}: switched `cached` off, since each batch has other edges")
+
+
 def check_plain_network(model: nn.Module, widths: Sequence[int], device: torch.device) -> None:
     """Run a network of the form `forward(x, edge_index)` on two nodes. That also sizes any lazy layers."""
     if isinstance(model, Network):
         return
+    if type(model).forward is nn.Module.forward:
+        remedy = "Define forward(self, x, edge_index). For `link`, it returns each node's vector, as `encode` would."
+        raise InputError(f"{type(model).__name__} has no forward", remedy, place=PLACE)
     name, inputs = type(model).__name__, (torch.ones(2, widths[0]), torch.tensor([[0, 1], [1, 0]]))
     try:
         inspect.signature(model.forward).bind(*inputs)

@@ -17,7 +17,7 @@ from submitter.stage import InputError
 
 from ..arrays import Array, Floats, Int32s
 from ..graph import Graph, Split
-from ..graph_settings import SamplingSettings, TrainingSettings
+from ..graph_settings import DEFAULT_HEADS, SamplingSettings, TrainingSettings
 from ..kernels import derive_key
 from ..sampler import Batch, epoch_sampler
 from ..table import RowSource, Table
@@ -27,7 +27,7 @@ from .checkpoint import NodeEmbeddings
 from .inference import Inference
 from .network import GAT, GCN, BuiltInNetwork, GraphSAGE, Network
 from .objectives import OBJECTIVES, Examples
-from .own_network import check_plain_network, create_own_network
+from .own_network import check_plain_network, create_own_network, switch_off_caches
 
 WEIGHTS_STREAM, DROPOUT_STREAM = 3, 4
 BEST_EMBEDDINGS = "embeddings/best"
@@ -79,6 +79,7 @@ class Trainer:
         self.widths = [features.width, *[settings.hidden] * sampling.layers, outputs]
         torch.manual_seed(derive_key(settings.seed, WEIGHTS_STREAM))
         self.model = self.build_network().to(device)
+        switch_off_caches(self.model)
         check_plain_network(self.model, self.widths, device)
         self.best_model = copy.deepcopy(self.model)
         self.best_embeddings: Floats | None = None
@@ -97,7 +98,7 @@ class Trainer:
             case "sage":
                 return GraphSAGE(*common)
             case "gat":
-                return GAT(*common, settings.heads)
+                return GAT(*common, settings.heads or DEFAULT_HEADS)
         return create_own_network(settings, self.widths)
 
     def make_optimiser(self, settings: TrainingSettings) -> torch.optim.Optimizer:

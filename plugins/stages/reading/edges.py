@@ -12,8 +12,9 @@ import pyarrow as pa  # type: ignore[import-untyped]
 from submitter.stage import InputError
 
 from ..arrays import Array, Int32s
-from ..data_settings import EdgesFile
+from ..data_settings import EdgesFile, is_none
 from ..task_helpers import log
+from .cells import plain_cell
 from .header import Schema
 from .ids import Ids, id_type
 from .matrices import is_sparse, open_data
@@ -28,13 +29,14 @@ EDGES = Schema(
         "dst": ("dst", "target", "to", "dest", "destination", "dstid", "targetid", "tonodeid", "node2", "id2"),
     }
 )
+LINK_COLUMNS = Schema({"split": ("split",), "label": ("label", "y")})
 ONE_EDGE_A_LINE = "Save it with one edge a line, or save the array with numpy.save."
 
 
 class Edges:
     """The edges as the file lists them. Their ids wait in `spool` until the nodes are numbered, to spare memory."""
 
-    def __init__(self, path: Path, settings: EdgesFile, ids: Ids, spool: IO[bytes]) -> None:
+    def __init__(self, path: Path, settings: EdgesFile, ids: Ids, spool: IO[bytes], *, for_links: bool) -> None:
         named = {"src": settings.src, "dst": settings.dst}
         data = open_data(path, settings.array, "edges", EDGES.named(named).find_layout)
         self._spool, self._block_count = spool, 0
@@ -49,7 +51,12 @@ class Edges:
             log(f"{path}: an adjacency matrix with {self.count:,} edges from row to column")
             return
         self.table = table = data if isinstance(data, TableFile) else ArrayTable(path, _as_columns(data, path))
-        positions = _find_columns(table, {**named, "split": settings.split})
+        extra = LINK_COLUMNS.match(table.header or []) if for_links else {}
+        if "label" in extra and set(map(plain_cell, table.sample[extra["label"]])) == {"0", "1"}:
+            remedy = "Remove the rows that are no edges. If all are edges, give the column another heading."
+            raise table.error(f"a 0 in column {table.names[extra['label']]} may mean that there is no edge", remedy)
+        split_name = settings.split or (table.names[extra["split"]] if "split" in extra else None)
+        positions = _find_columns(table, {**named, "split": None if is_none(split_name) else split_name})
         ends = [positions["src"], positions["dst"]]
         self._read_ids(table.blocks({end: id_type(table, end) for end in ends}), ids)
         if (split := positions.get("split")) is not None:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
@@ -19,23 +20,30 @@ from ..data_settings import FeaturesFile, is_none
 from ..task_helpers import log
 from .cells import MISSING, TRUTH, as_numbers, plain_cell
 from .feature_map import read_feature_map
-from .header import Schema
+from .header import Schema, plain_heading
 from .ids import Ids, id_type
-from .matrices import SAVE_AS_MATRIX, FeatureColumns, Features, compact, is_sparse, open_data
+from .matrices import JSON_ENDINGS, SAVE_AS_MATRIX, FeatureColumns, Features, compact, is_sparse, open_data
 from .node_index import NODE_HEADINGS, refuse_repeats
 from .table_file import TableFile, join_blocks, numbers_in
 from .tables import ArrayTable
 
-JSON_ENDINGS = (".json", ".json.gz")
 FEATURES = Schema({"node": NODE_HEADINGS}, is_matrix=True)
 NUMBERS = re.compile(r"[-+\u2212($€£]{0,2}\.?\d[\d.,'\s]*(e[-+]?\d+)?[-)%$€£]?")
 """What is meant as a number, in any spelling."""
 
 
+class Targets(NamedTuple):
+    """The columns that are no features, since they would give the labels away."""
+
+    positions: Collection[int]
+    """Where the labels are, if they come from the same file."""
+    headings: Collection[str]
+
+
 def read_features(
-    path: Path, settings: FeaturesFile, ids: Ids, *, like: FeatureColumns | None, taken: Collection[int], scratch: Path
+    path: Path, settings: FeaturesFile, ids: Ids, *, like: FeatureColumns | None, targets: Targets, scratch: Path
 ) -> Features:
-    """Read a file of features. `taken` are its columns that hold the labels, and `scratch` is a folder to work in."""
+    """Read a file of features. `scratch` is a folder to work in."""
     if path.name.lower().endswith(JSON_ENDINGS):
         features = read_feature_map(path, settings.lists, ids, like)
     else:
@@ -44,7 +52,7 @@ def read_features(
         if not isinstance(data, TableFile) and (settings.columns or (settings.node and not is_none(settings.node))):
             data = ArrayTable(path, (data.toarray() if is_sparse(data) else data).T)
         if isinstance(data, TableFile):
-            features = _read_table(data, settings, ids, like, taken, scratch)
+            features = _read_table(data, settings, ids, like, targets, scratch)
         elif data.dtype.kind in "biuf":
             features = Features(compact(data) if is_sparse(data) else data, path)
             log(f"{path}: a matrix of {features.count:,} rows and {features.width:,} columns")
@@ -72,10 +80,12 @@ def _read_table(
     settings: FeaturesFile,
     ids: Ids,
     like: FeatureColumns | None,
-    taken: Collection[int],
+    targets: Targets,
     scratch: Path,
 ) -> Features:
     """Copy a table's numbers to a temporary file, since they need not fit in memory."""
+    copies = (at for at, name in enumerate(table.header or ()) if plain_heading(name) in targets.headings)
+    taken = {*targets.positions, *copies}
     wanted = settings.columns or (like.names if like and table.header else ())
     columns = [table.position(name, "features.columns") for name in wanted]
     node = _find_node_column(table, settings.node, [*taken, *columns])

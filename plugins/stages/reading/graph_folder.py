@@ -19,7 +19,7 @@ from ..graph import Adjacency, Graph, Links, Split
 from ..links import split_links, training_adjacency
 from ..task_helpers import log
 from .edges import Edges
-from .features import read_features
+from .features import Targets, read_features
 from .ids import Ids
 from .labels import Goal, LabelRows, Labels
 from .matrices import FeatureColumns, Features
@@ -45,7 +45,7 @@ def read_graph(args: PrepareArgs, like: Like | None = None, *, scratch: Path) ->
     rows = None if goal.task == "link" else _read_label_rows(args, sources, ids, required=like is None)
     features = _read_features(args, sources, ids, rows, like, scratch)
     with TemporaryFile(dir=scratch) as spool:
-        edges = Edges(edges_path, args.edges or EdgesFile(), ids, spool)
+        edges = Edges(edges_path, args.edges or EdgesFile(), ids, spool, for_links=goal.task == "link")
         index = _number_nodes(args, sources, ids, features, rows, edges)
         known = _label_nodes(args, sources, rows, index, goal) if rows else Labels.none(index.count, goal)
         if like:  # nothing is held out of new data
@@ -109,7 +109,8 @@ def _read_features(
         settings = settings.model_copy(update={"node": args.labels.node})
     if sources.is_ogb(path):
         settings = settings.model_copy(update={"node": NONE})
-    return read_features(path, settings, ids, like=like.columns if like else None, taken=taken, scratch=scratch)
+    targets = Targets(taken, rows.headings if rows else [])
+    return read_features(path, settings, ids, like=like.columns if like else None, targets=targets, scratch=scratch)
 
 
 def _number_nodes(

@@ -79,7 +79,7 @@ class Schema:
             return True
         # pandas numbers the columns that have no names, and leaves its index without one.
         counted = [str(number) for number in range(len(first))]
-        if len(first) > 2 and (first == ["", *counted[:-1]] or (first == counted and self.is_matrix)):
+        if first == ["", *counted[:-1]] != [""] or (first == counted and len(first) > 2 and self.is_matrix):
             return True
         if any(map(NUMBER.fullmatch, first)):
             return False

@@ -87,6 +87,12 @@ class LabelRows:
         """The columns that must not be taken for features."""
         return [*self._label, *self._split]
 
+    @property
+    def headings(self) -> list[str]:
+        """The headings of the label columns, except those such as `0` or `y`, which a feature may have too."""
+        names = (plain_heading(self.table.names[at]) for at in self._label if self.table.header)
+        return [name for name in names if len(name) > 1 and not name.isdecimal()]
+
     def _read_splits(self, *, is_named: bool) -> Array | None:
         table = self.table
         if not is_named and self._split and _mask_split(table.names[self._split[0]]) > 0:

@@ -18,6 +18,7 @@ from .header import Layout
 from .table_file import TableFile, some_of
 from .tables import ArrayTable, open_table
 
+JSON_ENDINGS = (".json", ".json.gz")
 MATRIX_ENDINGS = (".npy", ".npz")
 SAVE_AS_MATRIX = "Save a matrix of numbers with numpy.save or scipy.sparse.save_npz."
 
@@ -80,6 +81,8 @@ def compact(matrix: Any) -> Any:
 
 def open_data(path: Path, array: str | None, setting: str, find_layout: Callable[[list[str]], Layout]) -> Any:
     """Open a file as a `TableFile`, or else as a matrix. An archive of equally long vectors is a table."""
+    if path.name.lower().endswith(JSON_ENDINGS):
+        raise InputError(f"JSON is read only for features, not for {setting}", "Save it as CSV or Parquet.", file=path)
     if path.suffix.lower() not in MATRIX_ENDINGS:
         return open_table(path, find_layout)
     try:

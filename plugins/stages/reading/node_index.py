@@ -21,6 +21,9 @@ from .tables import ArrayTable
 NODE_HEADINGS = ("node", "nodeid", "id", "vertex", "name")
 NODE_LIST = Schema({"node": NODE_HEADINGS})
 LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of the feature rows"
+NAME_THE_COLUMNS = (
+    "If this row is a header, name it in `edges.src` and `.dst`, or `labels.node` and `.label`. "
+)
 MAX_TITLE_LINES = 10
 MIN_ROWS_TO_DOUBT = 4
 
@@ -46,7 +49,8 @@ class NodeIndex:
             row, column = np.argwhere(np.atleast_2d(nodes).T < 0)[0]
             node = self._ids.text(np.atleast_2d(codes)[column, row])
             cause = f"node {node!r} has no feature row ({self._rule})" if node else "a node id is missing"
-            raise table.error(cause, self._remedy, first_row + row)
+            may_be_header = node and first_row + row == 0 and not table.header and not isinstance(table, ArrayTable)
+            raise table.error(cause, NAME_THE_COLUMNS * bool(may_be_header) + self._remedy, first_row + row)
         return nodes
 
 

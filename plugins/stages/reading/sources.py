@@ -8,8 +8,7 @@ from pathlib import Path
 from submitter.stage import InputError
 
 from ..data_settings import OGB_NODE_COUNT, OGB_RAW, OGB_SPLITS, DataFile, PrepareArgs, is_none
-from .features import JSON_ENDINGS
-from .matrices import MATRIX_ENDINGS
+from .matrices import JSON_ENDINGS, MATRIX_ENDINGS
 from .splits import read_whole_numbers
 from .tables import PARQUET_ENDINGS, TEXT_ENDINGS
 

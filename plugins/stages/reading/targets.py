@@ -20,6 +20,7 @@ from .table_file import Column, TableFile
 FEW_CLASSES = 20
 AMOUNT = re.compile(r"[$€£]?[-+]?[\d.,]*\d([eE][-+]?\d+)? ?[$€£%]?")
 SEPARATORS = ("|", ";", ",")
+WITHHELD = ("unknown", "unlabelled", "unlabeled", "missing")
 SKEWED = 2
 """Amounts are very skewed if their mean is over this many times their median."""
 
@@ -29,9 +30,11 @@ def refuse_doubtful_classes(column: Column, splits: Array) -> None:
     is_label = (splits != Split.NONE) & (column.decode(name.lower() in MISSING for name in column.values) == 0)
     names = _names_in(column, is_label)
     for mark in SEPARATORS:
-        # `|` always separates classes. Other marks do so if their parts also stand alone.
+        # `|` always separates classes. Other marks do so in brackets, or if their parts also stand alone.
         joined = {name for name in names if mark in name and not AMOUNT.fullmatch(name)}
-        if joined and (mark == "|" or any(part in names for name in joined for part in _split_cell(name, mark))):
+        is_list = any(name[0] + name[-1] == "[]" for name in joined)
+        stands_alone = any(part in names for name in joined for part in _split_cell(name, mark))
+        if joined and (mark == "|" or is_list or stands_alone):
             remedy = "Set `task: multilabel`, or `task: classify` if each such cell is one class."
             rows = column.decode(name in joined for name in column.values) == 1
             column.refuse(rows, "label {!r} looks like several classes".format, remedy)
@@ -134,5 +137,7 @@ def _warn_of_names(classes: list[str], used: set[str]) -> None:
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
         if seen.setdefault(plain, name) != name:
             log(f"warning: labels {seen[plain]!a} and {name!a} look alike, but count as two classes")
+    for name in (name for name in classes if name.lower() in (*MISSING, *WITHHELD)):
+        log(f"warning: {name!r} counts as a class. If it means that a node has no label, leave those cells empty.")
     if new := sorted(name for name in used - set(classes) if name.lower() not in MISSING):
         log(f"warning: dropped {len(new):,} labels that the model does not know, such as {new[0]!r}")
