@@ -105,6 +105,8 @@ class Stage(ABC, Generic[ArgsT]):
     """Each task makes a whole result. Several chunks then get a folder each, as if `uses` had `chunk.out`."""
     ranked_by: ClassVar[tuple[str, ...]] = ()
     """Keys of its `metrics.json`. The table of `submit results` is sorted by the first that it has, highest first."""
+    data_args: ClassVar[tuple[str, ...]] = ()
+    """Arguments that name data which the node must list itself. Planning warns if it has no `inputs`."""
     requires: ClassVar[tuple[str, ...]] = ()
     """Modules that must be installed."""
     install_hint: ClassVar[str] = ""

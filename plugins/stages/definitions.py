@@ -20,6 +20,7 @@ class Prepare(Stage[PrepareStageArgs]):
     args = PrepareStageArgs
     uses = ()
     folder_per_chunk = True
+    data_args = ("data",)
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
 

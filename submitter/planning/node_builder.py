@@ -134,6 +134,8 @@ class NodeBuilder:
         listed = {os.path.realpath(os.path.join(cwd, entry_name(path, {}))) for path in filter(is_shared, inputs)}
         by_chunk: dict[int, dict[str, None]] = {}
         for call in compiler.stage_calls:
+            for name in call.given_data_args() if must_exist and not planned.inputs else ():
+                self.warnings.append(f"{planned.name} will not notice edits to its {name}: list that under `inputs`")
             for path in call.shared_files(chunks, cwd, must_exist=must_exist):
                 if (real := os.path.realpath(os.path.join(cwd, path))) not in listed:
                     listed.add(real)

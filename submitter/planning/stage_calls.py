@@ -58,6 +58,10 @@ class StageCall:
         rows = (chunk_values(chunks, chunk) for chunk in range(chunks.total))
         return [self._files(self._validated(self._args, values), cwd, must_exist) for values in rows]
 
+    def given_data_args(self) -> list[str]:
+        """The stage's `data_args` that have a value."""
+        return [name for name in self._stage.data_args if self._args.get(name)]
+
     @property
     def _names_files(self) -> bool:
         """Whether the stage overrides `input_files`. An older plugin may have a helper of that name."""

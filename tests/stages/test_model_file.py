@@ -179,7 +179,7 @@ def test_set_gives_optional_settings_and_the_table_shows_them(project):
     assert training.model.train.network_args == {"n": 3}
     rows = dict(line.split(None, 1) for line in settings_table(training, choose_engine(None)).splitlines())
     shown = [rows[name] for name in ("train.network", "sampler.task", "sampler.edges", "sampler.labels", "train.heads")]
-    assert shown == ["a:B", "link", '{"file": "e.csv"}', "-", "4"]
+    assert shown == ["a:B", "link", '{"file": "e.csv"}', "-", "-"]
 
 
 @pytest.mark.parametrize("setting", ["network", "trainer"])
@@ -273,3 +273,12 @@ def test_a_trainer_must_extend_the_standard_one(monkeypatch, name, message):
 def test_slow_imports_wait_until_they_are_needed(modules, unwanted):
     imports = ", ".join(f"submitter_plugins.stages.{module}" for module in modules)
     subprocess.run([sys.executable, "-c", f"import sys, {imports}; assert {unwanted!r} not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("stage", ["prepare", "prepare-clicks"])
+@pytest.mark.parametrize(("data", "inputs", "warns"), [("data", [], True), ("data", ["data"], False), ("", [], False)])
+def test_data_that_is_no_input_is_warned_of(project, stage, data, inputs, warns):
+    project.write("data/edges.csv", "")
+    node = {"stage": stage, "args": {"data": "{{ params.data }}"}, "inputs": inputs}
+    project.write("pipeline.json", {"params": {"data": data}, "nodes": {"read": node}})
+    assert ("read will not notice edits to its data" in project.cli("plan", "pipeline.json").stderr) == warns

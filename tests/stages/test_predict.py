@@ -114,6 +114,7 @@ def check_that_wrong_requests_are_refused(good):
         (good, {"data": "nothing"}, "--set data: there is no file or folder"),
         (good, {"data": ".submit"}, "has no links.csv"),
         (good, {"out": "nothing/p.csv"}, "--out: there is no folder"),
+        (good, {"out": "data/kinds.csv"}, "among the files of the data"),
         (good, {"out": ".submit/latest/train/p.csv"}, "among the run's results"),
     ]:
         with pytest.raises(InputError, match=message):

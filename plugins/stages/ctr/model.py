@@ -21,6 +21,7 @@ class PrepareClicks(Stage[PrepareClicksArgs]):
     args = PrepareClicksArgs
     uses = ()
     folder_per_chunk = True
+    data_args = ("data",)
     requires = ("numba", "numpy", "pyarrow", "scipy")
     install_hint = install_hint("gnn")
 

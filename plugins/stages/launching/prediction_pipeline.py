@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # No name is one of a training's, so that its links in `latest` stay as they are.
 PREPARE, PREDICT, JOIN = "predict-data", "predict", "predict-join"
 GRAPH_FILES = ("edges", "features", "labels", "nodes")
+MODEL_FILES = ("model.npz", "network.npz", "embeddings/manifest.json")
 BYTES_PER_CHUNK, MAX_CHUNKS = 256 << 20, 64
 TRAIN_AGAIN = "Submit the training again, which makes only what is missing."
 
@@ -47,12 +48,12 @@ def prediction_pipeline(
     nodes: dict[str, dict[str, Any]] = {}
     source, read = escape_placeholders(str(prepared)), [prepared]
     original = _preparing_task(prepared)
-    if original and (data := _data_of(original)) and out.resolve().is_relative_to(Path(data).resolve()):
-        warn(f"{out} is in the training's data folder, so the next training will take its data for changed")
     if prepare := _preparation(original, prepared, model, assignments, warn):
         nodes[PREPARE], source = escape_placeholders(prepare), f"{{{{ nodes.{PREPARE}.out }}}}"
         read = [Path(path) for path in prepare["inputs"] if path]
+    _protect_data(out, [*(_paths_read_by(original) if original else ()), *read], warn)
     code = code_files(SimpleNamespace(**settings), trained.cwd)
+    model_files = filter(Path.exists, (trained.out / name for name in MODEL_FILES))
     nodes[PREDICT] = {
         "stage": "predict",
         "args": {
@@ -62,7 +63,7 @@ def prediction_pipeline(
             "embeddings": embeddings,
             "settings": escape_placeholders(settings) if model == "ctr" else None,
         },
-        "inputs": escape_placeholders([str(trained.out), *_manifests(prepared), *code]),
+        "inputs": escape_placeholders([*map(str, model_files), *_manifests(prepared), *code]),
         "chunks": chunks or _chunk_count(read),
         **{level: settings.get(level, "normal") for level in ("cpu", "ram")},
     }
@@ -105,6 +106,26 @@ def _check_out(out: Path, work: Path) -> None:
         raise InputError(f"there is no folder {out.parent}", "Create it, or name another file.", place="--out")
     if out.resolve().is_relative_to(work.resolve() / "results"):
         raise InputError(f"{out} is among the run's results", "Name a file outside the work folder.", place="--out")
+
+
+def _protect_data(out: Path, data: list[Path], warn: Callable[[str], None]) -> None:
+    """Refuse to write over a file of the data, and warn of a new file among them."""
+    if not any(out.resolve().is_relative_to(path.resolve()) for path in data):
+        return
+    if out.exists():
+        remedy = "Name another file. If this one is an earlier prediction, you can remove it instead."
+        raise InputError(f"{out} is among the files of the data", remedy, place="--out")
+    warn(f"{out} is in the data folder, so the next run will take its data for changed")
+
+
+def _paths_read_by(task: FinishedTask) -> list[Path]:
+    """Return the folder and the files that a preparing task was given."""
+    paths = _graph_args(task).input_paths(task.cwd) if task.stage == "prepare" else [_data_of(task)]
+    return [task.cwd / os.path.expanduser(path) for path in paths if path]
+
+
+def _graph_args(task: FinishedTask) -> PrepareArgs:
+    return PrepareArgs.model_validate({name: value for name, value in task.args.items() if name != "like"})
 
 
 def _preparing_task(prepared: Path) -> FinishedTask | None:
@@ -152,7 +173,7 @@ def _preparation(
 
 def _graph_settings(original: FinishedTask, data: str, assignments: Mapping[str, str]) -> PrepareArgs:
     """Point the training's data settings at the new files. Its column names still hold."""
-    old = PrepareArgs.model_validate({name: value for name, value in original.args.items() if name != "like"})
+    old = _graph_args(original)
     settings: dict[str, Any] = old.model_dump(mode="json") | {"data": data}
     for name in GRAPH_FILES:
         part = settings.get(name) or {}

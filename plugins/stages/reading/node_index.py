@@ -21,9 +21,7 @@ from .tables import ArrayTable
 NODE_HEADINGS = ("node", "nodeid", "id", "vertex", "name")
 NODE_LIST = Schema({"node": NODE_HEADINGS})
 LIST_THE_NODES = "list every node id in nodes.csv, one a line, in the order of the feature rows"
-NAME_THE_COLUMNS = (
-    "If this row is a header, name it in `edges.src` and `.dst`, or `labels.node` and `.label`. "
-)
+NAME_THE_COLUMNS = "If this row is a header, name it in `edges.src` and `.dst`, or `labels.node` and `.label`. "
 MAX_TITLE_LINES = 10
 MIN_ROWS_TO_DOUBT = 4
 
