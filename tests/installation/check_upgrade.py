@@ -146,6 +146,7 @@ def train(project):
 def finished_trainings(environment, release_source):
     # PyTorch and Numba are large, so they are borrowed. The environment's own packages come first.
     packages = next(environment.python.parent.parent.glob("lib/python*/site-packages"))
+    environment.run("pip", "install", "--quiet", "pyzmq")  # only the release needs it
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     projects = {name: InstalledProject(environment, name, "local", {}) for name in TRAININGS}
     for name, project in projects.items():
