@@ -68,7 +68,7 @@ def test_what_is_offered(project, env):
 
     assert offered("logs", "") == ["file,"]
     run = project.run()["run"]
-    assert offered("p") == ["plan", "pause", "probe", "pipeline.json"]
+    assert offered("p") == ["plan", "pause", "predict", "probe", "pipeline.json"]
     assert offered("logs", "") == [run, "render", "pipeline.json", "shots/"]
     assert offered("logs", run, "") == ["render"]
     assert offered("logs", "render", "") == []
