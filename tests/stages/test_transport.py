@@ -318,7 +318,8 @@ def test_a_client_refuses_a_server_that_is_not_its_runs(meeting, answer, complai
         connecting = pool.submit(Client, meeting, listener.getsockname(), timeout_s=30)
         with listener.accept()[0] as peer, pytest.raises(TransportError, match=complaint):
             peer.sendall(answer)
-            peer.shutdown(socket.SHUT_WR)
+            with suppress(OSError):  # the client may already have refused the answer, and hung up
+                peer.shutdown(socket.SHUT_WR)
             connecting.result()
 
 
