@@ -90,9 +90,7 @@ class Graph:
     @property
     def labelled(self) -> Array:
         """Whether each node has a label."""
-        labels = self.labels if self.labels.ndim == 1 else self.labels[:, 0]
-        has_label: Array = ~np.isnan(labels) if self.task == "regress" else labels != NO_LABEL
-        return has_label
+        return has_label(self.labels, self.task)
 
     def nodes_in(self, split: Split) -> Int32s:
         """Return the nodes of a split that have a label."""
@@ -125,6 +123,12 @@ class Graph:
         }
         labels, splits = stored["labels"], stored["splits"]
         return cls(adjacency, labels, splits, encoded_ids=stored["ids"], links=links, **stored.facts)
+
+
+def has_label(labels: Array, task: TaskName | None) -> Array:
+    """Tell for each node whether it has a label. `labels` are as in `Graph.labels`."""
+    is_given = ~np.isnan(labels) if task == "regress" else labels != NO_LABEL
+    return np.asarray(is_given.reshape(len(labels), -1).any(axis=1))
 
 
 @kernel(readonly(types.int64), readonly(types.int32))

@@ -14,7 +14,7 @@ from pydantic import Field, JsonValue, PositiveInt, field_validator, model_valid
 from submitter.stage import StageArgs
 
 from .data_settings import PrepareArgs
-from .model_base import OPTIONAL, Level, Model, Port, Seed, Settings, TrainSettings
+from .model_base import OPTIONAL, Level, Model, Port, Seed, Settings, TrainSettings, is_class_reference
 
 ALL_NEIGHBOURS = -1
 DEFAULT_HEADS = 4
@@ -82,8 +82,7 @@ class TrainingSettings(Settings):
     def _check_network(cls, network: str) -> str:
         if network.lower() in BUILT_IN_NETWORKS:
             return network.lower()
-        module, _, name = network.partition(":")
-        if not all(word.isidentifier() for word in (*module.split("."), name)):
+        if not is_class_reference(network):
             choices = ", ".join(BUILT_IN_NETWORKS)
             raise ValueError(f"unknown network {network!r}. Choose {choices}, or name your own as module:Class.")
         return network

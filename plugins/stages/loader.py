@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -13,18 +12,17 @@ from .gcn.blocks import TensorBatch
 from .graph import FEATURES_FOLDER, GRAPH_FOLDER, Graph, Split
 from .graph_settings import SamplingSettings
 from .sampler import epoch_sampler
+from .storage import AnyPath
 from .stored_passes import StoredPass, pass_folder
 from .table import RowSource, Table
 
 __all__ = ["Loader", "StoredLoader"]
 
-Folder = str | os.PathLike[str]
-
 
 class _PreparedGraph:
     """What a training loop needs to know about the graph in the folder of a `prepare` node."""
 
-    def __init__(self, prepared: Folder, features: RowSource | None, device: torch.device | str) -> None:
+    def __init__(self, prepared: AnyPath, features: RowSource | None, device: torch.device | str) -> None:
         self._graph = Graph.load(Path(prepared, GRAPH_FOLDER))
         self._features = Table.load(Path(prepared, FEATURES_FOLDER)) if features is None else features
         self._device = torch.device(device)
@@ -46,7 +44,7 @@ class Loader(_PreparedGraph):
 
     def __init__(
         self,
-        prepared: Folder,
+        prepared: AnyPath,
         neighbours: Sequence[int] = (10, 10),
         batch_size: int = 1000,
         *,
@@ -96,7 +94,7 @@ class Loader(_PreparedGraph):
 class StoredLoader(_PreparedGraph):
     """Reads the batches and rows that `sample` and `pull` stored. It takes the folders of the three nodes."""
 
-    def __init__(self, graph: Folder, batches: Folder, rows: Folder, *, device: torch.device | str = "cpu") -> None:
+    def __init__(self, graph: AnyPath, batches: AnyPath, rows: AnyPath, *, device: torch.device | str = "cpu") -> None:
         super().__init__(graph, None, device)
         first = StoredPass(Path(batches), 0)
         self._passes = [StoredPass(Path(batches), index) for index in range(first.pass_count)]

@@ -104,10 +104,8 @@ class TrainSettings(Settings):
     @field_validator("trainer")
     @classmethod
     def _check_reference(cls, reference: str | None) -> str | None:
-        if reference is not None:
-            module, _, name = reference.partition(":")
-            if not all(word.isidentifier() for word in (*module.split("."), name)):
-                raise ValueError(f"{reference!r} does not name a class. Write it as module:Class.")
+        if reference is not None and not is_class_reference(reference):
+            raise ValueError(f"{reference!r} does not name a class. Write it as module:Class.")
         return reference
 
 
@@ -229,8 +227,14 @@ def _read_code(reference: str, folder: Path, place: str) -> tuple[str, dict[str,
         raise InputError(cause, remedy, place=place) from None
 
 
+def is_class_reference(text: str) -> bool:
+    """Tell whether text has the form `module:Class`."""
+    module, _, name = text.partition(":")
+    return all(word.isidentifier() for word in (*module.split("."), name))
+
+
 def _split_reference(reference: str, place: str) -> tuple[str, str]:
-    module, _, name = reference.partition(":")
-    if not all(word.isidentifier() for word in (*module.split("."), name)):
+    if not is_class_reference(reference):
         raise InputError(f"{reference!r} does not name a class", "Write it as module:Class.", place=place)
+    module, _, name = reference.partition(":")
     return module, name

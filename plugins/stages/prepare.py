@@ -25,7 +25,7 @@ def prepare(args: PrepareArgs, task: Task) -> None:
     other: Path | None = getattr(args, "like", None)
     like, scaler = _load_like(other) if other else (None, None)
     features = _store_graph(args, like, task.out)
-    measured = Scaler.fit(features, args.scaling)
+    measured = Scaler.fit(features, args.scaling)  # also for new data, since this checks the values
     if like and not scaler:
         log(f"warning: {other} has no scaling statistics, so the features are scaled by their own")
     scaler = scaler or measured

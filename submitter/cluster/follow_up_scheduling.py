@@ -213,7 +213,7 @@ class FollowUps:
             return 1
         polls: float = POLLS_FOR_PARKED_JOBS if any(trigger.wanted()) else POLLS_OTHERWISE
         if trigger.polls and not trigger.live and any(node.awaited_runs for node in self._state.nodes):
-            # A turn may be hours away, and many runs may wait for it. So their number grows as the time's logarithm.
+            # The earlier run may take hours, and many runs may wait for it. So each timer is a quarter longer.
             polls = min(POLLS_FOR_PARKED_JOBS, POLLS_FOR_FIRST_READY * 1.25 ** min(self._timers_since_work(), 100))
         elif trigger.polls:
             # Each waits a little longer than the last, so their number and their delay grow as the time's square root.

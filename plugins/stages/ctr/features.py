@@ -15,9 +15,10 @@ from scipy import sparse
 
 from ..arrays import Array, Floats, Int64s, Keys
 from ..reading.cells import GROUP_MARKS, parse_numbers
+from ..reading.table_file import Column
 from ..task_helpers import log
-from .cells import Cells, find_separator, split_list
 from .clicks import Feature, Impressions, Terms, keys_of
+from .lists import find_separator, split_list
 
 FEW_VALUES = 100
 IDENTIFIER_SHARE = 0.95
@@ -35,7 +36,7 @@ MEAN_WEIGHT = 2
 SAMPLE_VALUES = 10_000
 
 
-def choose_feature(name: str, cells: Cells, train: Int64s, *, is_wanted: bool) -> Feature | None:
+def choose_feature(name: str, cells: Column, train: Int64s, *, is_wanted: bool) -> Feature | None:
     """Work out what a column holds. Return None, and log why, if there is nothing to learn from it.
 
     `train` has the training rows. A column that the user wants is never left out.
@@ -63,17 +64,17 @@ def choose_feature(name: str, cells: Cells, train: Int64s, *, is_wanted: bool) -
     return Feature(name)
 
 
-def number_feature(name: str, cells: Cells, train: Int64s, *, may_be_codes: bool = False) -> Feature:
+def number_feature(name: str, cells: Column, train: Int64s, *, may_be_codes: bool = False) -> Feature:
     mark = _decimal_mark(cells.values, ".")
     numbers = parse_numbers(cells.values, mark)[0][cells.codes[train]]
     return Feature(name, "numbers or codes" if may_be_codes else "numbers", mark, _knots(numbers))
 
 
-def list_feature(name: str, cells: Cells) -> Feature:
+def list_feature(name: str, cells: Column) -> Feature:
     return Feature(name, "lists", find_separator(cells.values))
 
 
-def refuse_text(name: str, cells: Cells, remedy: str) -> None:
+def refuse_text(name: str, cells: Column, remedy: str) -> None:
     """Refuse a column of numbers that has text in it."""
     _, is_text = parse_numbers(cells.values, _decimal_mark(cells.values, "."))
     cells.refuse(is_text[cells.codes], lambda text: f"{text!r} in {name!r} is not a number", remedy)
@@ -93,7 +94,7 @@ def log_features(features: Sequence[Feature]) -> None:
         log(f"taken as {kind}: {', '.join(names)}")
 
 
-def encode(features: Sequence[Feature], columns: Mapping[str, Cells], clicked: Floats) -> Impressions:
+def encode(features: Sequence[Feature], columns: Mapping[str, Column], clicked: Floats) -> Impressions:
     """Turn the cells of the features' columns into keys."""
     keys, pooled = [], []
     for position, feature in enumerate(features):
@@ -148,7 +149,7 @@ def _knots(numbers: Array) -> tuple[float, ...]:
     return tuple(distinct.tolist()) or (0.0,)
 
 
-def _encode_numbers(feature: Feature, cells: Cells) -> tuple[Array, Keys, sparse.csr_array]:
+def _encode_numbers(feature: Feature, cells: Column) -> tuple[Array, Keys, sparse.csr_array]:
     """Return each value's main term, the terms' keys, and the weights of shape (value, term)."""
     mark = _decimal_mark(cells.values, feature.mark)
     numbers, is_text = parse_numbers(cells.values, mark)
@@ -178,7 +179,7 @@ def _encode_numbers(feature: Feature, cells: Cells) -> tuple[Array, Keys, sparse
     return main, keys_of(feature.name, names), matrix
 
 
-def _warn_of_doubts(name: str, cells: Cells, is_text: Array, mark: str) -> None:
+def _warn_of_doubts(name: str, cells: Column, is_text: Array, mark: str) -> None:
     if is_text.any():
         count, example = is_text[cells.codes].sum(), cells.values[is_text.argmax()]
         log(f"warning: {name!r} has text, such as {example!r}, in {count:,} rows. They count as having no number.")
@@ -188,7 +189,7 @@ def _warn_of_doubts(name: str, cells: Cells, is_text: Array, mark: str) -> None:
         log(f"warning: the comma of {example!r} in {name!r} is read as {meaning}. If it is not, save it without one.")
 
 
-def _encode_lists(feature: Feature, cells: Cells) -> tuple[Array, Keys, sparse.csr_array]:
+def _encode_lists(feature: Feature, cells: Column) -> tuple[Array, Keys, sparse.csr_array]:
     """Return each value's main term, the terms' keys, and the weights of shape (value, term)."""
     lists = [split_list(value, feature.mark) for value in cells.values]
     lengths = np.array([len(listed) for listed in lists])

@@ -18,7 +18,6 @@ from ..reading.header import Layout, find_delimiter, plain_heading, split_line, 
 from ..reading.table_file import Column
 from ..reading.tables import PARQUET_ENDINGS, TEXT_ENDINGS, open_table
 from ..task_helpers import log
-from .cells import Cells
 from .clicks import SPLITS, Clicks, Feature, NewClicks, Source, choose_splits
 from .features import CODE_HEADING, choose_feature, encode, list_feature, log_features, number_feature, refuse_text
 from .settings import DataSettings
@@ -73,7 +72,7 @@ def read_new_clicks(settings: DataSettings, like: Path) -> NewClicks:
     return NewClicks(like, encode(known.features, used, clicked), source)
 
 
-def _read_table(path: Path, expected: Sequence[str], find_header: HeaderFinder) -> dict[str, Cells]:
+def _read_table(path: Path, expected: Sequence[str], find_header: HeaderFinder) -> dict[str, Column]:
     """Read a table's columns by name. Its header probably has one of the `expected` headings."""
 
     def find_layout(sample: list[str]) -> Layout:
@@ -169,12 +168,12 @@ def _outcome(text: str) -> float:
     return OUTCOMES.get(plain_cell(text.replace(",", ".")).lower(), np.nan)
 
 
-def _outcomes(cells: Cells) -> Floats:
+def _outcomes(cells: Column) -> Floats:
     """Return 1 for each row with a click, 0 for one without, and NaN if it does not say."""
     return np.array([_outcome(value) for value in cells.values], np.float32)[cells.codes]
 
 
-def _read_outcomes(cells: Cells, path: Path) -> Floats:
+def _read_outcomes(cells: Column, path: Path) -> Floats:
     clicked = _outcomes(cells)
     remedy = f"Write 1 for a click and 0 for none. If this is the wrong column: {NAME_THE_LABEL}"
     cells.refuse(np.isnan(clicked), "{!r} does not say whether there was a click".format, remedy)
@@ -189,7 +188,7 @@ def _read_outcomes(cells: Cells, path: Path) -> Floats:
     return clicked
 
 
-def _choose_features(settings: DataSettings, columns: Mapping[str, Cells], train: Int64s, path: Path) -> list[Feature]:
+def _choose_features(settings: DataSettings, columns: Mapping[str, Column], train: Int64s, path: Path) -> list[Feature]:
     """Take the columns as the settings say, and work out the others."""
     wanted, dense, lists = (_named_columns(settings, key, columns, path) for key in ("columns", "dense", "lists"))
     features = []
@@ -223,7 +222,7 @@ def _named_columns(settings: DataSettings, key: str, columns: Collection[str], p
     return names
 
 
-def _source(header: list[str], label: str, columns: Mapping[str, Cells], features: Sequence[Feature]) -> Source:
+def _source(header: list[str], label: str, columns: Mapping[str, Column], features: Sequence[Feature]) -> Source:
     """Find the column of the rows' own ids: one that is called so, or an unused code that never repeats."""
     used = {feature.name for feature in features}
     codes = (name for name in columns if name not in used and CODE_HEADING.search(name))

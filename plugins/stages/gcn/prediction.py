@@ -25,11 +25,11 @@ def predict_chunk(trained: Path, prepared: Path, task: Task, *, embeddings: bool
     trainer = model.trainer_on(graph, Table.load(prepared / FEATURES_FOLDER), choose_device(task, "predicting"))
     # Shares are whole batches, so that any number of chunks computes the same batches.
     count, size = graph.adjacency.node_count, model.settings.test_batch_size
-    start, stop = (
-        min(count, -(-count // size) * chunk // task.chunks * size) for chunk in (task.chunk, task.chunk + 1)
-    )
+    batches = -(-count // size)
+    start, stop = (min(count, size * (batches * chunk // task.chunks)) for chunk in (task.chunk, task.chunk + 1))
+    kept = stop - start
     # A chunk without nodes still needs the names of the columns.
-    nodes, kept = np.arange(start, stop, dtype=np.int32) if start < stop else np.zeros(1, np.int32), stop - start
+    nodes = np.arange(start, stop, dtype=np.int32) if kept else np.zeros(1, np.int32)
 
     if embeddings or graph.task == "link":
         vectors = trainer.outputs(nodes, hidden=graph.task != "link").numpy()
@@ -37,7 +37,7 @@ def predict_chunk(trained: Path, prepared: Path, task: Task, *, embeddings: bool
     elif type(trainer).predict is Trainer.predict:
         predictions = trainer.objective.predictions(trainer.outputs(nodes))
         columns = node_predictions(graph, trainer.objective, predictions[:kept], slice(start, stop))
-    else:  # the user's own `predict` knows no shares
+    else:  # the user's own `predict` always does all nodes
         columns = node_predictions(graph, trainer.objective, trainer.predict()[start:stop], slice(start, stop))
     write_columns(task.chunk_out / PREDICTIONS_FILE, columns)
     log(f"wrote {kept:,} of {count:,} nodes")

@@ -163,8 +163,7 @@ class Trainer:
     def _train_epoch(self, epoch: int, current: Pass) -> float:
         self.model.train()
         total = torch.zeros((), device=self._device)
-        sampler = epoch_sampler(self._graph, self._sampling)
-        examples, per_step = sampler.example_count, self._workers * sampler.batch_size
+        examples, per_step = self._examples_per_epoch_and_step
         embeddings = self._features if isinstance(self._features, NodeEmbeddings) else None
         source, self_loops = embeddings or current.rows, self._sampling.self_loops
         # Steps are counted from the examples, so a worker that has run out of batches still joins every exchange.
@@ -187,6 +186,11 @@ class Trainer:
         self._average_buffers()
         sum_over_workers([total])
         return _check_finite(total.item() / examples)
+
+    @cached_property
+    def _examples_per_epoch_and_step(self) -> tuple[int, int]:
+        sampler = epoch_sampler(self._graph, self._sampling)
+        return sampler.example_count, self._workers * sampler.batch_size
 
     def _batch_loss(self, batch: TensorBatch, dropout_key: int) -> Tensor:
         if type(self.model) not in (GCN, GraphSAGE, GAT):

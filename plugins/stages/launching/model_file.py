@@ -108,7 +108,7 @@ class _Reader:
     def _values(self, name: str, assignments: Mapping[str, str]) -> dict[str, Any]:
         """Return a section's values before they are validated."""
         settings, written, declared = self._sections[name], self._written[name], self.file.params
-        params = declared | {key: _like(declared.get(key), text) for key, text in assignments.items()}
+        params = declared | {key: _typed_value(declared.get(key), text) for key, text in assignments.items()}
         optional = {key for key, field in settings.model_fields.items() if OPTIONAL in field.metadata}
         implied = {key: f"{{{{ params.{key} }}}}" for key in _known_fields(settings, params) if key not in optional}
         filled = self._source.fill_section(name, {**implied, **written}, params)
@@ -124,7 +124,7 @@ class _Reader:
         """Make every variant of the matrix. `--set` narrows a field to one value."""
         written = self._source.fill_section("matrix", self.file.matrix, {**self.file.params, **assignments})
         matrix = {field: values if isinstance(values, list) else [values] for field, values in written.items()}
-        matrix |= {field: [_like(0, text)] for field, text in assignments.items() if field in matrix}
+        matrix |= {field: [_typed_value(0, text)] for field, text in assignments.items() if field in matrix}
         marked = {**assignments, **{field: mark(field) for field in matrix}}
         varied = {
             name: {key: value for key, value in self._values(name, marked).items() if fields_in(value)}
@@ -153,7 +153,7 @@ class _Reader:
             raise error("", f"{count:,} combinations are over the limit of {MAX_VARIANTS:,}", "Give fewer values.")
 
 
-def _like(declared: object, text: str) -> Any:
+def _typed_value(declared: object, text: str) -> Any:
     """Read text from `--set` as a number or a boolean, if the parameter is one and nothing is lost by that."""
     with suppress(ValueError):
         if not isinstance(declared, str) and isinstance(value := json.loads(text), int | float):

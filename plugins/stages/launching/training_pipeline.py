@@ -51,7 +51,7 @@ def training_pipeline(
         node["resources"] = {"hosts": layout.hosts}
     if layout.log_dir is not None:
         logs = escape_placeholders(str(folder / layout.log_dir.expanduser()))
-        node["env"] = {ROLE_LOGS_VARIABLE: logs + "/{{ chunk.index }}" * bool(sweep)}
+        node["env"] = {ROLE_LOGS_VARIABLE: logs + "/{{ chunk.index }}" if sweep else logs}
     if sweep:
         _divide_into_variants(sweep, preparation, node, args)
     return Pipeline.from_dict({"name": name, "nodes": {**preparation, "train": node}}, folder=folder, file=file)

@@ -79,7 +79,8 @@ class Schema:
             return True
         # pandas numbers the columns that have no names, and leaves its index without one.
         counted = [str(number) for number in range(len(first))]
-        if first == ["", *counted[:-1]] != [""] or (first == counted and len(first) > 2 and self.is_matrix):
+        has_index = len(first) > 1 and first == ["", *counted[:-1]]
+        if has_index or (len(first) > 2 and first == counted and self.is_matrix):
             return True
         if any(map(NUMBER.fullmatch, first)):
             return False

@@ -89,9 +89,8 @@ class Ids:
     def in_order(self, codes: Int32s) -> Int32s:
         """Sort codes by their ids: numbers first, and then texts by length and spelling, which suits large numbers."""
         texts = pa.table({"text": self.texts, "length": compute.binary_length(self.texts)})
-        order = -1 - compute.sort_indices(texts, [("length", "ascending"), ("text", "ascending")]).to_numpy().astype(
-            int
-        )
+        positions = compute.sort_indices(texts, [("length", "ascending"), ("text", "ascending")])
+        order = -1 - positions.to_numpy().astype(int)
         return np.concatenate([np.sort(codes[codes >= 0]), order[np.isin(order, codes[codes < 0])]], dtype=np.int32)
 
     def stored(self, codes: Int32s) -> Array:

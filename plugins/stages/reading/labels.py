@@ -12,7 +12,7 @@ from submitter.stage import InputError
 
 from ..arrays import Array
 from ..data_settings import LabelsFile, TaskName, is_none
-from ..graph import NO_LABEL, Split
+from ..graph import NO_LABEL, Split, has_label
 from ..task_helpers import log
 from . import targets
 from .cells import MISSING, TRUTH, plain_cell
@@ -131,7 +131,7 @@ class LabelRows:
             cause = f"node {self._ids.text(index.codes[nodes[row]])!r} is listed again with another label or split"
             remedy = "Keep one line for each node. If a node can have several classes, set `task: multilabel`."
             raise self.table.error(cause, remedy, row)
-        labelled = ~np.isnan(labels) if goal.task == "regress" else (labels != NO_LABEL).reshape(len(labels), -1).any(1)
+        labelled = has_label(labels, goal.task)
         if is_new_data:
             return Labels(classes, labels, np.zeros_like(splits) if given is None else splits)
         return Labels(classes, labels, _checked_splits(None if given is None else splits, labelled, seed, path))

@@ -48,7 +48,8 @@ class NodeIndex:
             node = self._ids.text(np.atleast_2d(codes)[column, row])
             cause = f"node {node!r} has no feature row ({self._rule})" if node else "a node id is missing"
             may_be_header = node and first_row + row == 0 and not table.header and not isinstance(table, ArrayTable)
-            raise table.error(cause, NAME_THE_COLUMNS * bool(may_be_header) + self._remedy, first_row + row)
+            remedy = NAME_THE_COLUMNS + self._remedy if may_be_header else self._remedy
+            raise table.error(cause, remedy, first_row + row)
         return nodes
 
 

@@ -93,6 +93,6 @@ class Sources:
                 return found[0]
         if required:
             usual, remedy = MISSING[part]
-            cause = f"there is no {usual}, nor a file with a like name" if self._args.data else f"no {part} are given"
+            cause = f"there is no {usual} or similarly named file" if self._args.data else f"no {part} are given"
             raise InputError(cause, remedy, file=self._folder if self._args.data else "")
         return None

@@ -94,9 +94,8 @@ class TextTable(TableFile):
             )
             return list(table.columns)
 
-        if pa.int32() in types.values() and _has_padded_number(
-            np.frombuffer(block, np.uint8)
-        ):  # `007` is not the id `7`
+        # `007` is not the id `7`.
+        if pa.int32() in types.values() and _has_padded_number(np.frombuffer(block, np.uint8)):
             types = {index: pa.string() if kind == pa.int32() else kind for index, kind in types.items()}
         with suppress(pa.ArrowInvalid):
             return read(types)

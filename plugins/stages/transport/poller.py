@@ -1,7 +1,7 @@
 """Waits for sockets, and runs their handlers on the thread that wants their input.
 
 Handing a message from one thread to another costs as much as sending a small one. So a caller that waits does the I/O
-itself, and a background thread stands in only while the caller is busy with something else.
+itself, and a background thread takes over only while the caller is busy with something else.
 """
 
 from __future__ import annotations

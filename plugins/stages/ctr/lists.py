@@ -1,27 +1,9 @@
-"""A column of a click log, and the lists that its cells may hold."""
+"""Splitting the cells of a click log that hold several values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol
-
-from ..arrays import Array, Int32s
-
 SEPARATORS = ("|", ";", ",", " ")
 """Those least likely to occur inside a list's item come first."""
-
-
-class Cells(Protocol):
-    """A dictionary-encoded column of text. Row `r` holds `values[codes[r]]`."""
-
-    @property
-    def values(self) -> list[str]: ...
-
-    @property
-    def codes(self) -> Int32s: ...
-
-    def refuse(self, bad_rows: Array, cause: Callable[[str], str], remedy: str) -> None:
-        """Raise an `InputError` for the first row that `bad_rows` marks, if there is one."""
 
 
 def split_list(cell: str, separator: str) -> list[str]:
